@@ -1,0 +1,176 @@
+"""Padding that differs between the samples of a batch, with masks that say what is real.
+
+A mask is True where an entry is real, and covers the leading axes of its data: (B, T) for (B, T, A).
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from diffpolicy.core._checks import INTEGER_DTYPES, as_integer, as_pair, from_end
+from diffpolicy.core.alignment import Side, width_before
+from diffpolicy.core.modes import PaddingMode, canonical_mode, mode_for_axis, source_indices
+from diffpolicy.core.padding import (
+    Fill,
+    channels_last_format,
+    check_copyable,
+    checked_fill,
+    fill_outside,
+    pad_axes,
+)
+
+
+def window_indices(
+    starts: Tensor, length: int, first: Tensor, stop: Tensor, mode: PaddingMode = "replicate"
+) -> tuple[Tensor, Tensor]:
+    """Row numbers for cutting padded windows out of episodes stored end to end: `rows[indices]`.
+
+    Args:
+        starts: (B,) each window's first row. A window may overhang its episode at either end.
+        length: rows in a window.
+        first, stop: (B,) each window's episode, rows [first, stop). That none is empty is checked only on
+            the CPU, because looking would stall an accelerator.
+        mode: "constant" gives the nearest real row, to be overwritten through the mask.
+
+    Returns:
+        indices (B, length) int64, and mask (B, length).
+    """
+    mode = canonical_mode(mode)
+    length = as_integer(length, "length")
+    for name, rows in (("starts", starts), ("first", first), ("stop", stop)):
+        if rows.ndim != 1 or rows.shape != starts.shape or rows.dtype not in INTEGER_DTYPES:
+            raise ValueError(
+                f"starts, first and stop must be integer tensors of one shape (B,), but {name} is "
+                f"{rows.dtype} of shape {tuple(rows.shape)}."
+            )
+    if starts.is_cpu and not torch.compiler.is_compiling() and (stop <= first).any():
+        raise ValueError("A window's episode is empty (stop <= first). Leave empty episodes out.")
+
+    first_B1 = first.long()[:, None]
+    size_B1 = stop[:, None] - first_B1
+    positions_BT = starts[:, None] - first_B1 + torch.arange(length, device=starts.device)
+    sources_BT = source_indices(positions_BT, size_B1, "replicate" if mode == "auto" else mode)
+    return first_B1 + sources_BT, sources_BT == positions_BT
+
+
+def pad_sequences(
+    sequences: Sequence[Tensor],
+    *,
+    length: int | None = None,
+    side: Side = "after",
+    mode: PaddingMode = "constant",
+    value: Fill = 0,
+) -> tuple[Tensor, Tensor]:
+    """Stack B sequences of shapes (T_i, ...) into (B, T, ...), and return that with a (B, T) mask.
+
+    T is `length`, by default the longest T_i. `side`, `mode` and `value` are as in `pad_to_size`.
+    """
+    kinds = {(tuple(x.shape[1:]), x.dtype) for x in sequences}
+    if len(kinds) != 1 or any(x.ndim == 0 for x in sequences):
+        raise ValueError(
+            "Give one or more sequences of one dtype that differ only in the length of axis 0; got "
+            f"{[(tuple(x.shape), x.dtype) for x in sequences[:8]]}."
+        )
+    mode = "replicate" if mode == "auto" else canonical_mode(mode)
+    value = checked_fill(value, sequences[0].dtype, mode)
+    sizes = [len(x) for x in sequences]
+    length = max(sizes) if length is None else as_integer(length, "length", minimum=max(sizes))
+    if mode != "constant" and length > 0:
+        check_copyable(sequences[sizes.index(min(sizes))], 0, mode)
+
+    rows = torch.cat(list(sequences))
+    size_B1 = torch.tensor(sizes, device=rows.device)[:, None]
+    before_B1 = torch.tensor([[width_before(length - size, side)] for size in sizes], device=rows.device)
+    positions_BT = torch.arange(length, device=rows.device) - before_B1
+    mask_BT = (positions_BT >= 0) & (positions_BT < size_B1)
+    indices_BT = size_B1.cumsum(0) - size_B1 + source_indices(positions_BT, size_B1, mode)
+    if mode != "constant":
+        return rows[indices_BT], mask_BT
+    rows = pad_axes(rows, {0: (0, 1)})  # a spare row, for when every sequence is empty
+    return fill_outside(rows[indices_BT], _with_trailing_axes(mask_BT, rows.ndim + 1), value), mask_BT
+
+
+def pad_per_sample(
+    x: Tensor,
+    widths: Mapping[int, tuple[int | Tensor, int | Tensor]],
+    *,
+    mode: PaddingMode = "constant",
+    value: Fill = 0,
+) -> tuple[Tensor, Tensor]:
+    """Pad each sample of a batch by its own amounts.
+
+    Args:
+        x: (B, ...).
+        widths: {axis: (before, after)}, each an integer or a (B,) integer tensor. Samples that would come
+            out shorter than the longest get more padding after.
+        mode, value: as in `pad`. Gradients reach a tensor `value`, so it can be learnt.
+
+    Returns:
+        The padded batch, and a mask over its axes up to the last padded one.
+    """
+    mode = canonical_mode(mode)
+    value = checked_fill(value, x.dtype, mode)
+    axes = from_end(widths, x.ndim)
+    if not axes or -x.ndim in axes:
+        raise ValueError(f"widths must name one or more axes after axis 0, the batch; got {list(widths)}.")
+
+    layout = channels_last_format(x)
+    mask = torch.ones((), dtype=torch.bool, device=x.device)
+    for axis, (given, pair) in zip(axes, widths.items(), strict=True):
+        before_B, after_B = (_per_sample_width(width, x) for width in as_pair(given, pair))
+        size = x.shape[axis]
+        extra = int((before_B + after_B).max()) if len(x) else 0
+        if size == 0 and extra > 0:
+            x = pad_axes(x, {axis: (0, 1)}, mode=mode)  # something to gather, or the mode's refusal
+
+        broadcast_shape = [len(x)] + [1] * (x.ndim - 1)
+        broadcast_shape[axis] = size + extra
+        positions = (torch.arange(size + extra, device=x.device) - before_B[:, None]).view(broadcast_shape)
+        sources = source_indices(positions, x.shape[axis], mode_for_axis(mode, axis, axes, x.ndim))
+        padded_shape = list(x.shape)
+        padded_shape[axis] = size + extra
+        x = x.gather(axis, sources.expand(padded_shape))
+        mask = mask & (positions >= 0) & (positions < size)
+
+    if mode == "constant":
+        x = fill_outside(x, mask, value)
+    covered = x.ndim + max(axes) + 1
+    mask = mask.view(mask.shape[:covered]).expand(x.shape[:covered]).contiguous()
+    return (x if layout is None else x.contiguous(memory_format=layout)), mask
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the real entries of `values`, or 0 if there are none.
+
+    `mask` is bool and covers the leading axes of `values`. The other entries may hold anything, even NaN,
+    and get a gradient of zero. The mean of integers is float32.
+    """
+    if mask.dtype != torch.bool or mask.shape != values.shape[: mask.ndim]:
+        raise ValueError(
+            f"mask must be bool and match the leading axes of values {tuple(values.shape)}; "
+            f"got {mask.dtype} of shape {tuple(mask.shape)}."
+        )
+    real_values = fill_outside(values, _with_trailing_axes(mask, values.ndim), 0)
+    total = real_values.sum(dtype=torch.promote_types(values.dtype, torch.float32))  # half would overflow
+    mean = total / (mask.sum() * math.prod(values.shape[mask.ndim :])).clamp(min=1)
+    return mean.to(values.dtype) if values.is_floating_point() else mean
+
+
+def _per_sample_width(width: int | Tensor, x: Tensor) -> Tensor:
+    """One side's width for every sample, as (B,) int64."""
+    if not isinstance(width, Tensor):
+        return torch.full((len(x),), as_integer(width, "A padding width"), device=x.device)
+    if width.dtype not in INTEGER_DTYPES or width.shape not in ((), (len(x),)):
+        raise ValueError(
+            f"Widths must be integers of shape ({len(x)},), got {width.dtype} of shape "
+            f"{tuple(width.shape)}. Round computed widths with .round().long()."
+        )
+    if (width < 0).any():
+        raise ValueError(f"A padding width must be at least 0, got {int(width.min())}.")
+    return width.to(x.device, torch.int64).expand(len(x))
+
+
+def _with_trailing_axes(mask: Tensor, ndim: int) -> Tensor:
+    return mask.reshape(mask.shape + (1,) * (ndim - mask.ndim))

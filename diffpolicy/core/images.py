@@ -1,0 +1,86 @@
+"""Bring images to a size, and shift or crop them at random. Height and width are the last two axes."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffpolicy.core._checks import as_integer, as_integers
+from diffpolicy.core.alignment import pad_to_size
+from diffpolicy.core.modes import PaddingMode
+from diffpolicy.core.padding import Fill, channels_last_format, pad_axes
+
+
+def resize(images: Tensor, size: int | Sequence[int]) -> Tensor:
+    """Stretch (..., C, H, W) images to `size`, (height, width): bilinear and antialiased.
+
+    The dtype is kept, with integers rounded. Images that already have that size are returned as they are.
+    """
+    size = as_integers(size, 2, "size", minimum=1)
+    if _image_size(images) == size:
+        return images
+    if images.is_complex():
+        return torch.complex(resize(images.real, size), resize(images.imag, size))
+    if images.numel() == 0:
+        return images.new_empty(*images.shape[:-2], *size)
+
+    # Working in floats gives every device the same answer; the CPU's uint8 kernel rounds differently.
+    fits_float32 = images.dtype == torch.float32 or images.element_size() < 4
+    images_NCHW = images.reshape(-1, *images.shape[-3:]) if images.ndim > 2 else images[None, None]
+    images_NCHW = images_NCHW.to(torch.float32 if fits_float32 else torch.float64)
+    resized = F.interpolate(images_NCHW, size, mode="bilinear", antialias=True)
+    if not images.is_floating_point():
+        resized = resized.round()
+    return resized.to(images.dtype).reshape(*images.shape[:-2], *size)
+
+
+def letterbox(images: Tensor, size: int | Sequence[int], *, value: Fill = 0) -> Tensor:
+    """`resize` (..., C, H, W) images to fit `size` without distortion, centred between bars of `value`."""
+    box_height, box_width = as_integers(size, 2, "size", minimum=1)
+    height, width = _image_size(images)
+    scale = min(box_height / height, box_width / width)
+    fitted = resize(images, (max(round(height * scale), 1), max(round(width * scale), 1)))
+    return pad_to_size(fitted, (box_height, box_width), side="both", value=value)[0]
+
+
+def random_crop(images: Tensor, size: int | Sequence[int], generator: torch.Generator) -> Tensor:
+    """Cut a `size` window out of (B, ..., H, W) images, at a uniformly random place for each batch row.
+
+    All frames and channels of a row share its window. `generator` is a CPU generator wherever the images
+    are, so that a seed gives the same crops on every device.
+    """
+    crop_height, crop_width = as_integers(size, 2, "size", minimum=1)
+    height, width = _image_size(images, batched=True)
+    if crop_height > height or crop_width > width:
+        raise ValueError(
+            f"Cannot crop {crop_height} x {crop_width} out of {height} x {width} images. "
+            "Choose a smaller crop, or resize first."
+        )
+    batch, device = images.shape[0], images.device
+    top_B = torch.randint(height - crop_height + 1, (batch,), generator=generator, device="cpu").to(device)
+    left_B = torch.randint(width - crop_width + 1, (batch,), generator=generator, device="cpu").to(device)
+
+    # A view of every possible window, (B, ..., tops, lefts, h, w), from which each row copies one.
+    windows = images.unfold(-2, crop_height, 1).unfold(-2, crop_width, 1)
+    crops = windows[torch.arange(batch, device=device), ..., top_B, left_B, :, :]
+    return crops.contiguous(memory_format=channels_last_format(images) or torch.contiguous_format)
+
+
+def random_shift(
+    images: Tensor, max_shift: int, generator: torch.Generator, *, mode: PaddingMode = "replicate"
+) -> Tensor:
+    """Shift (B, ..., H, W) images by up to `max_shift` pixels each way: pad, then `random_crop`."""
+    max_shift = as_integer(max_shift, "max_shift")
+    size = _image_size(images, batched=True)
+    padded = pad_axes(images, {-2: (max_shift, max_shift), -1: (max_shift, max_shift)}, mode=mode)
+    return random_crop(padded, size, generator)
+
+
+def _image_size(images: Tensor, *, batched: bool = False) -> tuple[int, int]:
+    if images.ndim < 2 + batched or 0 in images.shape[-2:]:
+        raise ValueError(
+            f"images must have shape ({'B, ' if batched else ''}..., H, W) with at least one pixel, "
+            f"got {tuple(images.shape)}."
+        )
+    return images.shape[-2], images.shape[-1]

@@ -1,0 +1,181 @@
+"""Pad a tensor by named sides or by numbered axes."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffpolicy.core._checks import INTEGER_DTYPES, as_fill, as_integer, as_pair, from_end
+from diffpolicy.core.modes import PaddingMode, canonical_mode, mode_for_axis, source_indices
+
+Fill = complex | Tensor  # to a type checker, `complex` includes bool, int and float
+Widths = dict[int, tuple[int, int]]  # {axis numbered from the end: (before, after)}, already checked
+
+SIDES = {-1: ("left", "right"), -2: ("top", "bottom"), -3: ("front", "back")}
+_KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, *INTEGER_DTYPES)
+
+
+def pad(
+    x: Tensor,
+    *,
+    left: int = 0,
+    right: int = 0,
+    top: int = 0,
+    bottom: int = 0,
+    front: int = 0,
+    back: int = 0,
+    mode: PaddingMode = "constant",
+    value: Fill = 0,
+) -> Tensor:
+    """Pad the named sides of `x`, giving a new tensor of the same dtype, device and layout.
+
+    Args:
+        x: (..., D, H, W), or as few of those axes as are padded.
+        left, right: entries to add along the last axis.
+        top, bottom: the same for the axis before it.
+        front, back: the same for the third from last: time in a video, channels in an image.
+        mode: with NumPy's meaning, also for widths beyond the axis' length.
+        value: what "constant" fills with: a number, or a tensor that broadcasts to the result.
+    """
+    return _pad(x, side_widths(x, left, right, top, bottom, front, back), mode, value)
+
+
+def pad_axes(
+    x: Tensor, widths: Mapping[int, tuple[int, int]], *, mode: PaddingMode = "constant", value: Fill = 0
+) -> Tensor:
+    """Like `pad`, for any axes: `widths` is {axis: (before, after)}."""
+    checked = {}
+    for axis, (given, pair) in zip(from_end(widths, x.ndim), widths.items(), strict=True):
+        before, after = as_pair(given, pair)
+        checked[axis] = as_integer(before, "A padding width"), as_integer(after, "A padding width")
+    return _pad(x, checked, mode, value)
+
+
+def side_widths(x: Tensor, left: int, right: int, top: int, bottom: int, front: int, back: int) -> Widths:
+    """Check the widths of the named sides, and keep those of the axes that grow."""
+    widths = {}
+    for axis, before, after in ((-1, left, right), (-2, top, bottom), (-3, front, back)):
+        before_name, after_name = SIDES[axis]
+        before, after = as_integer(before, before_name), as_integer(after, after_name)
+        if before or after:
+            if x.ndim < -axis:
+                raise ValueError(
+                    f"{before_name} and {after_name} pad axis {axis}, which a tensor of shape "
+                    f"{tuple(x.shape)} lacks. Name another side, or add an axis."
+                )
+            widths[axis] = before, after
+    return widths
+
+
+def checked_fill(value: Fill, dtype: torch.dtype, mode: PaddingMode) -> Fill:
+    """Check a fill value against the dtype that must hold it and the mode that must read it."""
+    if mode != "constant" and (isinstance(value, Tensor) or value != 0):
+        raise ValueError(f"mode={mode!r} copies from the data and ignores value. Use mode='constant'.")
+    return as_fill(value, dtype)
+
+
+def fill_outside(x: Tensor, is_real: Tensor, value: Fill) -> Tensor:
+    """Put a checked `value` wherever `is_real`, which broadcasts to `x`, is False."""
+    if not isinstance(value, Tensor):
+        return torch.where(is_real, x, x.new_full((), value))
+    sizes = zip(reversed(value.shape), reversed(x.shape), strict=False)
+    if value.ndim > x.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise ValueError(
+            f"A value of shape {tuple(value.shape)} does not broadcast to the padded shape "
+            f"{tuple(x.shape)}. Give it length 1 on the axes that share it, as in (C, 1, 1) for images."
+        )
+    return torch.where(is_real, x, value.to(x.device))
+
+
+def check_copyable(x: Tensor, axis: int, mode: PaddingMode) -> None:
+    if x.shape[axis] == 0:
+        raise ValueError(
+            f"Axis {axis} of shape {tuple(x.shape)} is empty, so mode={mode!r} has nothing to copy. "
+            "Use mode='constant'."
+        )
+
+
+def channels_last_format(x: Tensor) -> torch.memory_format | None:
+    """The channels-last format that `x`, or the tensor it was cut from, is stored in; else None."""
+    if x.ndim in (4, 5) and x.stride(1) == 1 and not x.is_contiguous():
+        return torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    return None
+
+
+def _pad(x: Tensor, widths: Widths, mode: PaddingMode, value: Fill) -> Tensor:
+    mode = canonical_mode(mode)
+    value = checked_fill(value, x.dtype, mode)
+    if not widths:
+        return x.clone()
+
+    layout = channels_last_format(x)
+    if mode == "constant":
+        padded = _pad_constant(x, widths, value)
+    elif mode == "auto":
+        padded = x
+        for axis, pair in widths.items():
+            padded = _pad_by_copying(padded, {axis: pair}, mode_for_axis(mode, axis, widths, x.ndim))
+    elif layout is not None and mode in ("circular", "symmetric"):
+        # No kernel for these knows the layout, so pad the axes in the order that they are stored in.
+        channels = 1 - x.ndim
+        stored = {-1 if axis == channels else axis - (axis > channels): pair for axis, pair in widths.items()}
+        padded = _pad_by_copying(x.movedim(1, -1), stored, mode).movedim(-1, 1)
+    else:
+        padded = _pad_by_copying(x, widths, mode)
+    return padded if layout is None else padded.contiguous(memory_format=layout)
+
+
+def _pad_constant(x: Tensor, widths: Widths, value: Fill) -> Tensor:
+    flat_widths = _in_torch_order(widths, -min(widths))
+    if not isinstance(value, Tensor):
+        # F.pad would pass the value through a double, losing large integers and complex numbers.
+        return torch.constant_pad_nd(x, flat_widths, value)
+    is_real = torch.constant_pad_nd(torch.ones_like(x, dtype=torch.bool), flat_widths)
+    return fill_outside(torch.constant_pad_nd(x, flat_widths), is_real, value)
+
+
+def _pad_by_copying(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
+    if _has_kernel(x, widths, mode):
+        return _pad_with_kernel(x, widths, mode)
+    for axis, (before, after) in widths.items():
+        if before or after:
+            check_copyable(x, axis, mode)
+        size = x.shape[axis]
+        # Gathering is slow beside a plain copy, so only the borders are gathered.
+        head = source_indices(torch.arange(-before, 0, device=x.device), size, mode)
+        tail = source_indices(torch.arange(size, size + after, device=x.device), size, mode)
+        x = torch.cat([x.index_select(axis, head), x, x.index_select(axis, tail)], dim=axis)
+    return x
+
+
+def _has_kernel(x: Tensor, widths: Widths, mode: PaddingMode) -> bool:
+    """Whether `F.pad` can do the job, which it then does fastest."""
+    if mode == "symmetric" or min(widths) < -3 or x.dtype not in _KERNEL_DTYPES or x.numel() == 0:
+        return False
+    if mode != "replicate":
+        shape = x.shape
+        for axis, (before, after) in widths.items():
+            widest = shape[axis] - 1 if mode == "reflect" else shape[axis]
+            if before > widest or after > widest:
+                return False
+    return True
+
+
+def _pad_with_kernel(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
+    # The kernels take one to three padded axes after one or two others.
+    count = -min(widths)
+    if count < x.ndim <= 5:
+        padded = F.pad(x, _in_torch_order(widths, max(count, x.ndim - 2)), mode)
+    else:
+        padded = F.pad(x.reshape(-1, *x.shape[-count:]), _in_torch_order(widths, count), mode)
+        padded = padded.reshape(*x.shape[:-count], *padded.shape[1:])
+    return padded if padded.dtype == x.dtype else padded.to(x.dtype)  # CPU autocast widens some kernels
+
+
+def _in_torch_order(widths: Widths, count: int) -> list[int]:
+    """The widths of the last `count` axes as one list, last axis first."""
+    flat: list[int] = []
+    for axis in range(-1, -count - 1, -1):
+        flat += widths.get(axis, (0, 0))
+    return flat
