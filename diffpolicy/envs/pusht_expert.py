@@ -34,18 +34,17 @@ FACES = (
 )
 
 # The behaviour. A lead is how far the target lies ahead of the pusher, which covers about 40% of it a step.
-TURN_WEIGHT = 55.0  # pixels of error that one radian is worth
-WALK_DISCOUNT = 150.0  # a walk this long halves a contact's merit
-WALK_LEAD = 45.0
-PUSH_LEAD = 25.0
-PUSH_GAIN = 1.0  # lead per pixel of pushing left to do
+TURN_WEIGHT = 85.0  # pixels of error that one radian is worth
+WALK_DISCOUNT = 250.0  # a walk this long halves a contact's merit
+WALK_LEAD = 35.0  # about 140 pixels a second
+PUSH_LEAD = 20.0  # at most; less as the error shrinks
+PUSH_GAIN = 1.5  # lead per pixel of pushing left to do
 STANDOFF = 12.0  # gap between pusher and block while lining up
-CORNER_GAP = 14.0  # the same, along each axis, when rounding a corner
+CORNER_MARGIN = 29.0  # how far the pusher's centre swings out round a corner, along each axis
 MIN_GAP = 6.0  # a straight walk that passes closer than this is blocked
-FUNNEL_WIDTH = 12.0  # the push starts once the pusher is this near to the contact's normal
-PATH_SAMPLES = np.linspace(0, 1, 13)[1:]
-LOG = 0
-WALL = 0.0
+FUNNEL_WIDTH = 24.0  # the push starts once the pusher is this near to the contact's normal
+PATH_SAMPLES = np.linspace(0, 1, 13)[1:]  # fractions of a walk at which its gap is checked
+BLOCKED = 1e4  # the cost of an impossible walk: finite, so that a cornered pusher still has a best option
 
 
 def _gap(points: np.ndarray) -> np.ndarray:
@@ -59,11 +58,11 @@ def _gap(points: np.ndarray) -> np.ndarray:
 
 
 def _straight_walks(start: complex, ends: np.ndarray) -> np.ndarray:
-    """Return the distance (n,) from `start` to each of `ends` (n,), infinite where the block is in the way."""
+    """Return the distance (n,) from `start` to each of `ends` (n,), plus BLOCKED if the block is between."""
     gaps = _gap(start + np.outer(ends - start, PATH_SAMPLES))
     # A pusher that is already close may slide along the block or leave it.
     allowed = min(MIN_GAP, float(_gap(np.array(start))) - 1)
-    return np.where(gaps.min(axis=1) >= allowed, np.abs(ends - start), np.inf)
+    return np.abs(ends - start) + BLOCKED * (gaps.min(axis=1) < allowed)
 
 
 def _contacts() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -74,20 +73,29 @@ def _contacts() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return points - PUSHER_RADIUS * normals, normals, lever_arms / INERTIA_PER_MASS
 
 
-def _roadmap(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return waypoints round the block (m,) and the shortest walk (m, n) from each to each of `entries` (n,)."""
-    margin = PUSHER_RADIUS + CORNER_GAP
-    corners = np.array([60, 60 + 30j, 15 + 120j]) + margin * np.array([1 - 1j, 1 + 1j, 1 + 1j])
-    waypoints = np.concatenate([entries, corners, -corners.conj()])
-    walks = np.array([_straight_walks(waypoint, waypoints) for waypoint in waypoints])
-    for via in range(len(entries), len(waypoints)):  # Floyd-Warshall, turning only at corners
-        walks = np.minimum(walks, walks[:, [via]] + walks[[via]])
-    walks[: len(entries), : len(entries)] = np.where(np.eye(len(entries)), 0, np.inf)
-    return waypoints, walks[:, : len(entries)]
-
-
 CONTACTS, NORMALS, TURNS = _contacts()
-WAYPOINTS, WALKS = _roadmap(CONTACTS - STANDOFF * NORMALS)
+ENTRIES = CONTACTS - STANDOFF * NORMALS  # where the walk to each contact ends
+_RIGHT_CORNERS = np.array([60, 60 + 30j, 15 + 120j]) + CORNER_MARGIN * np.array([1 - 1j, 1 + 1j, 1 + 1j])
+CORNERS = np.concatenate([_RIGHT_CORNERS, -_RIGHT_CORNERS.conj()])  # where a walk may turn
+CORNER_TO_ENTRY = np.array([_straight_walks(corner, ENTRIES) for corner in CORNERS])
+CORNER_TO_CORNER = np.array([_straight_walks(corner, CORNERS) for corner in CORNERS])
+
+
+def _outside_field(points: np.ndarray) -> np.ndarray:
+    """Return whether (n,) each of `points` (n,), in the field's frame, is out of the pusher's reach."""
+    return (np.minimum(points.real, points.imag) < 0) | (np.maximum(points.real, points.imag) > FIELD_SIZE)
+
+
+def _routes(pusher: complex, closed: np.ndarray) -> np.ndarray:
+    """Return the shortest walks (7, n) to the contacts that avoid the `closed` (6,) corners.
+
+    Row 0 goes straight there; the others set out for one corner each.
+    """
+    tolls = BLOCKED * closed[:, None]
+    onward = CORNER_TO_ENTRY + tolls
+    for _ in range(len(CORNERS) - 2):  # each pass allows one more turn
+        onward = np.minimum(onward, (CORNER_TO_CORNER[:, :, None] + onward).min(axis=1) + tolls)
+    return np.vstack([_straight_walks(pusher, ENTRIES), _straight_walks(pusher, CORNERS)[:, None] + onward])
 
 
 def _pushes(shift: complex, turn: float) -> tuple[np.ndarray, np.ndarray]:
@@ -116,20 +124,17 @@ def expert_action(state: np.ndarray) -> np.ndarray:
     goal_centre = GOAL_POSITION + CENTRE_OF_GRAVITY * np.exp(1j * GOAL_ANGLE)
     shift = (goal_centre - origin) / heading - CENTRE_OF_GRAVITY
     turn = (GOAL_ANGLE - float(state[4]) + np.pi) % (2 * np.pi) - np.pi
-    shift *= np.exp(-0.5j * turn * LOG)
 
     progress, distances = _pushes(shift, turn)
-    routes = _straight_walks(pusher, WAYPOINTS)[:, None] + WALKS
-    merits = progress / (WALK_DISCOUNT + routes.min(axis=0))
-    in_field = origin + heading * CONTACTS - FIELD_SIZE / 2 * (1 + 1j)
-    reachable = np.maximum(np.abs(in_field.real), np.abs(in_field.imag)) < FIELD_SIZE / 2 - WALL
-    contact = int(np.argmax(merits * reachable))
+    routes = _routes(pusher, closed=_outside_field(origin + heading * CORNERS))
+    walks = routes.min(axis=0) + BLOCKED * _outside_field(origin + heading * CONTACTS)
+    contact = int(np.argmax(progress / (WALK_DISCOUNT + walks)))
 
-    waypoint = int(np.argmin(routes[:, contact]))
-    if waypoint == contact:
+    route = int(np.argmin(routes[:, contact]))
+    if route == 0:  # the contact is in sight
         lead = _push_target(pusher, contact, distances[contact]) - pusher
         lead *= WALK_LEAD / max(abs(lead), WALK_LEAD)
-    else:
-        lead = WALK_LEAD * np.exp(1j * np.angle(WAYPOINTS[waypoint] - pusher))
+    else:  # full speed: the next leg comes into sight before the corner is reached
+        lead = WALK_LEAD * np.exp(1j * np.angle(CORNERS[route - 1] - pusher))
     target = origin + heading * (pusher + lead)
     return np.clip([target.real, target.imag], 0, FIELD_SIZE)
