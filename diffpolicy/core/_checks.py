@@ -33,13 +33,13 @@ def as_integers(numbers: Any, count: int, name: str, minimum: int = 0) -> tuple[
     return tuple(as_integer(number, name, minimum) for number in numbers)
 
 
-def as_pair(axis: int, widths: Any) -> tuple[Any, Any]:
-    """Unpack the (before, after) of one axis."""
+def pairs_by_axis(widths: Any, ndim: int) -> dict[int, tuple[Any, Any]]:
+    """Check the form {axis: (before, after)}, and number the axes from the end."""
     try:
-        before, after = widths
-    except (TypeError, ValueError):
-        raise ValueError(f"The widths of axis {axis} must be (before, after), got {widths!r}.") from None
-    return before, after
+        pairs = [(before, after) for before, after in widths.values()]
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(f"widths must be {{axis: (before, after)}}, got {widths!r}.") from None
+    return dict(zip(from_end(widths, ndim), pairs, strict=True))
 
 
 def from_end(axes: Iterable[int], ndim: int) -> list[int]:

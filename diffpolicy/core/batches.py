@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from diffpolicy.core._checks import INTEGER_DTYPES, as_integer, as_pair, from_end
+from diffpolicy.core._checks import INTEGER_DTYPES, as_integer, pairs_by_axis
 from diffpolicy.core.alignment import Side, width_before
 from diffpolicy.core.modes import PaddingMode, canonical_mode, mode_for_axis, source_indices
 from diffpolicy.core.padding import (
@@ -112,33 +112,32 @@ def pad_per_sample(
     """
     mode = canonical_mode(mode)
     value = checked_fill(value, x.dtype, mode)
-    axes = from_end(widths, x.ndim)
-    if not axes or -x.ndim in axes:
+    pairs = pairs_by_axis(widths, x.ndim)
+    if not pairs or -x.ndim in pairs:
         raise ValueError(f"widths must name one or more axes after axis 0, the batch; got {list(widths)}.")
 
     layout = channels_last_format(x)
     mask = torch.ones((), dtype=torch.bool, device=x.device)
-    for axis, (given, pair) in zip(axes, widths.items(), strict=True):
-        before_B, after_B = (_per_sample_width(width, x) for width in as_pair(given, pair))
+    samples_B1 = torch.arange(len(x), device=x.device)[:, None]
+    for axis, (before, after) in pairs.items():
+        before_B = _per_sample_width(before, x)
+        total_B = before_B + _per_sample_width(after, x)
         size = x.shape[axis]
-        extra = int((before_B + after_B).max()) if len(x) else 0
-        if size == 0 and extra > 0:
-            x = pad_axes(x, {axis: (0, 1)}, mode=mode)  # something to gather, or the mode's refusal
+        length = size + (int(total_B.max()) if len(total_B) else 0)
+        if size == 0 and length > 0:
+            x = pad_axes(x, {axis: (0, 1)}, mode=mode)  # something to index, or the mode's refusal
 
-        broadcast_shape = [len(x)] + [1] * (x.ndim - 1)
-        broadcast_shape[axis] = size + extra
-        positions = (torch.arange(size + extra, device=x.device) - before_B[:, None]).view(broadcast_shape)
-        sources = source_indices(positions, x.shape[axis], mode_for_axis(mode, axis, axes, x.ndim))
-        padded_shape = list(x.shape)
-        padded_shape[axis] = size + extra
-        x = x.gather(axis, sources.expand(padded_shape))
-        mask = mask & (positions >= 0) & (positions < size)
+        positions_BT = torch.arange(length, device=x.device) - before_B[:, None]
+        sources_BT = source_indices(positions_BT, x.shape[axis], mode_for_axis(mode, axis, pairs, x.ndim))
+        x = x.movedim(axis, 1)[samples_B1, sources_BT].movedim(1, axis)
+        is_real_BT = (positions_BT >= 0) & (positions_BT < size)
+        mask = mask & _with_trailing_axes(is_real_BT, x.ndim).movedim(1, axis)
 
     if mode == "constant":
         x = fill_outside(x, mask, value)
-    covered = x.ndim + max(axes) + 1
-    mask = mask.view(mask.shape[:covered]).expand(x.shape[:covered]).contiguous()
-    return (x if layout is None else x.contiguous(memory_format=layout)), mask
+    covered = x.ndim + max(pairs) + 1
+    mask = mask.reshape(mask.shape[:covered]).expand(x.shape[:covered]).contiguous()
+    return x.contiguous(memory_format=layout or torch.contiguous_format), mask
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -159,9 +158,9 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _per_sample_width(width: int | Tensor, x: Tensor) -> Tensor:
-    """One side's width for every sample, as (B,) int64."""
+    """One side's widths as int64: (B,), or (1,) if the samples share it."""
     if not isinstance(width, Tensor):
-        return torch.full((len(x),), as_integer(width, "A padding width"), device=x.device)
+        return torch.full((1,), as_integer(width, "A padding width"), device=x.device)
     if width.dtype not in INTEGER_DTYPES or width.shape not in ((), (len(x),)):
         raise ValueError(
             f"Widths must be integers of shape ({len(x)},), got {width.dtype} of shape "
@@ -169,7 +168,7 @@ def _per_sample_width(width: int | Tensor, x: Tensor) -> Tensor:
         )
     if (width < 0).any():
         raise ValueError(f"A padding width must be at least 0, got {int(width.min())}.")
-    return width.to(x.device, torch.int64).expand(len(x))
+    return width.to(x.device, torch.int64).reshape(-1)
 
 
 def _with_trailing_axes(mask: Tensor, ndim: int) -> Tensor:

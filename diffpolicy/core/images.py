@@ -1,5 +1,6 @@
 """Bring images to a size, and shift or crop them at random. Height and width are the last two axes."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -57,13 +58,10 @@ def random_crop(images: Tensor, size: int | Sequence[int], generator: torch.Gene
             f"Cannot crop {crop_height} x {crop_width} out of {height} x {width} images. "
             "Choose a smaller crop, or resize first."
         )
-    batch, device = images.shape[0], images.device
-    top_B = torch.randint(height - crop_height + 1, (batch,), generator=generator, device="cpu").to(device)
-    left_B = torch.randint(width - crop_width + 1, (batch,), generator=generator, device="cpu").to(device)
-
-    # A view of every possible window, (B, ..., tops, lefts, h, w), from which each row copies one.
-    windows = images.unfold(-2, crop_height, 1).unfold(-2, crop_width, 1)
-    crops = windows[torch.arange(batch, device=device), ..., top_B, left_B, :, :]
+    batch = images.shape[0]
+    top_B = torch.randint(height - crop_height + 1, (batch,), generator=generator, device="cpu")
+    left_B = torch.randint(width - crop_width + 1, (batch,), generator=generator, device="cpu")
+    crops = _crop(images, top_B.to(images.device), left_B.to(images.device), crop_height, crop_width)
     return crops.contiguous(memory_format=channels_last_format(images) or torch.contiguous_format)
 
 
@@ -75,6 +73,24 @@ def random_shift(
     size = _image_size(images, batched=True)
     padded = pad_axes(images, {-2: (max_shift, max_shift), -1: (max_shift, max_shift)}, mode=mode)
     return random_crop(padded, size, generator)
+
+
+def _crop(images: Tensor, top_B: Tensor, left_B: Tensor, crop_height: int, crop_width: int) -> Tensor:
+    """Cut one window from each batch row. P counts a row's planes (frames x channels), Y a window's lines."""
+    batch, *planes, height, width = images.shape
+    shape = (batch, *planes, crop_height, crop_width)
+    if images.numel() == 0:
+        return images.reshape(shape)
+
+    plane_BP1 = torch.arange(batch * math.prod(planes), device=images.device).view(batch, -1, 1)
+    line_BPY = plane_BP1 * height + top_B[:, None, None] + torch.arange(crop_height, device=images.device)
+    line_starts = (line_BPY * width + left_B[:, None, None]).flatten()
+    pixels = images.flatten()
+    if images.requires_grad or torch.compiler.is_compiling():
+        # The gradient of the overlapping view below would be `crop_width` times the size of the images.
+        return pixels[line_starts[:, None] + torch.arange(crop_width, device=images.device)].view(shape)
+    # Copying whole lines is far quicker than indexing each pixel.
+    return pixels.unfold(0, crop_width, 1).index_select(0, line_starts).view(shape)
 
 
 def _image_size(images: Tensor, *, batched: bool = False) -> tuple[int, int]:

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffpolicy.core._checks import INTEGER_DTYPES, as_fill, as_integer, as_pair, from_end
+from diffpolicy.core._checks import INTEGER_DTYPES, as_fill, as_integer, pairs_by_axis
 from diffpolicy.core.modes import PaddingMode, canonical_mode, mode_for_axis, source_indices
 
 Fill = complex | Tensor  # to a type checker, `complex` includes bool, int and float
 Widths = dict[int, tuple[int, int]]  # {axis numbered from the end: (before, after)}, already checked
 
 SIDES = {-1: ("left", "right"), -2: ("top", "bottom"), -3: ("front", "back")}
+_KERNEL_MODES = ("constant", "replicate", "reflect", "circular")
 _KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, *INTEGER_DTYPES)
 
 
@@ -38,6 +39,23 @@ def pad(
         mode: with NumPy's meaning, also for widths beyond the axis' length.
         value: what "constant" fills with: a number, or a tensor that broadcasts to the result.
     """
+    # The general checks take as long as padding a small image does, so plain image padding skips them.
+    shape = x.shape
+    if (
+        type(left) is type(right) is type(top) is type(bottom) is type(front) is type(back) is int
+        and type(value) is int
+        and front == back == value == 0
+        and mode in _KERNEL_MODES
+        and x.dtype in _KERNEL_DTYPES
+        and len(shape) in (3, 4)
+        and shape[-3] > 0
+        and 0 <= left < shape[-1]
+        and 0 <= right < shape[-1]
+        and 0 <= top < shape[-2]
+        and 0 <= bottom < shape[-2]
+        and x.is_contiguous()
+    ):
+        return _call_kernel(x, [left, right, top, bottom], mode)
     return _pad(x, side_widths(x, left, right, top, bottom, front, back), mode, value)
 
 
@@ -45,10 +63,10 @@ def pad_axes(
     x: Tensor, widths: Mapping[int, tuple[int, int]], *, mode: PaddingMode = "constant", value: Fill = 0
 ) -> Tensor:
     """Like `pad`, for any axes: `widths` is {axis: (before, after)}."""
-    checked = {}
-    for axis, (given, pair) in zip(from_end(widths, x.ndim), widths.items(), strict=True):
-        before, after = as_pair(given, pair)
-        checked[axis] = as_integer(before, "A padding width"), as_integer(after, "A padding width")
+    checked = {
+        axis: (as_integer(before, "A padding width"), as_integer(after, "A padding width"))
+        for axis, (before, after) in pairs_by_axis(widths, x.ndim).items()
+    }
     return _pad(x, checked, mode, value)
 
 
@@ -123,7 +141,7 @@ def _pad(x: Tensor, widths: Widths, mode: PaddingMode, value: Fill) -> Tensor:
         padded = _pad_by_copying(x.movedim(1, -1), stored, mode).movedim(-1, 1)
     else:
         padded = _pad_by_copying(x, widths, mode)
-    return padded if layout is None else padded.contiguous(memory_format=layout)
+    return padded.contiguous(memory_format=layout) if layout else padded
 
 
 def _pad_constant(x: Tensor, widths: Widths, value: Fill) -> Tensor:
@@ -142,16 +160,26 @@ def _pad_by_copying(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
         if before or after:
             check_copyable(x, axis, mode)
         size = x.shape[axis]
-        # Gathering is slow beside a plain copy, so only the borders are gathered.
-        head = source_indices(torch.arange(-before, 0, device=x.device), size, mode)
-        tail = source_indices(torch.arange(size, size + after, device=x.device), size, mode)
-        x = torch.cat([x.index_select(axis, head), x, x.index_select(axis, tail)], dim=axis)
+        if x.is_floating_point() and x.element_size() < 4:
+            # Under CPU autocast, `cat` refuses every narrow float but the one being cast to.
+            x = _take(x, axis, -before, size + after, mode)
+        else:
+            # Indexing is slow beside a plain copy, so only the borders are indexed.
+            x = torch.cat(
+                [_take(x, axis, -before, 0, mode), x, _take(x, axis, size, size + after, mode)], axis
+            )
     return x
+
+
+def _take(x: Tensor, axis: int, start: int, stop: int, mode: PaddingMode) -> Tensor:
+    """Positions [start, stop) along `axis` of an endlessly padded `x`."""
+    sources = source_indices(torch.arange(start, stop, device=x.device), x.shape[axis], mode)
+    return x[(slice(None),) * (x.ndim + axis) + (sources,)]
 
 
 def _has_kernel(x: Tensor, widths: Widths, mode: PaddingMode) -> bool:
     """Whether `F.pad` can do the job, which it then does fastest."""
-    if mode == "symmetric" or min(widths) < -3 or x.dtype not in _KERNEL_DTYPES or x.numel() == 0:
+    if mode not in _KERNEL_MODES or min(widths) < -3 or x.dtype not in _KERNEL_DTYPES or x.numel() == 0:
         return False
     if mode != "replicate":
         shape = x.shape
@@ -166,11 +194,14 @@ def _pad_with_kernel(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
     # The kernels take one to three padded axes after one or two others.
     count = -min(widths)
     if count < x.ndim <= 5:
-        padded = F.pad(x, _in_torch_order(widths, max(count, x.ndim - 2)), mode)
-    else:
-        padded = F.pad(x.reshape(-1, *x.shape[-count:]), _in_torch_order(widths, count), mode)
-        padded = padded.reshape(*x.shape[:-count], *padded.shape[1:])
-    return padded if padded.dtype == x.dtype else padded.to(x.dtype)  # CPU autocast widens some kernels
+        return _call_kernel(x, _in_torch_order(widths, max(count, x.ndim - 2)), mode)
+    padded = _call_kernel(x.reshape(-1, *x.shape[-count:]), _in_torch_order(widths, count), mode)
+    return padded.reshape(*x.shape[:-count], *padded.shape[1:])
+
+
+def _call_kernel(x: Tensor, flat_widths: list[int], mode: PaddingMode) -> Tensor:
+    padded = F.pad(x, flat_widths, mode)
+    return padded if padded.dtype is x.dtype else padded.to(x.dtype)  # CPU autocast widens some kernels
 
 
 def _in_torch_order(widths: Widths, count: int) -> list[int]:
