@@ -14,7 +14,8 @@ Widths = dict[int, tuple[int, int]]  # {axis numbered from the end: (before, aft
 
 SIDES = {-1: ("left", "right"), -2: ("top", "bottom"), -3: ("front", "back")}
 _KERNEL_MODES = ("constant", "replicate", "reflect", "circular")
-_KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, *INTEGER_DTYPES)
+_FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_KERNEL_DTYPES = (*_FLOAT_DTYPES, *INTEGER_DTYPES, torch.complex64, torch.complex128)
 
 
 def pad(
@@ -134,11 +135,8 @@ def _pad(x: Tensor, widths: Widths, mode: PaddingMode, value: Fill) -> Tensor:
         padded = x
         for axis, pair in widths.items():
             padded = _pad_by_copying(padded, {axis: pair}, mode_for_axis(mode, axis, widths, x.ndim))
-    elif layout is not None and mode in ("circular", "symmetric"):
-        # No kernel for these knows the layout, so pad the axes in the order that they are stored in.
-        channels = 1 - x.ndim
-        stored = {-1 if axis == channels else axis - (axis > channels): pair for axis, pair in widths.items()}
-        padded = _pad_by_copying(x.movedim(1, -1), stored, mode).movedim(-1, 1)
+    elif mode == "circular" and layout and min(widths) > 1 - x.ndim and x.numel() > 0:
+        padded = _wrap_channels_last(x, widths)
     else:
         padded = _pad_by_copying(x, widths, mode)
     return padded.contiguous(memory_format=layout) if layout else padded
@@ -151,6 +149,18 @@ def _pad_constant(x: Tensor, widths: Widths, value: Fill) -> Tensor:
         return torch.constant_pad_nd(x, flat_widths, value)
     is_real = torch.constant_pad_nd(torch.ones_like(x, dtype=torch.bool), flat_widths)
     return fill_outside(torch.constant_pad_nd(x, flat_widths), is_real, value)
+
+
+def _wrap_channels_last(x: Tensor, widths: Widths) -> Tensor:
+    """Circular padding of the axes after the channels. Torch's would change the layout, so hide it.
+
+    In storage order, a line of W pixels is one axis of W * C entries, and wraps just as well.
+    """
+    channels = x.shape[1]
+    left, right = widths.get(-1, (0, 0))
+    lines = x.movedim(1, -1).flatten(-2)
+    padded = _pad_by_copying(lines, widths | {-1: (left * channels, right * channels)}, "circular")
+    return padded.unflatten(-1, (-1, channels)).movedim(-1, 1)
 
 
 def _pad_by_copying(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
