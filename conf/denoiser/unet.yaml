@@ -1,0 +1,7 @@
+# The published architecture, at a size that suits a CPU.
+name: unet
+down_dims: [32, 64]
+kernel_size: 3
+n_groups: 8
+diffusion_step_embed_dim: 32
+padding_mode: constant  # or replicate, reflect, symmetric, circular

@@ -1,0 +1,3 @@
+name: resnet18
+keypoints: 32
+norm: group  # or batch

@@ -1,0 +1,1 @@
+name: local  # metrics.jsonl and curves.png, which every run writes

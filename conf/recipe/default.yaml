@@ -1,0 +1,2 @@
+# @package _global_
+# Minutes on a CPU: config.yaml and the task as they stand.

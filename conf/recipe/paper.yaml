@@ -1,0 +1,45 @@
+# @package _global_
+# The recipe of Chi et al. (2023) for Push-T from keypoints. It needs a GPU and hours.
+defaults:
+  - override /denoiser: unet_paper
+  - override /encoder: resnet18
+
+transforms: null
+
+data:
+  max_train_episodes: 90
+  pad_after: 7
+
+policy:
+  normalize: min_max
+  normalize_per_step: false
+  obs_mlp: []
+
+image:
+  history: null
+
+process:
+  prediction_type: epsilon
+  clip_sample_range: 1.0
+  sampler: ddpm
+  inference_steps: 100
+  noise_scale: 1.0
+
+train:
+  steps: 210000  # 5,000 epochs of 42 batches
+  batch_size: 256
+  noise_draws: 1
+
+optimizer:
+  name: adamw
+  lr: 1.0e-4
+  betas: [0.95, 0.999]
+  weight_decay: 1.0e-6
+  warmup_steps: 500
+  max_grad_norm: null
+
+checkpoint:
+  every: 5000
+
+eval:
+  every: 10000

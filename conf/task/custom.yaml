@@ -1,0 +1,2 @@
+# @package _global_
+# Any dataset. The defaults in config.yaml assume nothing about the task, so there is nothing to add.

@@ -1,0 +1,24 @@
+# @package _global_
+defaults:
+  - shared/pusht
+  - _self_
+
+data:
+  obs_keys: [image, agent_pos]
+
+image:
+  history: 1
+
+train:
+  batch_size: 32
+  noise_draws: 4
+
+transforms:
+  mirror:
+    name: mirror
+    through: [256, 256]
+    line_degrees: 135
+    points: [agent_pos]
+  relative:
+    name: relative_actions
+    anchor: agent_pos

@@ -1,0 +1,1 @@
+"""The `diffpolicy` command. This is the only layer that knows Hydra."""

@@ -1,0 +1,134 @@
+"""Builds a trainer from its settings, saying what it found. Whatever can be refused is refused here."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from diffpolicy.cli.demos import built_in_demonstrations
+from diffpolicy.cli.schema import TrainConfig
+from diffpolicy.console import say, warn
+from diffpolicy.data.images import CameraReader
+from diffpolicy.data.selection import AliasedSource, choose_action_keys, choose_obs_keys
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.split import split_episodes
+from diffpolicy.data.windows import Windows
+from diffpolicy.data.zarr_source import ZarrSource
+from diffpolicy.errors import require
+from diffpolicy.evaluation.rollout import check_compatible
+from diffpolicy.policy import Policy
+from diffpolicy.policy.device import choose_device
+from diffpolicy.policy.spec import PolicyDesign, PolicySpec
+from diffpolicy.registry import DENOISERS, ENVS, PROCESSES, validate
+from diffpolicy.training.batches import Purpose, generator_for
+from diffpolicy.training.ema import Ema
+from diffpolicy.training.optimizer import Optimizer
+from diffpolicy.training.trainer import Trainer
+
+STATISTICS_BATCH = 4096
+LEAST_SENSIBLE_CROP = 0.25
+MOST_PIXELS_FOR_A_CPU = 256 * 256
+
+
+def assemble_trainer(config: TrainConfig) -> Trainer:
+    data, device = config.data, choose_device(config.device)
+    PROCESSES.build(config.process)  # their mistakes should not wait for demonstrations to be recorded
+    with torch.device("meta"):
+        DENOISERS.build(config.denoiser, 1, 1)
+    source = _open_source(config)
+    action_keys = choose_action_keys(source, data.action_keys)
+    obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys)
+    training, validation = split_episodes(
+        len(source.episode_lengths), data.episodes, data.val_fraction, data.max_train_episodes
+    )
+    spec = _policy_spec(config, source, obs_keys, action_keys)
+    frames = sum(source.episode_lengths[episode] for episode in training)
+    say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
+    say("Observes  " + ", ".join(f"{key} {list(shape)}" for key, shape in spec.obs_shapes.items()))
+    for key, reason in skipped.items():
+        say(f"Ignores   {key}: {reason}")
+    say(f"Acts      {', '.join(action_keys)} [{spec.action_dim}]")
+    _warn_about_cameras(spec, device)
+    env = config.env and ENVS.build(config.env)
+    if env and config.eval.episodes:
+        check_compatible(spec, env)
+
+    torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
+    policy = Policy(spec)
+    windows = partial(
+        Windows,
+        source,
+        vector_keys=list(spec.vectors),
+        action_keys=action_keys,
+        horizon=policy.horizon,
+        n_obs_steps=policy.n_obs_steps,
+        pad_after=data.pad_after,
+        camera_steps=spec.camera_steps,
+        cache_dir=data.cache_dir,
+    )
+    vectors_only = windows(training)
+    policy.fit_normalizers(
+        map(vectors_only.batch, torch.arange(len(vectors_only)).split(STATISTICS_BATCH)),
+        generator_for(config.seed, Purpose.STATISTICS),
+    )
+    policy.to(device)
+    cameras = [CameraReader(source, key, spec.image.resize, spec.image.letterbox) for key in spec.cameras]
+    _describe(policy)
+    return Trainer(
+        policy=policy,
+        ema=Ema(policy, **dict(config.ema)),
+        optimizer=Optimizer(policy, config.train.steps, **dict(config.optimizer)),
+        training=windows(training, cameras=cameras) if cameras else vectors_only,
+        validation=windows(validation, cameras=cameras) if validation else None,
+        seed=config.seed,
+        workers=data.workers,
+        eval_every=config.eval.every,
+        checkpoint_every=config.checkpoint.every,
+        **config.train.model_dump(exclude={"stop_at"}),
+    )
+
+
+def _open_source(config: TrainConfig) -> EpisodeSource:
+    path = config.data.path
+    if path:
+        require(path.exists(), f"data.path={path} does not exist. Give a .zarr folder or a .zarr.zip file.")
+        say(f"Data      {path}")
+    else:
+        assert config.data.demos
+        path = built_in_demonstrations(config.data.demos, with_images="image" in (config.data.obs_keys or ()))
+        say(f"Data      built-in demonstrations by a scripted expert, {path}")
+    return AliasedSource(ZarrSource(path), config.data.aliases)
+
+
+def _policy_spec(
+    design: PolicyDesign, source: EpisodeSource, obs_keys: Sequence[str], action_keys: Sequence[str]
+) -> PolicySpec:
+    observed = {key: source.keys[key] for key in obs_keys}
+    shapes = {
+        "vectors": {key: info.shape for key, info in observed.items() if info.kind == "vector"},
+        "cameras": {key: info.image_shape for key, info in observed.items() if info.kind == "image"},
+        "action_dim": sum(math.prod(source.keys[key].shape) for key in action_keys),
+    }
+    return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | shapes)
+
+
+def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:
+    for key, shape in spec.cameras.items():
+        size = spec.image.resize or shape[:2]
+        seen = math.prod(spec.image.crop or size)
+        if (kept := seen / math.prod(size)) < LEAST_SENSIBLE_CROP:
+            warn(
+                f"image.crop keeps about {kept:.0%} of each {list(size)} frame of '{key}'. Set image.resize first."
+            )
+        elif device.type == "cpu" and seen > MOST_PIXELS_FOR_A_CPU:
+            warn(f"Frames of {list(size)} from '{key}' will be slow on a CPU. Try 'image.resize=[96,128]'.")
+
+
+def _describe(policy: Policy) -> None:
+    spec, millions = policy.spec, sum(p.numel() for p in policy.parameters()) / 1e6
+    parts = [spec.encoder["name"]] * bool(spec.cameras) + [spec.denoiser["name"], spec.process["name"]]
+    threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
+    say(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters on {policy.device}{threads}")
+    if transforms := [transform["name"] for transform in spec.transforms.values() if transform]:
+        say(f"Applies   {', '.join(transforms)}")

@@ -1,0 +1,134 @@
+"""From a command line to plain settings, through Hydra."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from diffpolicy.errors import UserError, require, suggest
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF_DIR = (
+    _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+)  # wheel or checkout
+GROUPS = ("task", "recipe", "denoiser", "encoder", "process", "logger")
+PATH_KEYS = ("data.path", "data.cache_dir", "run_dir", "resume", "checkpoint", "compare", "output_dir")
+
+
+@dataclass
+class CommandLine:
+    overrides: list[str] = field(default_factory=list)
+    paths: dict[str, str | None] = field(default_factory=dict)
+    """Kept from Hydra, whose grammar gives meaning to commas, spaces, brackets and `${`."""
+    config_dir: Path | None = None
+    show_config: bool = False
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str]) -> "CommandLine":
+        line, remaining = cls(), iter(arguments)
+        for argument in remaining:
+            key, equals, value = argument.partition("=")
+            if key in ("--config-dir", "-cd"):
+                folder = value or next(remaining, "")
+                line.config_dir = Path(folder).expanduser().resolve()
+                require(
+                    folder and line.config_dir.is_dir(), f"--config-dir needs a folder; '{folder}' is none."
+                )
+            elif key == "--cfg" or (key == "job" and line.show_config):  # Hydra's own spelling is --cfg job
+                line.show_config = True
+            elif key in PATH_KEYS and equals:
+                require(value, f"{key}= needs a path after it.")
+                line.paths[key] = None if value == "null" else re.sub(r"^(['\"])(.*)\1$", r"\2", value)
+            else:
+                require(
+                    not key.startswith("-") and (equals or key.startswith("~")),
+                    f"Cannot read '{argument}'. Settings are written key=value, such as train.steps=1000; see --help.",
+                )
+                line.overrides.append(argument)
+        return line
+
+    def compose(self, config_name: str) -> tuple[dict[str, Any], dict[str, str]]:
+        """The settings, and the option taken in each group."""
+        search_path = [f"hydra.searchpath=['file://{self.config_dir}']"] if self.config_dir else []
+        chosen_groups = [override for override in self.overrides if override.partition("=")[0] in GROUPS]
+        with _explained(), initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            known = flatten(
+                cast(Any, OmegaConf.to_container(compose(config_name, search_path + chosen_groups)))
+            )
+            for key in [*self.paths, *self.values()]:
+                _check_known(key, known)
+            config = compose(config_name, search_path + self.overrides, return_hydra_config=True)
+            choices = {group: name for group, name in config.hydra.runtime.choices.items() if group in GROUPS}
+            config = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+            settings = cast(
+                dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+            )
+        for key, path in self.paths.items():
+            assign(settings, key, path)
+        return settings, choices
+
+    def values(self) -> dict[str, Any]:
+        """The overrides' values, by their keys as typed."""
+        values = {}
+        for text in self.overrides:
+            try:
+                override = OverridesParser.create().parse_override(text)
+            except OverrideParseException:
+                override = None
+            if override is None or override.is_sweep_override():
+                raise UserError(
+                    f"Cannot read the setting {text}. Write a list as 'key=[a,b]', and quote text that has commas, "
+                    "spaces, brackets or non-Latin letters twice, as in \"key='a b'\" or \"key=['a b',c]\"."
+                )
+            values[text.partition("=")[0]] = override.value()
+        return values
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value, nested ones and their parents alike, by its dotted key."""
+    flat = {}
+    for key, value in settings.items():
+        flat[f"{prefix}{key}"] = value
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+    return flat
+
+
+def assign(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
+    *parents, name = dotted_key.split(".")
+    for parent in parents:
+        settings = settings[parent]
+    settings[name] = value
+
+
+def _check_known(key: str, known: Mapping[str, Any]) -> None:
+    if key not in known and key not in GROUPS and not key.startswith(("+", "~")):
+        parent = key.rpartition(".")[0]
+        siblings = [name for name in known if name.rpartition(".")[0] == parent]
+        siblings += [] if parent else GROUPS
+        raise UserError(
+            f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)"
+        )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        raise UserError(
+            f"There is no {group or 'config'} named '{name}'. {suggest(name, error.options or [])}"
+        ) from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        cause = f"\n{error.__cause__}" if error.__cause__ else ""
+        raise UserError(f"Cannot put the configuration together: {error}{cause}") from error

@@ -1,0 +1,65 @@
+"""What `--help` prints."""
+
+import sys
+from pathlib import Path
+from shlex import quote
+
+OVERVIEW = """\
+Train a Diffusion Policy on robot demonstrations.
+
+  diffpolicy train      train or resume; with no arguments, Push-T from built-in demonstrations
+  diffpolicy eval       roll a checkpoint out in its simulator, or compare two
+  diffpolicy demos      record the scripted Push-T expert
+  diffpolicy download   fetch the official Push-T demonstrations
+
+Add --help to any of them."""
+
+TRAIN = """\
+Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
+
+  python train.py                              Push-T from built-in demonstrations, about five minutes
+  python train.py data.path=PATH               Push-T from yours (`diffpolicy download pusht` gets the official ones)
+  python train.py task=custom data.path=PATH   any zarr replay buffer; keys and shapes are detected
+  python train.py resume=RUN_DIR               continue a run; add train.steps=N to train for longer
+
+Choose a part with group=name (the first is the default):
+  task       pusht_state, pusht_keypoints, pusht_image, custom
+  recipe     default, best, paper
+  denoiser   unet, unet_paper, causal_unet, transformer, mlp
+  encoder    small_cnn, resnet18, causal_video
+  process    diffusion, flow
+  logger     local, wandb, tensorboard
+
+Change a setting with key=value, for example:
+  train.steps=20000  train.batch_size=256  seed=1  device=cpu  run_dir=outputs/first
+  'data.obs_keys=[state,wrist]'  'image.resize=[96,128]'  policy.n_action_steps=4  eval.episodes=0
+
+  --cfg              print every setting with its value, and stop
+  --config-dir DIR   look for your own YAML files there too, such as DIR/task/my_robot.yaml"""
+
+EVAL = """\
+Roll a policy out in its simulator. `python eval.py` and `diffpolicy eval` are the same.
+
+  python eval.py checkpoint=RUN_DIR                 the newest checkpoint, on the 500 test episodes
+  python eval.py checkpoint=RUN_DIR compare=OTHER   both on the same seeds: is the difference more than noise?
+
+checkpoint and compare take a run folder, a checkpoint or a policy folder. Other settings, for example:
+  eval.episodes=100  eval.seed=200000  eval.videos=5  output_dir=DIR  device=cpu
+  process.inference_steps=10  process.noise_scale=1
+
+  --cfg   print every setting with its value, and stop"""
+
+COMMAND_HELP = {"train": TRAIN, "eval": EVAL}
+
+
+def command_line(command: str, **settings: object) -> str:
+    """A command to paste into the user's shell, whether or not our environment is activated there."""
+    script = Path(sys.argv[0]).with_name(f"{command}.py")
+    if Path(sys.argv[0]).suffix == ".py" and script.exists():
+        python = Path(sys.executable)
+        program = [python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python, script]
+    else:
+        program = [Path("diffpolicy"), Path(command)]
+    return " ".join(
+        [*(quote(str(part)) for part in program), *(f"{k}={quote(str(v))}" for k, v in settings.items())]
+    )

@@ -1,0 +1,31 @@
+"""Dispatches to a command, and turns a user's mistake into a few lines with no traceback."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from diffpolicy.cli.help import COMMAND_HELP, OVERVIEW
+from diffpolicy.errors import UserError, require, suggest
+
+COMMANDS = ("train", "eval", "demos", "download")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command in ("--help", "-h"):
+            print(OVERVIEW)
+        elif command in COMMAND_HELP and {"--help", "-h"} & set(rest):
+            print(COMMAND_HELP[command])
+        else:
+            require(command in COMMANDS, f"There is no command '{command}'. {suggest(command, COMMANDS)}")
+            import_module(f"diffpolicy.cli.{command}").run(rest)  # late, so that help does not wait for torch
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"Error: {error}\nCheck the path, its permissions and the free disk space.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        return 128 + getattr(interrupt, "signal_number", 2)
+    return 0

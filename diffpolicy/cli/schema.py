@@ -1,0 +1,111 @@
+"""The type and range of every setting. Values and their explanations are in `conf/`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from diffpolicy.errors import require
+from diffpolicy.policy.spec import PolicyDesign, Settings
+from diffpolicy.registry import LOGGERS, Component
+
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class DataSettings(Settings):
+    path: UserPath | None
+    demos: PositiveInt | None
+    obs_keys: list[str] | None
+    action_keys: list[str] | None
+    aliases: dict[str, str]
+    episodes: list[int] | int | None
+    val_fraction: Fraction
+    max_train_episodes: PositiveInt | None
+    pad_after: NonNegativeInt | None
+    cache_dir: UserPath | None
+    workers: Annotated[int, Field(ge=0, le=256)]
+
+
+class TrainSettings(Settings):
+    steps: PositiveInt
+    batch_size: PositiveInt
+    noise_draws: PositiveInt
+    mask_padding: bool
+    log_every: PositiveInt
+    stop_at: PositiveInt | None
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adamw", "muon"]
+    lr: PositiveFloat
+    muon_lr: PositiveFloat
+    betas: tuple[Fraction, Fraction]
+    weight_decay: NonNegativeFloat
+    warmup_steps: NonNegativeInt
+    max_grad_norm: PositiveFloat | None
+
+
+class EmaSettings(Settings):
+    power: PositiveFloat
+    max_decay: Fraction
+
+
+class CheckpointSettings(Settings):
+    every: NonNegativeInt
+    keep_last: PositiveInt
+    keep_best: NonNegativeInt
+
+
+class RolloutSettings(Settings):
+    episodes: NonNegativeInt
+    seed: Seed
+    n_envs: PositiveInt
+    videos: NonNegativeInt
+
+
+class PeriodicRolloutSettings(RolloutSettings):
+    every: NonNegativeInt
+
+
+class TrainConfig(PolicyDesign):
+    run_dir: UserPath | None
+    seed: Seed
+    device: str
+    data: DataSettings
+    train: TrainSettings
+    optimizer: OptimizerSettings
+    ema: EmaSettings
+    checkpoint: CheckpointSettings
+    eval: PeriodicRolloutSettings
+    logger: Component
+    choices: dict[str, str]
+    """The option taken in each Hydra group."""
+    run_id: str
+
+    @model_validator(mode="after")
+    def _check_run(self) -> Self:
+        self.logger = LOGGERS.check(self.logger)
+        require(
+            self.data.path or self.data.demos, "This task has no built-in demonstrations. Add data.path=PATH."
+        )
+        return self
+
+
+class EvalConfig(Settings):
+    checkpoint: UserPath | None
+    compare: UserPath | None
+    output_dir: UserPath | None
+    device: str
+    env: dict[str, Any]
+    process: dict[str, Any]
+    eval: RolloutSettings

@@ -1,0 +1,59 @@
+"""What the terminal shows: messages, warnings and progress."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+SECONDS_BETWEEN_LOG_LINES = 30
+
+# Markup is off because key names and paths such as state[:2] are text.
+console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+_bars = Progress(
+    TextColumn("{task.description}", markup=False),
+    BarColumn(bar_width=24),
+    TaskProgressColumn(),
+    TimeRemainingColumn(),
+    TextColumn("{task.fields[note]}", markup=False),
+    console=console,
+    transient=True,
+    refresh_per_second=2,
+)
+
+
+def say(message: str = "", style: str | None = None) -> None:
+    console.print(message, style=style)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", style="yellow")
+
+
+@contextmanager
+def progress(title: str, total: float | None, done: float = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(amount=1, note="")`. A terminal gets a bar; a log file, an occasional line."""
+    task = _bars.add_task(title, total=total, completed=done, note="")
+    started = last_line = time.monotonic()
+    advanced = 0.0
+
+    def advance(amount: float = 1, note: str = "") -> None:
+        nonlocal last_line, advanced
+        advanced += amount
+        _bars.update(task, advance=amount, note=note)
+        now = time.monotonic()
+        if not console.is_terminal and total and advanced and now - last_line > SECONDS_BETWEEN_LOG_LINES:
+            last_line = now
+            left = timedelta(seconds=round((total - done - advanced) * (now - started) / advanced))
+            say(f"{title} {(done + advanced) / total:4.0%}  {left} left  {note}".rstrip())
+
+    if console.is_terminal:
+        _bars.start()
+    try:
+        yield advance
+    finally:
+        _bars.remove_task(task)
+        if console.is_terminal and not _bars.tasks:
+            _bars.stop()

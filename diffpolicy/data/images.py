@@ -1,0 +1,52 @@
+"""Camera frames, from how they are stored to how encoders take them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpolicy.core import letterbox, resize
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.errors import require
+
+PROBED_EPISODES = 8
+
+
+def fit_frames(frames: Tensor, size: tuple[int, int] | None, keep_aspect: bool) -> Tensor:
+    """uint8 grey, RGB or RGBA (...,H,W,C) -> RGB (...,3,h,w). Training and prediction both come through here."""
+    frames = frames[..., :3].expand(*frames.shape[:-1], 3).movedim(-1, -3)
+    if size is None:
+        return frames
+    return letterbox(frames, size) if keep_aspect else resize(frames, size)
+
+
+class CameraReader:
+    """Reads one camera as uint8 at training resolution, whether it holds bytes, floats to 255 or floats to 1."""
+
+    def __init__(
+        self, source: EpisodeSource, key: str, size: tuple[int, int] | None, keep_aspect: bool
+    ) -> None:
+        self.source, self.key, self.size, self.keep_aspect = source, key, size, keep_aspect
+        self.stored = source.keys[key]
+        self.shape = (*(size or self.stored.image_shape[:2]), 3)
+        self._white = 255
+        if self.stored.dtype.kind == "f":
+            lengths = source.episode_lengths
+            probed = range(0, len(lengths), max(1, len(lengths) // PROBED_EPISODES))
+            if all(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1).max() < 1.5 for e in probed):
+                self._white = 1
+
+    def read(self, episode: int, start: int, stop: int) -> Tensor:
+        """(stop - start, h, w, 3) uint8."""
+        values = self.source.read(self.key, episode, start, stop)
+        if values.dtype != np.uint8:
+            slack = self._white / 512
+            valid = ((values >= -slack) & (values <= self._white + slack)).all(axis=(1, 2, 3))
+            require(
+                valid.all(),
+                f"Camera '{self.key}' is not within 0 to {self._white} at episode {episode}, frame "
+                f"{start + valid.argmin()}. Store images as uint8, or as floats from 0 to 1 or 0 to 255.",
+            )
+            values = np.rint(values.astype(np.float32, copy=False) * (255 / self._white)).astype(np.uint8)
+        frames = torch.tensor(values)
+        frames = frames.movedim(1, -1) if self.stored.channels_first else frames
+        return fit_frames(frames, self.size, self.keep_aspect).movedim(1, -1).contiguous()

@@ -1,0 +1,30 @@
+"""What the rollout loop needs from a simulator."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+class Outcome(NamedTuple):
+    score: float
+    """Of this step, from 0 to 1. An episode scores its best step."""
+    success: bool
+    done: bool
+
+
+class Environment(Protocol):
+    """Deterministic given the seed and the actions. Observing is apart from stepping, since rendering is slow."""
+
+    obs_shapes: Mapping[str, tuple[int, ...]]
+    action_dim: int
+    fps: int
+
+    def reset(self, seed: int) -> None: ...
+
+    def step(self, action: np.ndarray) -> Outcome: ...
+
+    def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]: ...
+
+    def render(self) -> np.ndarray:
+        """A picture for people: (H,W,3) uint8."""

@@ -1,0 +1,20 @@
+"""Mistakes that the user can fix, as opposed to bugs of ours."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A bad setting, path or file. The message names the cause and the fix; commands show no traceback."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or else all of them."""
+    choices = sorted(choices)
+    nearest = get_close_matches(name, choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices) or 'nothing'}."
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

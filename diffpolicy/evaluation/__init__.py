@@ -1,0 +1,1 @@
+"""Rollouts, and what can be concluded from them."""

@@ -1,0 +1,47 @@
+"""Estimates with 95% intervals, and paired comparisons."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Z_95 = 1.959964
+RESAMPLES = 4000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    low: float
+    high: float
+
+    def describe(self, style: str) -> str:
+        return f"{self.mean:{style}} (95% interval {self.low:{style}} to {self.high:{style}})"
+
+
+def success_rate(successes: Sequence[bool]) -> Estimate:
+    """Wilson's interval, which stays honest at 0% and 100%."""
+    n, rate = len(successes), float(np.mean(successes))
+    center = (rate + Z_95**2 / (2 * n)) / (1 + Z_95**2 / n)
+    margin = Z_95 * math.sqrt(rate * (1 - rate) / n + Z_95**2 / (4 * n**2)) / (1 + Z_95**2 / n)
+    return Estimate(rate, max(0.0, min(rate, center - margin)), min(1.0, max(rate, center + margin)))
+
+
+def bootstrap_mean(values: Sequence[float]) -> Estimate:
+    """A percentile bootstrap, since scores pile up at 1 with a long tail below."""
+    random, sample = np.random.default_rng(0), np.asarray(values, dtype=float)
+    low, high = np.quantile(
+        [random.choice(sample, len(sample)).mean() for _ in range(RESAMPLES)], [0.025, 0.975]
+    )
+    return Estimate(float(sample.mean()), float(low), float(high))
+
+
+def paired_p_value(differences: Sequence[float]) -> float:
+    """How often swapping the two sides of each pair at random gives a mean difference this large.
+
+    For successes this is McNemar's exact test, by simulation.
+    """
+    random, sample = np.random.default_rng(0), np.asarray(differences, dtype=float)
+    swapped = np.array([random.choice([-1.0, 1.0], len(sample)) @ sample for _ in range(RESAMPLES)])
+    return float((1 + np.sum(np.abs(swapped) >= abs(sample.sum()) - 1e-12)) / (1 + RESAMPLES))

@@ -1,0 +1,43 @@
+"""What camera encoders share. Axes: B batch, T frames, C channels, H height, W width, F features."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class CameraEncoder(nn.Module):
+    """Frames (B,T,3,H,W) in [-1, 1] -> features (B, steps, `features`) of the newest steps."""
+
+    features: int
+    steps: int
+
+
+class StreamingEncoder(CameraEncoder):
+    """An encoder that mixes frames over time, and can also take them one by one."""
+
+    def stream(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """One frame (B,1,3,H,W) and the last state (None at first) -> what `forward` gives, and the next state.
+
+        The first frame stands in for the history before it.
+        """
+        raise NotImplementedError
+
+
+class SpatialSoftmax(nn.Module):
+    """Feature maps (B,C,H,W) -> (B, 2 * keypoints): where each learnt heat map has its mass, x then y in [-1, 1]."""
+
+    def __init__(self, channels: int, keypoints: int) -> None:
+        super().__init__()
+        self.heat = nn.Conv2d(channels, keypoints, 1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        attention = self.heat(maps).flatten(2).softmax(dim=-1)
+        rows, columns = (torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[-2:])
+        grid_xy = torch.cartesian_prod(rows, columns).flip(-1)
+        return (attention @ grid_xy.to(attention.dtype)).flatten(1)
+
+
+def group_norm(channels: int) -> nn.GroupNorm:
+    """Groups of 16 channels where they divide, else one group."""
+    return nn.GroupNorm(channels // 16 if channels % 16 == 0 else 1, channels)

@@ -1,0 +1,88 @@
+"""Joins cameras and vectors into the denoiser's condition."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffpolicy.core import random_crop, random_shift
+from diffpolicy.models.encoders.camera import CameraEncoder, StreamingEncoder
+
+
+class ObservationEncoder(nn.Module):
+    """Normalised vectors (B,T,...) and uint8 frames (B,T,3,H,W) -> condition (B, `output_dim`).
+
+    Features are joined step by step, oldest first, as in the original; then comes the MLP, if any.
+    """
+
+    def __init__(
+        self,
+        vector_sizes: Mapping[str, int],
+        cameras: Mapping[str, CameraEncoder],
+        n_obs_steps: int,
+        hidden_dims: Sequence[int],
+        crop: tuple[int, int] | None,
+        shift: int,
+    ) -> None:
+        super().__init__()
+        self.vector_keys, self.cameras = list(vector_sizes), dict(cameras)
+        self.n_obs_steps, self.crop, self.shift = n_obs_steps, crop, shift
+        # A list, since camera names may hold dots; a shared encoder stands in it once.
+        self.camera_encoders = nn.ModuleList(dict.fromkeys(cameras.values()))
+        joined = n_obs_steps * sum(vector_sizes.values()) + sum(
+            e.steps * e.features for e in cameras.values()
+        )
+        self.mlp = nn.Sequential()
+        for inputs, outputs in pairwise([joined, *hidden_dims]):
+            self.mlp.extend(nn.Sequential(nn.Linear(inputs, outputs), nn.SiLU()))
+        if hidden_dims:
+            self.mlp.pop(-1)  # denoisers apply their own activation to the condition
+        self.output_dim = [joined, *hidden_dims][-1]
+
+    @property
+    def streams(self) -> bool:
+        return any(isinstance(encoder, StreamingEncoder) for encoder in self.camera_encoders)
+
+    def forward(
+        self,
+        obs: Mapping[str, Tensor],
+        generator: torch.Generator | None = None,
+        streamed: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """A `generator` turns augmentation on. Camera features from `stream` take the place of frames."""
+        cameras = streamed or {
+            key: encoder(self._prepare(obs[key], generator)) for key, encoder in self.cameras.items()
+        }
+        parts_BTF = [
+            *cameras.values(),
+            *(obs[key].reshape(*obs[key].shape[:2], -1) for key in self.vector_keys),
+        ]
+        steps = range(-self.n_obs_steps, 0)
+        return self.mlp(
+            torch.cat([p[:, step] for step in steps for p in parts_BTF if -step <= p.shape[1]], -1)
+        )
+
+    def stream(
+        self, frames: Mapping[str, Tensor], states: Mapping[str, Any]
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Each camera's newest frame (B,1,3,H,W) and last state -> its features and next state."""
+        features, next_states = {}, {}
+        for key, encoder in self.cameras.items():
+            assert isinstance(encoder, StreamingEncoder)
+            features[key], next_states[key] = encoder.stream(
+                self._prepare(frames[key], None), states.get(key)
+            )
+        return features, next_states
+
+    def _prepare(self, frames: Tensor, generator: torch.Generator | None) -> Tensor:
+        if generator and self.shift:
+            frames = random_shift(frames, self.shift, generator)
+        if self.crop and generator:
+            frames = random_crop(frames, self.crop, generator)
+        elif self.crop:
+            top, left = ((size - kept) // 2 for size, kept in zip(frames.shape[-2:], self.crop, strict=True))
+            frames = frames[..., top : top + self.crop[0], left : left + self.crop[1]]
+        # Channels last, which is how CPUs convolve fastest.
+        return frames.movedim(2, -1).contiguous().float().div_(127.5).sub_(1).movedim(-1, 2)

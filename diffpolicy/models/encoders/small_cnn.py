@@ -1,0 +1,35 @@
+"""A camera encoder that suits a CPU: a few narrow layers, then keypoints from a map that is still fine."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from diffpolicy.errors import require
+from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, group_norm
+from diffpolicy.registry import ENCODERS
+
+
+@ENCODERS.register("small_cnn")
+class SmallCnn(CameraEncoder):
+    def __init__(
+        self,
+        history: int,
+        channels: Sequence[PositiveInt],
+        strides: Sequence[PositiveInt],
+        keypoints: PositiveInt,
+    ) -> None:
+        super().__init__()
+        require(
+            0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer."
+        )
+        self.steps, self.features = history, 2 * keypoints
+        self.layers = nn.Sequential()
+        for (inputs, outputs), stride in zip(pairwise([3, *channels]), strides, strict=True):
+            convolution = nn.Conv2d(inputs, outputs, stride + 2, stride, padding=1, bias=False)
+            self.layers.extend(nn.Sequential(convolution, group_norm(outputs), nn.ReLU(inplace=True)))
+        self.pool = SpatialSoftmax(channels[-1], keypoints)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.pool(self.layers(frames.flatten(0, 1))).unflatten(0, frames.shape[:2])

@@ -1,0 +1,46 @@
+from dataclasses import replace
+
+import torch
+
+from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.errors import require
+from diffpolicy.policy.transforms.transform import Transform
+from diffpolicy.registry import TRANSFORMS
+
+
+@TRANSFORMS.register("goal")
+class Goal(Transform):
+    """Adds the observation `into`: the value that `key` should reach.
+
+    With `hindsight`, training takes each demonstration to have aimed at wherever it ended, which turns
+    sloppy endings into exact ones. Prediction always aims at `value`.
+    """
+
+    def __init__(self, key: str, into: str, value: list[float], hindsight: bool, early: float = 0.0) -> None:
+        self.key, self.into, self.value, self.hindsight = key, into, torch.tensor(value), hindsight
+        self.early = early
+
+    def check(self, obs: Observations, action_dim: int) -> None:
+        self.require_key(obs, self.key, len(self.value))
+        require(
+            self.into not in obs,
+            f"The goal would replace the observation '{self.into}'. Give it another name.",
+        )
+
+    def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
+        if not self.hindsight:
+            return batch
+        later = batch.ending[self.key]
+        n, k = later.shape[:2]
+        index = torch.where(
+            torch.rand(n, generator=generator) < self.early,
+            torch.randint(1, k, (n,), generator=generator),
+            k - 1,
+        )
+        goal = later[torch.arange(n), index][:, None].expand_as(batch.vectors[self.key])
+        return replace(batch, vectors=batch.vectors | {self.into: goal})
+
+    def observe(self, obs: Observations) -> Observations:
+        if self.into in obs:  # set by hindsight
+            return obs
+        return obs | {self.into: self.value.to(obs[self.key]).expand_as(obs[self.key])}

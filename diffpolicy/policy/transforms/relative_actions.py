@@ -1,0 +1,38 @@
+from pydantic import PositiveInt
+from torch import Tensor
+
+from diffpolicy.core import pad
+from diffpolicy.data.windows import Observations
+from diffpolicy.errors import require
+from diffpolicy.policy.transforms.transform import Transform
+from diffpolicy.registry import TRANSFORMS
+
+
+@TRANSFORMS.register("relative_actions")
+class RelativeActions(Transform):
+    """Makes the leading action columns offsets from the newest value of the observation `anchor`.
+
+    `columns` says how many, by default all of the anchor's. The rest, such as a gripper, stay absolute.
+    """
+
+    def __init__(self, anchor: str, columns: PositiveInt | None = None) -> None:
+        self.anchor, self.columns = anchor, columns
+
+    def check(self, obs: Observations, action_dim: int) -> None:
+        self.require_key(obs, self.anchor)
+        width = obs[self.anchor][0, 0].numel()
+        require(
+            (self.columns or width) <= min(width, action_dim),
+            f"'{self.anchor}' has {width} columns and the action has {action_dim}. Set the `columns` of "
+            f"relative_actions to how many leading ones they share, at most {min(width, action_dim)}.",
+        )
+
+    def encode(self, actions: Tensor, obs: Observations) -> Tensor:
+        return actions - self._offset(actions, obs)
+
+    def decode(self, actions: Tensor, obs: Observations) -> Tensor:
+        return actions + self._offset(actions, obs)
+
+    def _offset(self, actions: Tensor, obs: Observations) -> Tensor:
+        anchor_B1W = obs[self.anchor][:, -1].reshape(len(actions), 1, -1)[..., : self.columns]
+        return pad(anchor_B1W, right=actions.shape[-1] - anchor_B1W.shape[-1])

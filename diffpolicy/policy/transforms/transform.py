@@ -1,0 +1,39 @@
+"""The interface of a transform. Axes: B batch, T observation steps, H horizon, A action."""
+
+import torch
+from torch import Tensor
+
+from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.errors import require, suggest
+
+
+class Transform:
+    """Each method does nothing until it is overridden. `obs` holds vectors (B,T,...) as they reach this transform."""
+
+    def check(self, obs: Observations, action_dim: int) -> None:
+        """Refuse observations or actions of the wrong keys or shapes."""
+
+    def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
+        """Change a training batch, before the other methods see it."""
+        return batch
+
+    def observe(self, obs: Observations) -> Observations:
+        return obs
+
+    def encode(self, actions: Tensor, obs: Observations) -> Tensor:
+        """Actions (B,H,A) into the form that the policy learns."""
+        return actions
+
+    def decode(self, actions: Tensor, obs: Observations) -> Tensor:
+        """The inverse of `encode`."""
+        return actions
+
+    def require_key(self, obs: Observations, key: str, width: int | None = None) -> None:
+        name = type(self).__name__
+        require(key in obs, f"The transform {name} needs the observation '{key}'. {suggest(key, obs)}")
+        shape = tuple(obs[key].shape[2:])
+        require(
+            width is None or shape[-1:] == (width,),
+            f"The transform {name} needs {width} numbers on the last axis of '{key}', whose shape is {shape}. "
+            "For data of another task, use task=custom.",
+        )

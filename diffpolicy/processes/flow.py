@@ -1,0 +1,37 @@
+"""Flow matching: learn the velocity along straight lines between actions (time 0) and noise (time 1)."""
+
+from collections.abc import Callable
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from diffpolicy.processes.process import Denoiser, Process
+from diffpolicy.registry import PROCESSES
+
+TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
+
+
+@PROCESSES.register("flow")
+class FlowMatching(Process):
+    def __init__(self, inference_steps: PositiveInt, noise_scale: NonNegativeFloat) -> None:
+        self.inference_steps, self.noise_scale = inference_steps, noise_scale
+
+    def corrupt(
+        self, actions: Tensor, noise: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        time = 1 - torch.rand(len(actions), generator=generator).to(actions)
+        return actions.lerp(noise, time[:, None, None]), time * TIME_SCALE, noise - actions
+
+    def sample(
+        self,
+        denoiser: Denoiser,
+        cond: Tensor,
+        noise: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        limit: Tensor,
+    ) -> Tensor:
+        x = noise
+        for timestep in torch.linspace(TIME_SCALE, 0, self.inference_steps + 1, device=x.device)[:-1]:
+            x = x - denoiser(x, timestep, cond) / self.inference_steps
+        return x

@@ -1,0 +1,57 @@
+"""The batch and the randomness of step k are functions of (seed, k), so a resume has nothing to restore."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
+from functools import lru_cache
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpolicy.data.windows import Batch, Windows
+
+
+class Purpose(IntEnum):
+    WEIGHTS = 0
+    STATISTICS = 1
+    ORDER = 2
+    STEP = 3
+    VALIDATION = 4
+
+
+def generator_for(seed: int, purpose: Purpose, number: int = 0) -> torch.Generator:
+    return torch.Generator().manual_seed(
+        int(np.random.SeedSequence([seed, purpose, number]).generate_state(1)[0])
+    )
+
+
+def step_indices(size: int, batch_size: int, seed: int, step: int) -> Tensor:
+    """The samples of `step`, counted from 0. Shuffled epochs follow each other without a gap."""
+    start, stop = step * batch_size, (step + 1) * batch_size
+    epochs = range(start // size, (stop - 1) // size + 1)
+    return torch.cat([_order(size, seed, e)[max(0, start - e * size) : stop - e * size] for e in epochs])
+
+
+def training_batches(
+    windows: Windows, batch_size: int, seed: int, first_step: int, workers: int
+) -> Iterator[Batch]:
+    """Batches without end. Worker threads read ahead, which pays when frames come from a disk."""
+
+    def load(step: int) -> Batch:
+        return windows.batch(step_indices(len(windows), batch_size, seed, step))
+
+    if not workers:
+        yield from map(load, count(first_step))
+    with ThreadPoolExecutor(workers) as pool:
+        ahead = deque(pool.submit(load, first_step + offset) for offset in range(workers))
+        for step in count(first_step + workers):
+            ahead.append(pool.submit(load, step))
+            yield ahead.popleft().result()
+
+
+@lru_cache(maxsize=2)
+def _order(size: int, seed: int, epoch: int) -> Tensor:
+    return torch.randperm(size, generator=generator_for(seed, Purpose.ORDER, epoch))

@@ -1,0 +1,82 @@
+"""AdamW, alone or with Muon, under a warm-up and cosine schedule."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from diffpolicy.training.muon import Muon
+
+NARROWEST_INNER_LAYER = 16
+
+
+class Optimizer:
+    """With `name="muon"`, Muon takes the inner matrices and convolutions and AdamW the rest."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        total_steps: int,
+        *,
+        name: Literal["adamw", "muon"],
+        lr: float,
+        muon_lr: float,
+        betas: tuple[float, float],
+        weight_decay: float,
+        warmup_steps: int,
+        max_grad_norm: float | None,
+    ) -> None:
+        self.total_steps, self.warmup_steps, self.max_grad_norm = total_steps, warmup_steps, max_grad_norm
+        self.lr = lr
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        inner = [p for p in self._parameters if name == "muon" and _is_inner(p)]
+        rest = [p for p in self._parameters if name != "muon" or not _is_inner(p)]
+        self.parts: dict[str, torch.optim.Optimizer] = {
+            "adamw": torch.optim.AdamW(rest, lr, betas, weight_decay=weight_decay, fused=True)
+        }
+        if inner:
+            self.parts["muon"] = Muon(inner, muon_lr, weight_decay)
+        self._peak_rates = {"adamw": lr, "muon": muon_lr}
+
+    def schedule(self, step: int) -> float:
+        """The share of the peak rate at `step`, counted from 1."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        return (
+            1 + math.cos(math.pi * (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps))
+        ) / 2
+
+    def backward(self, loss: Tensor) -> float:
+        """Compute and clip the gradients. Returns their norm before clipping."""
+        for part in self.parts.values():
+            part.zero_grad()
+        loss.backward()
+        return float(nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm or math.inf, foreach=None))
+
+    def step(self, step: int) -> None:
+        for name, part in self.parts.items():
+            part.param_groups[0]["lr"] = self._peak_rates[name] * self.schedule(step)
+            part.step()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The moments alone. Rates come from the config and the step."""
+        return {
+            f"{name}.{index}.{moment}": values
+            for name, part in self.parts.items()
+            for index, moments in part.state_dict()["state"].items()
+            for moment, values in moments.items()
+        }
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        states: dict[str, dict[int, dict[str, Any]]] = {name: {} for name in self.parts}
+        for key, values in tensors.items():
+            name, index, moment = key.split(".")
+            states[name].setdefault(int(index), {})[moment] = values.clone()
+        for name, part in self.parts.items():
+            part.load_state_dict(part.state_dict() | {"state": states[name]})
+
+
+def _is_inner(parameter: Tensor) -> bool:
+    """Layers that read or write a few raw columns do better under AdamW."""
+    return parameter.ndim >= 2 and min(parameter.shape[:2]) >= NARROWEST_INNER_LAYER
