@@ -16,7 +16,6 @@ from diffpolicy.data.source import EpisodeSource
 from diffpolicy.errors import require
 
 Observations = dict[str, Tensor]
-LATER = 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Batch:
     is_real: Tensor
     """(B, horizon), False where an action is padding."""
     ending: Observations
-    """(B, 1, ...): the vectors at the last frame of each window's episode."""
+    """(B, 1, ...): the vectors at the last frame of each window's episode. Empty once no transform needs them."""
 
     def to(self, device: torch.device) -> "Batch":
         def move(tensors: Observations) -> Observations:
@@ -88,11 +87,6 @@ class Windows:
         rows, is_real = window_indices(self._start[indices], self.horizon, self._first[indices], stop)
         observed = rows[:, : self.n_obs_steps]
         filmed = observed[:, -self.camera_steps :]
-        later = (
-            (observed[:, -1:] + torch.arange(1, LATER + 1) / LATER * (stop[:, None] - 1 - observed[:, -1:]))
-            .round()
-            .long()
-        )
         return Batch(
             vectors=_gather(self.vectors, observed),
             frames={
@@ -101,7 +95,7 @@ class Windows:
             },
             actions=self.actions[rows],
             is_real=is_real,
-            ending=_gather(self.vectors, later),
+            ending=_gather(self.vectors, stop[:, None] - 1),
         )
 
     def digest(self) -> str:

@@ -144,13 +144,15 @@ class Policy(nn.Module):
         self.process.check_limit(float(self.action_normalizer.limit))
 
     def _transformed(self, batch: Batch, generator: torch.Generator) -> Batch:
-        for transform in self.transforms:
+        for position, transform in enumerate(self.transforms):
+            if not any(later.needs_ending for later in self.transforms[position:]):
+                batch = replace(batch, ending={})
             batch = transform.augment(batch, generator)
             batch = replace(
                 batch,
                 vectors=transform.observe(batch.vectors),
                 actions=transform.encode(batch.actions, batch.vectors),
-                ending=transform.observe(batch.ending),
+                ending=batch.ending and transform.observe(batch.ending),
             )
         return batch
 

@@ -1,31 +1,39 @@
 """Muon (Jordan et al., 2024): momentum, orthogonalised before it is applied.
 
 torch.optim.Muon refuses convolution weights, and always iterates in bfloat16, which is 25 to 100 times
-slower than float32 on a CPU without it. This one also treats all matrices of one shape in one product.
+slower than float32 on a CPU without it. This one also treats matrices of equal size together.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
+ITERATIONS = int(os.environ.get("NS", 4))
 MOMENTUM = 0.95
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """(N, rows, columns) -> the same with every singular value near 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT).mT
+def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
+    """Matrices whose shorter sides are equal -> the same with every singular value near 1."""
+    wide = [m if m.shape[0] <= m.shape[1] else m.T for m in matrices]
+    gram = torch.stack([m @ m.T for m in wide])
+    size = gram.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)  # at least the largest squared singular value
+    gram = gram / size
+    # Each iteration multiplies a matrix by a polynomial of its Gram matrix. Gathering those small square
+    # factors, and applying them once, spares most of the products with the wide one.
     a, b, c = NEWTON_SCHULZ
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    factors: list[Tensor] = []
     for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(gram.baddbmm(gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    products = reduce(torch.bmm, factors) * size.rsqrt()
+    return [p @ m if m is w else m @ p for p, m, w in zip(products, matrices, wide, strict=True)]
 
 
 class Muon(torch.optim.Optimizer):
@@ -35,21 +43,22 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            by_shape = defaultdict(list)
+            by_size = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    by_shape[len(parameter), parameter[0].numel()].append(parameter)
-            for (rows, columns), parameters in by_shape.items():
-                updates = orthogonalize(torch.stack([self._nesterov(p).flatten(1) for p in parameters]))
-                for parameter, update in zip(parameters, updates, strict=True):
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    parameter.sub_(
-                        update.reshape(parameter.shape), alpha=group["lr"] * max(1, rows / columns) ** 0.5
-                    )
+                    by_size[min(len(parameter), parameter.numel() // len(parameter))].append(parameter)
+            for parameters in by_size.values():
+                self._update(parameters, group["lr"], group["weight_decay"])
 
-    def _nesterov(self, parameter: Tensor) -> Tensor:
-        assert parameter.grad is not None
-        state = self.state[parameter]
-        if not state:
-            state["momentum"] = torch.zeros_like(parameter)
-        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM), MOMENTUM)
+    def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        gradients, momenta = [p.grad for p in parameters], [self.state[p]["momentum"] for p in parameters]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov
+        for parameter, update in zip(parameters, orthogonalize([m.flatten(1) for m in ahead]), strict=True):
+            rows, columns = update.shape
+            parameter.mul_(1 - lr * weight_decay).sub_(
+                update.view_as(parameter), alpha=lr * max(1, rows / columns) ** 0.5
+            )

@@ -52,7 +52,7 @@ class Optimizer:
         for part in self.parts.values():
             part.zero_grad()
         loss.backward()
-        return float(nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm or math.inf, foreach=None))
+        return float(nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm or math.inf, foreach=True))
 
     def step(self, step: int) -> None:
         for name, part in self.parts.items():

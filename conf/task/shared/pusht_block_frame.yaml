@@ -7,7 +7,6 @@ transforms:
     into: goal
     value: [256, 256, 0.7853982]
     hindsight: true
-    early: 0.0
   mirror:
     name: mirror
     through: [256, 256]

@@ -16,9 +16,9 @@ class Goal(Transform):
     sloppy endings into exact ones. Prediction always aims at `value`.
     """
 
-    def __init__(self, key: str, into: str, value: list[float], hindsight: bool, early: float = 0.0) -> None:
-        self.key, self.into, self.value, self.hindsight = key, into, torch.tensor(value), hindsight
-        self.early = early
+    def __init__(self, key: str, into: str, value: list[float], hindsight: bool) -> None:
+        self.key, self.into, self.value = key, into, torch.tensor(value)
+        self.needs_ending = hindsight
 
     def check(self, obs: Observations, action_dim: int) -> None:
         self.require_key(obs, self.key, len(self.value))
@@ -28,16 +28,9 @@ class Goal(Transform):
         )
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
-        if not self.hindsight:
+        if not self.needs_ending:
             return batch
-        later = batch.ending[self.key]
-        n, k = later.shape[:2]
-        index = torch.where(
-            torch.rand(n, generator=generator) < self.early,
-            torch.randint(1, k, (n,), generator=generator),
-            k - 1,
-        )
-        goal = later[torch.arange(n), index][:, None].expand_as(batch.vectors[self.key])
+        goal = batch.ending[self.key].expand_as(batch.vectors[self.key])
         return replace(batch, vectors=batch.vectors | {self.into: goal})
 
     def observe(self, obs: Observations) -> Observations:

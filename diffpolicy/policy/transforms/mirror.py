@@ -47,7 +47,7 @@ class Mirror(PlanarTransform):
         return replace(
             batch,
             vectors=mirror(batch.vectors),
-            ending=mirror(batch.ending),
+            ending=batch.ending and mirror(batch.ending),
             frames={key: choose(self._frames(frames), frames) for key, frames in batch.frames.items()},
             actions=choose(self._points(batch.actions), batch.actions),
         )

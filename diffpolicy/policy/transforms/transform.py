@@ -10,6 +10,9 @@ from diffpolicy.errors import require, suggest
 class Transform:
     """Each method does nothing until it is overridden. `obs` holds vectors (B,T,...) as they reach this transform."""
 
+    needs_ending = False
+    """Whether `augment` reads `batch.ending`."""
+
     def check(self, obs: Observations, action_dim: int) -> None:
         """Refuse observations or actions of the wrong keys or shapes."""
 

@@ -1,0 +1,1 @@
+"""Pad, convolution, GroupNorm, Mish and FiLM as one step."""

@@ -1,0 +1,74 @@
+"""Compiles the kernel for this processor on first use, and keeps the result in the user's cache folder."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import warnings
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+SOURCE = Path(__file__).with_name("kernel.cpp")
+FLAGS = (
+    "-O3",
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+)
+# Elsewhere a second OpenMP runtime beside torch's can abort the process.
+THREAD_FLAG = "-fopenmp" if platform.system() == "Linux" else "-fopenmp-simd"
+
+
+@cache
+def load_kernel() -> ctypes.CDLL | None:
+    """None if there is no working C++ compiler, or if DIFFPOLICY_KERNEL=0."""
+    if os.environ.get("DIFFPOLICY_KERNEL") == "0":
+        return None
+    try:
+        try:
+            library = _build(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "diffpolicy")
+        except (OSError, RuntimeError):  # no home folder to write to
+            with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                library = _build(Path(folder))
+    except (OSError, subprocess.SubprocessError) as error:
+        warnings.warn(
+            f"diffpolicy could not build its CPU kernel ({type(error).__name__}), so the UNet runs in plain "
+            "PyTorch, two to four times slower. Install g++, or set DIFFPOLICY_KERNEL=0 to hide this.",
+            stacklevel=1,
+        )
+        return None
+    pointer, index = ctypes.c_void_p, ctypes.c_int64
+    library.packed_size.argtypes, library.packed_size.restype = [pointer], index
+    library.pack.argtypes = [pointer] * 3
+    library.forward.argtypes = [pointer, index, *[pointer] * 11]
+    library.backward.argtypes = [pointer, index, *[pointer] * 14]
+    library.pack.restype = library.forward.restype = library.backward.restype = None
+    return library
+
+
+def _build(folder: Path) -> ctypes.CDLL:
+    target_flags = shlex.split(os.environ.get("DIFFPOLICY_KERNEL_ARCH", "-march=native"))
+    command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, THREAD_FLAG, *target_flags]
+    # The predefined macros name the instruction sets, which differ among machines that share a home folder.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    name = hashlib.sha256(
+        repr((command, sorted(macros.splitlines()), SOURCE.read_bytes())).encode()
+    ).hexdigest()
+    library = folder / f"kernel_{name[:16]}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as scratch:
+            draft = Path(scratch) / library.name
+            _run([*command, str(SOURCE), "-o", str(draft)])
+            draft.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(command, check=True, capture_output=True, timeout=300).stdout

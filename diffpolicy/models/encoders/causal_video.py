@@ -1,0 +1,90 @@
+"""A camera encoder that looks along time, and can be fed one frame at a time.
+
+Axes: B batch, T frames, C channels, H height, W width.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise, zip_longest
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from diffpolicy.core import CausalConv3d
+from diffpolicy.errors import require
+from diffpolicy.models.encoders.camera import SpatialSoftmax, StreamingEncoder, group_norm
+from diffpolicy.registry import ENCODERS
+
+
+class CausalLayer(nn.Module):
+    """Joins each frame with the one `reach` steps earlier, if `reach` is not 0."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, reach: int) -> None:
+        super().__init__()
+        self.reach = reach
+        self.conv = CausalConv3d(
+            inputs,
+            outputs,
+            kernel_size=(2 if reach else 1, stride + 2, stride + 2),
+            stride=(1, stride, stride),
+            padding="causal",
+            dilation=(reach or 1, 1, 1),
+            bias=False,
+            padding_mode="replicate",  # a stream's first frame stands in for its past, as in a window
+        )
+        self.norm = group_norm(outputs)
+
+    def forward(self, x_BCTHW: Tensor) -> Tensor:
+        """Only the frames whose past is all there: `reach` fewer than came in."""
+        return self._activate(self.conv(x_BCTHW[:, :, self.reach :], cache_x=x_BCTHW[:, :, : self.reach]))
+
+    def stream(self, x_BCTHW: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        y_BCTHW, cache = self.conv.stream(x_BCTHW, cache)
+        return self._activate(y_BCTHW), cache
+
+    def _activate(self, x_BCTHW: Tensor) -> Tensor:
+        frames = x_BCTHW.transpose(1, 2).flatten(0, 1)  # normalised one by one, or time would leak
+        return self.norm(frames).relu_().unflatten(0, (len(x_BCTHW), -1)).transpose(1, 2)
+
+
+@ENCODERS.register("causal_video")
+class CausalVideoEncoder(StreamingEncoder):
+    """Keypoints of the newest step, from layers that together reach back over exactly the history.
+
+    Because they reach no further, a stream gives what the window would. Reaches double from layer to
+    layer, and a history too long for the given layers adds more of the last width.
+    """
+
+    steps = 1
+
+    def __init__(
+        self,
+        history: int,
+        channels: Sequence[PositiveInt],
+        strides: Sequence[PositiveInt],
+        keypoints: PositiveInt,
+    ) -> None:
+        super().__init__()
+        require(
+            0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer."
+        )
+        reaches = [min(2**level, history - 2**level) for level in range((history - 1).bit_length())]
+        widths = [3, *channels, *[channels[-1]] * (len(reaches) - len(channels))]
+        self.layers = [
+            CausalLayer(inputs, outputs, stride or 1, reach or 0)
+            for (inputs, outputs), (stride, reach) in zip(
+                pairwise(widths), zip_longest(strides, reaches), strict=True
+            )
+        ]
+        self.stack = nn.Sequential(*self.layers)
+        self.pool = SpatialSoftmax(channels[-1], keypoints)
+        self.features = 2 * keypoints
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.pool(self.stack(frames.transpose(1, 2))[:, :, -1])[:, None]
+
+    def stream(self, frame: Tensor, state: list[Tensor | None] | None) -> tuple[Tensor, list[Tensor | None]]:
+        x_BCTHW, caches = frame.transpose(1, 2), []
+        for layer, cache in zip_longest(self.layers, state or []):
+            x_BCTHW, cache = layer.stream(x_BCTHW, cache)
+            caches.append(cache)
+        return self.pool(x_BCTHW[:, :, -1])[:, None], caches
