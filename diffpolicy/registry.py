@@ -45,13 +45,10 @@ class Registry:
         """Validate the settings and spell out every default, so that a saved copy outlives changed defaults."""
         settings = dict(component)
         name = str(settings.pop("name", ""))
-        require(
-            name in self.names(), f"There is no {self.kind} named '{name}'. {suggest(name, self.names())}"
-        )
+        require(name in self.names(), f"There is no {self.kind} named '{name}'. {suggest(name, self.names())}")
         parameters = list(inspect.signature(self._factories[name], eval_str=True).parameters.values())
         fields: dict[str, Any] = {
-            p.name: (p.annotation, ... if p.default is p.empty else p.default)
-            for p in parameters[self.supplied :]
+            p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters[self.supplied :]
         }
         schema = create_model(name, __config__=STRICT, **fields)
         return {"name": name, **validate(schema, settings, self.kind).model_dump(mode="json")}
@@ -73,9 +70,7 @@ def validate(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") 
         for problem in error.errors():
             key = ".".join(str(part) for part in (prefix, *problem["loc"]) if part != "")
             if problem["type"] == "extra_forbidden":
-                hint = (
-                    suggest(str(problem["loc"][0]), schema.model_fields) if len(problem["loc"]) == 1 else ""
-                )
+                hint = suggest(str(problem["loc"][0]), schema.model_fields) if len(problem["loc"]) == 1 else ""
                 problems[key] = f"{key} is not a setting. {hint}"
             elif problem["type"] == "missing":
                 problems[key] = f"{key} needs a value."

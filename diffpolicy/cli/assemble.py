@@ -118,9 +118,7 @@ def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:
         size = spec.image.resize or shape[:2]
         seen = math.prod(spec.image.crop or size)
         if (kept := seen / math.prod(size)) < LEAST_SENSIBLE_CROP:
-            warn(
-                f"image.crop keeps about {kept:.0%} of each {list(size)} frame of '{key}'. Set image.resize first."
-            )
+            warn(f"image.crop keeps about {kept:.0%} of each {list(size)} frame of '{key}'. Set image.resize first.")
         elif device.type == "cpu" and seen > MOST_PIXELS_FOR_A_CPU:
             warn(f"Frames of {list(size)} from '{key}' will be slow on a CPU. Try 'image.resize=[96,128]'.")
 

@@ -17,9 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from diffpolicy.errors import UserError, require, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-CONF_DIR = (
-    _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-)  # wheel or checkout
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel or checkout
 GROUPS = ("task", "recipe", "denoiser", "encoder", "process", "logger")
 PATH_KEYS = ("data.path", "data.cache_dir", "run_dir", "resume", "checkpoint", "compare", "output_dir")
 
@@ -40,9 +38,7 @@ class CommandLine:
             if key in ("--config-dir", "-cd"):
                 folder = value or next(remaining, "")
                 line.config_dir = Path(folder).expanduser().resolve()
-                require(
-                    folder and line.config_dir.is_dir(), f"--config-dir needs a folder; '{folder}' is none."
-                )
+                require(folder and line.config_dir.is_dir(), f"--config-dir needs a folder; '{folder}' is none.")
             elif key == "--cfg" or (key == "job" and line.show_config):  # Hydra's own spelling is --cfg job
                 line.show_config = True
             elif key in PATH_KEYS and equals:
@@ -61,17 +57,13 @@ class CommandLine:
         search_path = [f"hydra.searchpath=['file://{self.config_dir}']"] if self.config_dir else []
         chosen_groups = [override for override in self.overrides if override.partition("=")[0] in GROUPS]
         with _explained(), initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            known = flatten(
-                cast(Any, OmegaConf.to_container(compose(config_name, search_path + chosen_groups)))
-            )
+            known = flatten(cast(Any, OmegaConf.to_container(compose(config_name, search_path + chosen_groups))))
             for key in [*self.paths, *self.values()]:
                 _check_known(key, known)
             config = compose(config_name, search_path + self.overrides, return_hydra_config=True)
             choices = {group: name for group, name in config.hydra.runtime.choices.items() if group in GROUPS}
             config = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-            settings = cast(
-                dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-            )
+            settings = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
         for key, path in self.paths.items():
             assign(settings, key, path)
         return settings, choices
@@ -115,9 +107,7 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
         parent = key.rpartition(".")[0]
         siblings = [name for name in known if name.rpartition(".")[0] == parent]
         siblings += [] if parent else GROUPS
-        raise UserError(
-            f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)"
-        )
+        raise UserError(f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)")
 
 
 @contextmanager

@@ -23,9 +23,7 @@ def run(arguments: Sequence[str]) -> None:
         "--episodes", type=int, default=200, help="successful episodes to record (default: %(default)s)"
     )
     parser.add_argument("--images", action="store_true", help="record 96 x 96 frames too")
-    parser.add_argument(
-        "--output", type=Path, help="a new folder (default: under data/, where training finds it)"
-    )
+    parser.add_argument("--output", type=Path, help="a new folder (default: under data/, where training finds it)")
     options = parser.parse_args(arguments)
     require(0 < options.episodes <= 50_000, "--episodes must be 1 to 50000: later seeds are for evaluation.")
     if options.output:

@@ -60,6 +60,4 @@ def command_line(command: str, **settings: object) -> str:
         program = [python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python, script]
     else:
         program = [Path("diffpolicy"), Path(command)]
-    return " ".join(
-        [*(quote(str(part)) for part in program), *(f"{k}={quote(str(v))}" for k, v in settings.items())]
-    )
+    return " ".join([*(quote(str(part)) for part in program), *(f"{k}={quote(str(v))}" for k, v in settings.items())])

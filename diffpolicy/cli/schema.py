@@ -95,9 +95,7 @@ class TrainConfig(PolicyDesign):
     @model_validator(mode="after")
     def _check_run(self) -> Self:
         self.logger = LOGGERS.check(self.logger)
-        require(
-            self.data.path or self.data.demos, "This task has no built-in demonstrations. Add data.path=PATH."
-        )
+        require(self.data.path or self.data.demos, "This task has no built-in demonstrations. Add data.path=PATH.")
         return self
 
 

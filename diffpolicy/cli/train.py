@@ -36,9 +36,7 @@ def run(arguments: Sequence[str]) -> None:
         run_folder.check_unused(config.run_dir)
 
     trainer = assemble_trainer(config)
-    run_dir = config.run_dir or run_folder.new_folder(
-        OUTPUTS, run_folder.dated(Path(config.choices["task"]).name)
-    )
+    run_dir = config.run_dir or run_folder.new_folder(OUTPUTS, run_folder.dated(Path(config.choices["task"]).name))
     if not resume:
         run_folder.check_unused(run_dir)  # again: reading the data may have taken minutes
     with run_folder.locked(run_dir):
@@ -86,9 +84,7 @@ def _say_how_to_resume(checkpoints: Checkpoints) -> None:
     say(f"  {command_line('train', resume=checkpoints.run_dir)}")
 
 
-def _say_what_is_next(
-    trainer: Trainer, config: TrainConfig, checkpoints: Checkpoints, report: Report | None
-) -> None:
+def _say_what_is_next(trainer: Trainer, config: TrainConfig, checkpoints: Checkpoints, report: Report | None) -> None:
     run_dir = checkpoints.run_dir
     say(
         f"\nTrained {config.train.steps} steps in {timedelta(seconds=round(trainer.progress.seconds))}.",
@@ -101,9 +97,7 @@ def _say_what_is_next(
     say(f"Curves    {run_dir / 'curves.png'}")
     say(f"Checkpoint {checkpoints.newest()}")
 
-    ideas = {
-        "Train for longer": command_line("train", resume=run_dir, **{"train.steps": 2 * config.train.steps})
-    }
+    ideas = {"Train for longer": command_line("train", resume=run_dir, **{"train.steps": 2 * config.train.steps})}
     if config.env:
         ideas = {"Score it on the 500 test episodes": command_line("eval", checkpoint=run_dir)} | ideas
     if config.data.path:

@@ -32,9 +32,7 @@ def resumed_config(line: CommandLine, run_dir: Path) -> TrainConfig:
     )
     if "logger" in changes:
         choice = changes.pop("logger")
-        settings["logger"] = CommandLine([f"logger={choice}"], {}, line.config_dir).compose("config")[0][
-            "logger"
-        ]
+        settings["logger"] = CommandLine([f"logger={choice}"], {}, line.config_dir).compose("config")[0]["logger"]
         settings["choices"]["logger"] = choice
     saved: dict[str, Any] = flatten(settings) | {group: settings["choices"][group] for group in GROUPS}
     for key, value in changes.items():

@@ -134,9 +134,7 @@ def width_before(total: int, side: Side) -> int:
     return {"after": 0, "before": total, "both": total // 2}[side]
 
 
-def _choose_axes(
-    x: Tensor, axes: int | Sequence[int] | None, target: int | Sequence[int] = ()
-) -> tuple[int, ...]:
+def _choose_axes(x: Tensor, axes: int | Sequence[int] | None, target: int | Sequence[int] = ()) -> tuple[int, ...]:
     if axes is None:
         count = len(target) if isinstance(target, Sequence) else min(x.ndim, 2)
         axes = range(-count, 0)

@@ -175,9 +175,7 @@ def _pad_by_copying(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
             x = _take(x, axis, -before, size + after, mode)
         else:
             # Indexing is slow beside a plain copy, so only the borders are indexed.
-            x = torch.cat(
-                [_take(x, axis, -before, 0, mode), x, _take(x, axis, size, size + after, mode)], axis
-            )
+            x = torch.cat([_take(x, axis, -before, 0, mode), x, _take(x, axis, size, size + after, mode)], axis)
     return x
 
 

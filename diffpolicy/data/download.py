@@ -57,11 +57,7 @@ def _unpack(archive: ZipFile, member: str, target: Path) -> None:
     for name in archive.namelist():
         unsafe = name.startswith("/") or ".." in name.split("/") or "\\" in name or ":" in name
         require(not unsafe, f"The archive's entry {name!r} points outside its folder. Use another mirror.")
-    wanted = [
-        entry
-        for entry in archive.infolist()
-        if entry.filename.startswith(f"{member}/") and not entry.is_dir()
-    ]
+    wanted = [entry for entry in archive.infolist() if entry.filename.startswith(f"{member}/") and not entry.is_dir()]
     require(wanted, f"The archive has no {member}. Check the address.")
     require(sum(entry.file_size for entry in wanted) <= LARGEST_BYTES, _too_large("The unpacked archive"))
     for entry in wanted:
@@ -73,6 +69,4 @@ def _unpack(archive: ZipFile, member: str, target: Path) -> None:
 
 
 def _too_large(what: str) -> str:
-    return (
-        f"{what} is past the limit of {LARGEST_BYTES >> 30} GB, so it is not this dataset. Check the address."
-    )
+    return f"{what} is past the limit of {LARGEST_BYTES >> 30} GB, so it is not this dataset. Check the address."

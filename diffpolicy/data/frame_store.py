@@ -59,9 +59,7 @@ def _read_all(camera: CameraReader, episodes: Sequence[int]) -> Iterator[Tensor]
             advance()
 
 
-def _read_from_dataset(
-    camera: CameraReader, episodes: Sequence[int], starts: np.ndarray, rows: Tensor
-) -> Tensor:
+def _read_from_dataset(camera: CameraReader, episodes: Sequence[int], starts: np.ndarray, rows: Tensor) -> Tensor:
     positions = np.searchsorted(starts, rows.numpy(), side="right") - 1
     frames = (rows.numpy() - starts[positions]).tolist()
     return torch.cat([camera.read(episodes[p], f, f + 1) for p, f in zip(positions, frames, strict=True)])

@@ -63,13 +63,9 @@ def choose_obs_keys(
         require(requested, "data.obs_keys is empty. Name at least one key, or use null to detect them.")
         _check_keys(source, requested, "data.obs_keys", ("vector", "image"))
         return list(requested), {}
-    reasons = {
-        key: _reason_to_skip(source, key, action_keys) for key in source.keys if key not in action_keys
-    }
+    reasons = {key: _reason_to_skip(source, key, action_keys) for key in source.keys if key not in action_keys}
     keys = [key for key, reason in reasons.items() if not reason]
-    require(
-        keys, f"Found no observations among {', '.join(source.keys)}. Name them with data.obs_keys=[KEY]."
-    )
+    require(keys, f"Found no observations among {', '.join(source.keys)}. Name them with data.obs_keys=[KEY].")
     return keys, {key: reason for key, reason in reasons.items() if reason}
 
 

@@ -14,17 +14,13 @@ def split_episodes(
 ) -> tuple[list[int], list[int]]:
     """Training and validation episodes out of `chosen`: a list, the first so many, or all `count`."""
     if isinstance(chosen, int):
-        require(
-            0 < chosen <= count, f"data.episodes={chosen}, but the dataset has {count}. Use 1 to {count}."
-        )
+        require(0 < chosen <= count, f"data.episodes={chosen}, but the dataset has {count}. Use 1 to {count}.")
         episodes = list(range(chosen))
     else:
         episodes = list(range(count)) if chosen is None else sorted(set(chosen))
     require(episodes, "data.episodes is empty. List episode numbers, or use null for all.")
     for episode in episodes:
-        require(
-            0 <= episode < count, f"data.episodes names episode {episode}; the dataset has 0 to {count - 1}."
-        )
+        require(0 <= episode < count, f"data.episodes names episode {episode}; the dataset has 0 to {count - 1}.")
 
     held_out = min(max(1, round(len(episodes) * val_fraction)), len(episodes) - 1) if val_fraction else 0
     validation = _draw(episodes, held_out)
@@ -35,6 +31,4 @@ def split_episodes(
 
 
 def _draw(episodes: Sequence[int], count: int) -> list[int]:
-    return sorted(
-        episodes[i] for i in np.random.default_rng(SPLIT_SEED).choice(len(episodes), count, replace=False)
-    )
+    return sorted(episodes[i] for i in np.random.default_rng(SPLIT_SEED).choice(len(episodes), count, replace=False))

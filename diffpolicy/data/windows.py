@@ -90,8 +90,7 @@ class Windows:
         return Batch(
             vectors=_gather(self.vectors, observed),
             frames={
-                k: read(filmed.flatten()).unflatten(0, filmed.shape).movedim(-1, 2)
-                for k, read in self._frames.items()
+                k: read(filmed.flatten()).unflatten(0, filmed.shape).movedim(-1, 2) for k, read in self._frames.items()
             },
             actions=self.actions[rows],
             is_real=is_real,

@@ -36,9 +36,7 @@ class ZarrSource:
         self._starts = [0, *ends[:-1]]
         self._whole: dict[str, np.ndarray] = {}
         self.episode_lengths = [end - start for start, end in zip(self._starts, ends, strict=True)]
-        self.keys = {
-            key: KeyInfo(array.shape[1:], np.dtype(array.dtype)) for key, array in self._arrays.items()
-        }
+        self.keys = {key: KeyInfo(array.shape[1:], np.dtype(array.dtype)) for key, array in self._arrays.items()}
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         rows = slice(self._starts[episode] + start, self._starts[episode] + stop)
@@ -113,15 +111,11 @@ def _open_group(path: Path) -> zarr.Group:
                 file.read(len(LFS_POINTER)) != LFS_POINTER,
                 f"{path} is a Git LFS pointer. Run `git lfs pull`.",
             )
-        raise UserError(
-            f"{path} is neither a zarr folder nor a whole zip file. Check the path, or copy it again."
-        )
+        raise UserError(f"{path} is neither a zarr folder nor a whole zip file. Check the path, or copy it again.")
     # Zipping a folder by hand puts the group one or more levels down.
     with ZipFile(path) as archive:
         members = [name.rpartition("/") for name in archive.namelist()]
     groups = {folder for folder, _, name in members if name in GROUP_MARKERS}
     roots = sorted(group for group in groups if not group or group.rpartition("/")[0] not in groups)
-    require(
-        len(roots) == 1, f"{path} holds {len(roots)} zarr groups where one is needed. Zip one dataset alone."
-    )
+    require(len(roots) == 1, f"{path} holds {len(roots)} zarr groups where one is needed. Zip one dataset alone.")
     return zarr.open_group(ZipStore(path, mode="r"), path=roots[0], mode="r")

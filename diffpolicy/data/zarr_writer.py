@@ -26,9 +26,7 @@ def write_replay_buffer(
             for key, values in episode.items():
                 if key not in arrays:
                     chunks = (max(1, min(4096, CHUNK_BYTES // values[0].nbytes)), *values.shape[1:])
-                    arrays[key] = data.create_array(
-                        key, shape=(0, *chunks[1:]), chunks=chunks, dtype=values.dtype
-                    )
+                    arrays[key] = data.create_array(key, shape=(0, *chunks[1:]), chunks=chunks, dtype=values.dtype)
                 arrays[key].append(values)
             lengths.append(len(values))
         root.create_group("meta").create_array("episode_ends", data=np.cumsum(lengths, dtype=np.int64))

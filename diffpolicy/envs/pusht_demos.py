@@ -21,9 +21,7 @@ def record_demonstrations(episodes: int, with_images: bool) -> Iterator[dict[str
     with progress("Recording demonstrations", episodes) as advance:
         for _ in range(episodes):
             frames = next(filter(None, attempts))
-            yield {
-                STORED_NAMES.get(key, key): np.stack([frame[key] for frame in frames]) for key in frames[0]
-            }
+            yield {STORED_NAMES.get(key, key): np.stack([frame[key] for frame in frames]) for key in frames[0]}
             advance()
 
 

@@ -30,7 +30,4 @@ def compare(first: Sequence[Episode], second: Sequence[Episode]) -> dict[str, Di
         "score": [a.score - b.score for a, b in pairs],
         "success": [float(a.success - b.success) for a, b in pairs],
     }
-    return {
-        name: Difference(bootstrap_mean(values), paired_p_value(values))
-        for name, values in differences.items()
-    }
+    return {name: Difference(bootstrap_mean(values), paired_p_value(values)) for name, values in differences.items()}

@@ -60,8 +60,7 @@ def evaluate(
             "success_rate": success.mean,
             "success_interval": [success.low, success.high],
             "episodes": [
-                {"seed": e.seed, "score": e.score, "success": e.success, "steps": len(e.actions)}
-                for e in results
+                {"seed": e.seed, "score": e.score, "success": e.success, "steps": len(e.actions)} for e in results
             ],
         },
     )

@@ -24,9 +24,7 @@ class Episode:
     actions: list[np.ndarray] = field(default_factory=list, repr=False, compare=False)
 
 
-def roll_out(
-    policy: Policy, make_env: Callable[[], Environment], seeds: Sequence[int], n_envs: int
-) -> list[Episode]:
+def roll_out(policy: Policy, make_env: Callable[[], Environment], seeds: Sequence[int], n_envs: int) -> list[Episode]:
     """One episode per seed, `n_envs` at a time. Each acts as `policy.agent(seed)` would."""
     episodes = [Episode(seed) for seed in seeds]
     waiting = deque(episodes)
@@ -36,9 +34,7 @@ def roll_out(
             windows = [run.history.window() for run in running]
             obs = {key: torch.cat([window[key] for window in windows]) for key in windows[0]}
             chunks = policy.plan(obs, [run.generator for run in running])
-            require(
-                np.isfinite(chunks).all(), "The policy gave a non-finite action. Use an earlier checkpoint."
-            )
+            require(np.isfinite(chunks).all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
             going_on = []
             for run, chunk in zip(running, chunks, strict=True):
                 if run.execute(chunk):
@@ -90,6 +86,4 @@ class _Run:
         return True
 
     def _observe(self) -> None:
-        self.history.push(
-            checked_observations(self.env.observe(self.spec.obs_shapes), self.spec, history=False)
-        )
+        self.history.push(checked_observations(self.env.observe(self.spec.obs_shapes), self.spec, history=False))

@@ -31,9 +31,7 @@ def success_rate(successes: Sequence[bool]) -> Estimate:
 def bootstrap_mean(values: Sequence[float]) -> Estimate:
     """A percentile bootstrap, since scores pile up at 1 with a long tail below."""
     random, sample = np.random.default_rng(0), np.asarray(values, dtype=float)
-    low, high = np.quantile(
-        [random.choice(sample, len(sample)).mean() for _ in range(RESAMPLES)], [0.025, 0.975]
-    )
+    low, high = np.quantile([random.choice(sample, len(sample)).mean() for _ in range(RESAMPLES)], [0.025, 0.975])
     return Estimate(float(sample.mean()), float(low), float(high))
 
 

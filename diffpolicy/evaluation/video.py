@@ -26,7 +26,5 @@ def write_video(path: Path, frames: Iterator[np.ndarray], fps: int) -> None:
         stream.pix_fmt = "yuv420p"  # what browsers play; it needs even sides
         stream.height, stream.width = (side - side % 2 for side in first.shape[:2])
         for frame in chain([first], frames):
-            container.mux(
-                stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24"))
-            )
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
         container.mux(stream.encode())

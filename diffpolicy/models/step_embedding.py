@@ -29,9 +29,7 @@ class SinusoidalEmbedding(nn.Module):
 
 class StepEncoder(nn.Sequential):
     def __init__(self, dim: int) -> None:
-        super().__init__(
-            SinusoidalEmbedding(dim), nn.Linear(dim, 4 * dim), nn.Mish(), nn.Linear(4 * dim, dim)
-        )
+        super().__init__(SinusoidalEmbedding(dim), nn.Linear(dim, 4 * dim), nn.Mish(), nn.Linear(4 * dim, dim))
 
     def condition(self, sample: Tensor, timestep: Timestep, global_cond: Tensor | None) -> Tensor:
         """(B, dim + G): the embedded step, then `global_cond` (B,G). One step may serve the whole batch."""

@@ -37,9 +37,7 @@ class SelfAttention(nn.Module):
         self.output = nn.Linear(width, width)
 
     def forward(self, x_BTW: Tensor) -> Tensor:
-        query, key, value = (
-            self.query_key_value(x_BTW).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        query, key, value = self.query_key_value(x_BTW).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         return self.output(scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
 
 

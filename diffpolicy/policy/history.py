@@ -20,8 +20,6 @@ class History:
         """(1, steps, ...). As in training, the first observation stands in for those before it."""
         missing = {1: (self.steps - len(self._moments), 0)}
         return {
-            key: pad_axes(
-                torch.stack([moment[key] for moment in self._moments])[None], missing, mode="replicate"
-            )
+            key: pad_axes(torch.stack([moment[key] for moment in self._moments])[None], missing, mode="replicate")
             for key in self._moments[0]
         }

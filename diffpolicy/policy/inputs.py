@@ -19,9 +19,7 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         require(key in obs, f"The observation '{key}' is missing. This policy takes {spec.obs_shapes}.")
         try:
             given = obs[key]
-            values = np.array(
-                given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else given, order="C"
-            )
+            values = np.array(given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else given, order="C")
             values = values if key in spec.cameras else values.astype(np.float32)
         except (TypeError, ValueError) as error:
             raise UserError(f"'{key}' is not an array of numbers: {error}") from error
@@ -34,9 +32,7 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         else:
             require(values.shape == shape, f"'{key}' has shape {values.shape}; one moment of it is {shape}.")
         if key in spec.cameras:
-            require(
-                values.dtype == np.uint8, f"Camera '{key}' is {values.dtype}; give it as uint8, 0 to 255."
-            )
+            require(values.dtype == np.uint8, f"Camera '{key}' is {values.dtype}; give it as uint8, 0 to 255.")
         else:
             require(np.isfinite(values).all(), f"'{key}' holds a NaN or an infinity.")
         tensors[key] = torch.from_numpy(values)

@@ -120,9 +120,7 @@ class Policy(nn.Module):
     ) -> Tensor:
         """Each observation is encoded once and denoised at `noise_draws` noise levels."""
         batch = self._transformed(batch.to(self.device), generator)
-        cond = self.encoder(
-            self._normalized(batch.vectors) | batch.frames, generator if self.training else None
-        )
+        cond = self.encoder(self._normalized(batch.vectors) | batch.frames, generator if self.training else None)
         actions, cond, is_real = (
             values.repeat_interleave(noise_draws, dim=0)
             for values in (self.action_normalizer(batch.actions), cond, batch.is_real)
@@ -161,7 +159,4 @@ class Policy(nn.Module):
 
     def _frames(self, obs: Observations, steps: int) -> Observations:
         size, keep_aspect = self.spec.image.resize, self.spec.image.letterbox
-        return {
-            key: fit_frames(obs[key][:, -steps:], size, keep_aspect).to(self.device)
-            for key in self.spec.cameras
-        }
+        return {key: fit_frames(obs[key][:, -steps:], size, keep_aspect).to(self.device) for key in self.spec.cameras}

@@ -23,9 +23,7 @@ class PolicySettings(Settings):
     @model_validator(mode="after")
     def _actions_fit_horizon(self) -> Self:
         most = self.horizon - self.n_obs_steps + 1
-        require(
-            most > 0, f"policy.n_obs_steps={self.n_obs_steps} is more than policy.horizon={self.horizon}."
-        )
+        require(most > 0, f"policy.n_obs_steps={self.n_obs_steps} is more than policy.horizon={self.horizon}.")
         require(
             self.n_action_steps <= most,
             f"policy.n_action_steps={self.n_action_steps} does not fit: with policy.horizon={self.horizon} and "

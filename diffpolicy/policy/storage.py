@@ -22,9 +22,7 @@ FORMAT_VERSION = 1
 
 def save_policy(policy: Policy, folder: Path) -> None:
     folder.mkdir(parents=True)
-    write_json(
-        folder / "config.json", {"format_version": FORMAT_VERSION, **policy.spec.model_dump(mode="json")}
-    )
+    write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **policy.spec.model_dump(mode="json")})
     write_tensors(folder / "model.safetensors", policy.state_dict())
 
 
@@ -41,9 +39,7 @@ def load_policy(path: str | Path, device: str = "auto", sampling: Mapping[str, A
         policy.load_state_dict(read_tensors(folder / "model.safetensors"))
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:300]
-        raise UserError(
-            f"The weights in {folder} do not fit its config.json ({cause}). Restore both files."
-        ) from error
+        raise UserError(f"The weights in {folder} do not fit its config.json ({cause}). Restore both files.") from error
     return policy.to(choose_device(device)).eval().requires_grad_(False)
 
 

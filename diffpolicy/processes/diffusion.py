@@ -49,12 +49,8 @@ class Diffusion(Process):
             f"{limit:.2f} once normalised. Set it to null, which follows the data, or use policy.normalize=min_max.",
         )
 
-    def corrupt(
-        self, actions: Tensor, noise: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        timestep = torch.randint(self.num_train_timesteps, (len(actions),), generator=generator).to(
-            actions.device
-        )
+    def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        timestep = torch.randint(self.num_train_timesteps, (len(actions),), generator=generator).to(actions.device)
         noisy = self.scheduler.add_noise(actions, noise, timestep)
         if self.prediction_type == "v_prediction":
             return noisy, timestep, self.scheduler.get_velocity(actions, noise, timestep)
@@ -75,9 +71,7 @@ class Diffusion(Process):
         alphas = self.scheduler.alphas_cumprod[timesteps].tolist()
         bound = limit if self.clip_sample_range is None else torch.full_like(limit, self.clip_sample_range)
         x = noise
-        for timestep, alpha, next_alpha in zip(
-            timesteps.to(x.device), alphas, [*alphas[1:], 1.0], strict=True
-        ):
+        for timestep, alpha, next_alpha in zip(timesteps.to(x.device), alphas, [*alphas[1:], 1.0], strict=True):
             clean, epsilon = self._split(denoiser(x, timestep, cond), x, alpha)
             if self.clip_sample:
                 clean = clean.clamp(-bound, bound)

@@ -17,9 +17,7 @@ class FlowMatching(Process):
     def __init__(self, inference_steps: PositiveInt, noise_scale: NonNegativeFloat) -> None:
         self.inference_steps, self.noise_scale = inference_steps, noise_scale
 
-    def corrupt(
-        self, actions: Tensor, noise: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         time = 1 - torch.rand(len(actions), generator=generator).to(actions)
         return actions.lerp(noise, time[:, None, None]), time * TIME_SCALE, noise - actions
 

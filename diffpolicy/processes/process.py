@@ -16,9 +16,7 @@ class Process(ABC):
     noise_scale: float
 
     @abstractmethod
-    def corrupt(
-        self, actions: Tensor, noise: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Draw a noise level for each row: the noisy actions (B,T,A), the timestep (B,) and the target (B,T,A)."""
 
     @abstractmethod

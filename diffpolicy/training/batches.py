@@ -23,9 +23,7 @@ class Purpose(IntEnum):
 
 
 def generator_for(seed: int, purpose: Purpose, number: int = 0) -> torch.Generator:
-    return torch.Generator().manual_seed(
-        int(np.random.SeedSequence([seed, purpose, number]).generate_state(1)[0])
-    )
+    return torch.Generator().manual_seed(int(np.random.SeedSequence([seed, purpose, number]).generate_state(1)[0]))
 
 
 def step_indices(size: int, batch_size: int, seed: int, step: int) -> Tensor:
@@ -35,9 +33,7 @@ def step_indices(size: int, batch_size: int, seed: int, step: int) -> Tensor:
     return torch.cat([_order(size, seed, e)[max(0, start - e * size) : stop - e * size] for e in epochs])
 
 
-def training_batches(
-    windows: Windows, batch_size: int, seed: int, first_step: int, workers: int
-) -> Iterator[Batch]:
+def training_batches(windows: Windows, batch_size: int, seed: int, first_step: int, workers: int) -> Iterator[Batch]:
     """Batches without end. Worker threads read ahead, which pays when frames come from a disk."""
 
     def load(step: int) -> Batch:

@@ -12,17 +12,11 @@ def draw_curves(metrics: MetricsLog) -> None:
     """Write `curves.png` beside the log."""
     panels = {title: names for title, names in PANELS.items() if metrics.series(names[0])}
     figure = Figure(figsize=(5 * len(panels), 3.5), layout="constrained")
-    for axes, (title, names) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name in names:
             if series := metrics.series(name):
-                axes.plot(
-                    list(series), list(series.values()), marker="o" if len(series) < 30 else "", label=name
-                )
-        axes.set(
-            title=title, xlabel="step", **({"yscale": "log"} if title == "Loss" else {"ylim": (-0.03, 1.03)})
-        )
+                axes.plot(list(series), list(series.values()), marker="o" if len(series) < 30 else "", label=name)
+        axes.set(title=title, xlabel="step", **({"yscale": "log"} if title == "Loss" else {"ylim": (-0.03, 1.03)}))
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
         axes.legend()

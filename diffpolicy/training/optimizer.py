@@ -43,9 +43,7 @@ class Optimizer:
         """The share of the peak rate at `step`, counted from 1."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
-        return (
-            1 + math.cos(math.pi * (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps))
-        ) / 2
+        return (1 + math.cos(math.pi * (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps))) / 2
 
     def backward(self, loss: Tensor) -> float:
         """Compute and clip the gradients. Returns their norm before clipping."""

@@ -75,7 +75,5 @@ def read_config(run_dir: Path) -> dict[str, Any]:
         config = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
-    check_version(
-        path, config.pop("format_version", None) if isinstance(config, dict) else None, FORMAT_VERSION
-    )
+    check_version(path, config.pop("format_version", None) if isinstance(config, dict) else None, FORMAT_VERSION)
     return config

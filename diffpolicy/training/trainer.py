@@ -69,9 +69,7 @@ class Trainer:
             "Point data.path at the original data, or start a new run.",
         )
         if saved.threads != self.progress.threads and self.policy.device.type == "cpu":
-            warn(
-                f"The run used {saved.threads} threads and now has {self.progress.threads}, so rounding will differ."
-            )
+            warn(f"The run used {saved.threads} threads and now has {self.progress.threads}, so rounding will differ.")
             saved.threads = self.progress.threads
         self.policy.load_state_dict(read_state(checkpoint, "model"))
         self.optimizer.load_state_dict(read_state(checkpoint, "optimizer"))
@@ -92,14 +90,8 @@ class Trainer:
                         started = time.perf_counter()
                         loss = self._learn(next(batches))
                         state.seconds += time.perf_counter() - started
-                        advance(
-                            note=f"step {state.step}  loss {loss:.4f}  {state.step / state.seconds:.1f} steps/s"
-                        )
-                        if (
-                            interrupts
-                            or state.step == last
-                            or self._due(self.checkpoint_every, self.eval_every)
-                        ):
+                        advance(note=f"step {state.step}  loss {loss:.4f}  {state.step / state.seconds:.1f} steps/s")
+                        if interrupts or state.step == last or self._due(self.checkpoint_every, self.eval_every):
                             break
                         if state.record:
                             metrics.add(state.record)
@@ -149,9 +141,7 @@ class Trainer:
                 say(f"Step {step}:  " + "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
             metrics.add(self.progress.record | results, report.videos if report else ())
         draw_curves(metrics)
-        checkpoints.prune(
-            metrics.series("score") or {s: -loss for s, loss in metrics.series("val_loss").items()}
-        )
+        checkpoints.prune(metrics.series("score") or {s: -loss for s, loss in metrics.series("val_loss").items()})
         return report
 
     @torch.no_grad()
@@ -161,10 +151,7 @@ class Trainer:
         chosen = torch.randperm(len(windows), generator=generator)[:MOST_VALIDATION_WINDOWS]
         total = 0.0
         for indices in chosen.split(self.batch_size):
-            total += (
-                len(indices)
-                * self.ema.policy.loss(windows.batch(indices), generator, 1, self.mask_padding).item()
-            )
+            total += len(indices) * self.ema.policy.loss(windows.batch(indices), generator, 1, self.mask_padding).item()
         return total / len(chosen)
 
     def _due(self, *intervals: int) -> bool:

@@ -31,9 +31,7 @@ DTYPES = [
 
 modes = st.sampled_from(list(NUMPY_MODES))
 dtypes = st.sampled_from(DTYPES)
-width_pairs = st.tuples(st.integers(0, 3), st.integers(0, 3)) | st.tuples(
-    st.integers(0, 9), st.integers(0, 9)
-)
+width_pairs = st.tuples(st.integers(0, 3), st.integers(0, 3)) | st.tuples(st.integers(0, 9), st.integers(0, 9))
 
 
 def seeded(examples):

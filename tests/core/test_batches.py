@@ -22,9 +22,7 @@ ROWS = torch.tensor([0, 5])
 
 @seeded(80)
 @given(
-    windows=st.lists(
-        st.tuples(st.integers(-9, 9), st.integers(0, 9), st.integers(1, 5)), min_size=1, max_size=4
-    ),
+    windows=st.lists(st.tuples(st.integers(-9, 9), st.integers(0, 9), st.integers(1, 5)), min_size=1, max_size=4),
     length=st.integers(0, 8),
     mode=modes,
 )
@@ -33,9 +31,7 @@ def test_windows_are_slices_of_the_padded_episode(windows, length, mode):
     indices, mask = window_indices(first + offsets, length, first, first + sizes, mode)
     for row, (offset, begin, size) in enumerate(windows):
         window, margins = slice(20 + offset, 20 + offset + length), {0: (20, 20)}
-        episode = numpy_pad(
-            torch.arange(begin, begin + size), margins, "edge" if mode == "constant" else mode
-        )
+        episode = numpy_pad(torch.arange(begin, begin + size), margins, "edge" if mode == "constant" else mode)
         assert_same(indices[row], episode[window])
         assert_same(mask[row], numpy_pad(torch.ones(size, dtype=torch.bool), margins, "constant")[window])
 

@@ -40,17 +40,13 @@ class FusedConv1d(nn.Module):
                 "Channels, kernel and stride must be positive, and a transposed kernel at least its stride."
             )
         if causal and mode not in ("constant", "replicate"):
-            raise ValueError(
-                f"mode={mode!r} copies later steps to the front. Use 'constant' or 'replicate' if causal."
-            )
+            raise ValueError(f"mode={mode!r} copies later steps to the front. Use 'constant' or 'replicate' if causal.")
         if transposed and mode != "constant":
             raise ValueError(f"A transposed convolution pads nothing, so it cannot use mode={mode!r}.")
         before = (0 if transposed else margin) if causal else margin // 2
         self.geometry = Geometry(kernel_size, stride, before, margin - before, mode, transposed)
         self.in_channels, self.out_channels, self.causal = in_channels, out_channels, causal
-        initialised = (nn.ConvTranspose1d if transposed else nn.Conv1d)(
-            in_channels, out_channels, kernel_size
-        )
+        initialised = (nn.ConvTranspose1d if transposed else nn.Conv1d)(in_channels, out_channels, kernel_size)
         assert initialised.bias is not None
         self.weight, self.bias = initialised.weight, initialised.bias
 
@@ -80,25 +76,21 @@ class FusedConv1d(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self.geometry}"
 
-    def _in_torch(
-        self, x: Tensor, norm: nn.GroupNorm | None, film: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
+    def _in_torch(self, x: Tensor, norm: nn.GroupNorm | None, film: Tensor | None, residual: Tensor | None) -> Tensor:
         size, stride, before, after, mode, transposed = self.geometry
         x_BCT = x.transpose(1, 2)
         if transposed:
             y_BCT = F.conv_transpose1d(x_BCT, self.weight, self.bias, stride)
             y = y_BCT[..., before : y_BCT.shape[-1] - after].transpose(1, 2)
-        elif x.is_cpu and torch.is_autocast_enabled(
-            "cpu"
-        ):  # oneDNN's bfloat16 products beat its convolutions
+        elif x.is_cpu and torch.is_autocast_enabled("cpu"):  # oneDNN's bfloat16 products beat its convolutions
             windows = pad(x, top=before, bottom=after, mode=mode).unfold(1, size, stride)
             y = F.linear(windows.flatten(2), self.weight.flatten(1), self.bias)
         elif mode == "constant" and before == after:
             y = F.conv1d(x_BCT, self.weight, self.bias, stride, before).transpose(1, 2)
         else:
-            y = F.conv1d(
-                pad(x_BCT, left=before, right=after, mode=mode), self.weight, self.bias, stride
-            ).transpose(1, 2)
+            y = F.conv1d(pad(x_BCT, left=before, right=after, mode=mode), self.weight, self.bias, stride).transpose(
+                1, 2
+            )
         if norm is not None:
             y = F.mish(
                 norm(y.flatten(0, 1)[..., None]).view(y.shape)
@@ -110,21 +102,15 @@ class FusedConv1d(nn.Module):
             y = y * scale + shift
         return y if residual is None else y + residual
 
-    def _check(
-        self, x: Tensor, norm: nn.GroupNorm | None, film: Tensor | None, residual: Tensor | None
-    ) -> None:
+    def _check(self, x: Tensor, norm: nn.GroupNorm | None, film: Tensor | None, residual: Tensor | None) -> None:
         """The kernel trusts these shapes."""
         shape, channels = x.shape, self.out_channels
         if len(shape) != 3 or shape[2] != self.in_channels or shape[1] == 0:
-            raise ValueError(
-                f"FusedConv1d takes (B, T, {self.in_channels}) with T above 0, got {tuple(shape)}."
-            )
+            raise ValueError(f"FusedConv1d takes (B, T, {self.in_channels}) with T above 0, got {tuple(shape)}.")
         if norm is not None and norm.num_channels != channels:
             raise ValueError(f"norm has {norm.num_channels} channels; the convolution gives {channels}.")
         if film is not None and (norm is None or film.shape != (shape[0], 2 * channels)):
-            raise ValueError(
-                f"film needs a norm, and the shape ({shape[0]}, {2 * channels}); got {tuple(film.shape)}."
-            )
+            raise ValueError(f"film needs a norm, and the shape ({shape[0]}, {2 * channels}); got {tuple(film.shape)}.")
         if residual is not None and residual.shape != (
             shape[0],
             self.geometry.output_length(shape[1]),

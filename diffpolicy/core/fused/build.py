@@ -53,13 +53,10 @@ def load_kernel() -> ctypes.CDLL | None:
 
 
 def _build(folder: Path) -> ctypes.CDLL:
-    target_flags = shlex.split(os.environ.get("DIFFPOLICY_KERNEL_ARCH", "-march=native"))
-    command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, THREAD_FLAG, *target_flags]
+    command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, THREAD_FLAG, "-march=native"]
     # The predefined macros name the instruction sets, which differ among machines that share a home folder.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
-    name = hashlib.sha256(
-        repr((command, sorted(macros.splitlines()), SOURCE.read_bytes())).encode()
-    ).hexdigest()
+    name = hashlib.sha256(repr((command, sorted(macros.splitlines()), SOURCE.read_bytes())).encode()).hexdigest()
     library = folder / f"kernel_{name[:16]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)

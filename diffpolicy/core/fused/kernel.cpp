@@ -26,7 +26,9 @@ struct Layer {
 
 namespace {
 
-#if defined(__AVX512F__)
+#if defined(KERNEL_LANES)  // lets the tests try another processor's width
+constexpr Index LANES = KERNEL_LANES;
+#elif defined(__AVX512F__)
 constexpr Index LANES = 16;
 #elif defined(__AVX__)
 constexpr Index LANES = 8;

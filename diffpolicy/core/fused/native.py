@@ -21,10 +21,7 @@ class Layer(ctypes.Structure):
     """Mirrors `Layer` in kernel.cpp."""
 
     _fields_ = (
-        *[
-            (name, ctypes.c_int64)
-            for name in ("steps_in", "steps_out", "channels_in", "channels_out", "taps")
-        ],
+        *[(name, ctypes.c_int64) for name in ("steps_in", "steps_out", "channels_in", "channels_out", "taps")],
         *[(name, ctypes.c_int64) for name in ("weight_stride_in", "weight_stride_out")],
         *[(name, _Indices) for name in ("tap_start", "link_in", "link_out")],
         *[(name, ctypes.c_int64) for name in ("groups", "steps_per_norm")],
@@ -43,9 +40,7 @@ def describe_layer(
     ]
     arrays = [(ctypes.c_int64 * len(table))(*table) for table in tables]
     strides = (outputs * size, size) if geometry.transposed else (size, inputs * size)
-    return Layer(
-        length, steps, inputs, outputs, size, *strides, *arrays, groups, 1 if stepwise else steps, epsilon
-    )
+    return Layer(length, steps, inputs, outputs, size, *strides, *arrays, groups, 1 if stepwise else steps, epsilon)
 
 
 def run_block(layer: Layer, x: Tensor, weight: Tensor, *rest: Tensor | None) -> Tensor:

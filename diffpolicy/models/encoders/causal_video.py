@@ -64,16 +64,12 @@ class CausalVideoEncoder(StreamingEncoder):
         keypoints: PositiveInt,
     ) -> None:
         super().__init__()
-        require(
-            0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer."
-        )
+        require(0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer.")
         reaches = [min(2**level, history - 2**level) for level in range((history - 1).bit_length())]
         widths = [3, *channels, *[channels[-1]] * (len(reaches) - len(channels))]
         self.layers = [
             CausalLayer(inputs, outputs, stride or 1, reach or 0)
-            for (inputs, outputs), (stride, reach) in zip(
-                pairwise(widths), zip_longest(strides, reaches), strict=True
-            )
+            for (inputs, outputs), (stride, reach) in zip(pairwise(widths), zip_longest(strides, reaches), strict=True)
         ]
         self.stack = nn.Sequential(*self.layers)
         self.pool = SpatialSoftmax(channels[-1], keypoints)

@@ -31,9 +31,7 @@ class ObservationEncoder(nn.Module):
         self.n_obs_steps, self.crop, self.shift = n_obs_steps, crop, shift
         # A list, since camera names may hold dots; a shared encoder stands in it once.
         self.camera_encoders = nn.ModuleList(dict.fromkeys(cameras.values()))
-        joined = n_obs_steps * sum(vector_sizes.values()) + sum(
-            e.steps * e.features for e in cameras.values()
-        )
+        joined = n_obs_steps * sum(vector_sizes.values()) + sum(e.steps * e.features for e in cameras.values())
         self.mlp = nn.Sequential()
         for inputs, outputs in pairwise([joined, *hidden_dims]):
             self.mlp.extend(nn.Sequential(nn.Linear(inputs, outputs), nn.SiLU()))
@@ -60,9 +58,7 @@ class ObservationEncoder(nn.Module):
             *(obs[key].reshape(*obs[key].shape[:2], -1) for key in self.vector_keys),
         ]
         steps = range(-self.n_obs_steps, 0)
-        return self.mlp(
-            torch.cat([p[:, step] for step in steps for p in parts_BTF if -step <= p.shape[1]], -1)
-        )
+        return self.mlp(torch.cat([p[:, step] for step in steps for p in parts_BTF if -step <= p.shape[1]], -1))
 
     def stream(
         self, frames: Mapping[str, Tensor], states: Mapping[str, Any]
@@ -71,9 +67,7 @@ class ObservationEncoder(nn.Module):
         features, next_states = {}, {}
         for key, encoder in self.cameras.items():
             assert isinstance(encoder, StreamingEncoder)
-            features[key], next_states[key] = encoder.stream(
-                self._prepare(frames[key], None), states.get(key)
-            )
+            features[key], next_states[key] = encoder.stream(self._prepare(frames[key], None), states.get(key))
         return features, next_states
 
     def _prepare(self, frames: Tensor, generator: torch.Generator | None) -> Tensor:

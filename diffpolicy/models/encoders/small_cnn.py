@@ -21,9 +21,7 @@ class SmallCnn(CameraEncoder):
         keypoints: PositiveInt,
     ) -> None:
         super().__init__()
-        require(
-            0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer."
-        )
+        require(0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer.")
         self.steps, self.features = history, 2 * keypoints
         self.layers = nn.Sequential()
         for (inputs, outputs), stride in zip(pairwise([3, *channels]), strides, strict=True):

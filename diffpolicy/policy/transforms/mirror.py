@@ -57,9 +57,7 @@ class Mirror(PlanarTransform):
         return with_xy(values, (values[..., :2] - through) @ self.reflection.to(values) + through)
 
     def _poses(self, poses: Tensor) -> Tensor:
-        return torch.cat(
-            [self._points(poses[..., :2]), (self.angle_sum - poses[..., 2:]) % (2 * math.pi)], dim=-1
-        )
+        return torch.cat([self._points(poses[..., :2]), (self.angle_sum - poses[..., 2:]) % (2 * math.pi)], dim=-1)
 
     def _frames(self, frames: Tensor) -> Tensor:
         if self.line_degrees in (0, 90):

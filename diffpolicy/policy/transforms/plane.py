@@ -34,9 +34,7 @@ class PlanarTransform(Transform):
     poses: Sequence[str]
 
     def check(self, obs: Observations, action_dim: int) -> None:
-        require(
-            action_dim >= 2, f"The transform {type(self).__name__} needs actions that start with x and y."
-        )
+        require(action_dim >= 2, f"The transform {type(self).__name__} needs actions that start with x and y.")
         for key in self.points:
             self.require_key(obs, key, 2)
         for key in self.poses:

@@ -30,8 +30,6 @@ class PoseFromPoints(Transform):
         center = points_BTN2.mean(dim=-2)
         x, y = (points_BTN2 - center[..., None, :]).unbind(-1)
         template_x, template_y = (template - template.mean(dim=0)).unbind(-1)
-        angle = torch.atan2(
-            (template_x * y - template_y * x).sum(-1), (template_x * x + template_y * y).sum(-1)
-        )
+        angle = torch.atan2((template_x * y - template_y * x).sum(-1), (template_x * x + template_y * y).sum(-1))
         origin = center - rotate(template.mean(dim=0), angle)
         return rest | {self.into: torch.cat([origin, angle[..., None] % (2 * torch.pi)], dim=-1)}

@@ -34,16 +34,10 @@ class WandbLogger(Logger):
                 config=config,
             )
         except wandb.Error as error:
-            raise UserError(
-                f"wandb did not start: {error}\nRun `wandb login`, or add logger.mode=offline."
-            ) from error
+            raise UserError(f"wandb did not start: {error}\nRun `wandb login`, or add logger.mode=offline.") from error
 
     def log(self, record: Record, videos: Sequence[Path]) -> None:
-        films = (
-            {"rollouts": [self._video(str(v), caption=v.stem, format="mp4") for v in videos]}
-            if videos
-            else {}
-        )
+        films = {"rollouts": [self._video(str(v), caption=v.stem, format="mp4") for v in videos]} if videos else {}
         self._run.log(record | films, step=int(record["step"]), commit=True)
 
     def close(self) -> None:

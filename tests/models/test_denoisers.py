@@ -1,0 +1,81 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from diffpolicy import UserError
+from diffpolicy.models import ConditionalUnet1D
+from diffpolicy.models.causal_unet import CausalUnet1D
+from tests.helpers import needs_cuda, reference_file
+
+
+def small_unet(**options):
+    torch.manual_seed(0)
+    return ConditionalUnet1D(2, 5, 8, (8, 16, 32), 3, 4, **options)
+
+
+def test_the_originals_weights_give_the_originals_output():
+    golden = load_file(reference_file("golden/unet.safetensors"))
+    unet = ConditionalUnet1D(2, 10, diffusion_step_embed_dim=32, down_dims=[16, 32, 64])
+    unet.load_state_dict({k.removeprefix("weights."): v for k, v in golden.items() if k.startswith("weights.")})
+    output = unet(golden["sample"], golden["timestep"], golden["global_cond"])
+    torch.testing.assert_close(output, golden["output"], rtol=0, atol=1e-5)
+
+
+def test_the_default_size_is_the_papers():
+    with torch.device("meta"):
+        unet = ConditionalUnet1D(2, 40)
+    assert sum(parameter.numel() for parameter in unet.parameters()) == 65_783_298
+    shapes = {name: tuple(values.shape) for name, values in unet.state_dict().items()}
+    assert shapes["diffusion_step_encoder.3.weight"] == (256, 1024)
+    assert shapes["mid_modules.1.cond_encoder.1.weight"] == (2048, 296)
+    assert shapes["up_modules.0.0.blocks.0.block.0.weight"] == (512, 2048, 5)
+    assert shapes["up_modules.1.2.conv.weight"] == (256, 256, 4)
+
+
+@pytest.mark.parametrize("length", [1, 10, 12, 16, 18, 50])
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_any_horizon_comes_back_whole(length, mode):
+    assert small_unet(padding_mode=mode)(torch.randn(3, length, 2), 4, torch.randn(3, 5)).shape == (3, length, 2)
+
+
+@pytest.mark.parametrize("timestep", [7, 7.0, torch.tensor(7), torch.tensor([7])])
+def test_every_form_of_timestep_means_the_same(timestep):
+    unet, sample, cond = small_unet(), torch.randn(3, 8, 2), torch.randn(3, 5)
+    expected = unet(sample, torch.tensor([7, 7, 7]), cond)
+    torch.testing.assert_close(unet(sample, timestep, cond), expected)
+    assert not torch.allclose(unet(sample, 7.5, cond), expected)
+
+
+def test_the_condition_is_optional():
+    assert ConditionalUnet1D(2, None, 8, (8,))(torch.randn(1, 4, 2), 0).shape == (1, 4, 2)
+
+
+def test_each_padding_mode_changes_the_output():
+    sample, cond = torch.randn(1, 16, 2), torch.randn(1, 5)
+    outputs = [small_unet(padding_mode=m)(sample, 1, cond) for m in ("constant", "edge", "reflect", "circular")]
+    assert len({round(output.sum().item(), 4) for output in outputs}) == 4
+
+
+def test_widths_must_split_into_groups():
+    with pytest.raises(UserError, match="multiples of 8"):
+        ConditionalUnet1D(2, 5, 8, (12, 24))
+
+
+@pytest.mark.parametrize("length", [16, 13])
+@pytest.mark.parametrize("mode", ["constant", "replicate"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "torch"])
+def test_the_causal_unet_has_no_gradient_to_the_future(length, mode, dtype):
+    unet = CausalUnet1D(2, 5, 8, (8, 16, 32), 3, mode).to(dtype)
+    sample = torch.randn(2, length, 2, dtype=dtype, requires_grad=True)
+    output = unet(sample, 3, torch.randn(2, 5, dtype=dtype))
+    for step in range(length):
+        (gradient,) = torch.autograd.grad(output[:, step].sum(), sample, retain_graph=True)
+        assert gradient[:, step + 1 :].count_nonzero() == 0
+        assert gradient[:, : step + 1].all()
+
+
+@needs_cuda
+def test_cuda_agrees_with_the_cpu():
+    unet, sample, cond = small_unet(), torch.randn(3, 10, 2), torch.randn(3, 5)
+    expected = unet(sample, 4, cond)
+    torch.testing.assert_close(unet.cuda()(sample.cuda(), 4, cond.cuda()).cpu(), expected, rtol=1e-2, atol=1e-2)

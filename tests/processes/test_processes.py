@@ -1,0 +1,77 @@
+import pytest
+import torch
+from diffusers import DDIMScheduler, DDPMScheduler
+
+from diffpolicy.processes.diffusion import Diffusion
+from diffpolicy.processes.flow import TIME_SCALE, FlowMatching
+
+PREDICTIONS = ["epsilon", "v_prediction", "sample"]
+COND, LIMIT = torch.zeros(3, 1), torch.tensor(1.0)
+
+
+def diffusion(prediction, sampler="ddim", steps=10, clip=True):
+    return Diffusion(100, "squaredcos_cap_v2", prediction, clip, None, sampler, steps, 1.0)
+
+
+def oracle(process, target):
+    """The ideal denoiser when the data is the single point `target`."""
+
+    def denoise(x, timestep, cond):
+        if isinstance(process, FlowMatching):
+            return (x - target) / (timestep.reshape(-1, 1, 1) / TIME_SCALE)
+        alpha = process.scheduler.alphas_cumprod[timestep].reshape(-1, 1, 1)
+        epsilon = (x - alpha.sqrt() * target) / (1 - alpha).sqrt()
+        velocity = alpha.sqrt() * epsilon - (1 - alpha).sqrt() * target
+        return {"epsilon": epsilon, "v_prediction": velocity, "sample": target}[process.prediction_type]
+
+    return denoise
+
+
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+@pytest.mark.parametrize(("sampler", "steps"), [("ddim", 1), ("ddim", 10), ("ddpm", 7), ("ddpm", 100)])
+def test_sampling_matches_diffusers(prediction, sampler, steps):
+    def denoiser(x, timestep, cond):
+        return torch.sin(0.7 * x + timestep / 50)
+
+    scheduler = {"ddim": DDIMScheduler, "ddpm": DDPMScheduler}[sampler](
+        100, beta_schedule="squaredcos_cap_v2", prediction_type=prediction, timestep_spacing="trailing"
+    )
+    scheduler.set_timesteps(steps)
+    noise = expected = torch.randn(3, 4, 2, generator=torch.Generator().manual_seed(0))
+    theirs, ours = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
+    for timestep in scheduler.timesteps:
+        expected = scheduler.step(denoiser(expected, timestep, COND), timestep, expected, generator=theirs).prev_sample
+    process = diffusion(prediction, sampler, steps)
+    sample = process.sample(denoiser, COND, noise, lambda: torch.randn(3, 4, 2, generator=ours), LIMIT)
+    torch.testing.assert_close(sample, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("steps", [3, 30, 60, 61, 99])
+def test_any_step_count_visits_the_noise_level_that_it_names(steps):
+    process, noise, visited = diffusion("sample", steps=steps), torch.randn(3, 4, 2), []
+
+    def denoiser(x, timestep, cond):
+        visited.append(int(timestep))
+        torch.testing.assert_close(x, (1 - process.scheduler.alphas_cumprod[timestep]).sqrt() * noise)
+        return torch.zeros_like(x)
+
+    process.sample(denoiser, COND, noise, None, LIMIT)
+    assert visited[0] == 99
+    assert len(set(visited)) == steps
+
+
+@pytest.mark.parametrize("process", [*map(diffusion, PREDICTIONS), FlowMatching(1, 1.0), FlowMatching(10, 1.0)])
+def test_the_ideal_denoiser_has_no_loss_and_samples_its_data(process):
+    generator = torch.Generator().manual_seed(0)
+    target = torch.rand(3, 4, 2, generator=generator)
+    denoiser = oracle(process, target)
+    assert process.loss(denoiser, target, COND, generator) < 1e-8
+    sample = process.sample(denoiser, COND, torch.randn(3, 4, 2), None, LIMIT)
+    torch.testing.assert_close(sample, target, rtol=0, atol=1e-4)
+
+
+def test_a_masked_loss_is_the_mean_over_real_steps():
+    actions = torch.tensor([[[1.0], [3.0], [100.0]]])
+    arguments = (lambda x, t, c: torch.zeros_like(x), actions, COND, torch.Generator())
+    assert diffusion("sample").loss(*arguments, mask=torch.tensor([[True, True, False]])) == 5
+    assert diffusion("sample").loss(*arguments) > 3000

@@ -1,0 +1,66 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from diffpolicy.training.batches import step_indices
+from diffpolicy.training.muon import Muon, orthogonalize
+from tests.core.strategies import seeded
+from tests.helpers import make_trainer
+
+
+@seeded
+@given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 9))
+def test_each_epoch_shows_every_sample_once(size, batch_size, seed):
+    drawn = torch.cat([step_indices(size, batch_size, seed, step) for step in range(size)])
+    assert (drawn.view(batch_size, size).sort().values == torch.arange(size)).all()
+
+
+def test_order_differs_between_epochs_and_seeds():
+    assert len({tuple(step_indices(20, 20, seed, step).tolist()) for seed in (0, 1) for step in (0, 1)}) == 4
+
+
+def test_warm_up_then_cosine(robot):
+    optimizer = make_trainer(robot, "train.steps=8", "optimizer.warmup_steps=4").optimizer
+    expected = [0.25, 0.5, 0.75, 1, 1, 0.854, 0.5, 0.146]
+    assert [optimizer.schedule(step) for step in range(1, 9)] == pytest.approx(expected, abs=1e-3)
+
+
+def test_gradients_are_clipped(robot):
+    trainer = make_trainer(robot, "optimizer.max_grad_norm=0.01")
+    loss = trainer.policy.loss(trainer.training.batch(torch.arange(4)), torch.Generator())
+    assert trainer.optimizer.backward(loss) > 0.1
+    gradients = torch.cat([parameter.grad.flatten() for parameter in trainer.policy.parameters()])
+    assert gradients.norm() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
+def test_orthogonalising_keeps_directions_and_levels_their_sizes(scale):
+    torch.manual_seed(0)
+    matrices = [scale * torch.randn(16, 48), scale * torch.randn(80, 16)]
+    for matrix, result in zip(matrices, orthogonalize(matrices), strict=True):
+        left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+        core = left.T @ result @ right.T
+        torch.testing.assert_close(core, core.diag().diag(), rtol=0, atol=1e-3)
+        assert 0.6 < core.diag().min() <= core.diag().max() < 1.3
+
+
+def test_muon_fits_a_convolution_and_survives_a_zero_gradient():
+    torch.manual_seed(0)
+    weight, target = nn.Parameter(torch.zeros(16, 16, 3)), 0.1 * torch.randn(16, 16, 3)
+    optimizer = Muon([weight], lr=0.02, weight_decay=0)
+    for step in range(100):
+        weight.grad = (weight - target).detach() * bool(step)
+        optimizer.step()
+    assert (weight - target).norm() < 0.15 * target.norm()
+
+
+def test_the_average_follows_its_decay(robot):
+    trainer = make_trainer(robot)
+    live, averaged = (next(policy.parameters()) for policy in (trainer.policy, trainer.ema.policy))
+    before = averaged.clone()
+    live.data += 1
+    trainer.ema.update(17)
+    torch.testing.assert_close(averaged, before + 16**-0.75)
+    assert trainer.ema.decay(10**9) == 0.9999
