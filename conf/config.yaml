@@ -49,6 +49,8 @@ train:
   batch_size: 128
   noise_draws: 1  # noise levels per sample; more spreads the cost of encoding images
   mask_padding: false  # leave actions padded past an episode's ends out of the loss
+  precision: auto  # or fp32, bf16, fp16. auto is the fastest that the hardware has
+  compile: false  # torch.compile the networks; for long runs on a GPU
   log_every: 50
   stop_at: null  # stop after this step with a checkpoint; resume forgets it
 
@@ -75,4 +77,5 @@ eval:  # validation loss and rollouts during training
   episodes: 50  # 0 turns rollouts off
   seed: 200000  # the first development seed. Test seeds start at 100000
   n_envs: 64  # episodes that share a batch
+  processes: null  # that run simulators; null: one per core
   videos: 2  # the worst episode, and the first ones

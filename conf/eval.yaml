@@ -7,6 +7,7 @@ eval:
   episodes: 500
   seed: 100000  # the first test seed. Tune on development seeds, from 200000
   n_envs: 128  # episodes that share a batch
+  processes: null  # that run simulators; null: one per core
   videos: 3  # the worst episode, and the first ones
 
 # null keeps what was saved with the policy.

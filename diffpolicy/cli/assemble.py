@@ -24,6 +24,7 @@ from diffpolicy.registry import DENOISERS, ENVS, PROCESSES, validate
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.optimizer import Optimizer
+from diffpolicy.training.precision import choose_precision
 from diffpolicy.training.trainer import Trainer
 
 STATISTICS_BATCH = 4096
@@ -74,18 +75,24 @@ def assemble_trainer(config: TrainConfig) -> Trainer:
     )
     policy.to(device)
     cameras = [CameraReader(source, key, spec.image.resize, spec.image.letterbox) for key in spec.cameras]
-    _describe(policy)
+    dtype = choose_precision(config.train.precision, policy)
+    _describe(policy, dtype)
+    ema = Ema(policy, **dict(config.ema))
+    if config.train.compile:  # after the copy is taken, which rollouts use at many batch sizes
+        for network in (policy.denoiser, *policy.encoder.camera_encoders):
+            network.compile()
     return Trainer(
         policy=policy,
-        ema=Ema(policy, **dict(config.ema)),
-        optimizer=Optimizer(policy, config.train.steps, **dict(config.optimizer)),
+        ema=ema,
+        optimizer=Optimizer(policy, config.train.steps, dtype is torch.float16, **dict(config.optimizer)),
         training=windows(training, cameras=cameras) if cameras else vectors_only,
         validation=windows(validation, cameras=cameras) if validation else None,
         seed=config.seed,
+        dtype=dtype,
         workers=data.workers,
         eval_every=config.eval.every,
         checkpoint_every=config.checkpoint.every,
-        **config.train.model_dump(exclude={"stop_at"}),
+        **config.train.model_dump(exclude={"stop_at", "precision", "compile"}),
     )
 
 
@@ -123,10 +130,12 @@ def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:
             warn(f"Frames of {list(size)} from '{key}' will be slow on a CPU. Try 'image.resize=[96,128]'.")
 
 
-def _describe(policy: Policy) -> None:
+def _describe(policy: Policy, dtype: torch.dtype) -> None:
     spec, millions = policy.spec, sum(p.numel() for p in policy.parameters()) / 1e6
     parts = [spec.encoder["name"]] * bool(spec.cameras) + [spec.denoiser["name"], spec.process["name"]]
     threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
-    say(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters on {policy.device}{threads}")
+    say(
+        f"Policy    {', '.join(parts)}: {millions:.2f}M parameters on {policy.device}{threads}, {str(dtype).removeprefix('torch.')}"
+    )
     if transforms := [transform["name"] for transform in spec.transforms.values() if transform]:
         say(f"Applies   {', '.join(transforms)}")

@@ -1,10 +1,12 @@
 """From a command line to plain settings, through Hydra."""
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import yaml
@@ -54,9 +56,12 @@ class CommandLine:
 
     def compose(self, config_name: str) -> tuple[dict[str, Any], dict[str, str]]:
         """The settings, and the option taken in each group."""
-        search_path = [f"hydra.searchpath=['file://{self.config_dir}']"] if self.config_dir else []
         chosen_groups = [override for override in self.overrides if override.partition("=")[0] in GROUPS]
-        with _explained(), initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        with (
+            _explained(),
+            _search_path(self.config_dir) as search_path,
+            initialize_config_dir(str(CONF_DIR), version_base="1.3"),
+        ):
             known = flatten(cast(Any, OmegaConf.to_container(compose(config_name, search_path + chosen_groups))))
             for key in [*self.paths, *self.values()]:
                 _check_known(key, known)
@@ -108,6 +113,31 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
         siblings = [name for name in known if name.rpartition(".")[0] == parent]
         siblings += [] if parent else GROUPS
         raise UserError(f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)")
+
+
+@contextmanager
+def _search_path(config_dir: Path | None) -> Iterator[list[str]]:
+    """The override that shows Hydra a tidied copy of the user's groups.
+
+    A byte-order mark would hide a file's `@package` line from Hydra, and that line is easily forgotten.
+    """
+    if config_dir is None:
+        yield []
+        return
+    with TemporaryDirectory() as copy:
+        for group in GROUPS:
+            for path in config_dir.glob(f"{group}/**/*.y*ml"):
+                content = path.read_bytes()
+                try:
+                    text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+                except UnicodeError:
+                    raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
+                if group in ("task", "recipe") and "@package" not in text:
+                    text = f"# @package _global_\n{text}"
+                target = Path(copy, path.relative_to(config_dir)).with_suffix(".yaml")
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(text.encode())
+        yield [f"hydra.searchpath=['file://{copy}']"]
 
 
 @contextmanager

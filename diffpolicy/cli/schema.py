@@ -41,6 +41,8 @@ class TrainSettings(Settings):
     batch_size: PositiveInt
     noise_draws: PositiveInt
     mask_padding: bool
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    compile: bool
     log_every: PositiveInt
     stop_at: PositiveInt | None
 
@@ -70,6 +72,7 @@ class RolloutSettings(Settings):
     episodes: NonNegativeInt
     seed: Seed
     n_envs: PositiveInt
+    processes: Annotated[int, Field(ge=1, le=256)] | None
     videos: NonNegativeInt
 
 

@@ -11,7 +11,8 @@ from diffpolicy.registry import validate
 from diffpolicy.training.run_folder import read_config
 
 FREE_ON_RESUME = (
-    *("train.steps", "train.stop_at", "train.log_every", "eval.", "checkpoint.", "logger", "device"),
+    *("train.steps", "train.stop_at", "train.log_every", "train.precision", "train.compile"),
+    *("eval.", "checkpoint.", "logger", "device"),
     *("data.path", "data.cache_dir", "data.workers"),
 )
 

@@ -24,7 +24,8 @@ class Environment(Protocol):
 
     def step(self, action: np.ndarray) -> Outcome: ...
 
-    def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]: ...
+    def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
+        """New arrays: uint8 for cameras, float32 for the rest."""
 
     def render(self) -> np.ndarray:
         """A picture for people: (H,W,3) uint8."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,14 +39,14 @@ def evaluate(
     episodes: int,
     seed: int,
     n_envs: int,
+    processes: int | None,
     videos: int,
 ) -> Report:
     """Roll out the seeds from `seed` upwards, and film the worst episode and the first few."""
-    make_env = partial(ENVS.build, env)
-    filmed_env = make_env()
+    filmed_env = ENVS.build(env)
     check_compatible(policy.spec, filmed_env)
     folder.mkdir(parents=True, exist_ok=True)
-    results = roll_out(policy, make_env, range(seed, seed + episodes), n_envs)
+    results = roll_out(policy, env, range(seed, seed + episodes), n_envs, processes)
     score, success = bootstrap_mean([e.score for e in results]), success_rate([e.success for e in results])
     write_json(
         folder / "results.json",

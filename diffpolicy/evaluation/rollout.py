@@ -1,19 +1,24 @@
 """The one rollout loop. An episode's result depends on its seed alone, up to float rounding."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 
 from diffpolicy.console import progress
 from diffpolicy.envs import Environment
+from diffpolicy.envs.pool import EnvPool, Order, Stretch
 from diffpolicy.errors import require
 from diffpolicy.policy import Policy
 from diffpolicy.policy.history import History
-from diffpolicy.policy.inputs import checked_observations, new_generator
+from diffpolicy.policy.inputs import new_generator
 from diffpolicy.policy.spec import PolicySpec
+
+ENVS_WORTH_A_PROCESS = 16
 
 
 @dataclass
@@ -24,27 +29,59 @@ class Episode:
     actions: list[np.ndarray] = field(default_factory=list, repr=False, compare=False)
 
 
-def roll_out(policy: Policy, make_env: Callable[[], Environment], seeds: Sequence[int], n_envs: int) -> list[Episode]:
-    """One episode per seed, `n_envs` at a time. Each acts as `policy.agent(seed)` would."""
+class _Run:
+    """An episode in progress."""
+
+    def __init__(self, episode: Episode, n_obs_steps: int) -> None:
+        self.episode, self.generator, self.history = episode, new_generator(episode.seed), History(n_obs_steps)
+
+    def note(self, order: Order, stretch: Stretch) -> None:
+        if isinstance(order, np.ndarray):
+            self.episode.actions.extend(order[: len(stretch.outcomes)])
+        for outcome in stretch.outcomes:
+            self.episode.score = max(self.episode.score, outcome.score)
+            self.episode.success |= outcome.success
+        for moment in stretch.observations:
+            self.history.push({key: torch.from_numpy(values) for key, values in moment.items()})
+
+
+def roll_out(
+    policy: Policy, env: Mapping[str, Any], seeds: Sequence[int], n_envs: int, processes: int | None = None
+) -> list[Episode]:
+    """One episode per seed in the simulator that `env` names, `n_envs` at a time.
+
+    Each acts as `policy.agent(seed)` would. By default there is a process for each of torch's threads.
+    """
     episodes = [Episode(seed) for seed in seeds]
-    waiting = deque(episodes)
-    running = [_Run(make_env(), waiting.popleft(), policy.spec) for _ in range(min(n_envs, len(episodes)))]
-    with progress("Rolling out", len(episodes)) as advance:
-        while running:
-            windows = [run.history.window() for run in running]
-            obs = {key: torch.cat([window[key] for window in windows]) for key in windows[0]}
-            chunks = policy.plan(obs, [run.generator for run in running])
-            require(np.isfinite(chunks).all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
-            going_on = []
-            for run, chunk in zip(running, chunks, strict=True):
-                if run.execute(chunk):
-                    going_on.append(run)
-                    continue
-                advance()
-                if waiting:
-                    going_on.append(_Run(run.env, waiting.popleft(), policy.spec))
-            running = going_on
+    waiting, free = deque(episodes), list(range(min(n_envs, len(episodes))))
+    processes = processes or max(1, min(torch.get_num_threads(), len(free) // ENVS_WORTH_A_PROCESS))
+    key_steps = dict.fromkeys(policy.spec.vectors, policy.n_obs_steps)
+    key_steps |= dict.fromkeys(policy.spec.cameras, policy.spec.camera_steps)
+    running: dict[int, _Run] = {}
+    with closing(EnvPool(env, key_steps, processes)) as pool, progress("Rolling out", len(episodes)) as advance:
+        while running or waiting:
+            orders: dict[int, Order] = dict(zip(running, _plan(policy, list(running.values())), strict=True))
+            while free and waiting:
+                slot = free.pop()
+                running[slot] = _Run(waiting.popleft(), policy.n_obs_steps)
+                orders[slot] = running[slot].episode.seed
+            for slot, stretch in pool.carry_out(orders).items():
+                running[slot].note(orders[slot], stretch)
+                if stretch.outcomes and stretch.outcomes[-1].done:
+                    del running[slot]
+                    free.append(slot)
+                    advance()
     return episodes
+
+
+def _plan(policy: Policy, runs: Sequence[_Run]) -> list[np.ndarray]:
+    if not runs:
+        return []
+    windows = [run.history.window() for run in runs]
+    obs = {key: torch.cat([window[key] for window in windows]) for key in windows[0]}
+    chunks = policy.plan(obs, [run.generator for run in runs])
+    require(np.isfinite(chunks).all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
+    return list(chunks)
 
 
 def check_compatible(spec: PolicySpec, env: Environment) -> None:
@@ -60,30 +97,3 @@ def check_compatible(spec: PolicySpec, env: Environment) -> None:
         f"The policy's actions have {spec.action_dim} columns, but {name} takes {env.action_dim}. "
         "For data that is not from this simulator, use task=custom.",
     )
-
-
-class _Run:
-    """An episode in progress."""
-
-    def __init__(self, env: Environment, episode: Episode, spec: PolicySpec) -> None:
-        self.env, self.episode, self.spec = env, episode, spec
-        self.generator = new_generator(episode.seed)
-        self.history = History(spec.policy.n_obs_steps)
-        env.reset(episode.seed)
-        self._observe()
-
-    def execute(self, chunk: np.ndarray) -> bool:
-        """Returns whether the episode goes on."""
-        for number, action in enumerate(chunk, start=1):
-            outcome = self.env.step(action)
-            self.episode.actions.append(action)
-            self.episode.score = max(self.episode.score, outcome.score)
-            self.episode.success |= outcome.success
-            if outcome.done:
-                return False
-            if len(chunk) - number < self.history.steps:  # earlier frames would drop out unseen
-                self._observe()
-        return True
-
-    def _observe(self) -> None:
-        self.history.push(checked_observations(self.env.observe(self.spec.obs_shapes), self.spec, history=False))

@@ -3,7 +3,7 @@
 Activations are channels-last throughout. Axes: B batch, T time, C channels, G condition.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import mish
+from torch.nn.functional import linear, mish
 
-from diffpolicy.core import FusedConv1d, PaddingMode, pad_to_multiple
+from diffpolicy.core import FusedConv1d, Padding, PaddingMode, pad_to_multiple
+from diffpolicy.core.fused.replay import join_channels, replayable
 from diffpolicy.errors import require
 from diffpolicy.models.step_embedding import StepEncoder, Timestep
 from diffpolicy.registry import DENOISERS
@@ -59,8 +60,8 @@ class Resample(nn.Module):
         super().__init__()
         self.conv = conv
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(x)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.conv(x, residual=residual)
 
 
 @DENOISERS.register("unet")
@@ -104,21 +105,49 @@ class ConditionalUnet1D(nn.Module):
             ConvBlock(down_dims[0], down_dims[0], self.final_groups, conv),
             FusedConv1d(down_dims[0], input_dim, 1),
         )
-        self._film_blocks = [module for module in self.modules() if isinstance(module, FilmResidualBlock)]
+        self._films: list[Any] = [m.cond_encoder[1] for m in self.modules() if isinstance(m, FilmResidualBlock)]
 
     def forward(self, sample: Tensor, timestep: Timestep, global_cond: Tensor | None = None) -> Tensor:
         """`sample` (B,T,C), `timestep` a number, () or (B,), `global_cond` (B,G) -> (B,T,C)."""
         cond = mish(self.diffusion_step_encoder.condition(sample, timestep, global_cond))
-        return self._denoise(sample, (block.cond_encoder[1](cond) for block in self._film_blocks))
+        x, padding = self._padded(sample)
+        return padding.undo(self._denoise(x, (film(cond) for film in self._films)))
 
-    def _denoise(self, sample: Tensor, films: Iterator[Tensor]) -> Tensor:
-        x, padding = pad_to_multiple(sample, self.length_multiple, axes=(1,), mode=self.padding_mode)
+    def for_sampling(self, sample: Tensor, timesteps: Tensor, global_cond: Tensor) -> Callable[[Tensor, int], Tensor]:
+        """`forward` as a function of the sample and an index into `timesteps` (S,), without gradients.
+
+        FiLM is linear, so the steps' share and the observation's are each computed once and then only
+        added. Each result is overwritten by the next.
+        """
+        steps, cond = mish(self.diffusion_step_encoder(timesteps)), mish(global_cond)
+        split = steps.shape[1]
+        step_shares = torch.cat([linear(steps, film.weight[:, :split], film.bias) for film in self._films], dim=1)
+        cond_share = torch.cat([linear(cond, film.weight[:, split:]) for film in self._films], dim=1)
+        table = torch.empty_like(cond_share)
+        films = table.split([film.out_features for film in self._films], dim=1)
+        x, padding = self._padded(sample.contiguous())
+        denoise = replayable(lambda: self._denoise(x, iter(films)))
+
+        def step(sample: Tensor, index: int) -> Tensor:
+            x.copy_(sample if sample.shape == x.shape else self._padded(sample)[0])
+            torch.add(cond_share, step_shares[index], out=table)
+            return padding.undo(denoise())
+
+        return step
+
+    def _padded(self, sample: Tensor) -> tuple[Tensor, Padding]:
+        return pad_to_multiple(sample, self.length_multiple, axes=(1,), mode=self.padding_mode)
+
+    def _denoise(self, x: Tensor, films: Iterator[Tensor]) -> Tensor:
         skips = []
         for first, second, halve in self.down_modules:
             skips.append(second(first(x, next(films)), next(films)))
             x = halve(skips[-1])
         for block in self.mid_modules:
             x = block(x, next(films))
-        for first, second, double in self.up_modules:  # one level fewer, so the first skip goes unused
-            x = double(second(first(torch.cat([x, skips.pop()], dim=-1), next(films)), next(films)))
-        return padding.undo(self.final_conv(x))
+        for first, second, double in self.up_modules:
+            x = second(first(join_channels(x, skips.pop()), next(films)), next(films))
+            # The original leaves the first skip unused. Causal halving cannot show an odd step its own
+            # input, so there that skip has to.
+            x = double(x, residual=skips[0] if self.causal and len(skips) == 1 else None)
+        return self.final_conv(x)

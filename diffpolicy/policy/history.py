@@ -1,8 +1,9 @@
 """The latest observations of one episode."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 import torch
+from torch import Tensor
 
 from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
@@ -11,15 +12,16 @@ from diffpolicy.data.windows import Observations
 class History:
     def __init__(self, steps: int) -> None:
         self.steps = steps
-        self._moments: deque[Observations] = deque(maxlen=steps)
+        self._values: dict[str, deque[Tensor]] = defaultdict(lambda: deque(maxlen=steps))
 
     def push(self, moment: Observations) -> None:
-        self._moments.append(moment)
+        for key, values in moment.items():
+            self._values[key].append(values)
 
     def window(self) -> Observations:
         """(1, steps, ...). As in training, the first observation stands in for those before it."""
-        missing = {1: (self.steps - len(self._moments), 0)}
-        return {
-            key: pad_axes(torch.stack([moment[key] for moment in self._moments])[None], missing, mode="replicate")
-            for key in self._moments[0]
-        }
+        window = {}
+        for key, values in self._values.items():
+            stacked, missing = torch.stack(list(values))[None], self.steps - len(values)
+            window[key] = pad_axes(stacked, {1: (missing, 0)}, mode="replicate") if missing else stacked
+        return window

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -116,16 +117,25 @@ class Policy(nn.Module):
         return self.encoder.stream(self._frames(obs, 1), states)
 
     def loss(
-        self, batch: Batch, generator: torch.Generator, noise_draws: int = 1, mask_padding: bool = False
+        self,
+        batch: Batch,
+        generator: torch.Generator,
+        noise_draws: int = 1,
+        mask_padding: bool = False,
+        dtype: torch.dtype = torch.float32,
     ) -> Tensor:
-        """Each observation is encoded once and denoised at `noise_draws` noise levels."""
+        """Each observation is encoded once and denoised at `noise_draws` noise levels.
+
+        The networks compute in `dtype`; transforms and scaling always keep float32.
+        """
         batch = self._transformed(batch.to(self.device), generator)
-        cond = self.encoder(self._normalized(batch.vectors) | batch.frames, generator if self.training else None)
-        actions, cond, is_real = (
-            values.repeat_interleave(noise_draws, dim=0)
-            for values in (self.action_normalizer(batch.actions), cond, batch.is_real)
-        )
-        return self.process.loss(self.denoiser, actions, cond, generator, is_real if mask_padding else None)
+        with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
+            cond = self.encoder(self._normalized(batch.vectors) | batch.frames, generator if self.training else None)
+            actions, cond, is_real = (
+                values.repeat_interleave(noise_draws, dim=0) if noise_draws > 1 else values
+                for values in (self.action_normalizer(batch.actions), cond, batch.is_real)
+            )
+            return self.process.loss(self.denoiser, actions, cond, generator, is_real if mask_padding else None)
 
     def fit_normalizers(self, batches: Iterable[Batch], generator: torch.Generator) -> None:
         """Fit the scaling to training batches, as they are after the transforms."""

@@ -1,15 +1,27 @@
 """Denoising diffusion under diffusers' DDPMScheduler."""
 
 from collections.abc import Callable
-from typing import Literal
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from diffpolicy.errors import require
-from diffpolicy.processes.process import Denoiser, Process
+from diffpolicy.processes.process import Denoiser, Process, stepper
 from diffpolicy.registry import PROCESSES
+
+
+class Update(NamedTuple):
+    """One sampling step, as weights on the sample x, the prediction, the clean estimate and fresh noise."""
+
+    clean_from_x: float
+    clean_from_prediction: float
+    clean: float
+    x: float
+    prediction: float
+    noise: float
 
 
 @PROCESSES.register("diffusion")
@@ -41,6 +53,7 @@ class Diffusion(Process):
         self.num_train_timesteps, self.prediction_type = num_train_timesteps, prediction_type
         self.clip_sample, self.clip_sample_range = clip_sample, clip_sample_range
         self.sampler, self.inference_steps, self.noise_scale = sampler, inference_steps, noise_scale
+        self._schedules: dict[tuple[str, int], tuple[Tensor, list[Update]]] = {}
 
     def check_limit(self, limit: float) -> None:
         require(
@@ -64,30 +77,41 @@ class Diffusion(Process):
         fresh_noise: Callable[[], Tensor],
         limit: Tensor,
     ) -> Tensor:
-        # The update is written out because diffusers' DDIM step assumes evenly spaced timesteps, and so
-        # lands on the wrong noise level unless the step count divides the number of levels.
-        self.scheduler.set_timesteps(self.inference_steps)
-        timesteps = self.scheduler.timesteps[: self.inference_steps]
-        alphas = self.scheduler.alphas_cumprod[timesteps].tolist()
-        bound = limit if self.clip_sample_range is None else torch.full_like(limit, self.clip_sample_range)
-        x = noise
-        for timestep, alpha, next_alpha in zip(timesteps.to(x.device), alphas, [*alphas[1:], 1.0], strict=True):
-            clean, epsilon = self._split(denoiser(x, timestep, cond), x, alpha)
-            if self.clip_sample:
-                clean = clean.clamp(-bound, bound)
-            if self.sampler == "ddim":
-                x = next_alpha**0.5 * clean + (1 - next_alpha) ** 0.5 * epsilon
-            else:
-                beta = 1 - alpha / next_alpha
-                x = (next_alpha**0.5 * beta * clean + (1 - beta) ** 0.5 * (1 - next_alpha) * x) / (1 - alpha)
-                x = x + (beta * (1 - next_alpha) / (1 - alpha)) ** 0.5 * fresh_noise()
+        timesteps, updates = self._schedule()
+        predict = stepper(denoiser, noise, timesteps, cond)
+        high = limit if self.clip_sample_range is None else torch.full_like(limit, self.clip_sample_range)
+        x, low = noise, -high
+        for index, update in enumerate(updates):
+            prediction = predict(x, index)
+            clean = (x * update.clean_from_x).add(prediction, alpha=update.clean_from_prediction)
+            clean = clean.clamp(low, high) if self.clip_sample else clean
+            x = (clean * update.clean).add(x, alpha=update.x).add(prediction, alpha=update.prediction)
+            x = x.add(fresh_noise(), alpha=update.noise) if update.noise else x
         return x
 
-    def _split(self, prediction: Tensor, noisy: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-        """The clean actions and the noise that a prediction implies."""
+    def _schedule(self) -> tuple[Tensor, list[Update]]:
+        """The scheduler's timesteps and what to do at each, worked out once.
+
+        Calling diffusers' `step` would cost more than a small UNet does. Its DDIM also assumes evenly spaced
+        timesteps, and so misses the next noise level unless the step count divides the number of levels.
+        """
+        key = self.sampler, self.inference_steps
+        if key not in self._schedules:
+            self.scheduler.set_timesteps(self.inference_steps)
+            timesteps = self.scheduler.timesteps[: self.inference_steps]
+            alphas = self.scheduler.alphas_cumprod[timesteps].tolist()
+            self._schedules[key] = timesteps, [self._update(*pair) for pair in pairwise([*alphas, 1.0])]
+        return self._schedules[key]
+
+    def _update(self, alpha: float, next_alpha: float) -> Update:
         signal, spread = alpha**0.5, (1 - alpha) ** 0.5
-        if self.prediction_type == "epsilon":
-            return (noisy - spread * prediction) / signal, prediction
-        if self.prediction_type == "sample":
-            return prediction, (noisy - signal * prediction) / spread
-        return signal * noisy - spread * prediction, signal * prediction + spread * noisy
+        clean, epsilon = {  # each as weights on x and the prediction
+            "epsilon": ((1 / signal, -spread / signal), (0.0, 1.0)),
+            "sample": ((0.0, 1.0), (1 / spread, -signal / spread)),
+            "v_prediction": ((signal, -spread), (spread, signal)),
+        }[self.prediction_type]
+        if self.sampler == "ddim":
+            next_spread = (1 - next_alpha) ** 0.5
+            return Update(*clean, next_alpha**0.5, next_spread * epsilon[0], next_spread * epsilon[1], 0.0)
+        beta, kept = 1 - alpha / next_alpha, (1 - next_alpha) / (1 - alpha)
+        return Update(*clean, next_alpha**0.5 * beta / (1 - alpha), (1 - beta) ** 0.5 * kept, 0.0, (beta * kept) ** 0.5)

@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from diffpolicy.processes.process import Denoiser, Process
+from diffpolicy.processes.process import Denoiser, Process, stepper
 from diffpolicy.registry import PROCESSES
 
 TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
@@ -29,7 +29,8 @@ class FlowMatching(Process):
         fresh_noise: Callable[[], Tensor],
         limit: Tensor,
     ) -> Tensor:
+        velocity = stepper(denoiser, noise, torch.linspace(TIME_SCALE, 0, self.inference_steps + 1)[:-1], cond)
         x = noise
-        for timestep in torch.linspace(TIME_SCALE, 0, self.inference_steps + 1, device=x.device)[:-1]:
-            x = x - denoiser(x, timestep, cond) / self.inference_steps
+        for index in range(self.inference_steps):
+            x = x.sub(velocity(x, index), alpha=1 / self.inference_steps)
         return x

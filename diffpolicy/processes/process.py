@@ -11,6 +11,14 @@ from diffpolicy.core import masked_mean
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
+    """The denoiser as a function of the sample and an index into `timesteps`, by its fast path if it has one."""
+    timesteps = timesteps.to(noise.device)
+    if hasattr(denoiser, "for_sampling") and not torch.is_grad_enabled():
+        return denoiser.for_sampling(noise, timesteps, cond)
+    return lambda x, index: denoiser(x, timesteps[index], cond)
+
+
 class Process(ABC):
     inference_steps: int
     noise_scale: float

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from diffpolicy.training.muon import Muon
 
 NARROWEST_INNER_LAYER = 16
+SCALER_STATE = {"scale", "_growth_tracker"}
 
 
 class Optimizer:
@@ -18,6 +19,7 @@ class Optimizer:
         self,
         model: nn.Module,
         total_steps: int,
+        scale_loss: bool,
         *,
         name: Literal["adamw", "muon"],
         lr: float,
@@ -37,6 +39,7 @@ class Optimizer:
         }
         if inner:
             self.parts["muon"] = Muon(inner, muon_lr, weight_decay)
+        self.scaler = torch.GradScaler(self._parameters[0].device.type, enabled=scale_loss)
         self._peak_rates = {"adamw": lr, "muon": muon_lr}
 
     def schedule(self, step: int) -> float:
@@ -49,17 +52,22 @@ class Optimizer:
         """Compute and clip the gradients. Returns their norm before clipping."""
         for part in self.parts.values():
             part.zero_grad()
-        loss.backward()
+        self.scaler.scale(loss).backward()
+        for part in self.parts.values():
+            self.scaler.unscale_(part)
         return float(nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm or math.inf, foreach=True))
 
     def step(self, step: int) -> None:
+        """With loss scaling, a part whose gradients overflowed is skipped, and the scale lowered."""
         for name, part in self.parts.items():
             part.param_groups[0]["lr"] = self._peak_rates[name] * self.schedule(step)
-            part.step()
+            self.scaler.step(part)
+        self.scaler.update()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The moments alone. Rates come from the config and the step."""
-        return {
+        """The moments and the loss scale. Rates come from the config and the step."""
+        scaler = self.scaler.state_dict()
+        return {key: torch.tensor(scaler[key]) for key in SCALER_STATE if scaler} | {
             f"{name}.{index}.{moment}": values
             for name, part in self.parts.items()
             for index, moments in part.state_dict()["state"].items()
@@ -68,9 +76,11 @@ class Optimizer:
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         states: dict[str, dict[int, dict[str, Any]]] = {name: {} for name in self.parts}
-        for key, values in tensors.items():
+        for key in tensors.keys() - SCALER_STATE:
             name, index, moment = key.split(".")
-            states[name].setdefault(int(index), {})[moment] = values.clone()
+            states[name].setdefault(int(index), {})[moment] = tensors[key].clone()
+        scaler = {key: tensors[key].item() for key in tensors.keys() & SCALER_STATE}
+        self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
         for name, part in self.parts.items():
             part.load_state_dict(part.state_dict() | {"state": states[name]})
 

@@ -53,6 +53,7 @@ class Trainer:
     batch_size: int
     noise_draws: int
     mask_padding: bool
+    dtype: torch.dtype
     workers: int
     log_every: int
     eval_every: int
@@ -104,10 +105,10 @@ class Trainer:
     def _learn(self, batch: Batch) -> float:
         state, step = self.progress, self.progress.step + 1
         generator = generator_for(self.seed, Purpose.STEP, step)
-        objective = self.policy.loss(batch, generator, self.noise_draws, self.mask_padding)
+        objective = self.policy.loss(batch, generator, self.noise_draws, self.mask_padding, self.dtype)
         gradient_norm, loss = self.optimizer.backward(objective), objective.item()
         require(
-            math.isfinite(loss + gradient_norm),
+            math.isfinite(loss) and (math.isfinite(gradient_norm) or self.optimizer.scaler.is_enabled()),
             f"At step {step} the loss is {loss} and its gradient's norm {gradient_norm}, so training stopped. "
             "Earlier checkpoints are intact. Try a lower optimizer.lr and optimizer.muon_lr.",
         )
@@ -121,10 +122,11 @@ class Trainer:
                 "step": step,
                 "loss": sum(state.unlogged_losses) / len(state.unlogged_losses),
                 "lr": self.optimizer.lr * self.optimizer.schedule(step),
-                "grad_norm": gradient_norm,
                 "ema_decay": self.ema.decay(step),
                 "seconds": round(state.seconds, 2),
             }
+            if math.isfinite(gradient_norm):  # JSON has no infinity
+                state.record["grad_norm"] = gradient_norm
             state.unlogged_losses.clear()
         return loss
 

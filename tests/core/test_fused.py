@@ -44,7 +44,7 @@ def plain(x, weight, bias, gain, offset, film, residual, *, stride, mode, causal
     return y.mT if residual is None else y.mT + residual
 
 
-@seeded
+@seeded(120)
 @given(data=st.data())
 def test_outputs_and_gradients_match_the_plain_steps(path, data):
     def choose(*options):

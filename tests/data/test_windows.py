@@ -41,7 +41,7 @@ def test_windows_at_episode_edges():
     assert batch.is_real[[0, 4]].tolist() == [[False, True, True, True], [True, True, False, False]]
 
 
-@seeded
+@seeded(40)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 4), st.integers(0, 6))
 def test_every_frame_is_the_newest_once_and_no_window_mixes_episodes(lengths, n_obs_steps, further):
     windows = windows_of(Source(lengths), horizon=n_obs_steps + further, n_obs_steps=n_obs_steps)
@@ -70,7 +70,7 @@ def test_a_sample_reads_only_the_frames_it_shows():
     assert source.frames_read["left"] + source.frames_read["right"] == 4
 
 
-@seeded
+@seeded(40)
 @given(st.integers(1, 60), st.floats(0, 0.99))
 def test_the_split_shares_out_every_episode_and_leaves_some_to_train_on(count, fraction):
     training, validation = split_episodes(count, None, fraction, None)

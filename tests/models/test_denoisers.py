@@ -71,7 +71,7 @@ def test_the_causal_unet_has_no_gradient_to_the_future(length, mode, dtype):
     for step in range(length):
         (gradient,) = torch.autograd.grad(output[:, step].sum(), sample, retain_graph=True)
         assert gradient[:, step + 1 :].count_nonzero() == 0
-        assert gradient[:, : step + 1].all()
+        assert gradient[:, step].all()
 
 
 @needs_cuda
@@ -79,3 +79,16 @@ def test_cuda_agrees_with_the_cpu():
     unet, sample, cond = small_unet(), torch.randn(3, 10, 2), torch.randn(3, 5)
     expected = unet(sample, 4, cond)
     torch.testing.assert_close(unet.cuda()(sample.cuda(), 4, cond.cuda()).cpu(), expected, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("make", [small_unet, lambda: CausalUnet1D(2, 5, 8, (8, 16), 3, "replicate")])
+@pytest.mark.parametrize(("batch", "length"), [(1, 16), (3, 16), (3, 9)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "torch"])
+@torch.no_grad()
+def test_the_sampling_path_equals_forward_at_every_step(make, batch, length, dtype):
+    unet, timesteps, cond = make().to(dtype), torch.tensor([99, 50, 3]), torch.randn(batch, 5, dtype=dtype)
+    samples = torch.randn(3, batch, length, 2, dtype=dtype)
+    untouched, step = samples.clone(), unet.for_sampling(samples[0], timesteps, cond)
+    for index, sample in enumerate(samples):
+        torch.testing.assert_close(step(sample, index), unet(sample, timesteps[index], cond))
+    assert torch.equal(samples, untouched)

@@ -11,7 +11,7 @@ from tests.core.strategies import seeded
 from tests.helpers import make_policy, make_trainer, random_obs, robot_data, write_zarr
 
 
-@seeded
+@seeded(40)
 @given(st.integers(1, 50), st.sampled_from([0, 1e9]))
 def test_statistics_in_batches_equal_those_of_the_whole(batch_size, offset):
     values, statistics = offset + torch.randn(50, 3, dtype=torch.float64), Statistics((3,))

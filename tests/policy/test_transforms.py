@@ -29,7 +29,7 @@ def batch_of(obs, actions, frames=None, ending=None):
     return Batch(obs, frames or {}, actions, torch.ones(actions.shape[:2], dtype=torch.bool), ending or {})
 
 
-@seeded
+@seeded(40)
 @given(st.sampled_from([FRAME, RelativeActions("hand"), RelativeActions("block", 1)]), st.integers(0, 999))
 def test_decoding_undoes_encoding_and_a_gripper_is_left_alone(transform, seed):
     obs, actions = scene(seed)
@@ -39,7 +39,7 @@ def test_decoding_undoes_encoding_and_a_gripper_is_left_alone(transform, seed):
     torch.testing.assert_close(transform.decode(encoded, obs), actions)
 
 
-@seeded
+@seeded(40)
 @given(st.integers(0, 999), st.floats(-7, 7))
 def test_the_frame_hides_where_the_scene_lies(seed, angle):
     def moved(values, turn=angle):

@@ -10,7 +10,7 @@ from tests.core.strategies import seeded
 from tests.helpers import make_trainer
 
 
-@seeded
+@seeded(40)
 @given(st.integers(1, 30), st.integers(1, 40), st.integers(0, 9))
 def test_each_epoch_shows_every_sample_once(size, batch_size, seed):
     drawn = torch.cat([step_indices(size, batch_size, seed, step) for step in range(size)])

@@ -193,3 +193,22 @@ def test_a_run_moves_between_the_gpu_and_the_cpu(train):
     on_gpu, on_cpu = diffpolicy.load(run_dir, "cuda"), diffpolicy.load(run_dir, "cpu")
     obs = random_obs(on_cpu, 2, 2)
     assert on_gpu.predict(obs, seed=0) == pytest.approx(on_cpu.predict(obs, seed=0), abs=0.05)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_tracks_float32_and_resumes_exactly(train, precision):
+    options = ["data.obs_keys=[joints]", "train.steps=4", "train.log_every=1", "denoiser.down_dims=[16]"]
+    full = train(*options, name="full")
+    unbroken = train(*options, f"train.precision={precision}", name="unbroken")
+    losses = [[record["loss"] for record in read_metrics(run_dir)] for run_dir in (full, unbroken)]
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
+    train(*options, f"train.precision={precision}", "train.stop_at=2")
+    assert_same_checkpoint(train(*options, "resume=run"), unbroken)
+
+
+def test_compiled_networks_train_and_save_under_their_own_names(train):
+    with torch.compiler.set_stance(force_backend="eager"):
+        compiled = train("train.compile=true", "denoiser.down_dims=[8]", "train.steps=1")
+    plain = train("denoiser.down_dims=[8]", "train.steps=1", name="plain")
+    assert read_metrics(compiled)[0]["loss"] == pytest.approx(read_metrics(plain)[0]["loss"], rel=1e-4)
+    assert diffpolicy.load(compiled).state_dict().keys() == diffpolicy.load(plain).state_dict().keys()

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from diffpolicy.core.fused.build import load_kernel
 from diffpolicy.core.fused.geometry import Geometry
-from diffpolicy.core.fused.native import describe_layer, run_block
+from diffpolicy.core.fused.native import active_tape, describe_layer, run_block
 from diffpolicy.core.modes import PaddingMode, canonical_mode
 from diffpolicy.core.padding import pad
 
@@ -66,12 +66,14 @@ class FusedConv1d(nn.Module):
         self._check(x, norm, film, residual)
         tensors = (x, weight, bias, gain, offset, film, residual)
         if not _suits_kernel(tensors) or (norm is not None and (gain is None or offset is None)):
+            if not torch.compiler.is_compiling() and (tape := active_tape.get()):
+                tape.is_complete = False
             return self._in_torch(x, norm, film, residual)
         groups, epsilon = (0, 0.0) if norm is None else (norm.num_groups, norm.eps)
         layer = describe_layer(
             self.geometry, x.shape[1], self.in_channels, self.out_channels, groups, self.causal, epsilon
         )
-        return run_block(layer, *[None if t is None else t.contiguous() for t in tensors])  # type: ignore[arg-type]
+        return run_block(layer, *tensors)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self.geometry}"

@@ -46,7 +46,7 @@ def load_kernel() -> ctypes.CDLL | None:
     pointer, index = ctypes.c_void_p, ctypes.c_int64
     library.packed_size.argtypes, library.packed_size.restype = [pointer], index
     library.pack.argtypes = [pointer] * 3
-    library.forward.argtypes = [pointer, index, *[pointer] * 11]
+    library.forward.argtypes = [pointer, index]
     library.backward.argtypes = [pointer, index, *[pointer] * 14]
     library.pack.restype = library.forward.restype = library.backward.restype = None
     return library

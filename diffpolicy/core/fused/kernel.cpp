@@ -24,6 +24,17 @@ struct Layer {
     double epsilon;
 };
 
+// One forward call, mirrored by `Call` in native.py. Any of packed, bias, film and residual may be null; so may
+// standard and inverse_std if no backward pass follows. A layer with no taps joins the channels of x and residual.
+struct Call {
+    const Layer* layer;
+    Index batch, film_stride;
+    const float *x, *weight;
+    float* packed;
+    const float *bias, *gain, *offset, *film, *residual;
+    float *standard, *inverse_std, *y;
+};
+
 namespace {
 
 #if defined(KERNEL_LANES)  // lets the tests try another processor's width
@@ -232,7 +243,7 @@ void average_groups(float* sums, Index channels, Index groups, Index steps) {
 
 // Standardises `h` in place and writes y. `inverse_std` (batch, norms, channels) is kept for the backward pass.
 void activate(const Layer& l, Index batch, float* h, const float* gain, const float* offset, const float* film,
-              float* inverse_std, float* y) {
+              Index film_stride, float* inverse_std, float* y) {
     const Index C = l.channels_out, norms = l.steps_out / l.steps_per_norm;
 #pragma omp parallel for schedule(static) if (batch > 1 && threaded(l, batch))
     for (Index n = 0; n < batch * norms; ++n) {
@@ -250,7 +261,7 @@ void activate(const Layer& l, Index batch, float* h, const float* gain, const fl
             y[row + c] = z * q / (q + 2);  // tanh(softplus(z)) = q / (q + 2)
         }
         if (film) {
-            const float *scale = film + n / norms * 2 * C, *shift = scale + C;
+            const float *scale = film + n / norms * film_stride, *shift = scale + C;
             EACH_VALUE y[row + c] = y[row + c] * scale[c] + shift[c];
         }
     }
@@ -291,6 +302,19 @@ void activation_gradients(const Layer& l, Index batch, const float* dy, const fl
         EACH_CHANNEL doffset[c] += share[c], dgain[c] += share[C + c];
 }
 
+// ---- Between blocks ----
+
+void add(const Layer& l, Index batch, const float* residual, float* y) {
+#pragma omp parallel for simd schedule(static) if (parallel : batch > 1 && threaded(l, batch))
+    for (Index i = 0; i < batch * l.steps_out * l.channels_out; ++i) y[i] += residual[i];
+}
+
+void join(const Layer& l, Index batch, const float* first, const float* second, float* y) {
+    const Index rest = l.channels_out - l.channels_in;
+    for (Index row = 0; row < batch * l.steps_out; ++row)
+        y = std::copy_n(second + row * rest, rest, std::copy_n(first + row * l.channels_in, l.channels_in, y));
+}
+
 // Packed weights start with a few of the originals, to notice writes that torch's version counter misses.
 Index probe(const Layer& l, Index number) { return (l.taps * l.channels_in * l.channels_out - 1) * number / (PROBES - 1); }
 
@@ -307,19 +331,20 @@ void pack(const Layer* l, const float* weight, float* packed) {
         pack_panel(*l, weight, panel, packed + PROBES + panel * panel_size(*l));
 }
 
-// Any of packed, bias, film and residual may be null; so may standard and inverse_std if no backward pass follows.
-void forward(const Layer* l, Index batch, const float* x, const float* weight, float* packed, const float* bias,
-             const float* gain, const float* offset, const float* film, const float* residual, float* standard,
-             float* inverse_std, float* y) {
-    for (Index number = 0; packed && number < PROBES; ++number)
-        if (std::memcmp(packed + number, weight + probe(*l, number), 4)) pack(l, weight, packed);
-    const Index size = batch * l->steps_out * l->channels_out;
-    float* h = !l->groups ? y : standard ? standard : scratch<3>(size);
-    convolve(*l, batch, x, weight, packed ? packed + PROBES : nullptr, bias, h);
-    if (l->groups) activate(*l, batch, h, gain, offset, film, inverse_std, y);
-    if (residual) {
-#pragma omp parallel for simd schedule(static) if (batch > 1 && threaded(*l, batch))
-        for (Index i = 0; i < size; ++i) y[i] += residual[i];
+void forward(const Call* calls, Index count) {
+    for (const Call* call = calls; call < calls + count; ++call) {
+        const auto& [l, batch, film_stride, x, weight, packed, bias, gain, offset, film, residual, standard, inverse_std,
+                     y] = *call;
+        if (!l->taps) {
+            join(*l, batch, x, residual, y);
+            continue;
+        }
+        for (Index number = 0; packed && number < PROBES; ++number)
+            if (std::memcmp(packed + number, weight + probe(*l, number), 4)) pack(l, weight, packed);
+        float* h = !l->groups ? y : standard ? standard : scratch<3>(batch * l->steps_out * l->channels_out);
+        convolve(*l, batch, x, weight, packed ? packed + PROBES : nullptr, bias, h);
+        if (l->groups) activate(*l, batch, h, gain, offset, film, film_stride, inverse_std, y);
+        if (residual) add(*l, batch, residual, y);
     }
 }
 

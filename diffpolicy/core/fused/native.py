@@ -1,6 +1,8 @@
 """Runs a block through the compiled kernel, which takes raw addresses of contiguous float32 tensors."""
 
 import ctypes
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -29,6 +31,44 @@ class Layer(ctypes.Structure):
     )
 
 
+class Call(ctypes.Structure):
+    """Mirrors `Call` in kernel.cpp."""
+
+    _fields_ = (
+        ("layer", ctypes.c_void_p),
+        *[(name, ctypes.c_int64) for name in ("batch", "film_stride")],
+        *[(name, ctypes.c_void_p) for name in ("x", "weight", "packed", "bias", "gain", "offset", "film", "residual")],
+        *[(name, ctypes.c_void_p) for name in ("standard", "inverse_std", "y")],
+    )
+
+
+@dataclass
+class Tape:
+    """Forward calls to run again, and the memory that they point to."""
+
+    is_complete: bool = True
+    """False once something has happened that the kernel could not repeat."""
+    _calls: bytearray = field(default_factory=bytearray)
+    _kept_alive: list[object] = field(default_factory=list)
+
+    def add(self, call: Call, *memory: object) -> None:
+        self._calls += bytes(call)
+        self._kept_alive.append(memory)
+
+    def add_join(self, first: Tensor, second: Tensor, joined: Tensor) -> None:
+        self.is_complete = all(t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for t in (first, second))
+        layer = Layer(steps_out=joined.shape[1], channels_in=first.shape[2], channels_out=joined.shape[2])
+        addresses = {"x": first.data_ptr(), "residual": second.data_ptr(), "y": joined.data_ptr()}
+        self.add(Call(ctypes.addressof(layer), len(joined), **addresses), layer, first, second, joined)
+
+    def play(self) -> None:
+        calls = (Call * (len(self._calls) // ctypes.sizeof(Call))).from_buffer(self._calls)
+        _kernel().forward(calls, len(calls))
+
+
+active_tape: ContextVar[Tape | None] = ContextVar("active_tape", default=None)
+
+
 @cache
 def describe_layer(
     geometry: Geometry, length: int, inputs: int, outputs: int, groups: int, stepwise: bool, epsilon: float
@@ -43,12 +83,20 @@ def describe_layer(
     return Layer(length, steps, inputs, outputs, size, *strides, *arrays, groups, 1 if stepwise else steps, epsilon)
 
 
-def run_block(layer: Layer, x: Tensor, weight: Tensor, *rest: Tensor | None) -> Tensor:
-    """`rest` is bias, gain, offset, film and residual."""
+def run_block(layer: Layer, *tensors: Any) -> Tensor:
+    """`tensors` are x, weight, bias, gain, offset, film and residual; all but the first two may be None."""
+    ready = [t if t is None else t.contiguous() for t in tensors]
     if torch.is_grad_enabled():
-        return _Block.apply(layer, x, weight, *rest)
+        return _Block.apply(layer, *ready)
+    if (film := tensors[5]) is not None and film.stride(1) == 1:
+        ready[5] = film  # may be some columns of a wider table
+    x, weight, *rest = ready
     y = x.new_empty(len(x), layer.steps_out, layer.channels_out)
-    _call("forward", layer, x, weight, _packed(layer, weight), *rest, None, None, y)
+    packed = _packed(layer, weight)
+    call = _forward(layer, x, weight, packed, *rest, None, None, y)
+    if tape := active_tape.get():
+        tape.add(call, ready, packed, y)
+        tape.is_complete &= all(a is b for a, b in zip(ready, tensors, strict=True))  # a copy would go stale
     return y
 
 
@@ -60,7 +108,7 @@ class _Block(torch.autograd.Function):
         if layer.groups:
             standard = torch.empty_like(y)
             inverse_std = x.new_empty(len(x), layer.steps_out // layer.steps_per_norm, layer.channels_out)
-        _call("forward", layer, x, weight, None, *rest, standard, inverse_std, y)
+        _forward(layer, x, weight, None, *rest, standard, inverse_std, y)
         ctx.layer = layer
         ctx.save_for_backward(x, weight, *rest[1:4], standard, inverse_std)
         return y
@@ -77,7 +125,8 @@ class _Block(torch.autograd.Function):
             x.new_empty(ctx.layer.channels_out),
             *(None if values is None else torch.empty_like(values) for values in (gain, offset, film)),
         )
-        _call("backward", ctx.layer, dy.contiguous(), *saved, *gradients)
+        dy = dy.contiguous()
+        _kernel().backward(ctypes.addressof(ctx.layer), len(dy), *_addresses(dy, *saved, *gradients))
         return tuple(g if needed else None for g, needed in zip((None, *gradients, dy), wanted, strict=True))
 
 
@@ -86,13 +135,23 @@ def _packed(layer: Layer, weight: Tensor) -> Tensor | None:
     stamp = weight.data_ptr(), weight.shape, None if weight.is_inference() else weight._version
     known_stamp, packed = _packed_weights.get(weight, (None, None))
     if stamp != known_stamp:
-        kernel: Any = load_kernel()
-        packed = weight.new_empty(kernel.packed_size(ctypes.addressof(layer)))
-        kernel.pack(ctypes.addressof(layer), weight.data_ptr(), packed.data_ptr())
+        packed = weight.new_empty(_kernel().packed_size(ctypes.addressof(layer)))
+        _kernel().pack(ctypes.addressof(layer), weight.data_ptr(), packed.data_ptr())
         _packed_weights[weight] = stamp, packed
     return packed
 
 
-def _call(function: str, layer: Layer, first: Tensor, *tensors: Tensor | None) -> None:
-    addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    getattr(load_kernel(), function)(ctypes.addressof(layer), len(first), first.data_ptr(), *addresses)
+def _forward(layer: Layer, x: Tensor, *tensors: Tensor | None) -> Call:
+    """`tensors` are `Call`'s, from the weight on."""
+    film = tensors[5]
+    call = Call(ctypes.addressof(layer), len(x), 0 if film is None else film.stride(0), *_addresses(x, *tensors))
+    _kernel().forward(ctypes.addressof(call), 1)
+    return call
+
+
+def _addresses(*tensors: Tensor | None) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _kernel() -> Any:
+    return load_kernel()

@@ -1,0 +1,24 @@
+"""Picks the precision that the networks train in. Weights, optimiser and prediction stay in float32."""
+
+import torch
+
+from diffpolicy.policy import Policy
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SMALLEST_TO_GAIN = 10_000_000  # parameters; below this a step is mostly overhead, which casts add to
+
+
+def choose_precision(name: str, policy: Policy) -> torch.dtype:
+    if name != "auto":
+        return DTYPES[name]
+    if sum(parameter.numel() for parameter in policy.parameters()) < SMALLEST_TO_GAIN:
+        return torch.float32
+    if policy.device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(policy.device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+    return torch.bfloat16 if policy.device.type == "cpu" and cpu_has_bfloat16() else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    """In hardware: emulated, it is far slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
