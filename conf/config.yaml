@@ -24,6 +24,7 @@ data:
   episodes: null  # null: all. Or a list of episode numbers, or N for the first N
   val_fraction: 0.02  # the share of episodes held out; at least one, unless this is 0
   max_train_episodes: null  # train on a fixed random draw of this many
+  detect_relative: false  # make actions offsets from an observation that tracks them, if one does
   pad_after: null  # how far a window may run past its episode; null: until every frame has been observed
   cache_dir: data/cache  # for cameras too large for memory; null reads frames from the dataset each time
   workers: 0  # threads that read batches ahead
@@ -45,8 +46,8 @@ image:
   shared_encoder: false  # one encoder for all cameras
 
 train:
-  steps: 6000
-  batch_size: 128
+  steps: 3500
+  batch_size: 256
   noise_draws: 1  # noise levels per sample; more spreads the cost of encoding images
   mask_padding: false  # leave actions padded past an episode's ends out of the loss
   precision: auto  # or fp32, bf16, fp16. auto is the fastest that the hardware has
@@ -56,8 +57,8 @@ train:
 
 optimizer:
   name: muon  # Muon on inner layers and AdamW on the rest; or adamw
-  lr: 0.002  # AdamW's
-  muon_lr: 0.01
+  lr: 0.004  # AdamW's
+  muon_lr: 0.03
   betas: [0.9, 0.99]
   weight_decay: 0.01
   warmup_steps: 100  # then a cosine to zero at train.steps
@@ -73,7 +74,7 @@ checkpoint:
   keep_best: 1  # by rollout score, or else by validation loss
 
 eval:  # validation loss and rollouts during training
-  every: 3000  # steps; 0: only after the last
+  every: 1000  # steps; 0: only after the last
   episodes: 50  # 0 turns rollouts off
   seed: 200000  # the first development seed. Test seeds start at 100000
   n_envs: 64  # episodes that share a batch

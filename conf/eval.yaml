@@ -11,6 +11,8 @@ eval:
   videos: 3  # the worst episode, and the first ones
 
 # null keeps what was saved with the policy.
+policy:
+  n_action_steps: null
 process:
   inference_steps: null
   noise_scale: null

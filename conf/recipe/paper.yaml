@@ -8,6 +8,7 @@ transforms: null
 
 data:
   max_train_episodes: 90
+  detect_relative: false
   pad_after: 7
 
 policy:
@@ -29,6 +30,7 @@ train:
   steps: 210000  # 5,000 epochs of 42 batches
   batch_size: 256
   noise_draws: 1
+  mask_padding: false
 
 optimizer:
   name: adamw

@@ -1,2 +1,4 @@
 # @package _global_
-# Any dataset. The defaults in config.yaml assume nothing about the task, so there is nothing to add.
+# Any dataset: the defaults of config.yaml, which assume nothing about the task.
+data:
+  detect_relative: true

@@ -10,8 +10,16 @@ image:
   history: 1
 
 train:
+  steps: 4000
   batch_size: 32
   noise_draws: 4
+
+optimizer:
+  lr: 0.002
+  muon_lr: 0.02
+
+eval:
+  every: 2000
 
 transforms:
   mirror:

@@ -20,6 +20,7 @@ from diffpolicy.evaluation.rollout import check_compatible
 from diffpolicy.policy import Policy
 from diffpolicy.policy.device import choose_device
 from diffpolicy.policy.spec import PolicyDesign, PolicySpec
+from diffpolicy.policy.transforms.relative_actions import find_anchor
 from diffpolicy.registry import DENOISERS, ENVS, PROCESSES, validate
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.ema import Ema
@@ -55,20 +56,22 @@ def assemble_trainer(config: TrainConfig) -> Trainer:
     if env and config.eval.episodes:
         check_compatible(spec, env)
 
-    torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
-    policy = Policy(spec)
     windows = partial(
         Windows,
         source,
         vector_keys=list(spec.vectors),
         action_keys=action_keys,
-        horizon=policy.horizon,
-        n_obs_steps=policy.n_obs_steps,
+        horizon=spec.policy.horizon,
+        n_obs_steps=spec.policy.n_obs_steps,
         pad_after=data.pad_after,
         camera_steps=spec.camera_steps,
         cache_dir=data.cache_dir,
     )
     vectors_only = windows(training)
+    if data.detect_relative and not any(spec.transforms.values()):
+        spec = _with_relative_actions(spec, vectors_only)
+    torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
+    policy = Policy(spec)
     policy.fit_normalizers(
         map(vectors_only.batch, torch.arange(len(vectors_only)).split(STATISTICS_BATCH)),
         generator_for(config.seed, Purpose.STATISTICS),
@@ -120,6 +123,16 @@ def _policy_spec(
     return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | shapes)
 
 
+def _with_relative_actions(spec: PolicySpec, windows: Windows) -> PolicySpec:
+    found = find_anchor(windows.vectors, windows.actions)
+    if found is None:
+        return spec
+    anchor, columns = found
+    say(f"Relative  the first {columns} action columns, to {anchor} (data.detect_relative=false turns this off)")
+    transform = {"name": "relative_actions", "anchor": anchor, "columns": columns}
+    return spec.model_copy(update={"transforms": {"relative": transform}})
+
+
 def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:
     for key, shape in spec.cameras.items():
         size = spec.image.resize or shape[:2]
@@ -134,8 +147,7 @@ def _describe(policy: Policy, dtype: torch.dtype) -> None:
     spec, millions = policy.spec, sum(p.numel() for p in policy.parameters()) / 1e6
     parts = [spec.encoder["name"]] * bool(spec.cameras) + [spec.denoiser["name"], spec.process["name"]]
     threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
-    say(
-        f"Policy    {', '.join(parts)}: {millions:.2f}M parameters on {policy.device}{threads}, {str(dtype).removeprefix('torch.')}"
-    )
+    precision = str(dtype).removeprefix("torch.")
+    say(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters, {precision} on {policy.device}{threads}")
     if transforms := [transform["name"] for transform in spec.transforms.values() if transform]:
         say(f"Applies   {', '.join(transforms)}")

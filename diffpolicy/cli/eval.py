@@ -32,7 +32,8 @@ def run(arguments: Sequence[str]) -> None:
     require(config.eval.episodes, "eval.episodes=0 leaves nothing to evaluate. Use 1 or more.")
 
     sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
-    policies = [load_policy(source, config.device, _given(config.process)) for source in sources]
+    changes = {"policy": _given(config.policy), "process": _given(config.process)}
+    policies = [load_policy(source, config.device, **changes) for source in sources]
     env = (policies[0].spec.env or {}) | _given(config.env)
     require(
         "name" in env,

@@ -45,7 +45,7 @@ Roll a policy out in its simulator. `python eval.py` and `diffpolicy eval` are t
 
 checkpoint and compare take a run folder, a checkpoint or a policy folder. Other settings, for example:
   eval.episodes=100  eval.seed=200000  eval.videos=5  output_dir=DIR  device=cpu
-  process.inference_steps=10  process.noise_scale=1
+  process.inference_steps=10  process.noise_scale=1  policy.n_action_steps=4
 
   --cfg   print every setting with its value, and stop"""
 

@@ -31,6 +31,7 @@ class DataSettings(Settings):
     episodes: list[int] | int | None
     val_fraction: Fraction
     max_train_episodes: PositiveInt | None
+    detect_relative: bool
     pad_after: NonNegativeInt | None
     cache_dir: UserPath | None
     workers: Annotated[int, Field(ge=0, le=256)]
@@ -108,5 +109,6 @@ class EvalConfig(Settings):
     output_dir: UserPath | None
     device: str
     env: dict[str, Any]
+    policy: dict[str, Any]
     process: dict[str, Any]
     eval: RolloutSettings

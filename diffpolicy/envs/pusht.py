@@ -1,11 +1,12 @@
 """Push-T in gym-pusht, under the protocol of the Diffusion Policy paper."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
+import shapely
 from pydantic import PositiveInt
 
 from diffpolicy.envs.environment import Outcome
@@ -26,7 +27,21 @@ KEYPOINTS = np.array(
         [23.54, -1.70],
     ]
 )
+OUTLINE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-15, 30], [-60, 30]])
 VIDEO_SIZE = 384
+
+
+def _placed(points: np.ndarray, x: float, y: float, angle: float) -> np.ndarray:
+    """Points (N,2) of the block, in the field."""
+    cos, sin = math.cos(angle), math.sin(angle)
+    return points @ np.array([[cos, sin], [-sin, cos]]) + (x, y)
+
+
+GOAL = shapely.polygons(_placed(OUTLINE, 256, 256, math.pi / 4))
+
+
+def _coverage(x: float, y: float, angle: float) -> float:
+    return float(GOAL.intersection(shapely.polygons(_placed(OUTLINE, x, y, angle))).area / GOAL.area)
 
 
 def start_state(seed: int) -> np.ndarray:
@@ -49,16 +64,35 @@ class PushT:
 
     def __init__(self, max_steps: PositiveInt = 300) -> None:
         self.max_steps = max_steps
-        self._simulator = _simulator_class()(visualization_width=VIDEO_SIZE, visualization_height=VIDEO_SIZE)
+        self._simulator = _new_simulator()
 
     def reset(self, seed: int) -> None:
         self._state, _ = self._simulator.reset(options={"reset_to_state": start_state(seed)})
-        self._steps = 0
+        self._steps, self._measured_pose, self._coverage = 0, (0.0, 0.0, math.nan), 0.0
+        self._simulator.collision_handeler.post_solve = lambda *arguments: None  # it only counts contacts
 
     def step(self, action: np.ndarray) -> Outcome:
-        self._state, score, success, _, _ = self._simulator.step(action)
+        """gym-pusht's step with the same arithmetic, on plain floats, and measuring only a block that moved."""
+        simulator = self._simulator
+        pusher, dt, k_p, k_v = simulator.agent, simulator.dt, simulator.k_p, simulator.k_v
+        target_x, target_y = action.tolist()
+        velocity_x, velocity_y = pusher.velocity
+        for _ in range(round(1 / (dt * self.fps))):
+            x, y = pusher.position
+            velocity_x += (k_p * (target_x - x) - k_v * velocity_x) * dt
+            velocity_y += (k_p * (target_y - y) - k_v * velocity_y) * dt
+            pusher.velocity = velocity_x, velocity_y
+            simulator.space.step(dt)
+        simulator._last_action = action  # drawn in videos
         self._steps += 1
-        return Outcome(float(score), bool(success), bool(success) or self._steps >= self.max_steps)
+
+        x, y, angle = pose = (*simulator.block.position, simulator.block.angle)
+        self._state = np.array([*pusher.position, x, y, angle % (2 * math.pi)])
+        if pose != self._measured_pose:
+            self._measured_pose, self._coverage = pose, _coverage(*pose)
+        success = self._coverage > simulator.success_threshold
+        score = min(self._coverage / simulator.success_threshold, 1.0)
+        return Outcome(score, success, success or self._steps >= self.max_steps)
 
     def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
         return {key: self._observe(key) for key in keys}
@@ -70,13 +104,11 @@ class PushT:
         if key == "image":
             return self._simulator._render()
         if key == "keypoint":
-            cos, sin = np.cos(self._state[4]), np.sin(self._state[4])
-            return (KEYPOINTS @ [[cos, sin], [-sin, cos]] + self._state[2:4]).astype(np.float32)
+            return _placed(KEYPOINTS, *self._state[2:]).astype(np.float32)
         return {"state": self._state, "agent_pos": self._state[:2]}[key].astype(np.float32)
 
 
-@cache
-def _simulator_class() -> Any:
+def _new_simulator() -> Any:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     try:
         from gym_pusht.envs import PushTEnv
@@ -86,15 +118,4 @@ def _simulator_class() -> Any:
             "`pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless`."
         ) from error
 
-    class Simulator(PushTEnv):
-        """Coverage is a third of a step's cost, and changes only when the block moves."""
-
-        measured_pose = None
-
-        def _get_coverage(self) -> float:
-            pose = self.block.position, self.block.angle
-            if pose != self.measured_pose:
-                self.measured_pose, self.coverage = pose, super()._get_coverage()
-            return self.coverage
-
-    return Simulator
+    return PushTEnv(visualization_width=VIDEO_SIZE, visualization_height=VIDEO_SIZE)

@@ -53,6 +53,7 @@ def evaluate(
         {
             "format_version": FORMAT_VERSION,
             "env": dict(env),
+            "n_action_steps": policy.n_action_steps,
             "process": policy.spec.process,
             "score": score.mean,
             "score_interval": [score.low, score.high],

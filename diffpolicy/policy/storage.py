@@ -26,13 +26,13 @@ def save_policy(policy: Policy, folder: Path) -> None:
     write_tensors(folder / "model.safetensors", policy.state_dict())
 
 
-def load_policy(path: str | Path, device: str = "auto", sampling: Mapping[str, Any] | None = None) -> Policy:
-    """`sampling` overrides settings of the saved process, such as `inference_steps`."""
+def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, Any]) -> Policy:
+    """`changes` override saved settings by section, as in `process={"inference_steps": 4}`."""
     folder = find_policy(Path(path).expanduser())
     config = read_versioned_json(folder / "config.json", FORMAT_VERSION)
     spec = validate(PolicySpec, config)
-    if sampling:
-        spec = validate(PolicySpec, config | {"process": spec.process | dict(sampling)})
+    if changes:
+        spec = validate(PolicySpec, config | {name: config[name] | dict(new) for name, new in changes.items()})
     with torch.random.fork_rng(devices=[]):  # initialising layers must not move the caller's random state
         policy = Policy(spec)
     try:

@@ -4,7 +4,6 @@ torch.optim.Muon refuses convolution weights, and always iterates in bfloat16, w
 slower than float32 on a CPU without it. This one also treats matrices of equal size together.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import reduce
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-ITERATIONS = int(os.environ.get("NS", 4))
+ITERATIONS = 4
 MOMENTUM = 0.95
 
 

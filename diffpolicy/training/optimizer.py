@@ -55,7 +55,10 @@ class Optimizer:
         self.scaler.scale(loss).backward()
         for part in self.parts.values():
             self.scaler.unscale_(part)
-        return float(nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm or math.inf, foreach=True))
+        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        if self.max_grad_norm and norm > self.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(self._parameters, self.max_grad_norm, norm)
+        return float(norm)
 
     def step(self, step: int) -> None:
         """With loss scaling, a part whose gradients overflowed is skipped, and the scale lowered."""

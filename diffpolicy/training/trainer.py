@@ -89,7 +89,7 @@ class Trainer:
                 with deferred_interrupts() as interrupts:
                     while True:
                         started = time.perf_counter()
-                        loss = self._learn(next(batches))
+                        loss = self.learn(next(batches))
                         state.seconds += time.perf_counter() - started
                         advance(note=f"step {state.step}  loss {loss:.4f}  {state.step / state.seconds:.1f} steps/s")
                         if interrupts or state.step == last or self._due(self.checkpoint_every, self.eval_every):
@@ -102,7 +102,8 @@ class Trainer:
                 report = self._review(checkpoints, metrics) or report
         return report
 
-    def _learn(self, batch: Batch) -> float:
+    def learn(self, batch: Batch) -> float:
+        """Take one step, and return its loss."""
         state, step = self.progress, self.progress.step + 1
         generator = generator_for(self.seed, Purpose.STEP, step)
         objective = self.policy.loss(batch, generator, self.noise_draws, self.mask_padding, self.dtype)

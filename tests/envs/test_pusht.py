@@ -24,7 +24,8 @@ def test_an_episode_matches_stock_gym_pusht():
         action = expert_action(ours.observe(["state"])["state"].astype(float))
         obs, reward, terminated, _, _ = stock.step(action)
         score, success, done = ours.step(action)
-        assert (score, success) == (reward, terminated)
+        assert (score, success) == (pytest.approx(reward, abs=1e-12), terminated)
+        assert np.array_equal(ours._state[:2], obs["agent_pos"])
         np.testing.assert_array_equal(ours.observe(["image"])["image"], obs["pixels"])
     assert success
 

@@ -9,6 +9,5 @@ data:
     image: img
     agent_pos: state[:2]
 
-process:
-  inference_steps: 3
-  noise_scale: 0.0
+train:
+  mask_padding: true  # demonstrations end short of the goal, so do not learn to stop where they did

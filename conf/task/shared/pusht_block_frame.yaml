@@ -1,5 +1,8 @@
 # @package _global_
 # What we know of Push-T, given the pusher's position `agent_pos` and the block's pose `block`.
+process:
+  noise_scale: 0.0  # with this much help, the central action is the most precise
+
 transforms:
   goal:
     name: goal

@@ -50,9 +50,7 @@ class ObservationEncoder(nn.Module):
         streamed: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
         """A `generator` turns augmentation on. Camera features from `stream` take the place of frames."""
-        cameras = streamed or {
-            key: encoder(self._prepare(obs[key], generator)) for key, encoder in self.cameras.items()
-        }
+        cameras = streamed or {key: encoder(self.prepare(obs[key], generator)) for key, encoder in self.cameras.items()}
         parts_BTF = [
             *cameras.values(),
             *(obs[key].reshape(*obs[key].shape[:2], -1) for key in self.vector_keys),
@@ -67,10 +65,11 @@ class ObservationEncoder(nn.Module):
         features, next_states = {}, {}
         for key, encoder in self.cameras.items():
             assert isinstance(encoder, StreamingEncoder)
-            features[key], next_states[key] = encoder.stream(self._prepare(frames[key], None), states.get(key))
+            features[key], next_states[key] = encoder.stream(self.prepare(frames[key], None), states.get(key))
         return features, next_states
 
-    def _prepare(self, frames: Tensor, generator: torch.Generator | None) -> Tensor:
+    def prepare(self, frames: Tensor, generator: torch.Generator | None) -> Tensor:
+        """uint8 frames -> floats in [-1, 1], shifted and cropped."""
         if generator and self.shift:
             frames = random_shift(frames, self.shift, generator)
         if self.crop and generator:

@@ -1,0 +1,49 @@
+"""Time diffpolicy beside its baselines, and print Markdown tables.
+
+    python scripts/benchmark.py chunk backward
+    python scripts/benchmark.py chunk image_step --lerobot /path/to/its/venv/bin/python
+    python scripts/benchmark.py rollouts --policies outputs/state_run outputs/image_run
+
+Contenders take turns, so that a change in the machine's load falls on all. Cells are medians with
+quartiles. The ONNX Runtime baseline needs `pip install -e ".[benchmark]"`.
+"""
+
+from argparse import ArgumentParser, RawTextHelpFormatter
+from pathlib import Path
+
+import torch
+
+from benchmarks import chunk, padding, rollouts, streaming, training
+from benchmarks.timing import Bench
+from diffpolicy.policy.device import choose_device
+
+CASES = {
+    "chunk": chunk.run,
+    "backward": training.run_backward,
+    "default_step": training.run_default_step,
+    "image_step": training.run_image_step,
+    "rollouts": rollouts.run,
+    "padding": padding.run,
+    "streaming": streaming.run,
+}
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--device", type=choose_device, default="cpu")
+    parser.add_argument("--seconds", type=float, default=10, help="per table; at least three rounds always run")
+    parser.add_argument("--no-compile", action="store_true", help="skip torch.compile, which takes minutes")
+    parser.add_argument("--lerobot", type=Path, help="the Python of an environment that has lerobot 0.4.4")
+    parser.add_argument("--policies", type=Path, nargs="+", default=[], help="trained Push-T runs, for rollouts")
+    options = parser.parse_args()
+    if "rollouts" in options.cases and not options.policies:
+        parser.error("rollouts needs --policies")
+    bench = Bench(options.device, options.seconds, not options.no_compile, options.lerobot, options.policies)
+    print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads")
+    for case in options.cases:
+        CASES[case](bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The time from an observation to a chunk of actions: ten DDIM steps at batch 1."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from diffusers import DDIMScheduler
+from torch import Tensor
+
+from benchmarks.plain_unet import PlainUnet, plain_twin
+from benchmarks.subjects import PAPER, lerobot, new_trainer
+from benchmarks.timing import Bench, Contenders, count_flops
+
+STEPS = 10
+
+
+def run(bench: Bench) -> None:
+    _run(bench, "paper-size UNet", *PAPER)
+    _run(bench, "default UNet", "task=pusht_state")
+
+
+def _run(bench: Bench, title: str, *overrides: str) -> None:
+    policy = new_trainer(bench, *overrides, "process.sampler=ddim", f"process.inference_steps={STEPS}").ema.policy
+    plain = plain_twin(policy).eval().requires_grad_(False)
+    obs = {key: np.random.default_rng(0).uniform(0, 512, (1, 2, *shape)) for key, shape in policy.spec.vectors.items()}
+    noise = torch.randn(1, policy.horizon, policy.spec.action_dim, device=bench.device)
+    cond = torch.randn(1, policy.encoder.output_dim, device=bench.device)
+    scheduler = DDIMScheduler(
+        100,
+        beta_schedule="squaredcos_cap_v2",
+        prediction_type=policy.spec.process["prediction_type"],
+        timestep_spacing="trailing",
+    )
+    scheduler.set_timesteps(STEPS, bench.device)
+
+    @torch.inference_mode()
+    def loop(unet: Callable[..., Tensor]) -> Tensor:
+        """Baselines run the sampling loop alone; `predict` also checks, transforms and encodes."""
+        x = noise
+        for timestep in scheduler.timesteps:
+            x = scheduler.step(unet(x, timestep, cond), timestep, x).prev_sample
+        return x.cpu()
+
+    example = noise, scheduler.timesteps[0], cond
+    torch.testing.assert_close(policy.denoiser(*example), plain(*example), rtol=0, atol=1e-4 if noise.is_cpu else 1e-2)
+    contenders: Contenders = {"Eager PyTorch": partial(loop, plain)}
+    if bench.compile:
+        contenders["torch.compile"] = partial(loop, torch.compile(plain, dynamic=False))
+    if noise.is_cpu and find_spec("onnxruntime"):
+        contenders["ONNX Runtime"] = partial(loop, _in_onnx_runtime(plain, example))
+    with lerobot(bench, "chunk", policy, batch_size=1) as peer:
+        bench.report(
+            f"A {STEPS}-step chunk, {title}",
+            contenders | peer | {"diffpolicy": partial(policy.predict, obs, seed=0)},
+            flops=STEPS * count_flops(lambda: plain(*example)),
+            read_bytes=STEPS * sum(parameter.nbytes for parameter in plain.parameters()),
+        )
+
+
+def _in_onnx_runtime(unet: PlainUnet, example: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+    import onnxruntime
+
+    names, options = ["sample", "timestep", "cond"], onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with TemporaryDirectory() as folder:
+        torch.onnx.export(unet, example, Path(folder, "unet.onnx"), input_names=names, verbose=False)
+        session = onnxruntime.InferenceSession(Path(folder, "unet.onnx"), options)
+
+    def call(*inputs: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {n: x.numpy() for n, x in zip(names, inputs, strict=True)})[0])
+
+    return call

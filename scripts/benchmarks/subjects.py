@@ -1,0 +1,55 @@
+"""The things timed: diffpolicy as the command line would build it, and LeRobot in its own process."""
+
+import io
+import json
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks.timing import Bench, Contenders
+from diffpolicy.cli.assemble import assemble_trainer
+from diffpolicy.cli.compose import CommandLine
+from diffpolicy.cli.train_config import new_config
+from diffpolicy.policy import Policy
+from diffpolicy.policy.storage import write_tensors
+from diffpolicy.training.trainer import Trainer
+
+PAPER = ("recipe=paper", "task=pusht_keypoints")
+
+
+def new_trainer(bench: Bench, *overrides: str) -> Trainer:
+    line = CommandLine.parse(["data.demos=20", "train.precision=fp32", f"device={bench.device}", *overrides])
+    with redirect_stdout(io.StringIO()):
+        return assemble_trainer(new_config(line))
+
+
+@contextmanager
+def lerobot(bench: Bench, work: str, policy: Policy, batch_size: int) -> Iterator[Contenders]:
+    """LeRobot doing `work` with a copy of the policy's UNet; no contender if its Python was not given."""
+    if bench.lerobot is None:
+        yield {}
+        return
+    with TemporaryDirectory() as folder:
+        write_tensors(Path(folder, "unet"), policy.denoiser.state_dict())
+        job = policy.spec.denoiser | {
+            "work": work,
+            "weights": f"{folder}/unet",
+            "cond_dim": policy.encoder.output_dim,
+            "batch_size": batch_size,
+            "threads": torch.get_num_threads(),
+            "device": str(bench.device),
+        }
+        command = [str(bench.lerobot), str(Path(__file__).with_name("lerobot_worker.py")), json.dumps(job)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+
+            def turn() -> None:
+                assert worker.stdin and worker.stdout
+                print(file=worker.stdin, flush=True)
+                if "done\n" not in worker.stdout:
+                    raise RuntimeError("LeRobot's process ended; its error is above.")
+
+            yield {"LeRobot": turn}

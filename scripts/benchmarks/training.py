@@ -1,0 +1,111 @@
+"""The UNet's forward and backward pass, and whole training steps with their data loading."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers.training_utils import EMAModel
+
+from benchmarks.plain_unet import plain_twin
+from benchmarks.subjects import PAPER, lerobot, new_trainer
+from benchmarks.timing import Bench, Contenders, count_flops
+from diffpolicy.policy import Policy
+from diffpolicy.training.batches import training_batches
+from diffpolicy.training.optimizer import Optimizer
+from diffpolicy.training.precision import cpu_has_bfloat16
+from diffpolicy.training.trainer import Trainer
+
+
+def run_backward(bench: Bench) -> None:
+    policy, rows = new_trainer(bench, *PAPER).policy, 256
+    plain = plain_twin(policy)
+    inputs = [
+        x.to(bench.device) for x in (torch.randn(rows, 16, 2), torch.randint(100, (rows,)), torch.randn(rows, 40))
+    ]
+
+    def forward_and_backward(unet: Any, bfloat16: bool = False) -> None:
+        unet.zero_grad()
+        with torch.autocast(bench.device.type, torch.bfloat16, enabled=bfloat16):
+            loss = unet(*inputs).float().square().mean()
+        loss.backward()
+
+    contenders: Contenders = {"Eager PyTorch": partial(forward_and_backward, plain)}
+    if bench.compile:
+        contenders["torch.compile"] = partial(forward_and_backward, torch.compile(plain, dynamic=False))
+    contenders["diffpolicy"] = partial(forward_and_backward, policy.denoiser)
+    if bench.device.type == "cuda" or cpu_has_bfloat16():
+        contenders["Eager PyTorch, bf16"] = partial(forward_and_backward, plain, bfloat16=True)
+        contenders["diffpolicy, bf16"] = partial(forward_and_backward, policy.denoiser, bfloat16=True)
+    flops = 3 * rows * count_flops(lambda: plain(*(x[:1] for x in inputs)))
+    with lerobot(bench, "backward", policy, rows) as peer:
+        bench.report(f"Forward and backward, paper-size UNet, batch {rows}", contenders | peer, flops)
+
+
+def run_default_step(bench: Bench) -> None:
+    trainer = new_trainer(bench)
+    plain = _with_plain_unet(trainer.policy)
+    # Both sides get our Muon: torch's iterates in bfloat16, which on many CPUs would swamp the comparison.
+    optimizers = Optimizer(
+        plain,
+        1,
+        False,
+        name="muon",
+        lr=1e-4,
+        muon_lr=1e-3,
+        betas=(0.9, 0.99),
+        weight_decay=0,
+        warmup_steps=0,
+        max_grad_norm=None,
+    ).parts
+    contenders: Contenders = {
+        "Eager PyTorch": _plain_step(trainer, plain, *optimizers.values()),
+        "diffpolicy": _our_step(trainer),
+    }
+    bench.report(
+        f"A training step of the default recipe, batch {trainer.batch_size}", contenders, _step_flops(trainer, plain)
+    )
+
+
+def run_image_step(bench: Bench) -> None:
+    trainer = new_trainer(bench, "recipe=paper", "task=pusht_image")
+    plain = _with_plain_unet(trainer.policy)
+    contenders: Contenders = {"Eager PyTorch": _plain_step(trainer, plain, torch.optim.AdamW(plain.parameters(), 1e-4))}
+    with lerobot(bench, "image_step", trainer.policy, trainer.batch_size) as peer:
+        bench.report(
+            f"A training step of the paper's image policy, batch {trainer.batch_size}",
+            contenders | peer | {"diffpolicy": _our_step(trainer)},
+            _step_flops(trainer, plain),
+        )
+
+
+def _with_plain_unet(policy: Policy) -> Policy:
+    plain = deepcopy(policy)
+    plain.denoiser = plain_twin(policy)
+    return plain
+
+
+def _our_step(trainer: Trainer) -> Callable[[], object]:
+    batches = training_batches(trainer.training, trainer.batch_size, 0, 0, trainer.workers)
+    return lambda: trainer.learn(next(batches))
+
+
+def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optimizer) -> Callable[[], None]:
+    batches, ema = training_batches(trainer.training, trainer.batch_size, 0, 0, 0), EMAModel(policy.parameters())
+
+    def step() -> None:
+        policy.zero_grad()
+        policy.loss(next(batches), torch.Generator()).backward()
+        if trainer.optimizer.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(policy.parameters(), trainer.optimizer.max_grad_norm)
+        for optimizer in optimizers:
+            optimizer.step()
+        ema.step(policy.parameters())
+
+    return step
+
+
+def _step_flops(trainer: Trainer, plain: Policy) -> int:
+    one_sample = trainer.training.batch(torch.tensor([0]))
+    return 3 * trainer.batch_size * count_flops(lambda: plain.loss(one_sample, torch.Generator()))
