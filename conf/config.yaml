@@ -7,7 +7,10 @@ defaults:
   - logger: local
   - task: pusht_state
   - recipe: default
-  - optional recipe/by_task: ${recipe}_${task}
+  - optional tuned/task_encoder: ${task}_${encoder}
+  - optional tuned/recipe_task: ${recipe}_${task}
+  - optional tuned/recipe_process: ${recipe}_${process}
+  - optional tuned/task_denoiser: ${task}_${denoiser}
 
 run_dir: null  # null: a new folder under outputs/
 seed: 0

@@ -27,6 +27,8 @@ SHORT = "train.steps=1500 eval.every=0 eval.episodes=0"
 class Row(NamedTuple):
     overrides: str
     first_seed: int = TEST_SEED
+    sampling: str = ""
+    """Overrides for the evaluation. Such a row shares the training of `short`."""
 
 
 HEADLINE = {
@@ -38,14 +40,12 @@ HEADLINE = {
 DEFAULTS = {
     "default": Row("task=pusht_state"),
     "image": Row("task=pusht_image"),
-    "causal_video": Row("task=pusht_image encoder=causal_video image.history=2"),
+    "causal_video": Row("task=pusht_image encoder=causal_video"),
 }
 INGREDIENTS = {
     name: Row(f"{SHORT} {change}", DEVELOPMENT_SEED)
     for name, change in {
         "short": "",
-        "four_actions": "policy.n_action_steps=4",
-        "full_noise": "process.noise_scale=1",
         "no_hindsight": "transforms.goal.hindsight=false",
         "no_mirror": "transforms.mirror=null",
         "short_general": GENERAL,
@@ -56,13 +56,27 @@ INGREDIENTS = {
         **{mode: f"denoiser.padding_mode={mode}" for mode in ("replicate", "reflect", "symmetric", "circular")},
     }.items()
 }
-ROWS = HEADLINE | DEFAULTS | INGREDIENTS
+SAMPLING = {
+    name: Row(SHORT, DEVELOPMENT_SEED, change)
+    for name, change in {"five_actions": "policy.n_action_steps=5", "full_noise": "process.noise_scale=1"}.items()
+}
+ROWS = HEADLINE | DEFAULTS | INGREDIENTS | SAMPLING
 
 
-def run_row(row: Row, data: Path, run_dir: Path) -> None:
+def run_folder(folder: Path, name: str) -> Path:
+    return folder / ("short" if ROWS[name].sampling else name)
+
+
+def results_file(folder: Path, name: str) -> Path:
+    return folder / name / "final" / "results.json"
+
+
+def run_row(name: str, data: Path, folder: Path) -> None:
+    row, run_dir = ROWS[name], run_folder(folder, name)
     fresh = [*shlex.split(row.overrides), f"data.path={data}", f"run_dir={run_dir}"]
     train = ["train", *([f"resume={run_dir}"] if (run_dir / "config.yaml").exists() else fresh)]
-    evaluate = ["eval", f"checkpoint={run_dir}", f"eval.seed={row.first_seed}", f"output_dir={run_dir / 'final'}"]
+    output = f"output_dir={results_file(folder, name).parent}"
+    evaluate = ["eval", f"checkpoint={run_dir}", f"eval.seed={row.first_seed}", output, *row.sampling.split()]
     for command in (train, evaluate):
         if status := diffpolicy(command):
             sys.exit(status)
@@ -71,8 +85,8 @@ def run_row(row: Row, data: Path, run_dir: Path) -> None:
 def print_table(folder: Path) -> None:
     print("| Row | Seeds from | Training, s | Score | Success (95% interval) |\n| --- | --- | --- | --- | --- |")
     for name, row in ROWS.items():
-        if (path := folder / name / "final" / "results.json").exists():
-            results, seconds = json.loads(path.read_text()), read_metrics(folder / name)[-1]["seconds"]
+        if (path := results_file(folder, name)).exists():
+            results, seconds = json.loads(path.read_text()), read_metrics(run_folder(folder, name))[-1]["seconds"]
             success = "{:.1%} ({:.1%} to {:.1%})".format(results["success_rate"], *results["success_interval"])
             print(f"| {name} | {row.first_seed} | {seconds:.0f} | {results['score']:.3f} | {success} |")
 
@@ -99,8 +113,8 @@ def main() -> None:
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"there is no row named {unknown.pop()}; --help lists them")
     for name in options.rows or ROWS:
-        if not (options.output / name / "final" / "results.json").exists():
-            run_row(ROWS[name], options.data, options.output / name)
+        if not results_file(options.output, name).exists():
+            run_row(name, options.data, options.output)
     print_table(options.output)
     draw(options.output)
 

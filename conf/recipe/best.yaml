@@ -4,7 +4,7 @@ data:
   val_fraction: 0.0
 
 policy:
-  n_action_steps: 4
+  n_action_steps: 5
 
 train:
   steps: 7000

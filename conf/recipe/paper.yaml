@@ -16,16 +16,6 @@ policy:
   normalize_per_step: false
   obs_mlp: []
 
-image:
-  history: null
-
-process:
-  prediction_type: epsilon
-  clip_sample_range: 1.0
-  sampler: ddpm
-  inference_steps: 100
-  noise_scale: 1.0
-
 train:
   steps: 210000  # 5,000 epochs of 42 batches
   batch_size: 256

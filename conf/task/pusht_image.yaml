@@ -6,9 +6,6 @@ defaults:
 data:
   obs_keys: [image, agent_pos]
 
-image:
-  history: 1
-
 train:
   steps: 4000
   batch_size: 32

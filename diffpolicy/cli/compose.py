@@ -110,6 +110,8 @@ def assign(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
 def _check_known(key: str, known: Mapping[str, Any]) -> None:
     if key not in known and key not in GROUPS and not key.startswith(("+", "~")):
         parent = key.rpartition(".")[0]
+        if parent in known and not known[parent]:
+            raise UserError(f"{parent} is empty in this task. To add to it, write +{key}=...")
         siblings = [name for name in known if name.rpartition(".")[0] == parent]
         siblings += [] if parent else GROUPS
         raise UserError(f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)")
@@ -135,6 +137,8 @@ def _search_path(config_dir: Path | None) -> Iterator[list[str]]:
                 if group in ("task", "recipe") and "@package" not in text:
                     text = f"# @package _global_\n{text}"
                 target = Path(copy, path.relative_to(config_dir)).with_suffix(".yaml")
+                clash = (CONF_DIR / target.relative_to(copy)).exists() and config_dir != CONF_DIR
+                require(not clash, f"{path} has the name of a built-in option, which would win. Rename it.")
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(text.encode())
         yield [f"hydra.searchpath=['file://{copy}']"]

@@ -19,7 +19,7 @@ from diffpolicy.policy import Policy
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training import run_folder
 from diffpolicy.training.checkpoints import Checkpoints, step_name
-from diffpolicy.training.metrics import MetricsLog
+from diffpolicy.training.metrics import MetricsLog, read_metrics
 from diffpolicy.training.trainer import Trainer
 
 OUTPUTS = Path("outputs")
@@ -56,13 +56,18 @@ def _train(trainer: Trainer, config: TrainConfig, checkpoints: Checkpoints) -> R
     run_dir, settings = checkpoints.run_dir, saved_form(config)
     if newest := checkpoints.newest():
         trainer.restore(newest)
+    else:
+        saved_by = min(config.checkpoint.every or config.train.steps, config.train.steps)
+        require(
+            all(record["step"] < saved_by for record in read_metrics(run_dir)),
+            f"{run_dir} has been trained, but its checkpoints are gone. Put them back, or start a new run.",
+        )
     step = trainer.progress.step
     require(
         step <= config.train.steps,
         f"This run is at step {step}, past train.steps={config.train.steps}. Raise it.",
     )
     say(f"Run       {run_dir}" + (f", resumed at step {step}" if step else "") + "\n")
-    run_folder.write_config(run_dir, settings)
 
     def roll_out(policy: Policy, step: int) -> Report:
         assert config.env
@@ -76,6 +81,7 @@ def _train(trainer: Trainer, config: TrainConfig, checkpoints: Checkpoints) -> R
     if config.env and config.eval.episodes:
         trainer.roll_out = roll_out
     with closing(LOGGERS.build(config.logger, run_dir, config.run_id, step, settings)) as logger:
+        run_folder.write_config(run_dir, settings)  # only now, so that a logger's refusal claims nothing
         return trainer.fit(checkpoints, MetricsLog(run_dir, step, logger), config.train.stop_at)
 
 

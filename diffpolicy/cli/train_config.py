@@ -24,7 +24,7 @@ def new_config(line: CommandLine) -> TrainConfig:
 
 def resumed_config(line: CommandLine, run_dir: Path) -> TrainConfig:
     """The saved settings, with those overrides that leave the policy and what it learns from as they were."""
-    settings = read_config(run_dir) | {"run_dir": run_dir}
+    settings: dict[str, Any] = read_config(run_dir) | {"run_dir": run_dir}
     changes = line.values() | line.paths
     other_folder = Path(changes.pop("run_dir", None) or run_dir).expanduser()
     require(

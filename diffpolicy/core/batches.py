@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffpolicy.core._checks import INTEGER_DTYPES, as_integer, pairs_by_axis
 from diffpolicy.core.alignment import Side, width_before
-from diffpolicy.core.modes import PaddingMode, canonical_mode, mode_for_axis, source_indices
+from diffpolicy.core.modes import PaddingMode, canonical_mode, mode_for_axis, sequence_mode, source_indices
 from diffpolicy.core.padding import (
     Fill,
     channels_last_format,
@@ -51,7 +51,7 @@ def window_indices(
     first_B1 = first.long()[:, None]
     size_B1 = stop[:, None] - first_B1
     positions_BT = starts[:, None] - first_B1 + torch.arange(length, device=starts.device)
-    sources_BT = source_indices(positions_BT, size_B1, "replicate" if mode == "auto" else mode)
+    sources_BT = source_indices(positions_BT, size_B1, sequence_mode(mode))
     return first_B1 + sources_BT, sources_BT == positions_BT
 
 
@@ -73,7 +73,7 @@ def pad_sequences(
             "Give one or more sequences of one dtype that differ only in the length of axis 0; got "
             f"{[(tuple(x.shape), x.dtype) for x in sequences[:8]]}."
         )
-    mode = "replicate" if mode == "auto" else canonical_mode(mode)
+    mode = sequence_mode(mode)
     value = checked_fill(value, sequences[0].dtype, mode)
     sizes = [len(x) for x in sequences]
     length = max(sizes) if length is None else as_integer(length, "length", minimum=max(sizes))

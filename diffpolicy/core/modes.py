@@ -20,6 +20,11 @@ def canonical_mode(mode: PaddingMode) -> PaddingMode:
     return "replicate" if mode == "edge" else mode
 
 
+def sequence_mode(mode: PaddingMode) -> PaddingMode:
+    """`canonical_mode`, with "auto" resolved for an axis known to be time."""
+    return "replicate" if mode == "auto" else canonical_mode(mode)
+
+
 def mode_for_axis(mode: PaddingMode, axis: int, padded_axes: Collection[int], ndim: int) -> PaddingMode:
     """Resolve "auto": reflect along an image's height and width, replicate along anything else.
 

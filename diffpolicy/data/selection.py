@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from diffpolicy.data.source import EpisodeSource, KeyInfo
+from diffpolicy.data.source import LARGEST_VECTOR, EpisodeSource, KeyInfo
 from diffpolicy.errors import require, suggest
 
 ACTION_NAMES = ("action", "actions")
 BOOKKEEPING = re.compile(
-    r"(.*[._/])?(time|timestamps?|timesteps?|index|idx|rewards?|dones?|success|terminated|truncated|stage)"
+    r"(.*[._/])?(time|stamp|timestamps?|timesteps?|steps?|index|idx|id|episode|rewards?|discount|stage)(_[mnu]?s)?"
+    r"|(.*[._/])?(dones?|success|terminals?|terminated|truncated|is_first|is_last)"
     r"|(actions?|next)[._/].*|.*[._/]actions?",
     re.IGNORECASE,
 )
-COLUMNS = re.compile(r"(?P<key>.+)\[(?P<start>-?\d*):(?P<stop>-?\d*)\]")
+COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d*):(?P<stop>-?\d*)\]")
 
 
 class AliasedSource:
@@ -71,7 +72,7 @@ def choose_obs_keys(
 
 def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str]) -> str:
     if source.keys[key].kind == "other":
-        return "neither a vector nor an image"
+        return f"neither a vector (up to {LARGEST_VECTOR} numbers) nor an (H, W, C) image"
     if key in ACTION_NAMES or BOOKKEEPING.fullmatch(key):
         return "not an observation, by its name"
     for action in action_keys:

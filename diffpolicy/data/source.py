@@ -38,6 +38,8 @@ class KeyInfo:
             # One channel of anything but bytes is depth, not a grey picture.
             if channels in COLOUR_CHANNELS or (channels == 1 and self.dtype == np.uint8):
                 return "image"
+        if len(self.shape) == 2 and min(self.shape) > 4 and self.dtype == np.uint8:
+            return "other"  # a picture or a mask without its channel axis
         return "vector" if 0 < math.prod(self.shape) <= LARGEST_VECTOR else "other"
 
 

@@ -77,6 +77,7 @@ class Windows:
         self._stop = lengths.cumsum(0).repeat_interleave(counts)
         self._first = self._stop - lengths.repeat_interleave(counts)
         self._start = self._first + torch.cat([torch.arange(count) for count in counts.tolist()]) - pad_before
+        self._cameras, self._first_episode = cameras, episodes[0]
         self._frames = {camera.key: open_frame_store(camera, episodes, cache_dir) for camera in cameras}
 
     def __len__(self) -> int:
@@ -98,10 +99,12 @@ class Windows:
         )
 
     def digest(self) -> str:
-        """Tells whether a resumed run still has the same vectors, actions and episodes."""
+        """Tells whether a resumed run has the same episodes, actions and vectors, and the same first frames."""
         digest = hashlib.sha256()
         for values in (self._stop, self.actions, *self.vectors.values()):
             digest.update(values.numpy().tobytes())
+        for camera in self._cameras:  # as stored: resizing may round differently on another processor
+            digest.update(camera.source.read(camera.key, self._first_episode, 0, 1).tobytes())
         return digest.hexdigest()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import zarr
 from zarr.storage import LocalStore, ZipStore
 
+from diffpolicy.console import warn
 from diffpolicy.data.source import KeyInfo
 from diffpolicy.errors import UserError, require
 
@@ -34,6 +35,7 @@ class ZarrSource:
             assert isinstance(ends_array, zarr.Array), "meta/episode_ends is not an array"
             ends = self._checked_ends(np.asarray(self._without_pickle("meta/episode_ends", ends_array)[...]))
         self._starts = [0, *ends[:-1]]
+        self._counted: set[str] = set()
         self._whole: dict[str, np.ndarray] = {}
         self.episode_lengths = [end - start for start, end in zip(self._starts, ends, strict=True)]
         self.keys = {key: KeyInfo(array.shape[1:], np.dtype(array.dtype)) for key, array in self._arrays.items()}
@@ -42,6 +44,13 @@ class ZarrSource:
         rows = slice(self._starts[episode] + start, self._starts[episode] + stop)
         with self._reading(f"'{key}' of episode {episode}"):
             array = self._without_pickle(key, self._arrays[key])
+            if key not in self._counted:
+                self._counted.add(key)
+                if absent := array.nchunks - array.nchunks_initialized:  # zarr may leave out chunks of zeros
+                    warn(
+                        f"{absent} of the {array.nchunks} chunks of '{key}' are not in {self.path}, and read as "
+                        f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
+                    )
             if array.nbytes > SMALL_ARRAY_BYTES:
                 return np.asarray(array[rows])
             if key not in self._whole:  # one read costs zarr about as much as a thousand rows

@@ -48,7 +48,9 @@ class EnvPool:
             for _, pipe in self._workers:
                 stretches |= pipe.recv()
         except (EOFError, ConnectionError) as error:
-            raise UserError("A simulator process died, perhaps out of memory. Try eval.processes=1.") from error
+            raise UserError(
+                "A simulator process died, with the error above or else for lack of memory. Try eval.processes=1."
+            ) from error
         return stretches
 
     def close(self) -> None:

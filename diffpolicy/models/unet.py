@@ -105,13 +105,13 @@ class ConditionalUnet1D(nn.Module):
             ConvBlock(down_dims[0], down_dims[0], self.final_groups, conv),
             FusedConv1d(down_dims[0], input_dim, 1),
         )
-        self._films: list[Any] = [m.cond_encoder[1] for m in self.modules() if isinstance(m, FilmResidualBlock)]
+        self._as_built = [(module, dict(module._modules)) for module in self.modules()]
 
     def forward(self, sample: Tensor, timestep: Timestep, global_cond: Tensor | None = None) -> Tensor:
         """`sample` (B,T,C), `timestep` a number, () or (B,), `global_cond` (B,G) -> (B,T,C)."""
         cond = mish(self.diffusion_step_encoder.condition(sample, timestep, global_cond))
         x, padding = self._padded(sample)
-        return padding.undo(self._denoise(x, (film(cond) for film in self._films)))
+        return padding.undo(self._denoise(x, (film(cond) for film in self._films())))
 
     def for_sampling(self, sample: Tensor, timesteps: Tensor, global_cond: Tensor) -> Callable[[Tensor, int], Tensor]:
         """`forward` as a function of the sample and an index into `timesteps` (S,), without gradients.
@@ -119,12 +119,15 @@ class ConditionalUnet1D(nn.Module):
         FiLM is linear, so the steps' share and the observation's are each computed once and then only
         added. Each result is overwritten by the next.
         """
+        if self._is_customised():
+            return lambda sample, index: self(sample, timesteps[index], global_cond)
+        layers = self._films()
         steps, cond = mish(self.diffusion_step_encoder(timesteps)), mish(global_cond)
         split = steps.shape[1]
-        step_shares = torch.cat([linear(steps, film.weight[:, :split], film.bias) for film in self._films], dim=1)
-        cond_share = torch.cat([linear(cond, film.weight[:, split:]) for film in self._films], dim=1)
+        step_shares = torch.cat([linear(steps, film.weight[:, :split], film.bias) for film in layers], dim=1)
+        cond_share = torch.cat([linear(cond, film.weight[:, split:]) for film in layers], dim=1)
         table = torch.empty_like(cond_share)
-        films = table.split([film.out_features for film in self._films], dim=1)
+        films = table.split([film.out_features for film in layers], dim=1)
         x, padding = self._padded(sample.contiguous())
         denoise = replayable(lambda: self._denoise(x, iter(films)))
 
@@ -134,6 +137,20 @@ class ConditionalUnet1D(nn.Module):
             return padding.undo(denoise())
 
         return step
+
+    def _films(self) -> list[Any]:
+        """Each block's FiLM layer, in the order that the blocks run."""
+        down, up = (
+            [b for first, second, _ in half for b in (first, second)] for half in (self.down_modules, self.up_modules)
+        )
+        return [block.cond_encoder[1] for block in (*down, *self.mid_modules, *up)]
+
+    def _is_customised(self) -> bool:
+        """Whether an override, a hook or a swapped layer needs Python to run at every step."""
+        return type(self).forward is not ConditionalUnet1D.forward or any(
+            module._forward_hooks or module._forward_pre_hooks or module._modules != children
+            for module, children in self._as_built
+        )
 
     def _padded(self, sample: Tensor) -> tuple[Tensor, Padding]:
         return pad_to_multiple(sample, self.length_multiple, axes=(1,), mode=self.padding_mode)

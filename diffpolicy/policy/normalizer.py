@@ -36,6 +36,7 @@ class Statistics:
 class Normalizer(nn.Module):
     center: Tensor
     spread: Tensor
+    """0 for a constant column."""
     limit: Tensor
     """The largest normalised magnitude in the fitted data."""
 
@@ -50,15 +51,15 @@ class Normalizer(nn.Module):
         center, spread = (
             (statistics.mean, statistics.std) if mode == "mean_std" else ((high + low) / 2, (high - low) / 2)
         )
-        # A constant column is centred but not scaled, so that a slightly different value later stays small.
         constant = high - low <= SMALLEST_RANGE + ROUNDING * center.abs()
-        spread = torch.where(constant, 1.0, spread)
         self.center.copy_(center)
-        self.spread.copy_(spread)
-        self.limit.copy_((torch.maximum(high - center, center - low) / spread).max())
+        self.spread.copy_(torch.where(constant, 0.0, spread))
+        self.limit.copy_(torch.where(constant, 0.0, torch.maximum(high - center, center - low) / spread).max())
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.center) / self.spread
+        """A constant column is centred but not scaled, so that a slightly different value later stays small."""
+        return (values - self.center) / torch.where(self.spread == 0, 1.0, self.spread)
 
     def undo(self, normalized: Tensor) -> Tensor:
+        """A constant column comes back as exactly that constant, whatever the network's error."""
         return normalized * self.spread + self.center

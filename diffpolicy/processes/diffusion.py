@@ -48,7 +48,9 @@ class Diffusion(Process):
             num_train_timesteps,
             beta_schedule=beta_schedule,
             prediction_type=prediction_type,
-            timestep_spacing="trailing",  # a few steps must still start from pure noise
+            # A few steps should still start from pure noise. But there a predicted epsilon says next to
+            # nothing about the actions, and its error is magnified a thousandfold.
+            timestep_spacing="leading" if prediction_type == "epsilon" else "trailing",
         )
         self.num_train_timesteps, self.prediction_type = num_train_timesteps, prediction_type
         self.clip_sample, self.clip_sample_range = clip_sample, clip_sample_range

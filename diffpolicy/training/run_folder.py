@@ -16,6 +16,7 @@ from diffpolicy.errors import UserError, require
 from diffpolicy.files import check_version, write_text
 
 FORMAT_VERSION = 1
+LEFT_BY_A_FAILED_START = {".lock", "wandb"}
 
 
 def check_unused(run_dir: Path) -> None:
@@ -24,7 +25,8 @@ def check_unused(run_dir: Path) -> None:
             f"{run_dir} already holds a run. Continue it with resume={quote(str(run_dir))}, or choose another run_dir."
         )
     require(
-        not run_dir.exists() or (run_dir.is_dir() and not any(run_dir.iterdir())),
+        not run_dir.exists()
+        or (run_dir.is_dir() and {path.name for path in run_dir.iterdir()} <= LEFT_BY_A_FAILED_START),
         f"{run_dir} already exists and is not an empty folder. Choose another run_dir.",
     )
 

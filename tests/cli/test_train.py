@@ -91,6 +91,8 @@ def test_every_option_is_valid_and_in_the_help(capsys, option):
         ("process.prediction_type=noise", "'epsilon'"),
         ("denoiser.down_dims=[12]", "multiples of 8"),
         ("denoiser=causal_unet denoiser.padding_mode=reflect", "denoiser.padding_mode=reflect"),
+        ("task=custom env.name=pusht", "+env.name"),
+        ("task=custom data.path=ROBOT encoder=resnet18", "over 32 pixels"),
         ("task=custom", "Add data.path=PATH"),
         ("data.path=nowhere", "data.path=nowhere does not exist"),
         ("data.path=ROBOT", "task=custom"),
@@ -117,6 +119,19 @@ def test_paths_are_taken_as_typed(train, robot, tmp_path, name):
     run_dir = train(f"data.path={name}.zarr", "train.stop_at=1", name=name)
     assert main(["train", f"resume='{run_dir}'"]) == 0
     assert newest_checkpoint(run_dir).name == "step_00000002"
+
+
+def test_a_users_file_never_loses_silently_to_a_built_in_one(tmp_path, refused):
+    shutil.copytree(CONF_DIR / "process", tmp_path / "mine/process")
+    assert "Rename it" in refused("train", "--config-dir", "mine")
+
+
+@pytest.mark.parametrize("part", ["process=flow", "denoiser=transformer", "encoder=causal_video"])
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_a_recipe_takes_any_part(capsys, recipe, part):
+    chosen = settings(capsys, f"recipe={recipe}", "task=pusht_image", part)
+    assert chosen[part.split("=")[0]]["name"] == part.split("=")[1]
+    assert chosen["image"]["history"] == (1 if chosen["encoder"]["name"] == "small_cnn" else None)
 
 
 def test_a_users_own_task_as_notepad_saves_it(tmp_path, capsys):

@@ -103,6 +103,22 @@ def test_packed_weights_follow_a_change(path, change):
     assert torch.equal(conv(x), copy.deepcopy(conv)(x))
 
 
+@torch.no_grad()
+def test_a_weight_shared_with_a_transposed_layer_is_packed_for_each(path):
+    down, up = FusedConv1d(2, 64, 3), FusedConv1d(64, 2, 3, transposed=True)
+    up.weight = down.weight
+    hidden = down(torch.randn(1, 5, 2))
+    torch.testing.assert_close(up(hidden), F.conv_transpose1d(hidden.mT, up.weight, up.bias, padding=1).mT)
+
+
+def test_a_second_derivative_is_refused_rather_than_dropped():
+    if build.load_kernel() is None:
+        pytest.skip("needs a C++ compiler")
+    x = torch.randn(1, 5, 2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="DIFFPOLICY_KERNEL=0"):
+        torch.autograd.grad(FusedConv1d(2, 4, 3)(x).sum(), x, create_graph=True)
+
+
 def test_results_do_not_depend_on_the_thread_count():
     conv, norm, x = FusedConv1d(64, 64, 3), nn.GroupNorm(8, 64), torch.randn(50, 8, 64, requires_grad=True)
     if build.load_kernel() is None:

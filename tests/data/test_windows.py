@@ -12,6 +12,8 @@ from diffpolicy.data.split import split_episodes
 from diffpolicy.data.windows import Windows
 from tests.core.strategies import seeded
 
+MORE_BOOKKEEPING = ["is_terminal", "is_last", "episode_id", "step", "timestamp_ns"]
+
 
 class Source:
     """Arrays in memory, which counts the frames read."""
@@ -89,17 +91,19 @@ def test_choosing_episodes():
 
 def test_detection_leaves_out_what_would_leak_and_says_why():
     noise = np.random.default_rng(0).random(6)
-    arrays = dict.fromkeys(["joints", "timestamp", "frame_index", "reward", "next_obs", "lifetime"], noise)
+    arrays = dict.fromkeys(
+        ["joints", "timestamp", "frame_index", "reward", "next_obs", "lifetime", *MORE_BOOKKEEPING], noise
+    )
     source = Source([6], target=np.arange(6), cloud=np.zeros((6, 1024, 6)), **arrays)
     keys, skipped = choose_obs_keys(source, None, choose_action_keys(source, None))
     assert keys == ["joints", "lifetime"]
-    assert skipped.keys() == {"target", "cloud", "timestamp", "frame_index", "reward", "next_obs"}
+    assert skipped.keys() == {"target", "cloud", "timestamp", "frame_index", "reward", "next_obs", *MORE_BOOKKEEPING}
     assert skipped["target"] == "a copy of action"
 
 
 def test_aliases_name_keys_and_columns():
     state = np.arange(10).reshape(2, 5)
-    source = AliasedSource(Source([2], state=state), {"xy": "state[:2]", "all": "state", "image": "img"})
+    source = AliasedSource(Source([2], state=state), {"xy": "state[:, :2]", "all": "state", "image": "img"})
     assert source.read("xy", 0, 0, 2).tolist() == [[0, 1], [5, 6]]
     assert {key: info.shape for key, info in source.keys.items()} == {
         "action": (),

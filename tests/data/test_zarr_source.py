@@ -47,6 +47,15 @@ def test_a_damaged_chunk_names_its_key(tmp_path):
         ZarrSource(path).read("joints", 0, 0, 5)
 
 
+def test_a_missing_chunk_is_warned_about(tmp_path, capsys):
+    path = write_zarr(tmp_path / "bad.zarr", robot_data(), [20])
+    (path / "data/action/0.0").unlink()
+    make_trainer(path)
+    warnings = [line for line in capsys.readouterr().out.splitlines() if "Warning" in line]
+    assert len(warnings) == 1
+    assert "chunks of 'action'" in warnings[0]
+
+
 def test_pickled_arrays_are_never_decoded(tmp_path):
     path = write_zarr(tmp_path / "bad.zarr", robot_data(), [20])
     metadata = path / "data/joints/.zarray"

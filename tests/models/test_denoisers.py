@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -92,3 +94,19 @@ def test_the_sampling_path_equals_forward_at_every_step(make, batch, length, dty
     for index, sample in enumerate(samples):
         torch.testing.assert_close(step(sample, index), unet(sample, timesteps[index], cond))
     assert torch.equal(samples, untouched)
+
+
+@pytest.mark.parametrize("change", ["hook", "swap"])
+@torch.no_grad()
+def test_the_sampling_path_honours_a_users_changes(change):
+    unet, timesteps, cond = deepcopy(small_unet()), torch.tensor([9, 3]), torch.randn(1, 5)
+    assert not unet._is_customised()
+    if change == "hook":
+        unet.mid_modules[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+    else:
+        film = unet.mid_modules[0].cond_encoder
+        film[1] = torch.nn.Sequential(film[1], torch.nn.Tanh())
+    samples = torch.randn(2, 1, 8, 2)
+    step = unet.for_sampling(samples[0], timesteps, cond)
+    for index, sample in enumerate(samples):
+        torch.testing.assert_close(step(sample, index), unet(sample, timesteps[index], cond))

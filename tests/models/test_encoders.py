@@ -36,7 +36,7 @@ def test_the_backbone_has_resnet18s_size():
 def test_group_norm_leaves_no_batch_norm(tmp_path, shared):
     data = robot_data()
     path = write_zarr(tmp_path / "two.zarr", data | {"top": data["wrist.rgb"]}, [20])
-    policy = make_policy(path, "encoder=resnet18", f"image.shared_encoder={shared}")
+    policy = make_policy(path, "encoder=resnet18", "image.resize=[33,33]", f"image.shared_encoder={shared}")
     assert len(policy.encoder.camera_encoders) == (1 if shared else 2)
     assert not any(isinstance(module, nn.BatchNorm2d) for module in policy.modules())
 

@@ -29,6 +29,7 @@ def test_constant_columns_stay_finite_and_small(tmp_path, mode):
     policy, batch = trainer.policy, trainer.training.batch(torch.arange(20))
     assert policy.loss(batch, torch.Generator()).isfinite()
     assert (policy.action_normalizer.undo(policy.action_normalizer(batch.actions))[..., 0] == 0.5).all()
+    assert (policy.predict(random_obs(policy, 2, 2))[..., 0] == 0.5).all()
     assert policy.obs_normalizers[0](torch.full((4,), 0.001))[0].abs() <= 0.0011
 
 

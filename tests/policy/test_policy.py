@@ -22,7 +22,12 @@ def policy(robot):
 @pytest.mark.parametrize("encoder", ["small_cnn", "causal_video", "resnet18"])
 def test_every_combination_learns_saves_and_predicts(robot, tmp_path, denoiser, process, encoder):
     trainer = make_trainer(
-        robot, f"denoiser={denoiser}", f"process={process}", f"encoder={encoder}", "optimizer.name=adamw"
+        robot,
+        f"denoiser={denoiser}",
+        f"process={process}",
+        f"encoder={encoder}",
+        "optimizer.name=adamw",
+        "image.resize=[33,33]",
     )
     policy, batch, losses = trainer.policy, trainer.training.batch(torch.arange(4)), []
     for _ in range(3):

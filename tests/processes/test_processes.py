@@ -34,7 +34,10 @@ def test_sampling_matches_diffusers(prediction, sampler, steps):
         return torch.sin(0.7 * x + timestep / 50)
 
     scheduler = {"ddim": DDIMScheduler, "ddpm": DDPMScheduler}[sampler](
-        100, beta_schedule="squaredcos_cap_v2", prediction_type=prediction, timestep_spacing="trailing"
+        100,
+        beta_schedule="squaredcos_cap_v2",
+        prediction_type=prediction,
+        timestep_spacing="leading" if prediction == "epsilon" else "trailing",
     )
     scheduler.set_timesteps(steps)
     noise = expected = torch.randn(3, 4, 2, generator=torch.Generator().manual_seed(0))
@@ -75,3 +78,16 @@ def test_a_masked_loss_is_the_mean_over_real_steps():
     arguments = (lambda x, t, c: torch.zeros_like(x), actions, COND, torch.Generator())
     assert diffusion("sample").loss(*arguments, mask=torch.tensor([[True, True, False]])) == 5
     assert diffusion("sample").loss(*arguments) > 3000
+
+
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+def test_a_small_error_of_the_denoiser_stays_small_in_a_few_steps(prediction):
+    process, inputs = diffusion(prediction, steps=5), []
+    ideal = oracle(process, torch.zeros(3, 4, 2))
+
+    def denoiser(x, timestep, cond):
+        inputs.append(x.abs().max())
+        return ideal(x, timestep, cond) + 0.02
+
+    process.sample(denoiser, COND, torch.zeros(3, 4, 2), None, torch.tensor(8.0))
+    assert max(inputs) < 0.1

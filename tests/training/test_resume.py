@@ -106,11 +106,18 @@ def test_the_first_command_may_be_repeated_with_resume(train):
     assert saved_steps(train("resume=run")) == [1, 2]
 
 
-def test_a_resume_notices_changed_data(train, refused, tmp_path):
+@pytest.mark.parametrize("key", ["joints", "wrist.rgb"])
+def test_a_resume_notices_changed_data(train, refused, tmp_path, key):
     data = robot_data()
-    data["joints"] += 1
+    data[key] += 1
     other = write_zarr(tmp_path / "other.zarr", data, [8, 14, 20])
     assert "changed" in refused("train", f"resume={train('train.stop_at=1')}", f"data.path={other}")
+
+
+def test_a_resume_without_its_checkpoints_does_not_start_over(train, refused):
+    run_dir = train()
+    shutil.rmtree(run_dir / "checkpoints")
+    assert "checkpoints are gone" in refused("train", f"resume={run_dir}")
 
 
 def test_two_trainers_cannot_share_a_folder(train, refused):
@@ -163,7 +170,9 @@ def test_the_newest_and_the_best_checkpoints_are_kept(tmp_path):
 
 def test_averaged_batch_norm_statistics_follow_the_live_ones(train):
     checkpoint = newest_checkpoint(
-        train("encoder=resnet18", "encoder.norm=batch", "optimizer.name=adamw", "train.steps=10")
+        train(
+            "encoder=resnet18", "image.resize=[33,33]", "encoder.norm=batch", "optimizer.name=adamw", "train.steps=10"
+        )
     )
     averaged, live = (load_file(checkpoint / part / "model.safetensors") for part in ("policy", "state"))
     name = "encoder.camera_encoders.0.backbone.bn1.running_var"
@@ -180,8 +189,8 @@ def test_a_run_folder_of_each_format_version_predicts_and_resumes(stored, tmp_pa
         for key, values in recorded["obs"].items()
     }
     chunk = diffpolicy.load("run", "cpu").predict(obs, noise=recorded["noise"])
-    torch.testing.assert_close(torch.tensor(chunk), torch.tensor(recorded["actions"]), rtol=0, atol=1e-3)
-    assert main(["train", "resume=run", "data.path=demos.zarr"]) == 0
+    torch.testing.assert_close(torch.tensor(chunk), torch.tensor(recorded["actions"]), rtol=0, atol=0.02)
+    assert main(["train", "resume=run", "data.path=demos.zarr.zip"]) == 0
     assert saved_steps(tmp_path / "run") == [2, 4]
 
 

@@ -1,14 +1,18 @@
 """Channels-last convolutions that take in the steps after them. Axes: B batch, T time, C channels."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffpolicy.core.fused.build import load_kernel
+from diffpolicy.core.fused.build import THREADED, load_kernel
 from diffpolicy.core.fused.geometry import Geometry
 from diffpolicy.core.fused.native import active_tape, describe_layer, run_block
-from diffpolicy.core.modes import PaddingMode, canonical_mode
+from diffpolicy.core.modes import PaddingMode, sequence_mode
 from diffpolicy.core.padding import pad
+
+MOST_PRODUCTS_FOR_ONE_THREAD = 1 << 25
 
 
 class FusedConv1d(nn.Module):
@@ -33,7 +37,7 @@ class FusedConv1d(nn.Module):
         transposed: bool = False,
     ) -> None:
         super().__init__()
-        mode = "replicate" if mode == "auto" else canonical_mode(mode)
+        mode = sequence_mode(mode)
         margin = kernel_size - (stride if transposed else 1)
         if min(in_channels, out_channels, stride) < 1 or margin < 0:
             raise ValueError(
@@ -49,6 +53,7 @@ class FusedConv1d(nn.Module):
         initialised = (nn.ConvTranspose1d if transposed else nn.Conv1d)(in_channels, out_channels, kernel_size)
         assert initialised.bias is not None
         self.weight, self.bias = initialised.weight, initialised.bias
+        self._weight_shape = self.weight.shape
 
     def forward(
         self,
@@ -65,7 +70,7 @@ class FusedConv1d(nn.Module):
         gain, offset = (None, None) if norm is None else (norm.weight, norm.bias)
         self._check(x, norm, film, residual)
         tensors = (x, weight, bias, gain, offset, film, residual)
-        if not _suits_kernel(tensors) or (norm is not None and (gain is None or offset is None)):
+        if not _suits_kernel(tensors) or (norm is not None and not _is_standard(norm)):
             if not torch.compiler.is_compiling() and (tape := active_tape.get()):
                 tape.is_complete = False
             return self._in_torch(x, norm, film, residual)
@@ -109,6 +114,8 @@ class FusedConv1d(nn.Module):
         shape, channels = x.shape, self.out_channels
         if len(shape) != 3 or shape[2] != self.in_channels or shape[1] == 0:
             raise ValueError(f"FusedConv1d takes (B, T, {self.in_channels}) with T above 0, got {tuple(shape)}.")
+        if self.weight.shape != self._weight_shape or (self.bias is not None and self.bias.shape != (channels,)):
+            raise ValueError(f"weight must have shape {tuple(self._weight_shape)}, and bias ({channels},).")
         if norm is not None and norm.num_channels != channels:
             raise ValueError(f"norm has {norm.num_channels} channels; the convolution gives {channels}.")
         if film is not None and (norm is None or film.shape != (shape[0], 2 * channels)):
@@ -121,7 +128,13 @@ class FusedConv1d(nn.Module):
             raise ValueError(f"residual has shape {tuple(residual.shape)}, which is not the output's.")
 
 
-def _suits_kernel(tensors: tuple[Tensor | None, ...]) -> bool:
+def _is_standard(norm: nn.GroupNorm) -> bool:
+    channels = norm.num_channels
+    affine = all(values is not None and values.shape == (channels,) for values in (norm.weight, norm.bias))
+    return affine and type(norm) is nn.GroupNorm and channels % norm.num_groups == 0
+
+
+def _suits_kernel(tensors: tuple[Any, ...]) -> bool:
     # Tracers and function transforms cannot see inside the kernel.
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
@@ -130,4 +143,7 @@ def _suits_kernel(tensors: tuple[Tensor | None, ...]) -> bool:
             type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype is torch.float32 and t.numel()
         ):
             return False
+    x, weight = tensors[:2]
+    if not THREADED and x.shape[0] * x.shape[1] * weight.numel() > MOST_PRODUCTS_FOR_ONE_THREAD:
+        return False
     return not torch.is_autocast_enabled("cpu") and load_kernel() is not None

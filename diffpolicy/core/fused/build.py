@@ -22,7 +22,7 @@ FLAGS = (
     "-fno-trapping-math",
 )
 # Elsewhere a second OpenMP runtime beside torch's can abort the process.
-THREAD_FLAG = "-fopenmp" if platform.system() == "Linux" else "-fopenmp-simd"
+THREADED = platform.system() == "Linux"
 
 
 @cache
@@ -53,7 +53,12 @@ def load_kernel() -> ctypes.CDLL | None:
 
 
 def _build(folder: Path) -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, THREAD_FLAG, "-march=native"]
+    command = [
+        *shlex.split(os.environ.get("CXX", "c++")),
+        *FLAGS,
+        "-fopenmp" if THREADED else "-fopenmp-simd",
+        "-march=native",
+    ]
     # The predefined macros name the instruction sets, which differ among machines that share a home folder.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     name = hashlib.sha256(repr((command, sorted(macros.splitlines()), SOURCE.read_bytes())).encode()).hexdigest()

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from diffpolicy.core.fused.build import load_kernel
@@ -85,7 +84,7 @@ def describe_layer(
 
 def run_block(layer: Layer, *tensors: Any) -> Tensor:
     """`tensors` are x, weight, bias, gain, offset, film and residual; all but the first two may be None."""
-    ready = [t if t is None else t.contiguous() for t in tensors]
+    ready: list[Any] = [t if t is None else t.contiguous() for t in tensors]
     if torch.is_grad_enabled():
         return _Block.apply(layer, *ready)
     if (film := tensors[5]) is not None and film.stride(1) == 1:
@@ -114,8 +113,11 @@ class _Block(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The CPU kernel has no second derivative. Set DIFFPOLICY_KERNEL=0 for create_graph=True."
+            )
         saved = ctx.saved_tensors
         x, weight, gain, offset, film = saved[:5]
         wanted = ctx.needs_input_grad
@@ -132,7 +134,8 @@ class _Block(torch.autograd.Function):
 
 def _packed(layer: Layer, weight: Tensor) -> Tensor | None:
     """The weight in the kernel's order, packed again only after it has changed."""
-    stamp = weight.data_ptr(), weight.shape, None if weight.is_inference() else weight._version
+    layout = layer.channels_in, layer.channels_out, layer.taps, layer.weight_stride_in
+    stamp = layout, weight.data_ptr(), None if weight.is_inference() else weight._version
     known_stamp, packed = _packed_weights.get(weight, (None, None))
     if stamp != known_stamp:
         packed = weight.new_empty(_kernel().packed_size(ctypes.addressof(layer)))

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diffpolicy.errors import require
+
 
 class CameraEncoder(nn.Module):
     """Frames (B,T,3,H,W) in [-1, 1] -> features (B, steps, `features`) of the newest steps."""
@@ -32,6 +34,11 @@ class SpatialSoftmax(nn.Module):
         self.heat = nn.Conv2d(channels, keypoints, 1)
 
     def forward(self, maps: Tensor) -> Tensor:
+        require(
+            min(maps.shape[-2:]) > 1,
+            "The frames are so small that this encoder's last map has no room for keypoints. "
+            "Raise image.resize or image.crop (resnet18 needs over 32 pixels a side), or use encoder=small_cnn.",
+        )
         attention = self.heat(maps).flatten(2).softmax(dim=-1)
         rows, columns = (torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[-2:])
         grid_xy = torch.cartesian_prod(rows, columns).flip(-1)

@@ -1,0 +1,54 @@
+"""The README, the manual and the scripts stay in step with the code."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+import torch
+
+from diffpolicy.cli.compose import CommandLine
+from diffpolicy.cli.main import main
+from tests.helpers import ROOT, make_policy
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_documented_commands_name_real_settings():
+    text = "\n".join(page.read_text() for page in PAGES)
+    commands = re.findall(
+        r"^(?:python |scripts/)(train|eval)(?:\.py)? (?!.*(?:resume=|--config-dir))(.*)", text, re.MULTILINE
+    )
+    assert len(commands) > 5
+    for command, arguments in commands:
+        assert main([command, *shlex.split(arguments, comments=True), "--cfg"]) == 0
+
+
+def test_every_row_of_the_results_script_is_a_valid_run():
+    for row in runpy.run_path(str(ROOT / "scripts/results.py"))["ROWS"].values():
+        assert main(["train", *shlex.split(row.overrides), "data.path=x", "--cfg"]) == 0
+        CommandLine.parse(row.sampling.split()).compose("eval")
+
+
+def test_the_unet_equals_the_benchmarks_plain_one(robot, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from benchmarks.plain_unet import plain_twin
+
+    policy = make_policy(robot, "denoiser.down_dims=[16,24,40]", "denoiser.kernel_size=5").requires_grad_()
+    inputs = torch.randn(5, 16, 3), torch.randint(100, (5,)), torch.randn(5, policy.encoder.output_dim)
+    results = []
+    for unet in (policy.denoiser, plain_twin(policy)):
+        output = unet(*inputs)
+        output.square().mean().backward()
+        results.append({"output": output} | {name: parameter.grad for name, parameter in unet.named_parameters()})
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5)
