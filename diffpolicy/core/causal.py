@@ -113,7 +113,9 @@ class _CausalConv(nn.Module):
         outputs = max((length - unread - self._span) // stride + 1, 0)
         y = self._convolve(frames.narrow(axis, unread, length - unread)) if outputs else self._no_output(x)
         consumed = outputs * stride
-        return y, frames.narrow(axis, consumed, length - consumed).clone()  # a view would pin the chunk
+        rest = frames.narrow(axis, consumed, length - consumed)
+        # A view would pin a long chunk in memory, but copying a long cache for each frame would be slow.
+        return y, rest.clone() if 2 * consumed > length else rest
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, time_padding={self._time_padding}"
@@ -168,3 +170,11 @@ class CausalConv3d(_CausalConv, nn.Conv3d):
     """
 
     _convolution = staticmethod(F.conv3d)
+
+    def _convolve(self, x: Tensor, time_padding: int = 0) -> Tensor:
+        if time_padding or self._length(x) != self._span or self.groups != 1:
+            return super()._convolve(x, time_padding)
+        # One output frame, as when streaming: a 2-D convolution of just the frames that the kernel touches.
+        stacked = pad_axes(x[..., :: self.dilation[0], :, :].flatten(-4, -3), self._space_padding, mode=self._mode)
+        y = F.conv2d(stacked, self.weight.flatten(1, 2), self.bias, self.stride[1:], 0, self.dilation[1:])
+        return y.unsqueeze(-3)

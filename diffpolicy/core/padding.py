@@ -1,6 +1,6 @@
 """Pad a tensor by named sides or by numbered axes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,11 @@ Widths = dict[int, tuple[int, int]]  # {axis numbered from the end: (before, aft
 
 SIDES = {-1: ("left", "right"), -2: ("top", "bottom"), -3: ("front", "back")}
 _KERNEL_MODES = ("constant", "replicate", "reflect", "circular")
+_IMAGE_KERNELS: dict[str, Callable[..., Tensor]] = {  # where F.pad ends up on a CPU
+    "replicate": torch._C._nn.replication_pad2d,  # type: ignore[attr-defined]
+    "reflect": torch._C._nn.reflection_pad2d,  # type: ignore[attr-defined]
+    "circular": lambda x, widths: torch._C._nn.pad(x, widths, "circular"),
+}
 _FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _KERNEL_DTYPES = (*_FLOAT_DTYPES, *INTEGER_DTYPES, torch.complex64, torch.complex128)
 
@@ -41,22 +46,19 @@ def pad(
         value: what "constant" fills with: a number, or a tensor that broadcasts to the result.
     """
     # The general checks take as long as padding a small image does, so plain image padding skips them.
-    shape = x.shape
     if (
-        type(left) is type(right) is type(top) is type(bottom) is type(front) is type(back) is int
-        and type(value) is int
-        and front == back == value == 0
-        and mode in _KERNEL_MODES
-        and x.dtype in _KERNEL_DTYPES
-        and len(shape) in (3, 4)
-        and shape[-3] > 0
-        and 0 <= left < shape[-1]
-        and 0 <= right < shape[-1]
-        and 0 <= top < shape[-2]
-        and 0 <= bottom < shape[-2]
+        type(left) is type(right) is type(top) is type(bottom) is type(front) is type(back) is type(value) is int
+        and not (front or back or value)
+        and left | right | top | bottom >= 0
         and x.is_contiguous()
     ):
-        return _call_kernel(x, [left, right, top, bottom], mode)
+        if mode == "constant" and x.ndim >= 2:
+            return torch.constant_pad_nd(x, (left, right, top, bottom))
+        if (kernel := _IMAGE_KERNELS.get(mode)) and x.is_cpu and (dtype := x.dtype) in _KERNEL_DTYPES:
+            shape = x.shape
+            if 2 < len(shape) < 5 and shape[-3] and left < shape[-1] > right and top < shape[-2] > bottom:
+                padded = kernel(x, (left, right, top, bottom))
+                return padded if padded.dtype is dtype else padded.to(dtype)
     return _pad(x, side_widths(x, left, right, top, bottom, front, back), mode, value)
 
 

@@ -16,6 +16,7 @@ from benchmarks.subjects import PAPER, lerobot, new_trainer
 from benchmarks.timing import Bench, Contenders, count_flops
 
 STEPS = 10
+SETTLING_SECONDS = 0.03  # idle worker threads spin for a while, which would slow another library's turn
 
 
 def run(bench: Bench) -> None:
@@ -57,6 +58,7 @@ def _run(bench: Bench, title: str, *overrides: str) -> None:
             f"A {STEPS}-step chunk, {title}",
             contenders | peer | {"diffpolicy": partial(policy.predict, obs, seed=0)},
             flops=STEPS * count_flops(lambda: plain(*example)),
+            pause=SETTLING_SECONDS,
             read_bytes=STEPS * sum(parameter.nbytes for parameter in plain.parameters()),
         )
 

@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 Contenders = dict[str, Callable[[], object]]
 FEWEST_ROUNDS = 3
 SECONDS_PER_TURN = 0.005
-SETTLING_SECONDS = 0.03  # idle worker threads spin for a while, which would slow another library's turn
 
 
 @dataclass
@@ -44,9 +43,9 @@ class Bench:
             order.reverse()
         return times
 
-    def report(self, title: str, contenders: Contenders, flops: float = 0, read_bytes: float = 0) -> None:
+    def report(self, title: str, contenders: Contenders, flops: float = 0, read_bytes: float = 0, pause: float = 0) -> None:
         """The first contender is the baseline. `flops` and `read_bytes` are what its work takes."""
-        print_table(title, self.race(contenders, self.seconds, SETTLING_SECONDS))
+        print_table(title, self.race(contenders, self.seconds, pause))
         print()
         if flops:
             limit = 1e3 * flops / self.flop_rate

@@ -1,0 +1,29 @@
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from pydantic import Field
+
+from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.policy.transforms.plane import per_row
+from diffpolicy.policy.transforms.transform import Transform
+from diffpolicy.registry import TRANSFORMS
+
+
+@TRANSFORMS.register("history_dropout")
+class HistoryDropout(Transform):
+    """Shows some training samples their newest observation at every step, as if from a standstill.
+
+    Demonstrators seldom stop, so a policy that has come to rest is otherwise in a state it never saw.
+    """
+
+    def __init__(self, probability: Annotated[float, Field(ge=0, le=1)]) -> None:
+        self.probability = probability
+
+    def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
+        chosen = (torch.rand(len(batch.actions), 1, generator=generator) < self.probability).to(batch.actions.device)
+
+        def frozen(obs: Observations) -> Observations:
+            return {key: torch.where(per_row(chosen, values), values[:, -1:], values) for key, values in obs.items()}
+
+        return replace(batch, vectors=frozen(batch.vectors), frames=frozen(batch.frames))
