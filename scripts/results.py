@@ -35,6 +35,7 @@ HEADLINE = {
     **{f"state_{seed}": Row(f"recipe=best seed={seed}") for seed in range(3)},
     "keypoints": Row("recipe=best task=pusht_keypoints"),
     "keypoints_90": Row("recipe=best task=pusht_keypoints data.max_train_episodes=90"),
+    "few_demos_90": Row("recipe=few_demos task=pusht_keypoints data.max_train_episodes=90"),
     "general": Row(GENERAL),
 }
 DEFAULTS = {

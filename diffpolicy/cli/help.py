@@ -24,7 +24,7 @@ Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
 
 Choose a part with group=name (the first is the default):
   task       pusht_state, pusht_keypoints, pusht_image, custom
-  recipe     default, best, paper
+  recipe     default, best, few_demos, paper
   denoiser   unet, unet_paper, causal_unet, transformer, mlp
   encoder    small_cnn, resnet18, causal_video
   process    diffusion, flow

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from diffpolicy.data.windows import Batch
 from diffpolicy.envs.pusht import PushT
 from diffpolicy.policy.transforms.goal import Goal
+from diffpolicy.policy.transforms.history_dropout import HistoryDropout
 from diffpolicy.policy.transforms.mirror import Mirror
 from diffpolicy.policy.transforms.planar_frame import PlanarFrame
 from diffpolicy.policy.transforms.plane import rotate
@@ -81,6 +82,15 @@ def test_a_mirrored_picture_follows_its_mirrored_point(degrees):
     x, y = mirrored.actions[:, 0].round().long().T
     assert len(mirrored.actions.unique(dim=0)) == 2
     assert (mirrored.frames["camera"][torch.arange(20), 0, 0, y, x] == 255).all()
+
+
+def test_history_dropout_freezes_all_keys_of_some_samples():
+    obs, frames = {"joints": torch.randn(400, 3, 2)}, {"camera": torch.rand(400, 2, 3, 4, 4)}
+    dropped = HistoryDropout(0.25).augment(batch_of(obs, torch.zeros(400, 1, 2), frames), torch.Generator())
+    chosen = (dropped.vectors["joints"] == obs["joints"][:, -1:]).flatten(1).all(1)
+    assert 70 < chosen.sum() < 130
+    assert torch.equal(dropped.vectors["joints"][~chosen], obs["joints"][~chosen])
+    assert torch.equal((dropped.frames["camera"] == frames["camera"][:, -1:]).flatten(1).all(1), chosen)
 
 
 def test_keypoints_give_back_the_pose(pusht):

@@ -17,7 +17,7 @@ transforms:
     body_degrees: 90
     points: [agent_pos]
     poses: [block, goal]
-  standstill: null  # history_dropout, which belongs before the frame
+  standstill: null  # keeps a place before the frame for recipe=few_demos
   frame:
     name: planar_frame
     origin: block
