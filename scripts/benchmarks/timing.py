@@ -43,7 +43,9 @@ class Bench:
             order.reverse()
         return times
 
-    def report(self, title: str, contenders: Contenders, flops: float = 0, read_bytes: float = 0, pause: float = 0) -> None:
+    def report(
+        self, title: str, contenders: Contenders, flops: float = 0, read_bytes: float = 0, pause: float = 0
+    ) -> None:
         """The first contender is the baseline. `flops` and `read_bytes` are what its work takes."""
         print_table(title, self.race(contenders, self.seconds, pause))
         print()
