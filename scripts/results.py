@@ -41,7 +41,7 @@ HEADLINE = {
 DEFAULTS = {
     "default": Row("task=pusht_state"),
     "image": Row("task=pusht_image"),
-    "causal_video": Row("task=pusht_image encoder=causal_video"),
+    "small_cnn": Row("task=pusht_image encoder=small_cnn"),
 }
 INGREDIENTS = {
     name: Row(f"{SHORT} {change}", DEVELOPMENT_SEED)

@@ -2,6 +2,7 @@
 defaults:
   - shared/pusht
   - _self_
+  - override /encoder: causal_video
 
 data:
   obs_keys: [image, agent_pos]

@@ -126,7 +126,7 @@ def test_a_users_file_never_loses_silently_to_a_built_in_one(tmp_path, refused):
     assert "Rename it" in refused("train", "--config-dir", "mine")
 
 
-@pytest.mark.parametrize("part", ["process=flow", "denoiser=transformer", "encoder=causal_video"])
+@pytest.mark.parametrize("part", ["process=flow", "denoiser=transformer", "encoder=small_cnn"])
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 def test_a_recipe_takes_any_part(capsys, recipe, part):
     chosen = settings(capsys, f"recipe={recipe}", "task=pusht_image", part)

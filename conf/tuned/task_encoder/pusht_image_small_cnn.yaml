@@ -1,3 +1,3 @@
 # @package _global_
 image:
-  history: 1  # the block stops when let go, so an older frame costs time and tells nothing
+  history: 1  # this encoder takes frames one by one, so a second would double its cost
