@@ -27,7 +27,6 @@ data:
   episodes: null  # null: all. Or a list of episode numbers, or N for the first N
   val_fraction: 0.02  # the share of episodes held out; at least one, unless this is 0
   max_train_episodes: null  # train on a fixed random draw of this many
-  detect_relative: false  # make actions offsets from an observation that tracks them, if one does
   pad_after: null  # how far a window may run past its episode; null: until every frame has been observed
   cache_dir: data/cache  # for cameras too large for memory; null reads frames from the dataset each time
   workers: 0  # threads that read batches ahead

@@ -50,7 +50,7 @@ INGREDIENTS = {
         "no_hindsight": "transforms.goal.hindsight=false",
         "no_mirror": "transforms.mirror=null",
         "short_general": GENERAL,
-        "absolute": f"{GENERAL} data.detect_relative=false",
+        "relative": f"{GENERAL} +transforms.relative={{name:relative_actions,anchor:state,columns:2}}",
         "adamw": "optimizer.name=adamw",
         "flow": "process=flow",
         **{name: f"denoiser={name}" for name in ("mlp", "transformer", "causal_unet")},

@@ -8,7 +8,6 @@ transforms: null
 
 data:
   max_train_episodes: 90
-  detect_relative: false
   pad_after: 7
 
 policy:

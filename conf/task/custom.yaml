@@ -1,4 +1,2 @@
 # @package _global_
 # Any dataset: the defaults of config.yaml, which assume nothing about the task.
-data:
-  detect_relative: true

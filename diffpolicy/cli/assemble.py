@@ -20,7 +20,6 @@ from diffpolicy.evaluation.rollout import check_compatible
 from diffpolicy.policy import Policy
 from diffpolicy.policy.device import choose_device
 from diffpolicy.policy.spec import PolicyDesign, PolicySpec
-from diffpolicy.policy.transforms.relative_actions import find_anchor
 from diffpolicy.registry import DENOISERS, ENVS, PROCESSES, validate
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.ema import Ema
@@ -68,8 +67,6 @@ def assemble_trainer(config: TrainConfig) -> Trainer:
         cache_dir=data.cache_dir,
     )
     vectors_only = windows(training)
-    if data.detect_relative and not any(spec.transforms.values()):
-        spec = _with_relative_actions(spec, vectors_only)
     torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
     policy = Policy(spec)
     policy.fit_normalizers(
@@ -126,16 +123,6 @@ def _policy_spec(
         "action_dim": sum(math.prod(source.keys[key].shape) for key in action_keys),
     }
     return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | shapes)
-
-
-def _with_relative_actions(spec: PolicySpec, windows: Windows) -> PolicySpec:
-    found = find_anchor(windows.vectors, windows.actions)
-    if found is None:
-        return spec
-    anchor, columns = found
-    say(f"Relative  the first {columns} action columns, to {anchor} (data.detect_relative=false turns this off)")
-    transform = {"name": "relative_actions", "anchor": anchor, "columns": columns}
-    return spec.model_copy(update={"transforms": {"relative": transform}})
 
 
 def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:

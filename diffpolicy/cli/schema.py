@@ -31,7 +31,6 @@ class DataSettings(Settings):
     episodes: list[int] | int | None
     val_fraction: Fraction
     max_train_episodes: PositiveInt | None
-    detect_relative: bool
     pad_after: NonNegativeInt | None
     cache_dir: UserPath | None
     workers: Annotated[int, Field(ge=0, le=256)]

@@ -78,7 +78,7 @@ def print_table(title: str, times: Mapping[str, Sequence[float]]) -> None:
     print(f"\n### {title} ({len(baseline)} rounds)\n\n| | ms | Speed-up |\n| --- | --- | --- |")
     for name, seconds in times.items():
         print(
-            f"| {name} | {summarise([1e3 * s for s in seconds], '.4g')} | {summarise_ratios(baseline, seconds)} |",
+            f"| {name} | {summarise([1e3 * s for s in seconds], ',.1f')} | {summarise_ratios(baseline, seconds)} |",
             flush=True,
         )
 

@@ -15,7 +15,7 @@ from diffpolicy.policy.transforms.planar_frame import PlanarFrame
 from diffpolicy.policy.transforms.plane import rotate
 from diffpolicy.policy.transforms.relative_actions import RelativeActions
 from tests.core.strategies import seeded
-from tests.helpers import make_policy, make_trainer, robot_data, write_zarr
+from tests.helpers import make_policy, make_trainer
 
 FRAME = PlanarFrame("block", 8, 0.1, keep_world=False, points=["hand"], poses=["goal"])
 
@@ -100,18 +100,6 @@ def test_keypoints_give_back_the_pose(pusht):
         obs = env.observe(["keypoint", "state"])
         pose = transform.observe({"keypoint": torch.tensor(obs["keypoint"])[None, None]})["block"]
         np.testing.assert_allclose(pose[0, 0], obs["state"][2:], atol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("control", "options", "expected"),
-    [("position", [], [("joints", 2)]), ("velocity", [], []), ("position", ["data.detect_relative=false"], [])],
-)
-def test_position_targets_are_detected_and_made_relative(tmp_path, control, options, expected):
-    data = robot_data()
-    if control == "position":  # the last column stays a gripper command
-        data["action"][:, :2] = data["joints"][:, :2] + 0.1 * data["action"][:, :2]
-    policy = make_policy(write_zarr(tmp_path / "d.zarr", data, [20]), *options)
-    assert [(transform.anchor, transform.columns) for transform in policy.transforms] == expected
 
 
 def test_prediction_undoes_all_that_training_applied(pusht):

@@ -7,8 +7,6 @@ from diffpolicy.errors import require
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 
-LARGEST_OFFSET = 0.5  # as a share of the action's own deviation
-
 
 @TRANSFORMS.register("relative_actions")
 class RelativeActions(Transform):
@@ -38,19 +36,3 @@ class RelativeActions(Transform):
     def _offset(self, actions: Tensor, obs: Observations) -> Tensor:
         anchor_B1W = obs[self.anchor][:, -1].reshape(len(actions), 1, -1)[..., : self.columns]
         return pad(anchor_B1W, right=actions.shape[-1] - anchor_B1W.shape[-1])
-
-
-def find_anchor(vectors: Observations, actions: Tensor) -> tuple[str, int] | None:
-    """The observation (N,...) that the most leading columns of `actions` (N,A) stay close to, and how many.
-
-    That is how position control looks: each action is a target near where the robot is.
-    """
-    best, most = None, 0
-    for key, values in vectors.items():
-        anchor = values.reshape(len(values), -1)[:, : actions.shape[1]].double()
-        targets = actions[:, : anchor.shape[1]].double()
-        spread = targets.std(dim=0, correction=0)
-        close = (targets - anchor).square().mean(dim=0).sqrt() < LARGEST_OFFSET * spread
-        if (columns := int(close.cumprod(dim=0).sum())) > most:
-            best, most = key, columns
-    return None if best is None else (best, most)
