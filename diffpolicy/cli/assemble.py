@@ -73,12 +73,11 @@ def assemble_trainer(config: TrainConfig) -> Trainer:
         map(vectors_only.batch, torch.arange(len(vectors_only)).split(STATISTICS_BATCH)),
         generator_for(config.seed, Purpose.STATISTICS),
     )
-    # One prediction, for what only shows when frames flow through the encoder.
-    blank = {
-        key: torch.zeros(1, policy.n_obs_steps, *shape, dtype=torch.uint8) for key, shape in spec.obs_shapes.items()
-    }
-    policy.to(device).eval().predict(blank, seed=0)
-    policy.train()
+    policy.to(device)
+    if spec.cameras:  # one prediction, for what only shows when frames flow through the encoder
+        blank = {key: torch.zeros(1, policy.n_obs_steps, *s, dtype=torch.uint8) for key, s in spec.obs_shapes.items()}
+        policy.eval().predict(blank, seed=0)
+        policy.train()
     cameras = [CameraReader(source, key, spec.image.resize, spec.image.letterbox) for key in spec.cameras]
     dtype = choose_precision(config.train.precision, policy)
     _describe(policy, dtype)
