@@ -5,8 +5,7 @@ import torch
 from pydantic import Field
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.policy.transforms.plane import per_row
-from diffpolicy.policy.transforms.transform import Transform
+from diffpolicy.policy.transforms.transform import Transform, row_chooser
 from diffpolicy.registry import TRANSFORMS
 
 
@@ -21,9 +20,9 @@ class HistoryDropout(Transform):
         self.probability = probability
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
-        chosen = (torch.rand(len(batch.actions), 1, generator=generator) < self.probability).to(batch.actions.device)
+        choose = row_chooser(batch, self.probability, generator)
 
         def frozen(obs: Observations) -> Observations:
-            return {key: torch.where(per_row(chosen, values), values[:, -1:], values) for key, values in obs.items()}
+            return {key: choose(values[:, -1:], values) for key, values in obs.items()}
 
         return replace(batch, vectors=frozen(batch.vectors), frames=frozen(batch.frames))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.errors import require
-from diffpolicy.policy.transforms.plane import PlanarTransform, per_row, with_xy
+from diffpolicy.policy.transforms.plane import PlanarTransform, with_xy
+from diffpolicy.policy.transforms.transform import row_chooser
 from diffpolicy.registry import TRANSFORMS
 
 
@@ -35,10 +36,7 @@ class Mirror(PlanarTransform):
         self.angle_sum = 2 * math.radians(line_degrees - body_degrees)
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
-        chosen = (torch.rand(len(batch.actions), 1, generator=generator) < 0.5).to(batch.actions.device)
-
-        def choose(mirrored: Tensor, original: Tensor) -> Tensor:
-            return torch.where(per_row(chosen, original), mirrored, original)
+        choose = row_chooser(batch, 0.5, generator)
 
         def mirror(obs: Observations) -> Observations:
             points = {key: choose(self._points(obs[key]), obs[key]) for key in self.points}

@@ -1,10 +1,18 @@
 """The interface of a transform. Axes: B batch, T observation steps, H horizon, A action."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.errors import require, suggest
+
+
+def row_chooser(batch: Batch, probability: float, generator: torch.Generator) -> Callable[[Tensor, Tensor], Tensor]:
+    """Draw rows of the batch once. `choose(changed, original)` takes those rows from `changed`, for any key."""
+    chosen = (torch.rand(len(batch.actions), generator=generator) < probability).to(batch.actions.device)
+    return lambda changed, original: torch.where(chosen.view(-1, *[1] * (original.ndim - 1)), changed, original)
 
 
 class Transform:
