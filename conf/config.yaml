@@ -19,7 +19,12 @@ env: null  # the simulator for rollouts, if the task has one
 transforms: {}  # label: {name: ..., settings}, applied in order; null drops one
 
 data:
-  path: null  # a zarr replay buffer, as a folder or a zip
+  path: null  # a dataset in any supported format: a folder, a file, or hf://owner/name
+  more_paths: []  # further datasets with the same keys
+  weights: null  # each dataset's share of the samples, path first; null: by size
+  stride: 1  # use every Nth frame; the robot then runs at 1/N of the recorded rate
+  train_mask: null  # a named set of episodes that the dataset defines, such as robomimic's train
+  val_mask: null  # likewise, to validate on; null: draw val_fraction
   demos: null  # without a path: how many built-in Push-T demonstrations to record
   obs_keys: null  # null: every vector and camera, less bookkeeping and copies of the action
   action_keys: null  # null: action. Several are joined in order
@@ -49,7 +54,8 @@ image:
 
 train:
   steps: 3500
-  batch_size: 256
+  batch_size: 256  # samples per step, over all processes
+  accumulation: 1  # pieces that each process cuts its share of a batch into, to save memory
   noise_draws: 1  # noise levels per sample; more spreads the cost of encoding images
   mask_padding: false  # leave actions padded past an episode's ends out of the loss
   precision: auto  # or fp32, bf16, fp16. auto is the fastest that the hardware has

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class UserError(ValueError):
@@ -18,3 +20,14 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install the extra that brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"This needs {module}, which does not import ({error}). "
+            f"In diffpolicy's folder, run: pip install '.[{extra}]'"
+        ) from error

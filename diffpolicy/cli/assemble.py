@@ -6,16 +6,12 @@ from functools import partial
 
 import torch
 
-from diffpolicy.cli.demos import built_in_demonstrations
+from diffpolicy.cli.dataset import open_dataset
 from diffpolicy.cli.schema import TrainConfig
 from diffpolicy.console import say, warn
 from diffpolicy.data.images import CameraReader
-from diffpolicy.data.selection import AliasedSource, choose_action_keys, choose_obs_keys
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.data.split import split_episodes
 from diffpolicy.data.windows import Windows
-from diffpolicy.data.zarr_source import ZarrSource
-from diffpolicy.errors import require
 from diffpolicy.evaluation.rollout import check_compatible
 from diffpolicy.policy import Policy
 from diffpolicy.policy.device import choose_device
@@ -37,18 +33,11 @@ def assemble_trainer(config: TrainConfig) -> Trainer:
     PROCESSES.build(config.process)  # their mistakes should not wait for demonstrations to be recorded
     with torch.device("meta"):
         DENOISERS.build(config.denoiser, 1, 1)
-    source = _open_source(config)
-    action_keys = choose_action_keys(source, data.action_keys)
-    obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys)
-    training, validation = split_episodes(
-        len(source.episode_lengths), data.episodes, data.val_fraction, data.max_train_episodes
-    )
-    spec = _policy_spec(config, source, obs_keys, action_keys)
-    frames = sum(source.episode_lengths[episode] for episode in training)
-    say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
+    dataset = open_dataset(data)
+    source, action_keys = dataset.source, dataset.action_keys
+    training, validation = dataset.training, dataset.validation
+    spec = _policy_spec(config, source, dataset.obs_keys, action_keys)
     say("Observes  " + ", ".join(f"{key} {list(shape)}" for key, shape in spec.obs_shapes.items()))
-    for key, reason in skipped.items():
-        say(f"Ignores   {key}: {reason}")
     say(f"Acts      {', '.join(action_keys)} [{spec.action_dim}]")
     _warn_about_cameras(spec, device)
     env = config.env and ENVS.build(config.env)
@@ -96,20 +85,8 @@ def assemble_trainer(config: TrainConfig) -> Trainer:
         workers=data.workers,
         eval_every=config.eval.every,
         checkpoint_every=config.checkpoint.every,
-        **config.train.model_dump(exclude={"stop_at", "precision", "compile"}),
+        **config.train.model_dump(exclude={"stop_at", "precision", "compile", "accumulation"}),
     )
-
-
-def _open_source(config: TrainConfig) -> EpisodeSource:
-    path = config.data.path
-    if path:
-        require(path.exists(), f"data.path={path} does not exist. Give a .zarr folder or a .zarr.zip file.")
-        say(f"Data      {path}")
-    else:
-        assert config.data.demos
-        path = built_in_demonstrations(config.data.demos, with_images="image" in (config.data.obs_keys or ()))
-        say(f"Data      built-in demonstrations by a scripted expert, {path}")
-    return AliasedSource(ZarrSource(path), config.data.aliases)
 
 
 def _policy_spec(

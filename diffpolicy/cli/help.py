@@ -8,9 +8,13 @@ OVERVIEW = """\
 Train a Diffusion Policy on robot demonstrations.
 
   diffpolicy train      train or resume; with no arguments, Push-T from built-in demonstrations
-  diffpolicy eval       roll a checkpoint out in its simulator, or compare two
-  diffpolicy demos      record the scripted Push-T expert
+  diffpolicy eval       score a checkpoint in its simulator or on held-out episodes, or compare two
+  diffpolicy inspect    describe a dataset and its problems
+  diffpolicy demos      record a scripted expert
   diffpolicy download   fetch the official Push-T demonstrations
+  diffpolicy serve      answer a robot's requests over a websocket
+  diffpolicy export     write a policy as one ONNX graph
+  diffpolicy import     convert a checkpoint of the original code or of LeRobot
 
 Add --help to any of them."""
 

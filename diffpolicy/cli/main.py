@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from keyword import iskeyword
 
 from diffpolicy.cli.help import COMMAND_HELP, OVERVIEW
 from diffpolicy.errors import UserError, require, suggest
 
-COMMANDS = ("train", "eval", "demos", "download")
+COMMANDS = ("train", "eval", "inspect", "demos", "download", "serve", "export", "import")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,7 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(COMMAND_HELP[command])
         else:
             require(command in COMMANDS, f"There is no command '{command}'. {suggest(command, COMMANDS)}")
-            import_module(f"diffpolicy.cli.{command}").run(rest)  # late, so that help does not wait for torch
+            module = f"diffpolicy.cli.{command}{'_' * iskeyword(command)}"
+            import_module(module).run(rest)  # late, so that help does not wait for torch
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -1,5 +1,6 @@
 """The type and range of every setting. Values and their explanations are in `conf/`."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,12 +19,19 @@ from diffpolicy.policy.spec import PolicyDesign, Settings
 from diffpolicy.registry import LOGGERS, Component
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Location = Annotated[str, AfterValidator(expanduser)]
+"""A path, or an address such as hf://owner/name, which `Path` would mangle."""
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class DataSettings(Settings):
-    path: UserPath | None
+    path: Location | None
+    more_paths: list[Location] = Field(default_factory=list)
+    weights: list[PositiveFloat] | None = None
+    stride: PositiveInt = 1
+    train_mask: str | None = None
+    val_mask: str | None = None
     demos: PositiveInt | None
     obs_keys: list[str] | None
     action_keys: list[str] | None
@@ -39,6 +47,7 @@ class DataSettings(Settings):
 class TrainSettings(Settings):
     steps: PositiveInt
     batch_size: PositiveInt
+    accumulation: PositiveInt = 1
     noise_draws: PositiveInt
     mask_padding: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]

@@ -1,10 +1,11 @@
 """The one policy class. Axes: B batch, T observation steps, H horizon, A action."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,14 @@ from diffpolicy.processes import Process
 from diffpolicy.registry import DENOISERS, ENCODERS, PROCESSES, TRANSFORMS
 
 
+class Situation(NamedTuple):
+    """What a policy has made of its observations."""
+
+    cond: Tensor
+    stages: list[Observations]
+    """The vectors as they reach each transform."""
+
+
 class Policy(nn.Module):
     """Maps a history of observations to a chunk of actions, both in the dataset's own units."""
 
@@ -33,6 +42,7 @@ class Policy(nn.Module):
         self.horizon = spec.policy.horizon
         self.n_obs_steps = spec.policy.n_obs_steps
         self.n_action_steps = spec.policy.n_action_steps
+        self.first_action = self.n_obs_steps - 1 + spec.policy.action_delay  # its place in the horizon
         self.process: Process = PROCESSES.build(spec.process)
         self.transforms: list[Transform] = [TRANSFORMS.build(t) for t in spec.transforms.values() if t]
 
@@ -93,23 +103,46 @@ class Policy(nn.Module):
         streamed: Observations | None = None,
     ) -> np.ndarray:
         """`predict` for checked tensors. Row i takes its noise from `generators[i]`, whatever shares its batch."""
+        draw = partial(self.draw_noise, generators)
+        return self(obs, draw() if noise is None else noise.to(self.device), draw, streamed).cpu().numpy()
 
-        def draw() -> Tensor:
-            rows = [torch.randn(self.horizon, self.spec.action_dim, generator=g) for g in generators]
-            return self.process.noise_scale * torch.stack(rows).to(self.device)
+    def forward(
+        self,
+        obs: Observations,
+        noise: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        streamed: Observations | None = None,
+    ) -> Tensor:
+        """Raw observations and noise (B,H,A) -> actions (B, n_action_steps, A), in tensor code alone."""
+        situation = self.perceive(obs, streamed)
+        sample = self.process.sample(self.denoiser, situation.cond, noise, fresh_noise, self.action_normalizer.limit)
+        first = self.first_action
+        return self.decode_actions(sample, situation)[:, first : first + self.n_action_steps]
 
+    def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
+        """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""
+        rows = [torch.randn(self.horizon, self.spec.action_dim, generator=g) for g in generators]
+        return self.process.noise_scale * torch.stack(rows).to(self.device)
+
+    def perceive(self, obs: Observations, streamed: Observations | None = None) -> Situation:
         stages = [{key: obs[key].to(self.device) for key in self.spec.vectors}]
         for transform in self.transforms:
             stages.append(transform.observe(stages[-1]))
         frames = {} if streamed else self._frames(obs, self.spec.camera_steps)
-        cond = self.encoder(self._normalized(stages.pop()) | frames, streamed=streamed)
-        start = draw() if noise is None else noise.to(self.device)
-        sample = self.process.sample(self.denoiser, cond, start, draw, self.action_normalizer.limit)
+        return Situation(self.encoder(self._normalized(stages.pop()) | frames, streamed=streamed), stages)
+
+    def encode_actions(self, actions: Tensor, situation: Situation) -> Tensor:
+        """Actions (B,H,A) in the dataset's units -> as the denoiser sees them."""
+        for transform, vectors in zip(self.transforms, situation.stages, strict=True):
+            actions = transform.encode(actions, vectors)
+        return self.action_normalizer(actions)
+
+    def decode_actions(self, sample: Tensor, situation: Situation) -> Tensor:
+        """The inverse of `encode_actions`."""
         actions = self.action_normalizer.undo(sample)
-        for transform in reversed(self.transforms):
-            actions = transform.decode(actions, stages.pop())
-        now = self.n_obs_steps - 1
-        return actions[:, now : now + self.n_action_steps].cpu().numpy()
+        for transform, vectors in zip(self.transforms[::-1], situation.stages[::-1], strict=True):
+            actions = transform.decode(actions, vectors)
+        return actions
 
     @torch.inference_mode()
     def stream(self, obs: Observations, states: Mapping[str, Any]) -> tuple[Observations, dict[str, Any]]:

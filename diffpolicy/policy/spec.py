@@ -19,10 +19,12 @@ class PolicySettings(Settings):
     normalize: Literal["min_max", "mean_std"]
     normalize_per_step: bool
     obs_mlp: list[PositiveInt]
+    action_delay: NonNegativeInt = 0
+    """Some imported policies execute their prediction from this many steps after the newest observation."""
 
     @model_validator(mode="after")
     def _actions_fit_horizon(self) -> Self:
-        most = self.horizon - self.n_obs_steps + 1
+        most = self.horizon - self.n_obs_steps + 1 - self.action_delay
         require(most > 0, f"policy.n_obs_steps={self.n_obs_steps} is more than policy.horizon={self.horizon}.")
         require(
             self.n_action_steps <= most,

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from diffpolicy.errors import require
 from diffpolicy.processes.process import Denoiser, Process, stepper
 from diffpolicy.registry import PROCESSES
+
+Beta = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Update(NamedTuple):
@@ -36,6 +38,9 @@ class Diffusion(Process):
         sampler: Literal["ddim", "ddpm"],
         inference_steps: PositiveInt,
         noise_scale: NonNegativeFloat,
+        beta_start: Beta = 0.0001,
+        beta_end: Beta = 0.02,
+        timestep_spacing: Literal["leading", "trailing"] | None = None,
     ) -> None:
         require(
             inference_steps <= num_train_timesteps,
@@ -46,11 +51,13 @@ class Diffusion(Process):
 
         self.scheduler = DDPMScheduler(
             num_train_timesteps,
+            beta_start=beta_start,
+            beta_end=beta_end,
             beta_schedule=beta_schedule,
             prediction_type=prediction_type,
             # A few steps should still start from pure noise. But there a predicted epsilon says next to
             # nothing about the actions, and its error is magnified a thousandfold.
-            timestep_spacing="leading" if prediction_type == "epsilon" else "trailing",
+            timestep_spacing=timestep_spacing or ("leading" if prediction_type == "epsilon" else "trailing"),
         )
         self.num_train_timesteps, self.prediction_type = num_train_timesteps, prediction_type
         self.clip_sample, self.clip_sample_range = clip_sample, clip_sample_range
