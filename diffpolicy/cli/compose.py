@@ -4,6 +4,7 @@ import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +22,7 @@ from diffpolicy.errors import UserError, require, suggest
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel or checkout
 GROUPS = ("task", "recipe", "denoiser", "encoder", "process", "logger")
-PATH_KEYS = ("data.path", "data.cache_dir", "run_dir", "resume", "checkpoint", "compare", "output_dir")
+PATH_KEYS = ("data.path", "data.cache_dir", "run_dir", "resume", "init_from", "checkpoint", "compare", "output_dir")
 
 
 @dataclass
@@ -56,7 +57,7 @@ class CommandLine:
 
     def compose(self, config_name: str) -> tuple[dict[str, Any], dict[str, str]]:
         """The settings, and the option taken in each group."""
-        chosen_groups = [override for override in self.overrides if override.partition("=")[0] in GROUPS]
+        chosen_groups = [text for text in self.overrides if text.partition("=")[0] in GROUPS]
         with (
             _explained(),
             _search_path(self.config_dir) as search_path,
@@ -78,15 +79,15 @@ class CommandLine:
         values = {}
         for text in self.overrides:
             try:
-                override = OverridesParser.create().parse_override(text)
+                parsed = OverridesParser.create().parse_override(text)
             except OverrideParseException:
-                override = None
-            if override is None or override.is_sweep_override():
+                parsed = None
+            if parsed is None or parsed.is_sweep_override():
                 raise UserError(
                     f"Cannot read the setting {text}. Write a list as 'key=[a,b]', and quote text that has commas, "
                     "spaces, brackets or non-Latin letters twice, as in \"key='a b'\" or \"key=['a b',c]\"."
                 )
-            values[text.partition("=")[0]] = override.value()
+            values[text.partition("=")[0]] = parsed.value()
         return values
 
 
@@ -105,6 +106,30 @@ def assign(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
     for parent in parents:
         settings = settings[parent]
     settings[name] = value
+
+
+def override(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of settings that did not come from Hydra, changed by `CommandLine.values` as Hydra would change it."""
+    changed = deepcopy(dict(settings))
+    for typed, value in values.items():
+        _check_known(typed, flatten(changed))
+        *parents, name = typed.lstrip("+~").split(".")
+        section = changed
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        if typed.startswith("~"):
+            section.pop(name, None)
+        else:
+            section[name] = _merged(section.get(name), value)
+    return changed
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+    return new
 
 
 def _check_known(key: str, known: Mapping[str, Any]) -> None:

@@ -100,6 +100,8 @@ def _say_what_is_next(trainer: Trainer, config: TrainConfig, checkpoints: Checkp
         say(report.describe())
         for video in report.videos:
             say(f"Video     {video}")
+    if (picture := run_dir / "offline" / step_name(config.train.steps) / "report.png").exists():
+        say(f"Report    {picture}")
     say(f"Curves    {run_dir / 'curves.png'}")
     say(f"Checkpoint {checkpoints.newest()}")
 

@@ -1,57 +1,88 @@
 """The settings of a new run, or of a resumed one."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from diffpolicy.cli.compose import GROUPS, CommandLine, assign, flatten
+from diffpolicy.cli.compose import GROUPS, CommandLine, flatten, override
 from diffpolicy.cli.schema import TrainConfig
-from diffpolicy.errors import require, suggest
+from diffpolicy.errors import require
+from diffpolicy.files import read_versioned_json
+from diffpolicy.policy import storage
+from diffpolicy.policy.spec import PolicyDesign, PolicySpec
 from diffpolicy.registry import validate
 from diffpolicy.training.run_folder import read_config
 
 FREE_ON_RESUME = (
-    *("train.steps", "train.stop_at", "train.log_every", "train.precision", "train.compile"),
+    *("train.steps", "train.stop_at", "train.log_every", "train.accumulation", "train.precision", "train.compile"),
     *("eval.", "checkpoint.", "logger", "device"),
-    *("data.path", "data.cache_dir", "data.workers"),
+    *("data.path", "data.more_paths", "data.cache_dir", "data.workers"),
 )
+DETECTED = ("data.obs_keys", "data.action_keys")
+INHERITED = set(PolicyDesign.model_fields) - {"env"}
 
 
 def new_config(line: CommandLine) -> TrainConfig:
-    settings, choices = line.compose("config")
+    settings, choices = _inheriting(line) if line.paths.get("init_from") else line.compose("config")
     return validate(TrainConfig, settings | {"choices": choices, "run_id": token_hex(4)})
 
 
 def resumed_config(line: CommandLine, run_dir: Path) -> TrainConfig:
     """The saved settings, with those overrides that leave the policy and what it learns from as they were."""
-    settings: dict[str, Any] = read_config(run_dir) | {"run_dir": run_dir}
-    changes = line.values() | line.paths
+    saved = saved_form(validate(TrainConfig, read_config(run_dir) | {"run_dir": run_dir}))
+    changes = {key: value for key, value in line.values().items() if key not in DETECTED or value is not None}
+    changes |= line.paths
     other_folder = Path(changes.pop("run_dir", None) or run_dir).expanduser()
     require(
         other_folder.resolve() == run_dir.resolve(),
         "A run resumes in its own folder. Copy it first, or drop run_dir.",
     )
-    if "logger" in changes:
-        choice = changes.pop("logger")
+    groups = {group: str(changes.pop(group)) for group in GROUPS if group in changes}
+    settings = saved | {"run_dir": run_dir}
+    if choice := groups.pop("logger", None):
         settings["logger"] = CommandLine([f"logger={choice}"], {}, line.config_dir).compose("config")[0]["logger"]
-        settings["choices"]["logger"] = choice
-    saved: dict[str, Any] = flatten(settings) | {group: settings["choices"][group] for group in GROUPS}
-    for key, value in changes.items():
-        require(key in saved, f"{key} is not a setting of this run. {suggest(key, saved)}")
-        if value != saved[key]:
-            require(
-                key.startswith(FREE_ON_RESUME),
-                f"{key} is {saved[key]} in this run and cannot become {value} on resume. Start a new run, or "
-                f"change only these: {', '.join(k + '*' * k.endswith('.') for k in FREE_ON_RESUME)}.",
-            )
-            assign(settings, key, value)
-    return validate(TrainConfig, settings)
+        settings["choices"] = saved["choices"] | {"logger": choice}
+    _check_unchanged(saved["choices"], groups)
+    config = validate(TrainConfig, override(settings, changes))
+    _check_unchanged(flatten(saved), flatten(saved_form(config) | {"choices": saved["choices"]}))
+    return config
 
 
 def saved_form(config: TrainConfig) -> dict[str, Any]:
     """What a resume starts from: usable from any working folder, and without `stop_at`."""
     settings = config.model_dump(mode="json", exclude={"run_dir"})
     settings["train"]["stop_at"] = None
-    for key in ("path", "cache_dir"):
-        settings["data"][key] = settings["data"][key] and str(Path(settings["data"][key]).absolute())
-    return settings
+    data = settings["data"]
+    data |= {key: _absolute(data[key]) for key in ("path", "cache_dir")}
+    data["more_paths"] = [_absolute(path) for path in data["more_paths"]]
+    return settings | {"init_from": _absolute(settings["init_from"])} if "init_from" in settings else settings
+
+
+def _inheriting(line: CommandLine) -> tuple[dict[str, Any], dict[str, str]]:
+    """As `line.compose`, with the design of the policy in `init_from` wherever the command line is silent."""
+    folder = storage.find_policy(Path(str(line.paths["init_from"])).expanduser())
+    spec = validate(PolicySpec, read_versioned_json(folder / "config.json", storage.FORMAT_VERSION))
+    values = line.values()
+    # Held back from Hydra, which knows the settings of the default denoiser and not those of the inherited one.
+    own = {k: v for k, v in values.items() if k not in GROUPS and k.lstrip("+~").partition(".")[0] in INHERITED}
+    rest = [text for text in line.overrides if text.partition("=")[0] not in own]
+    settings, choices = replace(line, overrides=rest).compose("config")
+    design = spec.model_dump(mode="json", include=INHERITED - (values.keys() & GROUPS))
+    choices |= {group: design[group]["name"] for group in GROUPS if group in design}
+    return override(settings | design, own), choices
+
+
+def _check_unchanged(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    for key, value in reversed(list(wanted.items())):  # a section comes before its settings, which say more
+        is_section = isinstance(value, Mapping) and value.keys() >= dict(saved.get(key) or {}).keys()
+        require(
+            is_section or value == saved.get(key) or key.startswith(FREE_ON_RESUME),
+            f"{key} is {saved.get(key)} in this run and cannot become {value} on resume. Start a new run, or "
+            f"change only these: {', '.join(k + '*' * k.endswith('.') for k in FREE_ON_RESUME)}.",
+        )
+
+
+def _absolute(location: str | None) -> str | None:
+    return location if not location or "://" in location else str(Path(location).expanduser().absolute())

@@ -5,7 +5,11 @@ from matplotlib.figure import Figure
 from diffpolicy.files import staged
 from diffpolicy.training.metrics import MetricsLog
 
-PANELS = {"Loss": ("loss", "val_loss"), "Rollouts": ("score", "success")}
+PANELS = {
+    "Loss": ("loss", "val_loss"),
+    "Held-out actions": ("action_error", "hold_still_error"),
+    "Rollouts": ("score", "success"),
+}
 
 
 def draw_curves(metrics: MetricsLog) -> None:
@@ -16,7 +20,7 @@ def draw_curves(metrics: MetricsLog) -> None:
         for name in names:
             if series := metrics.series(name):
                 axes.plot(list(series), list(series.values()), marker="o" if len(series) < 30 else "", label=name)
-        axes.set(title=title, xlabel="step", **({"yscale": "log"} if title == "Loss" else {"ylim": (-0.03, 1.03)}))
+        axes.set(title=title, xlabel="step", **({"ylim": (-0.03, 1.03)} if title == "Rollouts" else {"yscale": "log"}))
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
         axes.legend()

@@ -26,6 +26,11 @@ class MetricsLog:
     def series(self, name: str) -> dict[int, float]:
         return {int(record["step"]): record[name] for record in self.records if name in record}
 
+    def merits(self) -> dict[int, float]:
+        """How good each evaluated step is, by the most telling measure that the run has. Higher is better."""
+        errors = self.series("action_error") or self.series("val_loss")
+        return self.series("score") or {step: -error for step, error in errors.items()}
+
 
 def read_metrics(run_dir: Path) -> list[Record]:
     path, records = run_dir / "metrics.jsonl", []

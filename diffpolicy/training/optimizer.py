@@ -13,7 +13,10 @@ SCALER_STATE = {"scale", "_growth_tracker"}
 
 
 class Optimizer:
-    """With `name="muon"`, Muon takes the inner matrices and convolutions and AdamW the rest."""
+    """With `name="muon"`, Muon takes the inner matrices and convolutions and AdamW the rest.
+
+    Whatever a submodule's `pretrained_parameters()` returns gets AdamW at `pretrained_lr`, if that is given.
+    """
 
     def __init__(
         self,
@@ -28,19 +31,26 @@ class Optimizer:
         weight_decay: float,
         warmup_steps: int,
         max_grad_norm: float | None,
+        pretrained_lr: float | None = None,
     ) -> None:
         self.total_steps, self.warmup_steps, self.max_grad_norm = total_steps, warmup_steps, max_grad_norm
         self.lr = lr
         self._parameters = [p for p in model.parameters() if p.requires_grad]
-        inner = [p for p in self._parameters if name == "muon" and _is_inner(p)]
-        rest = [p for p in self._parameters if name != "muon" or not _is_inner(p)]
+        pretrained = _pretrained(model) if pretrained_lr is not None else set()
+        fresh = [p for p in self._parameters if p not in pretrained]
+        inner = [p for p in fresh if name == "muon" and _is_inner(p)]
+        rest = [p for p in fresh if name != "muon" or not _is_inner(p)]
         self.parts: dict[str, torch.optim.Optimizer] = {
             "adamw": torch.optim.AdamW(rest, lr, betas, weight_decay=weight_decay, fused=True)
         }
         if inner:
             self.parts["muon"] = Muon(inner, muon_lr, weight_decay)
+        if tuned := [p for p in self._parameters if p in pretrained]:
+            self.parts["pretrained"] = torch.optim.AdamW(
+                tuned, pretrained_lr or 0, betas, weight_decay=weight_decay, fused=True
+            )
         self.scaler = torch.GradScaler(self._parameters[0].device.type, enabled=scale_loss)
-        self._peak_rates = {"adamw": lr, "muon": muon_lr}
+        self._peak_rates = {name: part.defaults["lr"] for name, part in self.parts.items()}
 
     def schedule(self, step: int) -> float:
         """The share of the peak rate at `step`, counted from 1."""
@@ -86,6 +96,10 @@ class Optimizer:
         self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
         for name, part in self.parts.items():
             part.load_state_dict(part.state_dict() | {"state": states[name]})
+
+
+def _pretrained(model: nn.Module) -> set[Tensor]:
+    return {p for module in model.modules() for p in getattr(module, "pretrained_parameters", list)()}
 
 
 def _is_inner(parameter: Tensor) -> bool:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from diffpolicy.errors import UserError, require
 from diffpolicy.files import check_version, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LEFT_BY_A_FAILED_START = {".lock", "wandb"}
 
 

@@ -15,7 +15,7 @@ from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
 from diffpolicy.policy.storage import read_tensors
 from diffpolicy.training.batches import Purpose, generator_for, training_batches
-from diffpolicy.training.checkpoints import Checkpoints, read_progress, read_state
+from diffpolicy.training.checkpoints import Checkpoints, read_progress, read_state, step_name
 from diffpolicy.training.curves import draw_curves
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.interrupts import deferred_interrupts
@@ -48,6 +48,8 @@ class Trainer:
     validation: Windows | None
     roll_out: Callable[[Policy, int], Report] | None = None
     """Evaluates the averaged policy of a step."""
+    assess: Callable[[Policy, Path], dict[str, float]] | None = None
+    """Measures its errors on held-out episodes, and writes a report into the folder."""
     seed: int
     steps: int
     batch_size: int
@@ -137,6 +139,8 @@ class Trainer:
         if self.progress.record:
             if self.validation and self._due(self.eval_every):
                 results["val_loss"] = self._validation_loss(self.validation)
+            if self.assess and self._due(self.eval_every):
+                results |= self.assess(self.ema.policy, checkpoints.run_dir / "offline" / step_name(step))
             if self.roll_out and self._due(self.eval_every):
                 report = self.roll_out(self.ema.policy, step)
                 results |= {"score": report.score.mean, "success": report.success.mean}
@@ -144,7 +148,7 @@ class Trainer:
                 say(f"Step {step}:  " + "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
             metrics.add(self.progress.record | results, report.videos if report else ())
         draw_curves(metrics)
-        checkpoints.prune(metrics.series("score") or {s: -loss for s, loss in metrics.series("val_loss").items()})
+        checkpoints.prune(metrics.merits())
         return report
 
     @torch.no_grad()
