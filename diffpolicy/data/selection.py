@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from diffpolicy.data.source import LARGEST_VECTOR, EpisodeSource, KeyInfo
+from diffpolicy.data.source import LARGEST_VECTOR, EpisodeSource, KeyInfo, View
 from diffpolicy.errors import require, suggest
 
 ACTION_NAMES = ("action", "actions")
@@ -18,16 +18,15 @@ BOOKKEEPING = re.compile(
 COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d*):(?P<stop>-?\d*)\]")
 
 
-class AliasedSource:
+class AliasedSource(View):
     """A source with further keys, each another name for a stored key (`img`) or its columns (`state[:2]`).
 
     A stored key of the same name wins, and an alias of a key that is not stored is left out.
     """
 
     def __init__(self, source: EpisodeSource, aliases: Mapping[str, str]) -> None:
-        self.path, self.episode_lengths = source.path, source.episode_lengths
-        self.keys = dict(source.keys)
-        self._source = source
+        super().__init__(source)
+        self.keys: dict[str, KeyInfo] = dict(source.keys)
         self._targets: dict[str, tuple[str, slice]] = {}
         for alias, target in aliases.items():
             key, columns = target, slice(None)
@@ -41,7 +40,7 @@ class AliasedSource:
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         stored, columns = self._targets.get(key, (key, slice(None)))
-        values = self._source.read(stored, episode, start, stop)
+        values = self.source.read(stored, episode, start, stop)
         return values[..., columns] if values.ndim > 1 else values
 
 
@@ -62,7 +61,7 @@ def choose_obs_keys(
     """The observation keys, and for each key that detection left out, the reason."""
     if requested is not None:
         require(requested, "data.obs_keys is empty. Name at least one key, or use null to detect them.")
-        _check_keys(source, requested, "data.obs_keys", ("vector", "image"))
+        _check_keys(source, requested, "data.obs_keys", ("vector", "image", "depth", "point_cloud", "text"))
         return list(requested), {}
     reasons = {key: _reason_to_skip(source, key, action_keys) for key in source.keys if key not in action_keys}
     keys = [key for key, reason in reasons.items() if not reason]
@@ -71,7 +70,7 @@ def choose_obs_keys(
 
 
 def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str]) -> str:
-    if source.keys[key].kind == "other":
+    if source.keys[key].kind not in ("vector", "image"):
         return f"neither a vector (up to {LARGEST_VECTOR} numbers) nor an (H, W, C) image"
     if key in ACTION_NAMES or BOOKKEEPING.fullmatch(key):
         return "not an observation, by its name"

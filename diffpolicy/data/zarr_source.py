@@ -10,7 +10,7 @@ import zarr
 from zarr.storage import LocalStore, ZipStore
 
 from diffpolicy.console import warn
-from diffpolicy.data.source import KeyInfo
+from diffpolicy.data.source import EpisodeSource, KeyInfo
 from diffpolicy.errors import UserError, require
 
 GROUP_MARKERS = (".zgroup", "zarr.json")
@@ -18,8 +18,10 @@ LFS_POINTER = b"version https://git-lfs"
 SMALL_ARRAY_BYTES = 32 << 20
 
 
-class ZarrSource:
+class ZarrSource(EpisodeSource):
     """Zarr format 2 or 3, as a folder or a zip."""
+
+    format = "zarr"
 
     def __init__(self, path: Path) -> None:
         self.path = path
