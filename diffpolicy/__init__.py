@@ -19,7 +19,7 @@ __all__ = ["UserError", "load"]
 
 
 def load(path: str | Path, device: str = "auto") -> Policy:
-    """Load a run folder (its newest checkpoint), a checkpoint or a policy folder."""
+    """Load a run folder (its newest checkpoint), a checkpoint, a policy folder, or `hf://owner/name`."""
     from diffpolicy.policy.storage import load_policy  # here, so that importing the package stays quick
 
     return load_policy(path, device)

@@ -2,53 +2,71 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
 from torch import Tensor
 
 from diffpolicy.errors import UserError, require
 from diffpolicy.files import read_versioned_json, write_json
+from diffpolicy.policy import hub
+from diffpolicy.policy.allowance import Allowance
 from diffpolicy.policy.device import choose_device
+from diffpolicy.policy.model_card import Facts, write_card
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.policy.tensor_files import read_tensors, write_tensors
 from diffpolicy.registry import validate
 
-FORMAT_VERSION = 1
+__all__ = ["find_policy", "list_checkpoints", "load_policy", "read_tensors", "save_policy", "write_tensors"]
+
+FORMAT_VERSION = 2
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+LARGEST_CONFIG_BYTES = 16 * 2**20
 
 
-def save_policy(policy: Policy, folder: Path) -> None:
+def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> None:
+    """`facts` go on the model card, as in `{"Dataset": path, "Episodes": 200, "Training steps": 3000}`."""
     folder.mkdir(parents=True)
-    write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **policy.spec.model_dump(mode="json")})
-    write_tensors(folder / "model.safetensors", policy.state_dict())
+    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **policy.spec.model_dump(mode="json")})
+    write_tensors(folder / WEIGHTS, policy.state_dict())
+    write_card(folder, policy.spec, facts or {})
 
 
 def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, Any]) -> Policy:
     """`changes` override saved settings by section, as in `process={"inference_steps": 4}`."""
-    folder = find_policy(Path(path).expanduser())
-    config = read_versioned_json(folder / "config.json", FORMAT_VERSION)
-    spec = validate(PolicySpec, config)
+    target, folder = choose_device(device), find_policy(path)
+    spec = _read_spec(folder / CONFIG)
     if changes:
+        config = spec.model_dump(mode="json")
         spec = validate(PolicySpec, config | {name: config[name] | dict(new) for name, new in changes.items()})
-    with torch.random.fork_rng(devices=[]):  # initialising layers must not move the caller's random state
-        policy = Policy(spec)
+    weights = read_tensors(folder / WEIGHTS)
     try:
-        policy.load_state_dict(read_tensors(folder / "model.safetensors"))
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:300]
-        raise UserError(f"The weights in {folder} do not fit its config.json ({cause}). Restore both files.") from error
-    return policy.to(choose_device(device)).eval().requires_grad_(False)
+        # Initialising layers must not move the caller's random state.
+        with torch.random.fork_rng(devices=[]), Allowance(weights):
+            policy = Policy(spec)
+    except ValueError as error:
+        raise UserError(f"Cannot build the policy of {folder / CONFIG}: {error}") from error
+    _check_weights(weights, policy.state_dict(), folder)
+    policy.load_state_dict(weights)
+    return policy.to(target).eval().requires_grad_(False)
 
 
-def find_policy(path: Path) -> Path:
-    """The policy folder in a run folder (its newest checkpoint) or a checkpoint, or `path` itself."""
+def find_policy(path: str | Path) -> Path:
+    """The policy folder in a run folder (its newest checkpoint) or a checkpoint, or `path` itself.
+
+    For `hf://owner/name[@revision][/folder]` it is a folder in the Hub's cache, downloaded if need be.
+    """
+    if hub.is_address(path):
+        return _download(hub.HubFolder.parse(path))
+    path = Path(path).expanduser()
     require(path.exists(), f"{path} does not exist. Give a run folder, a checkpoint or a policy folder.")
     newest = [checkpoint / "policy" for checkpoint in list_checkpoints(path).values()][-1:]
     for folder in (path, path / "policy", *newest):
-        if (folder / "config.json").is_file():
+        if (folder / CONFIG).is_file():
             return folder
     raise UserError(
         f"{path} holds no policy. Give a run folder that has a checkpoint, a checkpoint or a policy folder."
@@ -61,13 +79,54 @@ def list_checkpoints(run_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), run_dir / "checkpoints" / match[0]) for match in found if match))
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    # Written by Python, so that the file gets the user's permissions and a full disk is an OSError.
-    path.write_bytes(save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}))
+def _download(given: hub.HubFolder) -> Path:
+    for remote in (given, replace(given, parts=(*given.parts, "policy"))):
+        if config := remote.fetch(CONFIG):
+            _read_spec(config)  # before the weights, which may be gigabytes of another kind of model
+            require(remote.pinned_to(config).fetch(WEIGHTS), f"{given.address} has no {WEIGHTS}. Upload it too.")
+            return config.parent
+    raise UserError(
+        f"{given.address} has no {CONFIG}. Name the policy's folder in the repository, "
+        f"as in hf://{given.repo}/checkpoints/step_00003000."
+    )
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def _read_spec(path: Path) -> PolicySpec:
+    require(
+        path.stat().st_size <= LARGEST_CONFIG_BYTES,
+        f"{path} is over {LARGEST_CONFIG_BYTES >> 20} MiB, which no policy's config is. Restore it from a copy.",
+    )
     try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Restore it, or use an earlier checkpoint.") from error
+        config = read_versioned_json(path, FORMAT_VERSION)
+    except RecursionError:
+        raise UserError(f"Cannot read {path}: it is nested too deeply. Restore it from a copy.") from None
+    except UserError as error:
+        if "has no format_version" in str(error):
+            raise UserError(f"{error} A policy of LeRobot's needs `diffpolicy import` first.") from None
+        raise
+    try:
+        return validate(PolicySpec, config)
+    except UserError as error:
+        problems = "\n".join(shorten(line, 300) for line in str(error).splitlines()[:4])
+        raise UserError(
+            f"{path} does not describe a policy. Correct it, or restore it from a copy.\n{problems}"
+        ) from None
+
+
+def _check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], folder: Path) -> None:
+    def describe(tensor: Tensor | None) -> str:
+        if tensor is None:
+            return "absent"
+        return f"{'floats' if tensor.is_floating_point() else tensor.dtype} of shape {tuple(tensor.shape)}"
+
+    for name in {**expected, **weights}:
+        stored, wanted = describe(weights.get(name)), describe(expected.get(name))
+        require(
+            stored == wanted,
+            f"The weights in {folder} do not fit its {CONFIG}: {name[:200]!r} is {stored} in one and {wanted} "
+            "in the other. Restore both files.",
+        )
+        require(
+            weights[name].to(expected[name].dtype).isfinite().all(),
+            f"'{name}' in {folder / WEIGHTS} holds a NaN or an infinity. Use an earlier checkpoint.",
+        )
