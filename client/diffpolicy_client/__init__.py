@@ -1,0 +1,22 @@
+"""The robot's side of `diffpolicy serve`. The server and simulated rollouts share its wire format and scheduling."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from diffpolicy_client.agent import ChunkAgent
+from diffpolicy_client.limits import Limits
+
+if TYPE_CHECKING:
+    from diffpolicy_client.connection import Client, ServerError
+
+__all__ = ["ChunkAgent", "Client", "Limits", "ServerError"]
+
+
+def __getattr__(name: str) -> Any:
+    """Only connections need websockets and msgpack, which diffpolicy may be installed without."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from diffpolicy_client import connection
+
+    return getattr(connection, name)

@@ -1,0 +1,41 @@
+"""Holds actions to bounds and to a largest step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+
+class Limits:
+    """Each limit is in the actions' own units: one number for all columns, or one for each."""
+
+    def __init__(self, low: ArrayLike = -np.inf, high: ArrayLike = np.inf, max_step: ArrayLike = np.inf) -> None:
+        self.low, self.high, self.max_step = (np.array(v, dtype=float, ndmin=1) for v in (low, high, max_step))
+        self._binds = any(np.isfinite(values).any() for values in (self.low, self.high, self.max_step))
+
+    def describe(self) -> dict[str, list[float]]:
+        """The arguments that make these limits."""
+        return {"low": self.low.tolist(), "high": self.high.tolist(), "max_step": self.max_step.tolist()}
+
+    def check(self, action_dim: int) -> None:
+        for name, values in self.describe().items():
+            if np.shape(values) not in ((1,), (action_dim,)):
+                raise ValueError(f"{name} has {np.size(values)} numbers. Give one, or one a column: {action_dim}.")
+        if not ((self.low <= self.high) & (self.low < np.inf) & (self.high > -np.inf)).all():
+            raise ValueError(f"No action lies between low {self.low.tolist()} and high {self.high.tolist()}.")
+        if not (self.max_step > 0).all():
+            raise ValueError(f"max_step is {self.max_step.tolist()}. Make it positive, or inf for a free column.")
+
+    def hold(self, actions: np.ndarray, last_action: np.ndarray | None) -> np.ndarray:
+        """Consecutive `actions` (N,A) within the limits. Where `last_action` is out of bounds, the bounds win."""
+        held = actions.copy()
+        for action in held if self._binds else ():
+            if last_action is not None:
+                action[:] = action.clip(last_action - self.max_step, last_action + self.max_step)
+            action[:] = action.clip(self.low, self.high)
+            last_action = action
+        return held
