@@ -1,56 +1,98 @@
 """`diffpolicy demos`"""
 
+import json
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from diffpolicy.cli.help import command_line
 from diffpolicy.console import say
 from diffpolicy.data.zarr_writer import write_replay_buffer
-from diffpolicy.envs.pusht_demos import DEMOS_VERSION, record_demonstrations
+from diffpolicy.envs import metaworld, metaworld_demos, pusht_demos
 from diffpolicy.errors import require
+from diffpolicy.registry import Component
+
+if TYPE_CHECKING:  # it brings torch
+    from diffpolicy.cli.schema import DataSettings
 
 DATA = Path("data")
+PUSHT = "pusht"
+MOST_EPISODES = 50_000
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = ArgumentParser(
-        "diffpolicy demos", description="Record the scripted Push-T expert as a zarr replay buffer."
-    )
-    parser.add_argument(
-        "--episodes", type=int, default=200, help="successful episodes to record (default: %(default)s)"
-    )
+    parser = ArgumentParser("diffpolicy demos", description="Record a scripted expert as a zarr replay buffer.")
+    parser.add_argument("--task", default=PUSHT, help="pusht (the default), or a Meta-World task such as assembly-v3")
+    parser.add_argument("--episodes", type=int, help="successful episodes to record (default: 200; Meta-World: 50)")
     parser.add_argument("--images", action="store_true", help="record 96 x 96 frames too")
     parser.add_argument("--output", type=Path, help="a new folder (default: under data/, where training finds it)")
     options = parser.parse_args(arguments)
-    require(0 < options.episodes <= 50_000, "--episodes must be 1 to 50000: later seeds are for evaluation.")
+    task, with_images = options.task, options.images
+    episodes = (200 if task == PUSHT else 50) if options.episodes is None else options.episodes
+    require(0 < episodes <= MOST_EPISODES, f"--episodes must be 1 to {MOST_EPISODES}: later seeds are for evaluation.")
     if options.output:
         path = options.output.expanduser()
-        _record(path, options.episodes, options.images)
+        _recorder(task, episodes, with_images)(path)
     else:
-        path = built_in_demonstrations(options.episodes, options.images)
-    task = {"task": "pusht_image"} if options.images else {}
-    say(f"{options.episodes} demonstrations are in {path}. To train on them:")
-    say(f"  {command_line('train', **task, **{'data.path': path})}")
+        path = built_in_demonstrations(episodes, with_images, task)
+    if task == PUSHT:
+        settings = {"task": "pusht_image"} if with_images else {}
+    else:
+        settings = {"task": "metaworld_image" if with_images else "metaworld", "env.kwargs.task": task}
+    say(f"{episodes} demonstrations are in {path}. To train on them:")
+    say(f"  {command_line('train', **settings, **{'data.path': path})}")
 
 
-def built_in_demonstrations(episodes: int, with_images: bool) -> Path:
+def built_in_demonstrations(episodes: int, with_images: bool, task: str = PUSHT) -> Path:
     """Recorded on first use, and kept under `data/`."""
-    path = DATA / f"pusht_scripted_v{DEMOS_VERSION}_{episodes}{'_images' * with_images}.zarr"
+    record = _recorder(task, episodes, with_images)
+    version = (pusht_demos if task == PUSHT else metaworld_demos).DEMOS_VERSION
+    path = DATA / f"{task}_scripted_v{version}_{episodes}{'_images' * with_images}.zarr"
     if not path.exists():
         DATA.mkdir(exist_ok=True)
         with FileLock(DATA / ".lock"):  # runs that start together record once
             if not path.exists():
-                say(f"Recording {episodes} Push-T demonstrations. Later runs reuse them.")
-                _record(path, episodes, with_images)
+                title = "Push-T" if task == PUSHT else task
+                say(f"Recording {episodes} {title} demonstrations. Later runs reuse them.")
+                record(path)
     return path
 
 
-def _record(path: Path, episodes: int, with_images: bool) -> None:
-    attributes: dict[str, str | int] = {
-        "format_version": 1,
-        "recorded_by": "diffpolicy's scripted Push-T expert",
-    }
-    write_replay_buffer(path, record_demonstrations(episodes, with_images), attributes)
+def with_demonstrations(data: "DataSettings", env: Component | None) -> "DataSettings":
+    """The data settings, with Meta-World's demonstrations if they name none. Those of another task are refused."""
+    if not env or env.get("id") != metaworld.ID:
+        return data
+    task = (env.get("kwargs") or {}).get("task", metaworld.DEFAULT_TASK)
+    if not data.path:
+        assert data.demos
+        path = built_in_demonstrations(data.demos, "image" in (data.obs_keys or ()), task)
+        return data.model_copy(update={"path": str(path)})
+    recorded = _recorded_task(Path(data.path)) or task
+    require(
+        recorded == task,
+        f"{data.path} shows {recorded}, but rollouts would be of {task}. Add env.kwargs.task={recorded}.",
+    )
+    return data
+
+
+def _recorded_task(path: Path) -> str | None:
+    try:
+        return json.loads((path / ".zattrs").read_bytes())["metaworld_task"]
+    except (OSError, ValueError, LookupError, TypeError):  # not recorded by us
+        return None
+
+
+def _recorder(task: str, episodes: int, with_images: bool) -> Callable[[Path], None]:
+    attributes: dict[str, str | int] = {"format_version": 1}
+    if task == PUSHT:
+        recording = pusht_demos.record_demonstrations(episodes, with_images)
+        attributes["recorded_by"] = "diffpolicy's scripted Push-T expert"
+    else:
+        metaworld.check_task(task)
+        recording = metaworld_demos.record_demonstrations(task, episodes, with_images)
+        attributes |= {"recorded_by": "Meta-World's scripted expert", "metaworld_task": task}
+    return partial(write_replay_buffer, episodes=recording, attributes=attributes)

@@ -14,7 +14,10 @@ class Outcome(NamedTuple):
 
 
 class Environment(Protocol):
-    """Deterministic given the seed and the actions. Observing is apart from stepping, since rendering is slow."""
+    """Deterministic given the seed and the actions. Observing is apart from stepping, since rendering is slow.
+
+    It may also have a `close()`.
+    """
 
     obs_shapes: Mapping[str, tuple[int, ...]]
     action_dim: int
@@ -28,4 +31,9 @@ class Environment(Protocol):
         """New arrays: uint8 for cameras, float32 for the rest."""
 
     def render(self) -> np.ndarray:
-        """A picture for people: (H,W,3) uint8."""
+        """A picture for people: (H,W,3) uint8. Where there can be none, a `UserError` says why."""
+
+
+def close_env(env: Environment) -> None:
+    if close := getattr(env, "close", None):
+        close()

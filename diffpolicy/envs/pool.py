@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffpolicy.envs.environment import Environment, Outcome
+from diffpolicy.envs.environment import Environment, Outcome, close_env
 from diffpolicy.errors import UserError
 from diffpolicy.registry import ENVS
 
@@ -46,7 +46,9 @@ class EnvPool:
                 pipe.send(share)
             stretches = self._own.carry_out(own)
             for _, pipe in self._workers:
-                stretches |= pipe.recv()
+                if isinstance(reply := pipe.recv(), UserError):
+                    raise reply
+                stretches |= reply
         except (EOFError, ConnectionError) as error:
             raise UserError(
                 "A simulator process died, with the error above or else for lack of memory. Try eval.processes=1."
@@ -58,6 +60,7 @@ class EnvPool:
             process.kill()
             process.join()
             pipe.close()
+        self._own.close()
 
 
 class _Simulators:
@@ -69,6 +72,10 @@ class _Simulators:
         for slot in orders.keys() - self._slots.keys():
             self._slots[slot] = ENVS.build(self._env)
         return {slot: self._stretch(self._slots[slot], order) for slot, order in orders.items()}
+
+    def close(self) -> None:
+        while self._slots:
+            close_env(self._slots.popitem()[1])
 
     def _stretch(self, env: Environment, order: Order) -> Stretch:
         if not isinstance(order, np.ndarray):
@@ -89,4 +96,7 @@ def _serve(pipe: Connection, env: Mapping[str, Any], key_steps: Mapping[str, int
     simulators = _Simulators(env, key_steps)
     with suppress(EOFError, ConnectionError):  # the parent has gone
         while True:
-            pipe.send(simulators.carry_out(pipe.recv()))
+            try:
+                pipe.send(simulators.carry_out(pipe.recv()))
+            except UserError as error:
+                pipe.send(error)

@@ -29,6 +29,7 @@ KEYPOINTS = np.array(
 )
 OUTLINE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-15, 30], [-60, 30]])
 VIDEO_SIZE = 384
+LEROBOT_NAMES = {"observation.state": "agent_pos", "observation.image": "image"}
 
 
 def _placed(points: np.ndarray, x: float, y: float, angle: float) -> np.ndarray:
@@ -58,6 +59,10 @@ class PushT:
         "keypoint": (9, 2),
         "agent_pos": (2,),
         "image": (96, 96, 3),
+        "obs": (20,),  # the original's low-dimensional input: the keypoints, then the pusher
+        "observation.state": (2,),
+        "observation.image": (96, 96, 3),
+        "observation.environment_state": (16,),  # gym-pusht's eight corners
     }
     action_dim = 2
     fps = 10
@@ -95,7 +100,7 @@ class PushT:
         return Outcome(score, success, success or self._steps >= self.max_steps)
 
     def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
-        return {key: self._observe(key) for key in keys}
+        return {key: self._observe(LEROBOT_NAMES.get(key, key)) for key in keys}
 
     def render(self) -> np.ndarray:
         return self._simulator.render()
@@ -103,6 +108,10 @@ class PushT:
     def _observe(self, key: str) -> np.ndarray:
         if key == "image":
             return self._simulator._render()
+        if key == "obs":
+            return np.concatenate([self._observe("keypoint"), self._observe("agent_pos")], axis=None)
+        if key == "observation.environment_state":
+            return self._simulator.get_keypoints(self._simulator._block_shapes).ravel().astype(np.float32)
         if key == "keypoint":
             return _placed(KEYPOINTS, *self._state[2:]).astype(np.float32)
         return {"state": self._state, "agent_pos": self._state[:2]}[key].astype(np.float32)
