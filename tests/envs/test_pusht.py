@@ -30,6 +30,18 @@ def test_an_episode_matches_stock_gym_pusht():
     assert success
 
 
+def test_imported_policies_find_their_own_keys():
+    ours = PushT()
+    stock = gymnasium.make("gym_pusht/PushT-v0", obs_type="environment_state_agent_pos")
+    ours.reset(3)
+    expected, _ = stock.reset(options={"reset_to_state": start_state(3)})
+    obs = ours.observe(ours.obs_shapes)
+    assert {key: values.shape for key, values in obs.items()} == ours.obs_shapes
+    np.testing.assert_allclose(obs["observation.environment_state"], expected["environment_state"], rtol=1e-6)
+    np.testing.assert_allclose(obs["observation.state"], expected["agent_pos"], rtol=1e-6)
+    assert obs["obs"].tolist() == [*obs["keypoint"].ravel(), *obs["agent_pos"]]
+
+
 def test_an_episode_times_out():
     env = PushT(max_steps=5)
     env.reset(0)
