@@ -8,6 +8,7 @@ import sys
 import time
 
 import numpy as np
+
 from diffpolicy_client import Client
 
 HERTZ = 10  # the rate of the demonstrations

@@ -16,6 +16,7 @@ run_dir: null  # null: a new folder under outputs/
 seed: 0
 device: auto  # the best one present; or cpu, cuda, cuda:1, mps
 env: null  # the simulator for rollouts, if the task has one
+locator: null  # find labelled points in a camera, and act on them; see docs/cameras.md
 transforms: {}  # label: {name: ..., settings}, applied in order; null drops one
 
 data:
@@ -40,23 +41,37 @@ policy:
   horizon: 16  # actions predicted, from the oldest observation on
   n_obs_steps: 2
   n_action_steps: 8  # actions returned, from the newest observation on
-  normalize: mean_std  # or min_max
+  normalize: mean_std  # or min_max, or quantile (1st to 99th percentile)
   normalize_per_step: true  # separate statistics for each step of the horizon
   obs_mlp: [128, 128, 96]  # layers between the observation and the denoiser; [] for none
 
 image:
-  resize: null  # [H, W], applied first
+  resize: auto  # [H, W], applied first; null: none; auto: shrink large frames to what the device can afford
   letterbox: false  # resize by keeping the aspect ratio and padding
   crop: null  # [H, W]: at random in training, central otherwise
   shift: 0  # training shifts each image by up to this many pixels
+  colour_jitter: 0.0  # training changes brightness, contrast and saturation by up to this share
   history: null  # how many of the newest frames the encoder sees; null: n_obs_steps
   shared_encoder: false  # one encoder for all cameras
 
+cloud:  # point clouds
+  points: 256  # how many of each cloud's points the encoder sees
+  extra_columns: false  # use what follows x, y and z too, such as colour
+  channels: [32, 64, 128]  # the layers that every point goes through
+  features: 64  # what a cloud adds to the condition
+
+text:  # the task's wording
+  model: sentence-transformers/all-MiniLM-L6-v2  # a frozen sentence encoder: a hub name or a folder
+
+auxiliary:  # labels that only the dataset has
+  keys: []  # vectors that the camera and point-cloud encoders must also predict
+  weight: 1.0  # of that loss, beside the actions'
+
 train:
   steps: 3500
-  batch_size: 256  # samples per step, over all processes
+  batch_size: auto  # samples per step, over all processes; auto: 256, or with cameras or clouds 32 (64 on a GPU)
   accumulation: 1  # pieces that each process cuts its share of a batch into, to save memory
-  noise_draws: 1  # noise levels per sample; more spreads the cost of encoding images
+  noise_draws: auto  # noise levels per sample, which spread the cost of encoding; auto: 1, or 4 with cameras or clouds
   mask_padding: false  # leave actions padded past an episode's ends out of the loss
   precision: auto  # or fp32, bf16, fp16. auto is the fastest that the hardware has
   compile: false  # torch.compile the networks; for long runs on a GPU
@@ -67,6 +82,7 @@ optimizer:
   name: muon  # Muon on inner layers and AdamW on the rest; or adamw
   lr: 0.004  # AdamW's
   muon_lr: 0.03
+  pretrained_lr: 1.0e-4  # AdamW's, for a pretrained backbone that is not frozen
   betas: [0.9, 0.99]
   weight_decay: 0.01
   warmup_steps: 100  # then a cosine to zero at train.steps

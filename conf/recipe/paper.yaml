@@ -10,6 +10,9 @@ data:
   max_train_episodes: 90
   pad_after: 7
 
+image:
+  resize: null
+
 policy:
   normalize: min_max
   normalize_per_step: false

@@ -1,22 +1,24 @@
 """Builds a trainer from its settings, saying what it found. Whatever can be refused is refused here."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from diffpolicy.cli.dataset import open_dataset
+from diffpolicy.cli.dataset import Dataset, open_dataset
+from diffpolicy.cli.demos import with_demonstrations
 from diffpolicy.cli.schema import TrainConfig
+from diffpolicy.cli.sizes import choose_sizes
 from diffpolicy.console import say, warn
-from diffpolicy.data.images import CameraReader
-from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.windows import Windows
-from diffpolicy.evaluation.rollout import check_compatible
+from diffpolicy.evaluation.offline import action_labels, assess
+from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
 from diffpolicy.policy.device import choose_device
-from diffpolicy.policy.spec import PolicyDesign, PolicySpec
-from diffpolicy.registry import DENOISERS, ENVS, PROCESSES, validate
+from diffpolicy.policy.feeding import spec_for, windows_for
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.registry import DENOISERS, ENVS, PROCESSES
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.optimizer import Optimizer
@@ -28,58 +30,48 @@ LEAST_SENSIBLE_CROP = 0.25
 MOST_PIXELS_FOR_A_CPU = 256 * 256
 
 
-def assemble_trainer(config: TrainConfig) -> Trainer:
+def assemble_trainer(config: TrainConfig, resuming: bool = False) -> Trainer:
+    """Writes the keys and sizes that it detects into `config`. With `resuming`, a checkpoint will bring the weights."""
     data, device = config.data, choose_device(config.device)
     PROCESSES.build(config.process)  # their mistakes should not wait for demonstrations to be recorded
     with torch.device("meta"):
         DENOISERS.build(config.denoiser, 1, 1)
-    dataset = open_dataset(data)
-    source, action_keys = dataset.source, dataset.action_keys
-    training, validation = dataset.training, dataset.validation
-    spec = _policy_spec(config, source, dataset.obs_keys, action_keys)
-    say("Observes  " + ", ".join(f"{key} {list(shape)}" for key, shape in spec.obs_shapes.items()))
-    say(f"Acts      {', '.join(action_keys)} [{spec.action_dim}]")
+    dataset = open_dataset(with_demonstrations(data, config.env))
+    data.obs_keys = data.obs_keys or [key for key in dataset.obs_keys if key not in config.label_keys]
+    data.action_keys = dataset.action_keys
+    choose_sizes(config, dataset, device)
+    spec = spec_for(config, dataset.source, data.obs_keys, data.action_keys, dataset.training)
+    _describe_keys(spec, dataset)
     _warn_about_cameras(spec, device)
-    env = config.env and ENVS.build(config.env)
-    if env and config.eval.episodes:
-        check_compatible(spec, env)
+    if config.env and config.eval.episodes:
+        check_env(spec, config.env)
+    elif config.env:
+        ENVS.check(config.env)
 
     windows = partial(
-        Windows,
-        source,
-        vector_keys=list(spec.vectors),
-        action_keys=action_keys,
-        horizon=spec.policy.horizon,
-        n_obs_steps=spec.policy.n_obs_steps,
-        pad_after=data.pad_after,
-        camera_steps=spec.camera_steps,
+        windows_for,
+        spec,
+        dataset.source,
+        action_keys=data.action_keys,
         cache_dir=data.cache_dir,
+        pad_after=data.pad_after,
     )
-    vectors_only = windows(training)
-    torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
-    policy = Policy(spec)
-    policy.fit_normalizers(
-        map(vectors_only.batch, torch.arange(len(vectors_only)).split(STATISTICS_BATCH)),
-        generator_for(config.seed, Purpose.STATISTICS),
-    )
-    policy.to(device)
-    if spec.cameras:  # one prediction, for what only shows when frames flow through the encoder
-        blank = {key: torch.zeros(1, policy.n_obs_steps, *s, dtype=torch.uint8) for key, s in spec.obs_shapes.items()}
-        policy.eval().predict(blank, seed=0)
-        policy.train()
-    cameras = [CameraReader(source, key, spec.image.resize, spec.image.letterbox) for key in spec.cameras]
+    training = windows(dataset.training, purpose="scaling", emphasis=dataset.emphasis)
+    policy = _new_policy(config, spec, training, resuming).to(device)
     dtype = choose_precision(config.train.precision, policy)
-    _describe(policy, dtype)
+    _describe_policy(policy, dtype)
     ema = Ema(policy, **dict(config.ema))
     if config.train.compile:  # after the copy is taken, which rollouts use at many batch sizes
         for network in (policy.denoiser, *policy.encoder.camera_encoders):
             network.compile()
-    return Trainer(
+    if spec.cameras or spec.texts:
+        training = windows(dataset.training, purpose="loss", emphasis=dataset.emphasis)
+    trainer = Trainer(
         policy=policy,
         ema=ema,
         optimizer=Optimizer(policy, config.train.steps, dtype is torch.float16, **dict(config.optimizer)),
-        training=windows(training, cameras=cameras) if cameras else vectors_only,
-        validation=windows(validation, cameras=cameras) if validation else None,
+        training=training,
+        validation=windows(dataset.validation, purpose="loss") if dataset.validation else None,
         seed=config.seed,
         dtype=dtype,
         workers=data.workers,
@@ -87,18 +79,38 @@ def assemble_trainer(config: TrainConfig) -> Trainer:
         checkpoint_every=config.checkpoint.every,
         **config.train.model_dump(exclude={"stop_at", "precision", "compile", "accumulation"}),
     )
+    if (held_out := trainer.validation) and not config.env:
+        held_out = windows(dataset.validation, purpose="prediction") if spec.locator else held_out
+        labels = action_labels(dataset.source, dataset.action_keys)
+
+        def assess_offline(policy: Policy, folder: Path) -> dict[str, float]:
+            return assess(policy, held_out, labels, folder).summary()
+
+        trainer.assess = assess_offline
+    return trainer
 
 
-def _policy_spec(
-    design: PolicyDesign, source: EpisodeSource, obs_keys: Sequence[str], action_keys: Sequence[str]
-) -> PolicySpec:
-    observed = {key: source.keys[key] for key in obs_keys}
-    shapes = {
-        "vectors": {key: info.shape for key, info in observed.items() if info.kind == "vector"},
-        "cameras": {key: info.image_shape for key, info in observed.items() if info.kind == "image"},
-        "action_dim": sum(math.prod(source.keys[key].shape) for key in action_keys),
-    }
-    return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | shapes)
+def _new_policy(config: TrainConfig, spec: PolicySpec, training: Windows, resuming: bool) -> Policy:
+    torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
+    policy = Policy(spec)
+    with torch.no_grad():  # for what only shows when frames flow through an encoder
+        size = {key: spec.image.resize or shape[:2] for key, shape in spec.cameras.items()}
+        for key, encoder in policy.eval().encoder.cameras.items():
+            encoder(policy.encoder.prepare(torch.zeros(1, spec.camera_steps, 3, *size[key], dtype=torch.uint8), None))
+    if not resuming:
+        batches = map(training.batch, torch.arange(len(training)).split(STATISTICS_BATCH))
+        policy.fit_normalizers(batches, generator_for(config.seed, Purpose.STATISTICS))
+        for encoder in dict.fromkeys(policy.encoder.cameras.values()):
+            encoder.load_pretrained()
+    return policy.train()
+
+
+def _describe_keys(spec: PolicySpec, dataset: Dataset) -> None:
+    shapes = {key: "(text)" if key in spec.texts else list(shape) for key, shape in spec.obs_shapes.items()}
+    say("Observes  " + ", ".join(f"{key} {shape}" for key, shape in shapes.items()))
+    if spec.labels:
+        say(f"Labels    {', '.join(spec.labels)}: in training only")
+    say(f"Acts      {', '.join(dataset.action_keys)} [{spec.action_dim}]")
 
 
 def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:
@@ -111,9 +123,10 @@ def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:
             warn(f"Frames of {list(size)} from '{key}' will be slow on a CPU. Try 'image.resize=[96,128]'.")
 
 
-def _describe(policy: Policy, dtype: torch.dtype) -> None:
+def _describe_policy(policy: Policy, dtype: torch.dtype) -> None:
     spec, millions = policy.spec, sum(p.numel() for p in policy.parameters()) / 1e6
-    parts = [spec.encoder["name"]] * bool(spec.cameras) + [spec.denoiser["name"], spec.process["name"]]
+    parts = ["locator"] * bool(spec.locator) + [spec.encoder["name"]] * bool(spec.encoded_cameras)
+    parts += [spec.denoiser["name"], spec.process["name"]]
     threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
     precision = str(dtype).removeprefix("torch.")
     say(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters, {precision} on {policy.device}{threads}")

@@ -23,11 +23,11 @@ Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
 
   python train.py                              Push-T from built-in demonstrations, about five minutes
   python train.py data.path=PATH               Push-T from yours (`diffpolicy download pusht` gets the official ones)
-  python train.py task=custom data.path=PATH   any zarr replay buffer; keys and shapes are detected
+  python train.py task=custom data.path=PATH   any dataset; format, keys and shapes are detected
   python train.py resume=RUN_DIR               continue a run; add train.steps=N to train for longer
 
 Choose a part with group=name (the first is the default):
-  task       pusht_state, pusht_keypoints, pusht_image, custom
+  task       pusht_state, pusht_keypoints, pusht_image, metaworld, metaworld_image, custom
   recipe     default, best, few_demos, paper
   denoiser   unet, unet_paper, causal_unet, transformer, mlp
   encoder    small_cnn, resnet18, causal_video

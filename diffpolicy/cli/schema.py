@@ -22,7 +22,11 @@ UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Location = Annotated[str, AfterValidator(expanduser)]
 """A path, or an address such as hf://owner/name, which `Path` would mangle."""
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1, le=1 << 20)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
+
+# What stands for `auto` until the data has been seen.
+AUTO = {"image.resize": None, "train.batch_size": 256, "train.noise_draws": 1, "denoiser.down_dims": [32, 64]}
 
 
 class DataSettings(Settings):
@@ -32,23 +36,23 @@ class DataSettings(Settings):
     stride: PositiveInt = 1
     train_mask: str | None = None
     val_mask: str | None = None
-    demos: PositiveInt | None
+    demos: Annotated[int, Field(ge=1, le=50_000)] | None
     obs_keys: list[str] | None
     action_keys: list[str] | None
     aliases: dict[str, str]
     episodes: list[int] | int | None
     val_fraction: Fraction
     max_train_episodes: PositiveInt | None
-    pad_after: NonNegativeInt | None
+    pad_after: Annotated[int, Field(ge=0, le=4096)] | None
     cache_dir: UserPath | None
     workers: Annotated[int, Field(ge=0, le=256)]
 
 
 class TrainSettings(Settings):
     steps: PositiveInt
-    batch_size: PositiveInt
+    batch_size: Count
     accumulation: PositiveInt = 1
-    noise_draws: PositiveInt
+    noise_draws: Annotated[int, Field(ge=1, le=1024)]
     mask_padding: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     compile: bool
@@ -60,6 +64,7 @@ class OptimizerSettings(Settings):
     name: Literal["adamw", "muon"]
     lr: PositiveFloat
     muon_lr: PositiveFloat
+    pretrained_lr: PositiveFloat = 1e-4
     betas: tuple[Fraction, Fraction]
     weight_decay: NonNegativeFloat
     warmup_steps: NonNegativeInt
@@ -78,9 +83,9 @@ class CheckpointSettings(Settings):
 
 
 class RolloutSettings(Settings):
-    episodes: NonNegativeInt
+    episodes: Annotated[int, Field(ge=0, le=1_000_000)]
     seed: Seed
-    n_envs: PositiveInt
+    n_envs: Annotated[int, Field(ge=1, le=4096)]
     processes: Annotated[int, Field(ge=1, le=256)] | None
     videos: NonNegativeInt
 
@@ -103,6 +108,19 @@ class TrainConfig(PolicyDesign):
     choices: dict[str, str]
     """The option taken in each Hydra group."""
     run_id: str
+    auto: list[str] = Field(default_factory=list, exclude=True)
+    """The settings that are still to be chosen from the data and the device."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_auto(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = settings | {"auto": []}
+        for key, stand_in in AUTO.items():
+            section, name = key.split(".")
+            if isinstance(settings.get(section), dict) and settings[section].get(name) == "auto":
+                settings[section] = settings[section] | {name: stand_in}
+                settings["auto"].append(key)
+        return settings
 
     @model_validator(mode="after")
     def _check_run(self) -> Self:

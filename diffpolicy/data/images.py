@@ -22,10 +22,13 @@ def fit_frames(frames: Tensor, size: tuple[int, int] | None, keep_aspect: bool) 
 class CameraReader:
     """Reads one camera as uint8 at training resolution, whether it holds bytes, floats to 255 or floats to 1."""
 
+    dtype = np.dtype(np.uint8)
+
     def __init__(self, source: EpisodeSource, key: str, size: tuple[int, int] | None, keep_aspect: bool) -> None:
         self.source, self.key, self.size, self.keep_aspect = source, key, size, keep_aspect
         self.stored = source.keys[key]
         self.shape = (*(size or self.stored.image_shape[:2]), 3)
+        self.settings = (keep_aspect,)
         self._white = 255
         if self.stored.dtype.kind == "f":
             lengths = source.episode_lengths

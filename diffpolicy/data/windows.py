@@ -1,27 +1,58 @@
 """Training windows, which never cross episodes. Axes: B batch, T time, A action."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from diffpolicy.core import window_indices
+from diffpolicy.data.clouds import CloudReader
+from diffpolicy.data.depth import DepthReader
 from diffpolicy.data.frame_store import open_frame_store
 from diffpolicy.data.images import CameraReader
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.errors import require
 
 Observations = dict[str, Tensor]
+MOST_REPEATED_WINDOWS = 20_000_000
+
+
+class Sightings(NamedTuple):
+    """Frames with the points that they show, as recorded: transforms leave them alone."""
+
+    rows: Tensor
+    """(n,): which rows of the batch they are the newest observation of."""
+    frames: Tensor
+    """(n,3,H,W) uint8."""
+    points: Tensor
+
+
+class Sighted(NamedTuple):
+    """Asks for sightings of the vector `key`, for one row in `every`."""
+
+    camera: CameraReader | DepthReader
+    key: str
+    every: int
+
+
+class Totals(NamedTuple):
+    """What a whole batch's losses are means over."""
+
+    rows: int
+    actions: int
+    sightings: int
 
 
 @dataclass(frozen=True)
 class Batch:
     vectors: Observations
-    """(B, n_obs_steps, ...) float32."""
+    """(B, n_obs_steps, ...) float32: observations, labels and embedded text."""
     frames: Observations
     """(B, T, 3, H, W) uint8, the newest T of the observation steps."""
     actions: Tensor
@@ -30,13 +61,19 @@ class Batch:
     """(B, horizon), False where an action is padding."""
     ending: Observations
     """(B, 1, ...): the vectors at the last frame of each window's episode. Empty once no transform needs them."""
+    clouds: Observations = field(default_factory=dict)
+    """(B, n_obs_steps, points, columns) float32."""
+    sightings: Sightings | None = None
 
     def to(self, device: torch.device) -> "Batch":
-        def move(tensors: Observations) -> Observations:
-            return {key: values.to(device) for key, values in tensors.items()}
+        def move(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: move(values) for key, values in value.items()}
+            if isinstance(value, Sightings):
+                return Sightings(*map(move, value))
+            return value if value is None else value.to(device)
 
-        actions, is_real = self.actions.to(device), self.is_real.to(device)
-        return Batch(move(self.vectors), move(self.frames), actions, is_real, move(self.ending))
+        return Batch(*(move(getattr(self, part.name)) for part in fields(self)))
 
 
 class Windows:
@@ -44,6 +81,7 @@ class Windows:
 
     A window may start `n_obs_steps - 1` frames before its episode and end `pad_after` frames after it
     (by default, until the newest observation is the last frame); the nearest real frame fills in.
+    `texts` gives each text key's sentences and their embeddings. An episode's `emphasis` repeats its windows.
     """
 
     def __init__(
@@ -56,9 +94,13 @@ class Windows:
         horizon: int,
         n_obs_steps: int,
         pad_after: int | None = None,
-        cameras: Sequence[CameraReader] = (),
+        cameras: Sequence[CameraReader | DepthReader] = (),
         camera_steps: int | None = None,
         cache_dir: Path | None = None,
+        clouds: Sequence[CloudReader] = (),
+        texts: Mapping[str, tuple[Sequence[str], Tensor]] | None = None,
+        sighted: Sighted | None = None,
+        emphasis: Sequence[float] | None = None,
     ) -> None:
         self.horizon, self.n_obs_steps, self.camera_steps = horizon, n_obs_steps, camera_steps or n_obs_steps
         self.vectors = {key: _read_vectors(source, key, episodes) for key in vector_keys}
@@ -74,38 +116,91 @@ class Windows:
             f"Episode {episodes[int(counts.argmin())]} has {int(lengths.min())} frames, too few for "
             f"policy.horizon={horizon}. Set data.pad_after=null, or leave it out with data.episodes.",
         )
-        self._stop = lengths.cumsum(0).repeat_interleave(counts)
-        self._first = self._stop - lengths.repeat_interleave(counts)
-        self._start = self._first + torch.cat([torch.arange(count) for count in counts.tolist()]) - pad_before
-        self._cameras, self._first_episode = cameras, episodes[0]
-        self._frames = {camera.key: open_frame_store(camera, episodes, cache_dir) for camera in cameras}
+        drawn = _repeated(counts, emphasis) if emphasis else counts
+        self._stop = lengths.cumsum(0).repeat_interleave(drawn)
+        self._first = self._stop - lengths.repeat_interleave(drawn)
+        places = [torch.arange(n) * count // n for count, n in zip(counts.tolist(), drawn.tolist(), strict=True)]
+        self._start = self._first + torch.cat(places) - pad_before
+        self.episodes, self.counts = list(episodes), drawn.tolist()
+
+        self._texts = {
+            key: (_sentence_numbers(source, key, episodes, sentences), embeddings)
+            for key, (sentences, embeddings) in (texts or {}).items()
+        }
+        self._cameras, self._clouds, self._sighted = cameras, clouds, sighted
+        self._readers = [*cameras, *clouds, *([sighted.camera] if sighted else [])]
+        self._stores = {reader.key: open_frame_store(reader, episodes, cache_dir) for reader in self._readers}
 
     def __len__(self) -> int:
         return len(self._start)
 
-    def batch(self, indices: Tensor) -> Batch:
-        stop = self._stop[indices]
-        rows, is_real = window_indices(self._start[indices], self.horizon, self._first[indices], stop)
+    def batch(self, indices: Tensor, first_row: int = 0) -> Batch:
+        """`first_row` is where these rows begin, if they are a share of a larger batch."""
+        rows, is_real = self._rows(indices)
         observed = rows[:, : self.n_obs_steps]
         filmed = observed[:, -self.camera_steps :]
+        texts = {key: embeddings[numbers[observed]] for key, (numbers, embeddings) in self._texts.items()}
         return Batch(
-            vectors=_gather(self.vectors, observed),
-            frames={
-                k: read(filmed.flatten()).unflatten(0, filmed.shape).movedim(-1, 2) for k, read in self._frames.items()
-            },
+            vectors=_gather(self.vectors, observed) | texts,
+            frames={camera.key: self._read(camera.key, filmed).movedim(-1, 2) for camera in self._cameras},
             actions=self.actions[rows],
             is_real=is_real,
-            ending=_gather(self.vectors, stop[:, None] - 1),
+            ending=_gather(self.vectors, self._stop[indices, None] - 1),
+            clouds={cloud.key: self._read(cloud.key, observed) for cloud in self._clouds},
+            sightings=self._sighted and self._sightings(self._sighted, observed[:, -1], first_row),
         )
+
+    def totals(self, indices: Tensor, mask_padding: bool) -> Totals:
+        actions = int(self._rows(indices)[1].sum()) if mask_padding else len(indices) * self.horizon
+        return Totals(len(indices), actions, len(indices[:: self._sighted.every]) if self._sighted else 0)
+
+    def previous_actions(self, indices: Tensor) -> Tensor:
+        """(B,A): the action before each window's newest observation, or the episode's first."""
+        return self.actions[(self._start[indices] + self.n_obs_steps - 2).maximum(self._first[indices])]
+
+    def _rows(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return window_indices(self._start[indices], self.horizon, self._first[indices], self._stop[indices])
+
+    def _read(self, key: str, rows: Tensor) -> Tensor:
+        return self._stores[key](rows.flatten()).unflatten(0, rows.shape)
+
+    def _sightings(self, sighted: Sighted, newest: Tensor, first_row: int) -> Sightings:
+        chosen = torch.arange(len(newest))[-first_row % sighted.every :: sighted.every]
+        frames = torch.empty(0, *sighted.camera.shape, dtype=torch.uint8)
+        if len(chosen):
+            frames = self._read(sighted.camera.key, newest[chosen])
+        return Sightings(chosen, frames.movedim(-1, 1), self.vectors[sighted.key][newest[chosen]])
 
     def digest(self) -> str:
         """Tells whether a resumed run has the same episodes, actions and vectors, and the same first frames."""
         digest = hashlib.sha256()
-        for values in (self._stop, self.actions, *self.vectors.values()):
+        for values in (self._stop, self.actions, *self.vectors.values(), *(n for n, _ in self._texts.values())):
             digest.update(values.numpy().tobytes())
-        for camera in self._cameras:  # as stored: resizing may round differently on another processor
-            digest.update(camera.source.read(camera.key, self._first_episode, 0, 1).tobytes())
+        for reader in self._readers:  # as stored: resizing may round differently on another processor
+            digest.update(reader.source.read(reader.key, self.episodes[0], 0, 1).tobytes())
         return digest.hexdigest()
+
+
+def read_sentences(source: EpisodeSource, key: str, episodes: Sequence[int]) -> list[str]:
+    """The distinct sentences of a text key, commonest first."""
+    counts = Counter(str(text) for e in episodes for text in source.read(key, e, 0, source.episode_lengths[e]))
+    return [sentence for sentence, _ in counts.most_common()]
+
+
+def _sentence_numbers(source: EpisodeSource, key: str, episodes: Sequence[int], sentences: Sequence[str]) -> Tensor:
+    numbers = {sentence: number for number, sentence in enumerate(sentences)}
+    return torch.tensor(
+        [numbers[str(text)] for e in episodes for text in source.read(key, e, 0, source.episode_lengths[e])]
+    )
+
+
+def _repeated(counts: Tensor, emphasis: Sequence[float]) -> Tensor:
+    """How many windows each episode has with repeats, when the least emphasised ones have each of theirs once."""
+    repeated = counts * torch.tensor(emphasis, dtype=torch.float64) / min(emphasis)
+    require(
+        repeated.sum() <= MOST_REPEATED_WINDOWS, "data.weights are too uneven for these datasets. Bring them closer."
+    )
+    return repeated.round().long()
 
 
 def _gather(tables: Mapping[str, Tensor], rows: Tensor) -> Observations:

@@ -9,37 +9,58 @@ from numpy.typing import ArrayLike
 from diffpolicy.data.windows import Observations
 from diffpolicy.errors import UserError, require
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.policy.texts import embed
 
 
 def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, history: bool) -> Observations:
-    """Copies of the keys that the policy uses: (B, n_obs_steps, ...) with `history`, else one moment."""
+    """Copies of the keys that the policy uses: (B, n_obs_steps, ...) with `history`, else one moment.
+
+    They come out as `spec.tensor_shapes` and `spec.tensor_dtype` say, so text as its embedding.
+    """
     require(isinstance(obs, Mapping), f"Observations must be a dict with the keys {list(spec.obs_shapes)}.")
-    tensors = {}
-    for key, shape in spec.obs_shapes.items():
+    steps, arrays = spec.policy.n_obs_steps, {}
+    for key, shape in spec.tensor_shapes.items():
         require(key in obs, f"The observation '{key}' is missing. This policy takes {spec.obs_shapes}.")
-        try:
-            given = obs[key]
-            values = np.array(given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else given, order="C")
-            values = values if key in spec.cameras else values.astype(np.float32)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"'{key}' is not an array of numbers: {error}") from error
+        values = _as_array(obs[key], key, spec)
+        if key in spec.texts and history and values.ndim < 3:  # a sentence for each row, or for all
+            rows = max((len(other) for other in arrays.values()), default=1)
+            values = np.tile(values.reshape(-1, 1, values.shape[-1]), (rows if values.ndim == 1 else 1, steps, 1))
+        if key in spec.depth_ranges and values.shape[2 * history :] in (shape[:2], (1, *shape[:2])):
+            values = values.reshape(*values.shape[: 2 * history], *shape)
         if history:
             require(
-                values.shape[1:] == (spec.policy.n_obs_steps, *shape) and len(values),
+                values.shape[1:] == (steps, *shape) and len(values),
                 f"'{key}' has shape {values.shape}; it must be (batch, n_obs_steps, ...) = "
-                f"(B, {', '.join(map(str, (spec.policy.n_obs_steps, *shape)))}).",
+                f"(B, {', '.join(map(str, (steps, *shape)))}).",
             )
         else:
             require(values.shape == shape, f"'{key}' has shape {values.shape}; one moment of it is {shape}.")
-        if key in spec.cameras:
-            require(values.dtype == np.uint8, f"Camera '{key}' is {values.dtype}; give it as uint8, 0 to 255.")
-        else:
-            require(np.isfinite(values).all(), f"'{key}' holds a NaN or an infinity.")
-        tensors[key] = torch.from_numpy(values)
+        arrays[key] = values
     if history:
-        rows = {key: len(values) for key, values in tensors.items()}
-        require(len(set(rows.values())) == 1, f"The observations differ in batch size: {rows}.")
-    return tensors
+        sizes = {key: len(values) for key, values in arrays.items()}
+        require(len(set(sizes.values())) == 1, f"The observations differ in batch size: {sizes}.")
+    return {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+
+def _as_array(given: ArrayLike, key: str, spec: PolicySpec) -> np.ndarray:
+    is_picture = spec.tensor_dtype(key) == np.uint8
+    try:
+        values = np.array(given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else given, order="C")
+        if key in spec.texts and values.dtype.kind in "USO":
+            sentences = [text.decode() if isinstance(text, bytes) else text for text in values.flat]
+            require(all(isinstance(text, str) for text in sentences), f"'{key}' must be text.")
+            values = embed(spec, key, sentences).numpy().reshape(*values.shape, -1)
+        values = values if is_picture else values.astype(np.float32)
+    except UserError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UserError(f"'{key}' is not {'text' if key in spec.texts else 'an array of numbers'}: {error}") from error
+    if is_picture:
+        require(values.dtype == np.uint8, f"Camera '{key}' is {values.dtype}; give it as uint8, 0 to 255.")
+    elif key not in spec.depth_ranges:  # where NaN marks a hole
+        require(np.isfinite(values).all(), f"'{key}' holds a NaN or an infinity.")
+    require(key not in spec.texts or values.ndim, f"'{key}' must be text.")
+    return values
 
 
 def new_generator(seed: int | None) -> torch.Generator:

@@ -7,16 +7,20 @@ from torch import Tensor, nn
 
 SMALLEST_RANGE = 1e-6
 ROUNDING = 4 * torch.finfo(torch.float32).eps
+QUANTILES = (0.01, 0.99)
+MOST_KEPT_VALUES = 8_000_000
 
 
 class Statistics:
-    """The range, mean and deviation of rows that arrive in batches."""
+    """The range, mean, deviation and quantiles of rows that arrive in batches."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.count = 0
         self.mean = torch.zeros(shape, dtype=torch.float64)
         self.low, self.high = self.mean + torch.inf, self.mean - torch.inf
         self._squares = torch.zeros_like(self.mean)
+        self._kept = torch.empty(0, *shape)
+        self._kept_share, self._lottery = 1.0, torch.Generator().manual_seed(0)
 
     def add(self, values: Tensor) -> None:
         """`values` (..., *shape)."""
@@ -27,6 +31,16 @@ class Statistics:
         self.mean = self.mean.lerp(mean, share)
         self.count += len(rows)
         self.low, self.high = self.low.minimum(rows.amin(0)), self.high.maximum(rows.amax(0))
+        self._kept = torch.cat([self._kept, self._thinned(rows.float(), self._kept_share)])
+        if self._kept.numel() > MOST_KEPT_VALUES:
+            self._kept, self._kept_share = self._thinned(self._kept, 0.5), self._kept_share / 2
+
+    def quantiles(self) -> Tensor:
+        """(2, *shape): the 1st and 99th percentiles, of a random sample if the rows are very many."""
+        return self._kept.double().quantile(torch.tensor(QUANTILES, dtype=torch.float64), dim=0)
+
+    def _thinned(self, rows: Tensor, share: float) -> Tensor:
+        return rows[torch.rand(len(rows), generator=self._lottery) < share]
 
     @property
     def std(self) -> Tensor:
@@ -46,11 +60,15 @@ class Normalizer(nn.Module):
         self.register_buffer("spread", torch.ones(shape))
         self.register_buffer("limit", torch.ones(()))
 
-    def fit(self, statistics: Statistics, mode: Literal["min_max", "mean_std"]) -> None:
+    def fit(self, statistics: Statistics, mode: Literal["min_max", "mean_std", "quantile"]) -> None:
         low, high = statistics.low, statistics.high
-        center, spread = (
-            (statistics.mean, statistics.std) if mode == "mean_std" else ((high + low) / 2, (high - low) / 2)
-        )
+        center, spread = (high + low) / 2, (high - low) / 2
+        if mode == "mean_std":
+            center, spread = statistics.mean, statistics.std
+        elif mode == "quantile":
+            lower, upper = statistics.quantiles()
+            moves = upper - lower > SMALLEST_RANGE + ROUNDING * center.abs()  # a gripper may hardly ever
+            center, spread = center.where(~moves, (upper + lower) / 2), spread.where(~moves, (upper - lower) / 2)
         constant = high - low <= SMALLEST_RANGE + ROUNDING * center.abs()
         self.center.copy_(center)
         self.spread.copy_(torch.where(constant, 0.0, spread))

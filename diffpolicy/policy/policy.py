@@ -1,6 +1,8 @@
-"""The one policy class. Axes: B batch, T observation steps, H horizon, A action."""
+"""The one policy class. Axes: B batch, T observation steps, H horizon, A action.
 
-import math
+Noise has the width of the actions as the denoiser sees them, `sample_dim`: A, unless a transform widens rotations.
+"""
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -12,17 +14,21 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from diffpolicy.data.clouds import thin_cloud
+from diffpolicy.data.depth import depth_picture
 from diffpolicy.data.images import fit_frames
-from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.data.windows import Batch, Observations, Totals
 from diffpolicy.errors import require
-from diffpolicy.models.encoders.observation import ObservationEncoder
+from diffpolicy.models.encoders.point_locator import PointLocator
 from diffpolicy.policy.agent import Agent
+from diffpolicy.policy.auxiliary import AuxiliaryHead
 from diffpolicy.policy.inputs import checked_observations, new_generator
 from diffpolicy.policy.normalizer import Normalizer, Statistics
+from diffpolicy.policy.parts import observation_encoder, transformed_shapes
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.policy.transforms import Transform
 from diffpolicy.processes import Process
-from diffpolicy.registry import DENOISERS, ENCODERS, PROCESSES, TRANSFORMS
+from diffpolicy.registry import DENOISERS, PROCESSES, TRANSFORMS
 
 
 class Situation(NamedTuple):
@@ -46,31 +52,31 @@ class Policy(nn.Module):
         self.process: Process = PROCESSES.build(spec.process)
         self.transforms: list[Transform] = [TRANSFORMS.build(t) for t in spec.transforms.values() if t]
 
-        example = {key: torch.zeros(1, self.n_obs_steps, *shape) for key, shape in spec.vectors.items()}
-        for transform in self.transforms:
-            transform.check(example, spec.action_dim)
-            example = transform.observe(example)
-        self._vector_shapes = {key: tuple(values.shape[2:]) for key, values in sorted(example.items())}
+        self._vector_shapes, self.sample_dim = transformed_shapes(spec, self.transforms)
         self._vector_normalizers = {key: Normalizer(shape) for key, shape in self._vector_shapes.items()}
-        self.obs_normalizers = nn.ModuleList(self._vector_normalizers.values())  # names may hold dots
+        self._cloud_normalizers = {key: Normalizer(spec.thinned_shape(key)[1:]) for key in spec.clouds}
+        # A list, since names may hold dots.
+        self.obs_normalizers = nn.ModuleList([*self._vector_normalizers.values(), *self._cloud_normalizers.values()])
         steps = (self.horizon,) if spec.policy.normalize_per_step else ()
-        self.action_normalizer = Normalizer((*steps, spec.action_dim))
+        self.action_normalizer = Normalizer((*steps, self.sample_dim))
 
-        distinct = min(1, len(spec.cameras)) if spec.image.shared_encoder else len(spec.cameras)
-        encoders = [ENCODERS.build(spec.encoder, spec.camera_steps) for _ in range(distinct)]
-        self.encoder = ObservationEncoder(
-            {key: math.prod(shape) for key, shape in self._vector_shapes.items()},
-            {key: encoders[number % distinct] for number, key in enumerate(spec.cameras)},
-            self.n_obs_steps,
-            spec.policy.obs_mlp,
-            spec.image.crop,
-            spec.image.shift,
-        )
-        self.denoiser: nn.Module = DENOISERS.build(spec.denoiser, spec.action_dim, self.encoder.output_dim)
+        self.encoder = observation_encoder(spec, self._vector_shapes)
+        self.denoiser: nn.Module = DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim)
+        self.auxiliary, self.locator = None, None
+        if spec.auxiliary.keys:
+            features = sum(e.features for e in (*self.encoder.cameras.values(), *self.encoder.clouds.values()))
+            self.auxiliary = AuxiliaryHead(features, {key: spec.labels[key] for key in spec.auxiliary.keys})
+        if found := spec.locator:
+            self.locator = PointLocator(spec.labels[found.key][0], found.view, found.channels, found.strides)
 
     @property
     def device(self) -> torch.device:
         return self.action_normalizer.center.device
+
+    @property
+    def streams(self) -> bool:
+        """Whether an agent can give the cameras' frames to `stream` one by one, and keep none."""
+        return self.encoder.streams and not self.locator
 
     def predict(
         self, obs: Mapping[str, ArrayLike], seed: int | None = None, noise: ArrayLike | None = None
@@ -85,7 +91,7 @@ class Policy(nn.Module):
         start = None
         if noise is not None:
             start = torch.tensor(np.array(noise, dtype=np.float32))
-            expected = (rows, self.horizon, self.spec.action_dim)
+            expected = (rows, self.horizon, self.sample_dim)
             require(start.shape == expected, f"noise has shape {tuple(start.shape)}; it must be {expected}.")
             require(start.isfinite().all(), "noise holds a NaN or an infinity.")
         return self.plan(tensors, [new_generator(seed)] * rows, start)
@@ -114,22 +120,35 @@ class Policy(nn.Module):
         streamed: Observations | None = None,
     ) -> Tensor:
         """Raw observations and noise (B,H,A) -> actions (B, n_action_steps, A), in tensor code alone."""
+        return self.sample_future(obs, noise, fresh_noise, streamed)[:, : self.n_action_steps]
+
+    def sample_future(
+        self,
+        obs: Observations,
+        noise: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        streamed: Observations | None = None,
+    ) -> Tensor:
+        """`forward`, to the end of the horizon."""
         situation = self.perceive(obs, streamed)
         sample = self.process.sample(self.denoiser, situation.cond, noise, fresh_noise, self.action_normalizer.limit)
-        first = self.first_action
-        return self.decode_actions(sample, situation)[:, first : first + self.n_action_steps]
+        return self.decode_actions(sample, situation)[:, self.first_action :]
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""
-        rows = [torch.randn(self.horizon, self.spec.action_dim, generator=g) for g in generators]
+        rows = [torch.randn(self.horizon, self.sample_dim, generator=g) for g in generators]
         return self.process.noise_scale * torch.stack(rows).to(self.device)
 
     def perceive(self, obs: Observations, streamed: Observations | None = None) -> Situation:
-        stages = [{key: obs[key].to(self.device) for key in self.spec.vectors}]
+        spec = self.spec
+        frames = {} if streamed else self._frames(obs, spec.camera_steps)
+        stages = [{key: obs[key].to(self.device) for key in (*spec.vectors, *spec.texts)}]
+        if self.locator and spec.locator:
+            stages[0][spec.locator.key] = self.locator(frames[spec.locator.camera])
         for transform in self.transforms:
             stages.append(transform.observe(stages[-1]))
-        frames = {} if streamed else self._frames(obs, self.spec.camera_steps)
-        return Situation(self.encoder(self._normalized(stages.pop()) | frames, streamed=streamed), stages)
+        clouds = {key: thin_cloud(obs[key], spec.thinned_shape(key)).to(self.device) for key in spec.clouds}
+        return Situation(self.encoder(self._normalized(stages.pop() | clouds) | frames, streamed=streamed), stages)
 
     def encode_actions(self, actions: Tensor, situation: Situation) -> Tensor:
         """Actions (B,H,A) in the dataset's units -> as the denoiser sees them."""
@@ -156,31 +175,46 @@ class Policy(nn.Module):
         noise_draws: int = 1,
         mask_padding: bool = False,
         dtype: torch.dtype = torch.float32,
+        totals: Totals | None = None,
     ) -> Tensor:
         """Each observation is encoded once and denoised at `noise_draws` noise levels.
 
-        The networks compute in `dtype`; transforms and scaling always keep float32.
+        The networks compute in `dtype`; transforms and scaling always keep float32. Given the `totals` of a
+        larger batch, the losses of its shares add up to its loss.
         """
+        rows = len(batch.actions)
+        steps = int(batch.is_real.sum()) if mask_padding else batch.is_real.numel()
+        totals = totals or Totals(rows, steps, len(batch.sightings.rows) if batch.sightings else 0)
         batch = self._transformed(batch.to(self.device), generator)
         with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
-            cond = self.encoder(self._normalized(batch.vectors) | batch.frames, generator if self.training else None)
+            obs = self._normalized(batch.vectors | batch.clouds) | batch.frames
+            sensed = self.encoder.sense(obs, generator if self.training else None)
             actions, cond, is_real = (
                 values.repeat_interleave(noise_draws, dim=0) if noise_draws > 1 else values
-                for values in (self.action_normalizer(batch.actions), cond, batch.is_real)
+                for values in (self.action_normalizer(batch.actions), self.encoder.join(sensed, obs), batch.is_real)
             )
-            return self.process.loss(self.denoiser, actions, cond, generator, is_real if mask_padding else None)
+            loss = self.process.loss(self.denoiser, actions, cond, generator, is_real if mask_padding else None)
+            loss = loss * (steps / totals.actions)
+            if self.auxiliary:
+                loss = loss + self.auxiliary(sensed, batch.vectors) * (self.spec.auxiliary.weight * rows / totals.rows)
+            if self.locator and (seen := batch.sightings):
+                draws = torch.rand(rows, 3, generator=generator)[seen.rows.cpu()] if self.training else None
+                loss = loss + self.locator.errors(seen.frames, seen.points, draws).sum() / totals.sightings
+        return loss
 
     def fit_normalizers(self, batches: Iterable[Batch], generator: torch.Generator) -> None:
         """Fit the scaling to training batches, as they are after the transforms."""
-        vectors = {key: Statistics(shape) for key, shape in self._vector_shapes.items()}
+        normalizers = self._vector_normalizers | self._cloud_normalizers
+        normalizers |= self.auxiliary.normalizers if self.auxiliary else {}
+        observed = {key: Statistics(normalizer.center.shape) for key, normalizer in normalizers.items()}
         actions = Statistics(self.action_normalizer.center.shape)
         for batch in batches:
             batch = self._transformed(batch, generator)
             actions.add(batch.actions)
-            for key, statistics in vectors.items():
-                statistics.add(batch.vectors[key])
-        for key, statistics in vectors.items():
-            self._vector_normalizers[key].fit(statistics, self.spec.policy.normalize)
+            for key, statistics in observed.items():
+                statistics.add((batch.vectors | batch.clouds)[key])
+        for key, statistics in observed.items():
+            normalizers[key].fit(statistics, self.spec.policy.normalize)
         self.action_normalizer.fit(actions, self.spec.policy.normalize)
         self.process.check_limit(float(self.action_normalizer.limit))
 
@@ -197,9 +231,15 @@ class Policy(nn.Module):
             )
         return batch
 
-    def _normalized(self, vectors: Observations) -> Observations:
-        return {key: normalizer(vectors[key]) for key, normalizer in self._vector_normalizers.items()}
+    def _normalized(self, obs: Observations) -> Observations:
+        normalizers = self._vector_normalizers | self._cloud_normalizers
+        return obs | {key: normalizer(obs[key]) for key, normalizer in normalizers.items()}
 
     def _frames(self, obs: Observations, steps: int) -> Observations:
-        size, keep_aspect = self.spec.image.resize, self.spec.image.letterbox
-        return {key: fit_frames(obs[key][:, -steps:], size, keep_aspect).to(self.device) for key in self.spec.cameras}
+        frames = {}
+        for key in self.spec.cameras:
+            pictures = obs[key][:, -steps:]
+            if key in self.spec.depth_ranges and pictures.is_floating_point():  # training batches come drawn
+                pictures = depth_picture(pictures, *self.spec.depth_ranges[key])
+            frames[key] = fit_frames(pictures, self.spec.image.resize, self.spec.image.letterbox).to(self.device)
+        return frames

@@ -1,11 +1,19 @@
 """Everything that describes a policy apart from its weights. This is the schema of `config.json`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, field_validator, model_validator
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from diffpolicy.errors import require
 from diffpolicy.registry import DENOISERS, ENCODERS, PROCESSES, STRICT, TRANSFORMS, Component
+
+# Limits far above real use, so that a slip of the finger is refused before it takes all the memory.
+Steps = Annotated[int, Field(ge=1, le=4096)]
+Width = Annotated[int, Field(ge=1, le=16384)]
+Widths = Annotated[list[Width], Field(max_length=32)]
+Shape = tuple[Width, ...]
+Point = tuple[float, float]
 
 
 class Settings(BaseModel):
@@ -13,12 +21,12 @@ class Settings(BaseModel):
 
 
 class PolicySettings(Settings):
-    horizon: PositiveInt
-    n_obs_steps: PositiveInt
-    n_action_steps: PositiveInt
-    normalize: Literal["min_max", "mean_std"]
+    horizon: Steps
+    n_obs_steps: Steps
+    n_action_steps: Steps
+    normalize: Literal["min_max", "mean_std", "quantile"]
     normalize_per_step: bool
-    obs_mlp: list[PositiveInt]
+    obs_mlp: Widths
     action_delay: NonNegativeInt = 0
     """Some imported policies execute their prediction from this many steps after the newest observation."""
 
@@ -35,12 +43,46 @@ class PolicySettings(Settings):
 
 
 class ImageSettings(Settings):
-    resize: tuple[PositiveInt, PositiveInt] | None
+    resize: tuple[Steps, Steps] | None
     letterbox: bool
     crop: tuple[PositiveInt, PositiveInt] | None
-    shift: NonNegativeInt
+    shift: Annotated[int, Field(ge=0, le=1024)]
     history: PositiveInt | None
     shared_encoder: bool
+    colour_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+
+class CloudSettings(Settings):
+    points: Width = 256
+    extra_columns: bool = False
+    channels: Annotated[Widths, Field(min_length=1)] = [32, 64, 128]
+    features: Width = 64
+
+
+class TextSettings(Settings):
+    model: str = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class AuxiliarySettings(Settings):
+    keys: list[str] = Field(default_factory=list)
+    weight: PositiveFloat = 1.0
+
+
+class LocatorSettings(Settings):
+    key: str
+    camera: str
+    view: tuple[Point, Point]
+    channels: Annotated[Widths, Field(min_length=1)] = [16, 32, 32, 32, 32]
+    strides: list[Annotated[int, Field(ge=1, le=8)]] = [2, 2, 1, 1, 1]
+    every: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(
+            len(self.channels) == len(self.strides), "locator.channels and locator.strides need an entry per layer."
+        )
+        require(all(a != b for a, b in zip(*self.view, strict=True)), "locator.view needs two opposite corners.")
+        return self
 
 
 class PolicyDesign(Settings):
@@ -55,6 +97,10 @@ class PolicyDesign(Settings):
     """In the order they apply. The labels are free, and let an override change or drop one."""
     env: Component | None
     """The simulator that the policy is for, if any."""
+    cloud: CloudSettings = CloudSettings()
+    text: TextSettings = TextSettings()
+    auxiliary: AuxiliarySettings = AuxiliarySettings()
+    locator: LocatorSettings | None = None
 
     @field_validator("transforms", mode="before")
     @classmethod
@@ -71,20 +117,57 @@ class PolicyDesign(Settings):
             self.camera_steps <= self.policy.n_obs_steps,
             f"image.history={self.image.history} is more than policy.n_obs_steps={self.policy.n_obs_steps}.",
         )
+        require(
+            not self.locator or (self.camera_steps == self.policy.n_obs_steps and not self.image.letterbox),
+            "A locator reads every observation step and the whole frame. Set image.history=null image.letterbox=false.",
+        )
         return self
+
+    @property
+    def label_keys(self) -> list[str]:
+        """What training reads and prediction does not."""
+        return list(dict.fromkeys([*self.auxiliary.keys, *([self.locator.key] if self.locator else [])]))
 
     @property
     def camera_steps(self) -> int:
         return self.image.history or self.policy.n_obs_steps
 
 
+class TextSpec(Settings):
+    size: Width
+    known: dict[str, str]
+    """Embeddings of training sentences, as little-endian float32 in base64."""
+
+
 class PolicySpec(PolicyDesign):
     """The design, and the shapes that the data gave."""
 
-    vectors: dict[str, tuple[PositiveInt, ...]]
-    cameras: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt]]
+    vectors: dict[str, Shape]
+    cameras: dict[str, tuple[Width, Width, Width]]
     """(H,W,C), before any resize."""
-    action_dim: PositiveInt
+    action_dim: Width
+    depth_ranges: dict[str, Point] = Field(default_factory=dict)
+    """Near and far, for the cameras that give depth."""
+    clouds: dict[str, tuple[PositiveInt, Width]] = Field(default_factory=dict)
+    texts: dict[str, TextSpec] = Field(default_factory=dict)
+    labels: dict[str, Shape] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _labels_fit(self) -> Self:
+        require(set(self.labels) == set(self.label_keys), f"The shapes of the labels {self.label_keys} are needed.")
+        for key in self.labels:
+            require(key not in self.obs_shapes, f"'{key}' is a label to predict. Take it out of data.obs_keys.")
+        require(
+            not self.auxiliary.keys or self.encoded_cameras or self.clouds,
+            "auxiliary.keys teaches the encoder of a camera or a point cloud, and this policy has none.",
+        )
+        if self.locator:
+            key, camera = self.locator.key, self.locator.camera
+            require(camera in self.cameras, f"locator.camera={camera} is not among the cameras {list(self.cameras)}.")
+            require(key not in self.auxiliary.keys, f"'{key}' is located, so take it out of auxiliary.keys.")
+            shape = self.labels[key]
+            require(len(shape) == 2 and shape[1] == 2, f"locator.key={key} must be points (N, 2), not {shape}.")
+        return self
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
@@ -98,4 +181,27 @@ class PolicySpec(PolicyDesign):
 
     @property
     def obs_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {**self.cameras, **self.vectors}
+        """One moment of each observation, as callers give it. Text is a string, of shape ()."""
+        return {**self.cameras, **self.clouds, **self.vectors, **dict.fromkeys(self.texts, ())}
+
+    @property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """`obs_shapes`, with text as its embedding."""
+        return self.obs_shapes | {key: (text.size,) for key, text in self.texts.items()}
+
+    def tensor_dtype(self, key: str) -> np.dtype:
+        return np.dtype(np.uint8 if key in self.cameras and key not in self.depth_ranges else np.float32)
+
+    @property
+    def obs_steps(self) -> dict[str, int]:
+        """How many of the newest moments of each observation are read."""
+        return {key: self.camera_steps if key in self.cameras else self.policy.n_obs_steps for key in self.obs_shapes}
+
+    @property
+    def encoded_cameras(self) -> list[str]:
+        """The cameras whose features condition the denoiser: all but a locator's."""
+        return [key for key in self.cameras if not self.locator or key != self.locator.camera]
+
+    def thinned_shape(self, cloud_key: str) -> tuple[int, int]:
+        points, columns = self.clouds[cloud_key]
+        return min(points, self.cloud.points), columns if self.cloud.extra_columns else 3

@@ -1,5 +1,6 @@
 """What camera encoders share. Axes: B batch, T frames, C channels, H height, W width, F features."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ class CameraEncoder(nn.Module):
 
     features: int
     steps: int
+
+    def load_pretrained(self) -> None:
+        """Called once, as a new run starts. The constructor must not need the network: loading a policy runs it."""
+
+    def pretrained_parameters(self) -> Iterable[nn.Parameter]:
+        """Those that train at `optimizer.pretrained_lr`."""
+        return ()
 
 
 class StreamingEncoder(CameraEncoder):
@@ -48,3 +56,13 @@ class SpatialSoftmax(nn.Module):
 def group_norm(channels: int) -> nn.GroupNorm:
     """Groups of 16 channels where they divide, else one group."""
     return nn.GroupNorm(channels // 16 if channels % 16 == 0 else 1, channels)
+
+
+def conv_layer(inputs: int, outputs: int, stride: int) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, stride + 2, stride, padding=1, bias=False)
+    return nn.Sequential(convolution, group_norm(outputs), nn.ReLU(inplace=True))
+
+
+def pixel_values(frames: Tensor) -> Tensor:
+    """uint8 (...,3,H,W) -> floats in [-1, 1], laid out channels last, which is how CPUs convolve fastest."""
+    return frames.movedim(-3, -1).contiguous().float().div_(127.5).sub_(1).movedim(-1, -3)

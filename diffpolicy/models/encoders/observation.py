@@ -1,6 +1,6 @@
-"""Joins cameras and vectors into the denoiser's condition."""
+"""Joins cameras, point clouds, vectors and text into the denoiser's condition."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,11 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from diffpolicy.core import random_crop, random_shift
-from diffpolicy.models.encoders.camera import CameraEncoder, StreamingEncoder
+from diffpolicy.models.encoders.camera import CameraEncoder, StreamingEncoder, pixel_values
+from diffpolicy.models.encoders.colour import jitter_colours
+from diffpolicy.models.encoders.point_cloud import PointCloudEncoder
+
+TEXT_FEATURES = 32
 
 
 class ObservationEncoder(nn.Module):
-    """Normalised vectors (B,T,...) and uint8 frames (B,T,3,H,W) -> condition (B, `output_dim`).
+    """Normalised vectors and clouds (B,T,...), embedded text and uint8 frames (B,T,3,H,W) -> (B, `output_dim`).
 
     Features are joined step by step, oldest first, as in the original; then comes the MLP, if any.
     """
@@ -25,6 +29,11 @@ class ObservationEncoder(nn.Module):
         hidden_dims: Sequence[int],
         crop: tuple[int, int] | None,
         shift: int,
+        *,
+        colour_jitter: float = 0.0,
+        depth_keys: Collection[str] = (),
+        clouds: Mapping[str, PointCloudEncoder] | None = None,
+        text_sizes: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__()
         self.vector_keys, self.cameras = list(vector_sizes), dict(cameras)
@@ -32,6 +41,11 @@ class ObservationEncoder(nn.Module):
         # A list, since camera names may hold dots; a shared encoder stands in it once.
         self.camera_encoders = nn.ModuleList(dict.fromkeys(cameras.values()))
         joined = n_obs_steps * sum(vector_sizes.values()) + sum(e.steps * e.features for e in cameras.values())
+        self.colour_jitter, self.depth_keys = colour_jitter, depth_keys
+        self.clouds = dict(clouds or {})
+        self.texts = {key: nn.Linear(size, TEXT_FEATURES) for key, size in (text_sizes or {}).items()}
+        self.other_encoders = nn.ModuleList([*self.clouds.values(), *self.texts.values()])
+        joined += n_obs_steps * sum(e.features for e in self.clouds.values()) + len(self.texts) * TEXT_FEATURES
         self.mlp = nn.Sequential()
         for inputs, outputs in pairwise([joined, *hidden_dims]):
             self.mlp.extend(nn.Sequential(nn.Linear(inputs, outputs), nn.SiLU()))
@@ -50,10 +64,27 @@ class ObservationEncoder(nn.Module):
         streamed: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
         """A `generator` turns augmentation on. Camera features from `stream` take the place of frames."""
-        cameras = streamed or {key: encoder(self.prepare(obs[key], generator)) for key, encoder in self.cameras.items()}
+        return self.join(self.sense(obs, generator, streamed), obs)
+
+    def sense(
+        self,
+        obs: Mapping[str, Tensor],
+        generator: torch.Generator | None = None,
+        streamed: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """The features (B,T,F) of each camera and point cloud."""
+        cameras = streamed or {
+            key: encoder(self.prepare(obs[key], generator, key in self.depth_keys))
+            for key, encoder in self.cameras.items()
+        }
+        return {**cameras, **{key: encoder(obs[key]) for key, encoder in self.clouds.items()}}
+
+    def join(self, sensed: Mapping[str, Tensor], obs: Mapping[str, Tensor]) -> Tensor:
         parts_BTF = [
-            *cameras.values(),
+            *sensed.values(),
             *(obs[key].reshape(*obs[key].shape[:2], -1) for key in self.vector_keys),
+            # An embedding has unit length, and layers expect entries of unit size.
+            *(layer(obs[key][:, -1:] * layer.in_features**0.5) for key, layer in self.texts.items()),
         ]
         steps = range(-self.n_obs_steps, 0)
         return self.mlp(torch.cat([p[:, step] for step in steps for p in parts_BTF if -step <= p.shape[1]], -1))
@@ -68,8 +99,8 @@ class ObservationEncoder(nn.Module):
             features[key], next_states[key] = encoder.stream(self.prepare(frames[key], None), states.get(key))
         return features, next_states
 
-    def prepare(self, frames: Tensor, generator: torch.Generator | None) -> Tensor:
-        """uint8 frames -> floats in [-1, 1], shifted and cropped."""
+    def prepare(self, frames: Tensor, generator: torch.Generator | None, is_depth: bool = False) -> Tensor:
+        """uint8 frames -> floats in [-1, 1], shifted, cropped and recoloured."""
         if generator and self.shift:
             frames = random_shift(frames, self.shift, generator)
         if self.crop and generator:
@@ -77,5 +108,6 @@ class ObservationEncoder(nn.Module):
         elif self.crop:
             top, left = ((size - kept) // 2 for size, kept in zip(frames.shape[-2:], self.crop, strict=True))
             frames = frames[..., top : top + self.crop[0], left : left + self.crop[1]]
-        # Channels last, which is how CPUs convolve fastest.
-        return frames.movedim(2, -1).contiguous().float().div_(127.5).sub_(1).movedim(-1, 2)
+        if generator and self.colour_jitter and not is_depth:
+            return jitter_colours(pixel_values(frames), self.colour_jitter, generator)
+        return pixel_values(frames)

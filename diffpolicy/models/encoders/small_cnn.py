@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.errors import require
-from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, group_norm
+from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, conv_layer
 from diffpolicy.registry import ENCODERS
 
 
@@ -25,8 +25,7 @@ class SmallCnn(CameraEncoder):
         self.steps, self.features = history, 2 * keypoints
         self.layers = nn.Sequential()
         for (inputs, outputs), stride in zip(pairwise([3, *channels]), strides, strict=True):
-            convolution = nn.Conv2d(inputs, outputs, stride + 2, stride, padding=1, bias=False)
-            self.layers.extend(nn.Sequential(convolution, group_norm(outputs), nn.ReLU(inplace=True)))
+            self.layers.extend(conv_layer(inputs, outputs, stride))
         self.pool = SpatialSoftmax(channels[-1], keypoints)
 
     def forward(self, frames: Tensor) -> Tensor:

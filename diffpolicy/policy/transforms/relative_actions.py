@@ -1,4 +1,6 @@
-from pydantic import PositiveInt
+from collections.abc import Sequence
+
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from diffpolicy.core import pad
@@ -12,11 +14,14 @@ from diffpolicy.registry import TRANSFORMS
 class RelativeActions(Transform):
     """Makes the leading action columns offsets from the newest value of the observation `anchor`.
 
-    `columns` says how many, by default all of the anchor's. The rest, such as a gripper, stay absolute.
+    `columns` says how many, by default all of the anchor's. The rest, such as a gripper, stay absolute,
+    and so do the columns listed in `absolute`, such as the first gripper of two arms.
     """
 
-    def __init__(self, anchor: str, columns: PositiveInt | None = None) -> None:
-        self.anchor, self.columns = anchor, columns
+    def __init__(
+        self, anchor: str, columns: PositiveInt | None = None, absolute: Sequence[NonNegativeInt] = ()
+    ) -> None:
+        self.anchor, self.columns, self.absolute = anchor, columns, absolute
 
     def check(self, obs: Observations, action_dim: int) -> None:
         self.require_key(obs, self.anchor)
@@ -25,6 +30,10 @@ class RelativeActions(Transform):
             (self.columns or width) <= min(width, action_dim),
             f"'{self.anchor}' has {width} columns and the action has {action_dim}. Set the `columns` of "
             f"relative_actions to how many leading ones they share, at most {min(width, action_dim)}.",
+        )
+        require(
+            max(self.absolute, default=0) < action_dim,
+            f"relative_actions: absolute={list(self.absolute)}, but the action's columns are 0 to {action_dim - 1}.",
         )
 
     def encode(self, actions: Tensor, obs: Observations) -> Tensor:
@@ -35,4 +44,6 @@ class RelativeActions(Transform):
 
     def _offset(self, actions: Tensor, obs: Observations) -> Tensor:
         anchor_B1W = obs[self.anchor][:, -1].reshape(len(actions), 1, -1)[..., : self.columns]
+        if self.absolute:
+            anchor_B1W = anchor_B1W * actions.new_tensor([n not in self.absolute for n in range(anchor_B1W.shape[-1])])
         return pad(anchor_B1W, right=actions.shape[-1] - anchor_B1W.shape[-1])

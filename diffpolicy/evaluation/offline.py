@@ -1,0 +1,104 @@
+"""Compares sampled actions with recorded ones on held-out episodes, for robots that have no simulator.
+
+Axes: W windows, S steps from the newest observation to the end of the horizon, A action.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpolicy.console import progress
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.windows import Batch, Observations, Windows
+from diffpolicy.errors import require
+from diffpolicy.evaluation.offline_plots import Errors, Trace, draw_report
+from diffpolicy.files import write_json
+from diffpolicy.policy import Policy
+from diffpolicy.policy.inputs import new_generator
+
+FORMAT_VERSION = 1
+MOST_WINDOWS = 1024
+MOST_TRACED_CHUNKS = 100
+WINDOWS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class OfflineReport:
+    """Mean absolute errors in the robot's units. Totals are over the steps that the policy executes."""
+
+    policy: Errors
+    hold_still: Errors
+    """Of repeating the last action before the chunk."""
+    labels: Sequence[str]
+
+    def summary(self) -> dict[str, float]:
+        return {"action_error": self.policy.total, "hold_still_error": self.hold_still.total}
+
+    def describe(self) -> str:
+        width = max(map(len, [*self.labels, "All columns"]))
+        rows = [*zip(self.labels, self.policy.by_column, self.hold_still.by_column, strict=True)]
+        rows.append(("All columns", self.policy.total, self.hold_still.total))
+        lines = [f"{label:{width}}  {ours:10.4g}  {still:10.4g}" for label, ours, still in rows]
+        return "\n".join([f"{'Mean error':{width}}  {'policy':>10}  {'hold still':>10}", *lines])
+
+
+def assess(policy: Policy, windows: Windows, labels: Sequence[str], folder: Path) -> OfflineReport:
+    """Write `offline.json` and `report.png`. Every call takes the same windows and the same noise."""
+    chosen = torch.arange(min(len(windows), MOST_WINDOWS)) * len(windows) // min(len(windows), MOST_WINDOWS)
+    traced = torch.arange(0, windows.counts[0], policy.n_action_steps)[:MOST_TRACED_CHUNKS]
+    predicted_WSA, recorded_WSA, is_real_WS = _sample(policy, windows, torch.cat([chosen, traced]))
+    require(predicted_WSA.isfinite().all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
+    count, steps = len(chosen), policy.n_action_steps
+    errors = partial(_errors, recorded=recorded_WSA[:count], is_real=is_real_WS[:count], executed=steps)
+    report = OfflineReport(errors(predicted_WSA[:count]), errors(windows.previous_actions(chosen)[:, None]), labels)
+
+    content = {"columns": list(labels), "policy": report.policy._asdict(), "hold_still": report.hold_still._asdict()}
+    write_json(folder / "offline.json", {"format_version": FORMAT_VERSION, **report.summary(), **content})
+    shown = (v[count:, :steps].where(is_real_WS[count:, :steps, None], math.nan) for v in (predicted_WSA, recorded_WSA))
+    trace = Trace(*(values.numpy() for values in shown))
+    draw_report(folder / "report.png", report.policy, report.hold_still, trace, labels)
+    return report
+
+
+def action_labels(source: EpisodeSource, action_keys: Sequence[str]) -> list[str]:
+    """A name for each column of the action: the dataset's own, where it has them."""
+    widths = {key: math.prod(source.keys[key].shape) for key in action_keys}
+    return [
+        name
+        for key, width in widths.items()
+        for name in source.columns.get(key) or [f"{key}[{n}]" for n in range(width)]
+    ]
+
+
+@torch.inference_mode()
+def _sample(policy: Policy, windows: Windows, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Sampled and recorded actions (W,S,A), and which steps (W,S) lie inside their episode."""
+    parts, now = [], policy.n_obs_steps - 1
+    with progress("Sampling actions", len(indices)) as advance:
+        for some in indices.split(WINDOWS_AT_ONCE):
+            batch = windows.batch(some)
+            draw = partial(policy.draw_noise, [new_generator(index) for index in some.tolist()])
+            sampled = policy.sample_future(_as_observed(batch), draw(), draw).cpu()
+            steps = slice(now, now + sampled.shape[1])
+            parts.append((sampled, batch.actions[:, steps], batch.is_real[:, steps]))
+            advance(len(some))
+    sampled, recorded, is_real = (torch.cat(part) for part in zip(*parts, strict=True))
+    return sampled, recorded, is_real
+
+
+def _as_observed(batch: Batch) -> Observations:
+    return batch.vectors | batch.clouds | {key: frames.movedim(2, -1) for key, frames in batch.frames.items()}
+
+
+def _errors(predicted: Tensor, recorded: Tensor, is_real: Tensor, executed: int) -> Errors:
+    sums_SA = ((predicted - recorded).abs().double() * is_real[..., None]).sum(0).numpy()
+    counts_S = is_real.sum(0).numpy()
+    by_column = sums_SA[:executed].sum(0) / counts_S[:executed].sum()
+    table = sums_SA[counts_S > 0] / counts_S[counts_S > 0, None]  # episodes may be shorter than the horizon
+    return Errors(float(np.mean(by_column)), by_column.tolist(), table.mean(1).tolist(), table.tolist())

@@ -1,0 +1,43 @@
+"""Task text as vectors, from a frozen pretrained sentence encoder."""
+
+from collections.abc import Sequence
+from functools import cache
+from os.path import expanduser
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffpolicy.errors import UserError, import_extra
+
+MOST_TOKENS = 128
+SENTENCES_AT_ONCE = 64
+
+
+@torch.no_grad()
+def embed_sentences(model: str, sentences: Sequence[str]) -> Tensor:
+    """(len(sentences), size): each one's mean token, at unit length. `model` is a hub name or a folder."""
+    tokenizer, network = _load(model)
+    parts = []
+    for start in range(0, len(sentences), SENTENCES_AT_ONCE):
+        some = list(sentences[start : start + SENTENCES_AT_ONCE])
+        tokens = tokenizer(some, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
+        states = network(**tokens).last_hidden_state.float()
+        weights = tokens["attention_mask"][..., None]
+        parts.append((states * weights).sum(dim=1))
+    return nn.functional.normalize(torch.cat(parts), dim=-1)
+
+
+@cache
+def _load(model: str) -> tuple[Any, Any]:
+    transformers = import_extra("transformers", "pretrained")
+    location = expanduser(model)  # noqa: PTH111 (it may be a hub name)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            network = transformers.AutoModel.from_pretrained(location, use_safetensors=True, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False), network.eval()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load the sentence encoder '{model}': {str(error).splitlines()[0]}\nSet text.model to a hub name "
+            "or a folder with safetensors weights, or leave the text out of data.obs_keys."
+        ) from error
