@@ -13,6 +13,7 @@ defaults:
   - optional tuned/task_denoiser: ${task}_${denoiser}
 
 run_dir: null  # null: a new folder under outputs/
+init_from: null  # a policy to fine-tune: its design and weights start this run
 seed: 0
 device: auto  # the best one present; or cpu, cuda, cuda:1, mps
 env: null  # the simulator for rollouts, if the task has one

@@ -96,6 +96,7 @@ class PeriodicRolloutSettings(RolloutSettings):
 
 class TrainConfig(PolicyDesign):
     run_dir: UserPath | None
+    init_from: Location | None = None
     seed: Seed
     device: str
     data: DataSettings
