@@ -1,0 +1,121 @@
+"""Starts a new policy from a trained one."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from diffpolicy.console import warn
+from diffpolicy.errors import UserError, require
+from diffpolicy.policy.normalizer import ROUNDING, SMALLEST_RANGE, Normalizer
+from diffpolicy.policy.policy import Policy
+from diffpolicy.policy.spec import PolicySpec
+
+WELL_OUTSIDE = 2.0
+"""In the source's normalised units."""
+
+
+def start_from(policy: Policy, source: Policy) -> None:
+    """Give `policy`, whose normalisers have been fitted to the new data, the weights and scaling of `source`.
+
+    The weights only make sense under the scaling that they were trained with, so that is kept. What changes is
+    the range that sampling may reach, and any column that was constant and now varies.
+    """
+    check_inputs(policy.spec, source.spec)
+    weights = source.state_dict()
+    _check_weights(policy, weights, source.spec)
+    fitted = {name: (n.center.clone(), n.spread.clone(), n.limit.clone()) for name, n in _normalizers(policy).items()}
+    policy.load_state_dict(weights)
+    for name, normalizer in _normalizers(policy).items():
+        _widen(normalizer, name, *fitted[name])
+    policy.process.check_limit(float(policy.action_normalizer.limit))
+    _warn_about_meaning(policy.spec, source.spec)
+
+
+def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
+    """Refuse data that does not have the source's observations and actions. Cameras may differ in size."""
+    wanted, given = old.obs_shapes, new.obs_shapes
+    selection = f"'data.obs_keys=[{','.join(wanted)}]'"
+    require(
+        wanted.keys() == given.keys(),
+        f"The policy in init_from observes {list(wanted)}, but this run would observe {list(given)}. "
+        f"Set {selection}, and give your keys those names with +data.aliases.NAME=KEY.",
+    )
+    for key, shape in wanted.items():
+        require(
+            given[key] == shape or (key in old.cameras and key in new.cameras),
+            f"'{key}' has shape {list(given[key])} in this data, but the policy in init_from takes {list(shape)}. "
+            "Choose matching columns with data.aliases, or train without init_from.",
+        )
+    require(
+        list(new.cameras) == list(old.cameras),
+        f"The policy in init_from takes its cameras in the order {list(old.cameras)}. Set {selection}.",
+    )
+    require(
+        new.action_dim == old.action_dim,
+        f"Actions have {new.action_dim} columns in this data, but {old.action_dim} in the policy in init_from. "
+        "Choose matching data.action_keys, or train without init_from.",
+    )
+
+
+def _check_weights(policy: Policy, weights: Mapping[str, Tensor], old: PolicySpec) -> None:
+    own = policy.state_dict()
+    misfits = [name for name in {**own, **weights} if _shape(own.get(name)) != _shape(weights.get(name))]
+    if misfits:
+        name, changes = misfits[0], _changes(policy.spec, old)
+        raise UserError(
+            f"The weights in init_from do not fit this run: {name} is {_shape(weights.get(name))} there and "
+            f"{_shape(own.get(name))} here. Drop the overrides that change the networks. These settings differ: "
+            f"{', '.join(f'{key} (was {value})' for key, value in changes.items())}."
+        )
+
+
+def _shape(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else str(list(tensor.shape))
+
+
+def _changes(new: PolicySpec, old: PolicySpec) -> dict[str, object]:
+    """The old value of each setting that differs."""
+    changes = {}
+    now, before = new.model_dump(mode="json"), old.model_dump(mode="json")
+    for section in ("policy", "image", "denoiser", "encoder", "process", "transforms"):
+        ours, theirs = now[section], before[section]
+        keys = ["name"] if ours.get("name") != theirs.get("name") else ours | theirs
+        changes |= {f"{section}.{key}": theirs.get(key) for key in keys if ours.get(key) != theirs.get(key)}
+    return changes
+
+
+def _normalizers(policy: Policy) -> dict[str, Normalizer]:
+    vectors = zip(policy.encoder.vector_keys, policy.obs_normalizers, strict=True)
+    named = {f"'{key}'": normalizer for key, normalizer in vectors if isinstance(normalizer, Normalizer)}
+    return named | {"the action": policy.action_normalizer}
+
+
+def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Tensor) -> None:
+    """Make room in `old` for data that was fitted as `center`, `spread` and `limit`."""
+    offset = (center - old.center).abs()
+    reach = offset + spread
+    # The old constant stays at zero, which is all that the network has seen of this column.
+    freed = (old.spread == 0) & (reach > SMALLEST_RANGE + ROUNDING * center.abs())
+    old.spread.copy_(torch.where(freed, reach, old.spread))
+
+    unit = torch.where(old.spread == 0, torch.inf, old.spread.abs())
+    scaled = reach / unit
+    if scaled.max() > max(WELL_OUTSIDE, float(old.limit)):
+        column = int(scaled.argmax()) % (scaled.shape[-1] if scaled.ndim else 1)
+        warn(
+            f"Column {column} of {name} reaches {float(scaled.max()):.3g} under the scaling of init_from, whose own "
+            f"data stayed within {float(old.limit):.3g}. Check the units and the order of the columns."
+        )
+    old.limit.copy_(old.limit.maximum(((offset + spread * limit) / unit).max()))
+
+
+def _warn_about_meaning(new: PolicySpec, old: PolicySpec) -> None:
+    """Changes under which the weights fit, but see or predict something else."""
+    for key, was in _changes(new, old).items():
+        if key in ("process.name", "process.prediction_type"):
+            warn(f"The policy in init_from was trained with {key}={was}, so its denoiser has much to relearn.")
+    for key, shape in old.cameras.items():
+        was, size = old.image.resize or shape[:2], new.image.resize or new.cameras[key][:2]
+        if was != size:
+            warn(f"Frames of '{key}' are {list(size)}; init_from learnt from {list(was)}. See image.resize.")
