@@ -1,15 +1,34 @@
-"""The paper's camera encoder: ResNet-18 and a spatial softmax. Layer names follow torchvision's."""
+"""The paper's camera encoder: a ResNet and a spatial softmax. Layer names follow torchvision's and timm's."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import PositiveInt
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
+from diffpolicy.errors import require
+from diffpolicy.models.encoders.backbone_files import BackboneFiles
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, group_norm
+from diffpolicy.models.encoders.pixel_scaling import PixelScaling
 from diffpolicy.registry import ENCODERS
 
 Norm = Callable[[int], nn.Module]
+Size = tuple[PositiveInt, PositiveInt]
+
+
+class FrozenBatchNorm(nn.BatchNorm2d):
+    """Keeps its statistics in training too, so that a sample's result never depends on what shares its batch."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels)
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+
+NORMS: dict[str, Norm] = {"group": group_norm, "batch": nn.BatchNorm2d, "frozen": FrozenBatchNorm}
 
 
 class BasicBlock(nn.Module):
@@ -19,16 +38,41 @@ class BasicBlock(nn.Module):
         self.bn1 = norm(outputs)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
         self.bn2 = norm(outputs)
-        self.downsample: nn.Module = nn.Identity()
-        if stride != 1:
-            self.downsample = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm(outputs))
+        self.downsample = _shortcut(inputs, outputs, stride, norm)
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
 
 
-class ResNet18(nn.Sequential):
-    """(B,3,H,W) -> (B,512,H/32,W/32)."""
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: Norm) -> None:
+        super().__init__()
+        narrow = outputs // 4
+        self.conv1 = nn.Conv2d(inputs, narrow, 1, bias=False)
+        self.bn1 = norm(narrow)
+        self.conv2 = nn.Conv2d(narrow, narrow, 3, stride, padding=1, bias=False)
+        self.bn2 = norm(narrow)
+        self.conv3 = nn.Conv2d(narrow, outputs, 1, bias=False)
+        self.bn3 = norm(outputs)
+        self.downsample = _shortcut(inputs, outputs, stride, norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        narrow = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())).relu()
+        return (self.bn3(self.conv3(narrow)) + self.downsample(x)).relu()
+
+
+def _shortcut(inputs: int, outputs: int, stride: int, norm: Norm) -> nn.Module:
+    if stride == 1 and inputs == outputs:
+        return nn.Identity()
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm(outputs))
+
+
+class ResNet(nn.Sequential):
+    """(B,3,H,W) -> (B, `widths[-1]`, H/32, W/32)."""
+
+    block: type[BasicBlock | Bottleneck] = BasicBlock
+    widths = (64, 128, 256, 512)
+    depths: tuple[int, ...]
 
     def __init__(self, norm: Norm) -> None:
         super().__init__()
@@ -36,23 +80,107 @@ class ResNet18(nn.Sequential):
         self.bn1 = norm(64)
         self.relu = nn.ReLU()
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
-        for number, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], start=1):
-            blocks = BasicBlock(inputs, width, width // inputs, norm), BasicBlock(width, width, 1, norm)
-            self.add_module(f"layer{number}", nn.Sequential(*blocks))
+        stages = zip((64, *self.widths), self.widths, self.depths, strict=False)
+        for number, (inputs, width, depth) in enumerate(stages, start=1):
+            first = self.block(inputs, width, 1 if number == 1 else 2, norm)
+            rest = (self.block(width, width, 1, norm) for _ in range(depth - 1))
+            self.add_module(f"layer{number}", nn.Sequential(first, *rest))
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
 
+class ResNet18(ResNet):
+    depths = (2, 2, 2, 2)
+
+
+class ResNet34(ResNet):
+    depths = (3, 4, 6, 3)
+
+
+class ResNet50(ResNet):
+    block = Bottleneck
+    widths = (256, 512, 1024, 2048)
+    depths = (3, 4, 6, 3)
+
+
 @ENCODERS.register("resnet18")
 class ResNetEncoder(CameraEncoder):
-    def __init__(self, history: int, keypoints: PositiveInt, norm: Literal["group", "batch"]) -> None:
+    """Without `keypoints`, the features are the last map's mean.
+
+    `resize`, `antialias` and `center_crop` repeat torchvision's arithmetic for imported policies: the resized frame is
+    not rounded to bytes, as with `image.resize`, and an odd margin may be split the other way than by `image.crop`.
+    """
+
+    architecture: type[ResNet] = ResNet18
+
+    def __init__(
+        self,
+        history: int,
+        keypoints: PositiveInt | None,
+        norm: Literal["auto", "group", "batch", "frozen"],
+        pretrained: str | None = None,
+        freeze: bool = False,
+        standardize: bool = False,
+        resize: Size | None = None,
+        antialias: bool = True,
+        center_crop: Size | None = None,
+    ) -> None:
         super().__init__()
-        self.steps, self.features = history, 2 * keypoints
-        self.backbone = ResNet18(group_norm if norm == "group" else nn.BatchNorm2d)
-        self.pool = SpatialSoftmax(512, keypoints)
-        self.out = nn.Linear(self.features, self.features)
+        require(
+            not (pretrained and norm == "group"),
+            "Pretrained ResNets need the BatchNorm that they were trained with. Set encoder.norm=frozen.",
+        )
+        require(not (freeze and norm == "batch"), "encoder.freeze=true needs fixed statistics: encoder.norm=frozen.")
+        if norm == "auto":
+            norm = "frozen" if pretrained else "group"
+        self.pretrained, self.resize, self.antialias, self.center_crop = pretrained, resize, antialias, center_crop
+        self.pixels = PixelScaling() if standardize or pretrained else None
+        self.backbone = self.architecture(NORMS[norm]).requires_grad_(not freeze)
+        self.steps, self.features = history, 2 * keypoints if keypoints else self.backbone.widths[-1]
+        self.pool = SpatialSoftmax(self.backbone.widths[-1], keypoints) if keypoints else None
+        if keypoints:
+            self.out = nn.Linear(self.features, self.features)
+
+    def load_pretrained(self) -> None:
+        if not (self.pretrained and self.pixels):
+            return
+        files = BackboneFiles(self.pretrained)
+        config, name = files.settings("config.json"), self.architecture.__name__.lower()
+        advice = f"Give one of timm's plain {name} models, or choose the matching encoder."
+        kind = config.get("architecture", config.get("model_type", name))
+        require(kind == name, f"encoder.pretrained={self.pretrained} is a '{kind}' model. {advice}")
+        files.load_into(self.backbone, advice)
+        stated = config.get("pretrained_cfg", {})
+        self.pixels.adopt(stated.get("mean"), stated.get("std"))
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        return list(self.backbone.parameters()) if self.pretrained else []
 
     def forward(self, frames: Tensor) -> Tensor:
-        keypoints = self.pool(self.backbone(frames.flatten(0, 1)))
-        return self.out(keypoints).relu().unflatten(0, frames.shape[:2])
+        maps = self.backbone(self._prepared(frames.flatten(0, 1)))
+        features = self.out(self.pool(maps)).relu() if self.pool else maps.mean((-2, -1))
+        return features.unflatten(0, frames.shape[:2])
+
+    def _prepared(self, images: Tensor) -> Tensor:
+        if self.resize:
+            images = interpolate(images, self.resize, mode="bilinear", antialias=self.antialias)
+        if self.center_crop:
+            (height, width), size = self.center_crop, [int(side) for side in images.shape[-2:]]
+            require(
+                height <= size[0] and width <= size[1],
+                f"encoder.center_crop={[height, width]} is larger than the frames, {size}. Set it to null.",
+            )
+            top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
+            images = images[..., top : top + height, left : left + width]
+        return self.pixels(images) if self.pixels else images
+
+
+@ENCODERS.register("resnet34")
+class ResNet34Encoder(ResNetEncoder):
+    architecture = ResNet34
+
+
+@ENCODERS.register("resnet50")
+class ResNet50Encoder(ResNetEncoder):
+    architecture = ResNet50

@@ -1,0 +1,78 @@
+"""The files of a pretrained backbone, from a local folder or from the Hugging Face Hub."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from diffpolicy.errors import UserError, require
+
+WEIGHTS = "model.safetensors"
+
+
+class BackboneFiles:
+    """`name` is a folder that holds `model.safetensors`, a safetensors file, or a model's `owner/name`."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._local = name, Path(name).expanduser()
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """A JSON file beside the weights; empty if there is none."""
+        path = self._find(file)
+        try:
+            content = json.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        except ValueError as error:
+            raise UserError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+        require(isinstance(content, dict), f"{path} does not hold a model's settings. Restore it from a copy.")
+        return content
+
+    def load_into(self, backbone: nn.Module, advice: str) -> None:
+        """The file may hold more than the backbone, but only in a classifier's head."""
+        weights = {name: tensor for name, tensor in self._weights().items() if not name.startswith("fc.")}
+        own = backbone.state_dict()
+        weights = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")} | weights
+        for name in {**own, **weights}:
+            require(
+                _shape(weights, name) == _shape(own, name),
+                f"encoder.pretrained={self.name} does not fit this encoder: {name} is {_shape(weights, name)} "
+                f"there and {_shape(own, name)} here. {advice}",
+            )
+            require(weights[name].isfinite().all(), f"{name} of {self.name} holds a NaN or an infinity.")
+        backbone.load_state_dict(weights)
+
+    def _weights(self) -> dict[str, Tensor]:
+        path = self._local if self._local.is_file() else self._find(WEIGHTS)
+        if path is None:
+            raise UserError(f"encoder.pretrained={self.name} has no {WEIGHTS}. Pickled weights are not read.")
+        try:
+            return load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {path} as safetensors: {error}. Download it again.") from error
+
+    def _find(self, file: str) -> Path | None:
+        if self._local.exists():
+            return self._local / file if (self._local / file).is_file() else None
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name.removeprefix("hf://"), file))
+        except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+            raise UserError(
+                f"encoder.pretrained={self.name} is neither a folder nor a model on the Hub that you may read. "
+                "Check the name."
+            ) from error
+        except Exception as error:  # the client's releases use different HTTP libraries, whose errors share no base
+            if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+                return None
+            raise UserError(
+                f"encoder.pretrained={self.name} is not a folder, and its {file} could not be fetched from the Hub "
+                f"({type(error).__name__}). Check the name and the network, or give a folder that holds the model."
+            ) from error
+
+
+def _shape(weights: Mapping[str, Tensor], name: str) -> str:
+    return str(list(weights[name].shape)) if name in weights else "absent"

@@ -1,0 +1,95 @@
+"""DINOv2 (Oquab et al., 2023) through transformers, with keypoints learnt on its patch features."""
+
+from typing import Any
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from diffpolicy.core import pad_to_multiple
+from diffpolicy.errors import import_extra, require
+from diffpolicy.models.encoders.backbone_files import BackboneFiles
+from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax
+from diffpolicy.models.encoders.pixel_scaling import PixelScaling
+from diffpolicy.registry import ENCODERS
+
+PATCH, TRAINED_SIZE = 14, 518
+PUBLISHED_NAMES = {
+    ".attention.q_proj.": ".attention.attention.query.",
+    ".attention.k_proj.": ".attention.attention.key.",
+    ".attention.v_proj.": ".attention.attention.value.",
+    ".attention.o_proj.": ".attention.output.dense.",
+}
+"""transformers has renamed these layers. Weights are stored as they were published, and so load in any release."""
+
+
+@ENCODERS.register("dinov2")
+class Dinov2Encoder(CameraEncoder):
+    """The sizes are settings so that a saved policy can be built without the Hub. Frames may have any size."""
+
+    def __init__(
+        self,
+        history: int,
+        pretrained: str,
+        freeze: bool,
+        keypoints: PositiveInt,
+        width: PositiveInt,
+        depth: PositiveInt,
+        heads: PositiveInt,
+    ) -> None:
+        super().__init__()
+        require(width % heads == 0, f"encoder.width={width} does not split into encoder.heads={heads}.")
+        transformers = import_extra("transformers", "pretrained")
+        config = transformers.Dinov2Config(
+            hidden_size=width,
+            num_hidden_layers=depth,
+            num_attention_heads=heads,
+            patch_size=PATCH,
+            image_size=TRAINED_SIZE,
+        )
+        self.steps, self.features, self.pretrained = history, 2 * keypoints, pretrained
+        self.pixels = PixelScaling()
+        self.backbone = transformers.Dinov2Model(config).requires_grad_(not freeze)
+        self.backbone.embeddings.mask_token.requires_grad_(False)  # only pre-training uses it
+        if any(".q_proj." in name for name, _ in self.backbone.named_parameters()):
+            self.backbone.register_state_dict_post_hook(_to_published_names)
+            self.backbone.register_load_state_dict_pre_hook(_from_published_names)
+        self.pool = SpatialSoftmax(width, keypoints)
+
+    def load_pretrained(self) -> None:
+        files, own = BackboneFiles(self.pretrained), self.backbone.config
+        config = files.settings("config.json")
+        advice = "Give facebook/dinov2-small, -base or -large, or a folder that transformers saved from one."
+        kind = config.get("model_type", config.get("architecture", "dinov2"))
+        require(kind == "dinov2", f"encoder.pretrained={self.pretrained} is a '{kind}' model. {advice}")
+        sizes = {"width": "hidden_size", "depth": "num_hidden_layers", "heads": "num_attention_heads"}
+        needed = [
+            f"encoder.{ours}={config[theirs]}"
+            for ours, theirs in sizes.items()
+            if theirs in config and config[theirs] != getattr(own, theirs)
+        ]
+        require(not needed, f"encoder.pretrained={self.pretrained} has another size. Add {' '.join(needed)}")
+        files.load_into(self.backbone, advice)
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        return list(self.backbone.parameters())
+
+    def forward(self, frames: Tensor) -> Tensor:
+        images, _ = pad_to_multiple(self.pixels(frames.flatten(0, 1)), PATCH, axes=(-2, -1), side="both")
+        patches_BPC = self.backbone(pixel_values=images).last_hidden_state[:, 1:]  # less the class token
+        maps = patches_BPC.transpose(1, 2).unflatten(2, (images.shape[-2] // PATCH, images.shape[-1] // PATCH))
+        return self.pool(maps).unflatten(0, frames.shape[:2])
+
+
+def _to_published_names(module: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    _rename(weights, prefix, PUBLISHED_NAMES)
+
+
+def _from_published_names(module: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    _rename(weights, prefix, {published: current for current, published in PUBLISHED_NAMES.items()})
+
+
+def _rename(weights: dict[str, Tensor], prefix: str, names: dict[str, str]) -> None:
+    for name in [name for name in weights if name.startswith(prefix)]:
+        for old, new in names.items():
+            if old in name:
+                weights[name.replace(old, new)] = weights.pop(name)
