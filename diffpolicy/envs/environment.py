@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
 class Environment(Protocol):
     """Deterministic given the seed and the actions. Observing is apart from stepping, since rendering is slow.
 
-    It may also have a `close()`.
+    It may also have a `close()`, and a `place_actions(actions)` with which videos show the plan (see `PushT`).
     """
 
     obs_shapes: Mapping[str, tuple[int, ...]]

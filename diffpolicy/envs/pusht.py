@@ -28,6 +28,7 @@ KEYPOINTS = np.array(
     ]
 )
 OUTLINE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-15, 30], [-60, 30]])
+FIELD_SIZE = 512
 VIDEO_SIZE = 384
 LEROBOT_NAMES = {"observation.state": "agent_pos", "observation.image": "image"}
 
@@ -104,6 +105,10 @@ class PushT:
 
     def render(self) -> np.ndarray:
         return self._simulator.render()
+
+    def place_actions(self, actions: np.ndarray) -> np.ndarray:
+        """(N,A) -> (N,2): where they lie in `render`'s picture, from 0 to 1."""
+        return actions / FIELD_SIZE
 
     def _observe(self, key: str) -> np.ndarray:
         if key == "image":
