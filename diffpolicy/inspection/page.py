@@ -1,0 +1,171 @@
+"""A survey as one HTML file. It has no script and may load nothing, so it is safe to open and to pass on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from importlib.resources import files
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from diffpolicy.console import progress
+from diffpolicy.inspection import figures
+from diffpolicy.inspection.reading import Span, spread
+from diffpolicy.inspection.summary import key_rows, overview
+from diffpolicy.inspection.survey import PICTURED, Survey
+from diffpolicy.inspection.wording import counted, number, printable
+
+HEAD = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="diffpolicy inspect">
+"""
+CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+EPISODES = 12
+FRAMES = 6
+MOST_CAMERAS = 8
+MOST_PLOTS = 120  # of an episode
+MOST_TEXTS = 20
+LONGEST_TEXT = 2000
+
+
+def is_page(path: Path) -> bool:
+    """Whether we wrote it."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(HEAD)) == HEAD
+
+
+def render(title: str, survey: Survey, problems: Sequence[str], commands: Mapping[str, str]) -> str:
+    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    parts = [
+        f'{HEAD}<meta http-equiv="Content-Security-Policy" content="{CONTENT_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{_text(title)}</title><style>{style}</style></head><body><main>",
+        f'<p class="quiet">diffpolicy inspect</p><h1>{_text(title)}</h1>',
+        *_facts(survey),
+        f"<h2>{counted(len(problems), 'problem') if problems else 'No problems found'}</h2>",
+        '<ul class="problems">' + "".join(f"<li>{_text(problem)}</li>" for problem in problems) + "</ul>",
+        *(f"<h2>{_text(purpose)}</h2><pre>{_text(command)}</pre>" for purpose, command in commands.items()),
+        *_keys(survey),
+        *_episodes(survey),
+        "</main></body></html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _text(text: str) -> str:
+    """Everything that comes from the dataset or the command line passes through here."""
+    return escape(printable(text))
+
+
+def _facts(survey: Survey) -> Iterator[str]:
+    yield '<dl class="facts">'
+    for name, fact in overview(survey).items():
+        yield f"<div><dt>{name}</dt><dd>{_text(fact)}</dd></div>"
+    if len(set(survey.source.episode_lengths)) > 1:
+        yield f"<div><dt>Episode lengths</dt><dd>{figures.histogram(survey.source.episode_lengths)}</dd></div>"
+    yield "</dl>"
+
+
+def _keys(survey: Survey) -> Iterator[str]:
+    yield '<h2>Keys</h2><div class="card"><table><tr><th>Key<th>Kind<th>Shape<th>Type<th>Range<th>Used in training</tr>'
+    for row in key_rows(survey):
+        use = row.use if row.key in survey.used_keys else "unused"
+        yield (
+            f'<tr class="{use}"><td><code>{_text(row.key)}</code><td>{row.kind}<td>{row.shape}<td>{_text(row.dtype)}'
+            f"<td>{_ranges(survey, row.key, row.range)}<td><span>{_text(row.use)}</span></tr>"
+        )
+    yield "</table></div>"
+    for key, counts in survey.texts.items():
+        yield f'<h2>Texts in {_text(key)}</h2><ul class="card texts">'
+        for text, count in counts.most_common(MOST_TEXTS):
+            yield f'<li><q>{_text(text[:LONGEST_TEXT])}</q> <span class="quiet">{counted(count, "episode")}</span>'
+        yield "</ul>"
+
+
+def _ranges(survey: Survey, key: str, whole: str) -> str:
+    columns = survey.vectors.get(key)
+    if not columns or len(columns.low) == 1:
+        return whole
+    lines = (
+        f"<div>{_text(survey.column_name(key, column))}: {number(low)} to {number(high)}</div>"
+        for column, (low, high) in enumerate(zip(columns.low, columns.high, strict=True))
+    )
+    return f"<details><summary>{whole}</summary>{''.join(lines)}</details>"
+
+
+def _episodes(survey: Survey) -> Iterator[str]:
+    flagged = _flagged_spans(survey)
+    spans = sorted({*flagged, *spread([span for span in survey.spans if span not in flagged], EPISODES - len(flagged))})
+    yield (
+        f'<h2>Episodes</h2><p class="quiet">{len({span.episode for span in spans})} of '
+        f"{len(survey.source.episode_lengths):,}. Each plot spans its column's range in the whole dataset. "
+        '<span class="swatch idle"></span> idle <span class="swatch fault"></span> jump or NaN</p><div class="tabs">'
+    )
+    with progress("Drawing episodes", len(spans)) as advance:
+        for n, span in enumerate(spans):
+            label = _text(survey.source.label(span.episode)) + (f" from {span.start:,}" if span.start else "")
+            yield f'<input type="radio" name="episode" id="tab{n}"{" checked" * (n == 0)}>'
+            yield f'<label for="tab{n}">{label}</label><section class="card">'
+            yield f'<h3>Episode {label} <span class="quiet">frames {span.start} to {span.stop - 1}</span></h3>'
+            for key in survey.texts:
+                if (texts := survey.reader.read(key, span._replace(stop=span.start + 1))) is not None:
+                    yield f"<p><q>{_text(str(texts[0])[:LONGEST_TEXT])}</q></p>"
+            for key in survey.keys_of(*PICTURED)[:MOST_CAMERAS]:
+                yield from _frames(survey, key, span)
+            yield from _plots(survey, span)
+            yield "</section>"
+            advance()
+    yield "</div>"
+
+
+def _flagged_spans(survey: Survey) -> set[Span]:
+    """Up to half of those shown are chosen for a finding, taking each kind in turn."""
+    kinds = [[(s.episode, s.frame) for s in columns.not_finite.values()] for columns in survey.vectors.values()]
+    for columns in survey.vectors.values():
+        kinds.append(
+            [(s.episode, s.frame) for s in sorted(columns.jumps, key=lambda s: -s.size / columns.range[s.column])]
+        )
+    kinds.append([(s.episode, s.start) for s in sorted(survey.idle, key=lambda s: s.start - s.stop)])
+    kinds += [[(episode, 0) for episode in episodes] for episodes in survey.faulty_pictures.values()]
+    places = [place for turn in zip_longest(*kinds) for place in turn if place][: EPISODES // 2]
+    return {s for s in survey.spans for episode, frame in places if s.episode == episode and s.start <= frame < s.stop}
+
+
+def _frames(survey: Survey, key: str, span: Span) -> Iterator[str]:
+    yield f'<h4>{_text(key)}</h4><div class="frames">'
+    for n in spread(range(span.start, span.stop), FRAMES):
+        if (frames := survey.reader.read(key, Span(span.episode, n, n + 1))) is None:
+            picture = '<p class="quiet">Cannot be read</p>'
+        else:
+            address = figures.thumbnail(frames[0], survey.source.keys[key], *survey.picture_ranges.get(key, (0, 255)))
+            picture = f'<img alt="{_text(key)}, frame {n}" src="{address}">'
+        yield f"<figure>{picture}<figcaption>{n}</figcaption></figure>"
+    yield "</div>"
+
+
+def _plots(survey: Survey, span: Span) -> Iterator[str]:
+    keys = [key for key in survey.used_keys or survey.vectors if key in survey.vectors][:MOST_PLOTS]
+    idle = [s for s in survey.idle if s.episode == span.episode and span.start <= s.start < span.stop]
+    for key in keys:
+        columns, values = survey.vectors[key], survey.reader.columns(key, span)
+        if values is None:
+            yield f'<h4>{_text(key)}</h4><p class="quiet">Cannot be read</p>'
+            continue
+        varying = np.flatnonzero(~columns.constant & ~np.isnan(columns.range))
+        shown = varying[: MOST_PLOTS // len(keys)]
+        left_out = {"constant": int(columns.constant.sum()), "further": len(varying) - len(shown)}
+        note = " and ".join(counted(count, f"{why} column") for why, count in left_out.items() if count)
+        yield f'<h4>{_text(key)} <span class="quiet">{note and f"less {note}"}</span></h4>'
+        yield f'<div class="plots {"action" if key in survey.action_keys else "observation"}">'
+        for column in shown:
+            low, high = columns.low[column], columns.high[column]
+            jumps = [
+                spot.frame
+                for spot in columns.jumps
+                if (spot.episode, spot.column) == (span.episode, column) and span.start <= spot.frame < span.stop
+            ]
+            yield (
+                f"<figure><figcaption><b>{_text(survey.column_name(key, column))}</b>"
+                f"<span>{number(low)} to {number(high)}</span></figcaption>"
+                f"{figures.trace(span, values[:, column], low, high, idle, jumps)}</figure>"
+            )
+        yield "</div>"

@@ -1,0 +1,72 @@
+"""Reads a bounded, evenly spread share of a dataset, and goes on past what cannot be read."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.errors import UserError
+
+MOST_SPANS = 1000
+MOST_NUMBERS = 20_000_000
+NUMBERS_PER_SPAN = 1_000_000
+
+Item = TypeVar("Item")
+
+
+class Span(NamedTuple):
+    """Frames of an episode: all of them, unless it is very long."""
+
+    episode: int
+    start: int
+    stop: int
+
+
+class Reader:
+    def __init__(self, source: EpisodeSource) -> None:
+        self.source = source
+        self.failures: dict[str, dict[int, str]] = {}
+        """Key -> episode -> why, beyond the gaps that the source declares."""
+
+    def read(self, key: str, span: Span) -> np.ndarray | None:
+        if span.episode in self.source.gaps.get(key, ()):
+            return None
+        try:
+            values = self.source.read(key, *span)
+            if values.shape == (expected := (span.stop - span.start, *self.source.keys[key].shape)):
+                return values
+            reason = f"Its shape is {values.shape} where {expected} is expected."
+        except UserError as error:
+            reason = str(error)
+        self.failures.setdefault(key, {}).setdefault(span.episode, reason)
+        return None
+
+    def columns(self, key: str, span: Span) -> np.ndarray | None:
+        """(frames, columns) in float64, with NaN for whatever is not finite in training's float32."""
+        if (values := self.read(key, span)) is None:
+            return None
+        values = values.reshape(len(values), -1).astype(np.float64)
+        return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
+
+
+def choose_spans(source: EpisodeSource, everything: bool) -> list[Span]:
+    width = max(1, sum(math.prod(info.shape) for info in source.keys.values() if info.kind == "vector"))
+    longest = max(1, NUMBERS_PER_SPAN // width)
+    spans = [
+        Span(episode, start, min(start + longest, length))
+        for episode, length in enumerate(source.episode_lengths)
+        for start in range(0, length, longest)
+    ]
+    if everything:
+        return spans
+    count = MOST_SPANS
+    while sum(span.stop - span.start for span in spread(spans, count)) * width > MOST_NUMBERS:
+        count = count * 9 // 10
+    return spread(spans, count)
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` of them, at even intervals from the first to the last."""
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(count, len(items)))]

@@ -1,0 +1,43 @@
+"""A survey for the terminal. Lines are never cut short, so that a key can be copied whole."""
+
+from collections.abc import Mapping, Sequence
+from textwrap import fill
+
+from rich.cells import cell_len
+
+from diffpolicy.console import console, say
+from diffpolicy.inspection.summary import key_rows, overview
+from diffpolicy.inspection.survey import Survey
+from diffpolicy.inspection.wording import MOST_LISTED, counted, printable
+
+LONGEST_TEXT = 200
+
+
+def show(title: str, survey: Survey, problems: Sequence[str], commands: Mapping[str, str]) -> None:
+    for name, fact in ({"Dataset": title} | overview(survey)).items():
+        say(printable(f"{name:<10}{fact}"))
+
+    say()
+    rows = [("Key", "Kind", "Shape", "Type", "Range", "Used in training"), *key_rows(survey)]
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        line = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        say(line.rstrip(), style="bold" if row is cells[0] else "dim" if row[-1].startswith("no") else None)
+
+    for key, counts in survey.texts.items():
+        say(f"\nTexts in {printable(key)}", style="bold")
+        for text, count in counts.most_common(MOST_LISTED):
+            shown = text[:LONGEST_TEXT] + "..." * (len(text) > LONGEST_TEXT)
+            say(f"  {printable(shown)}  ({counted(count, 'episode')})")
+
+    say(f"\n{counted(len(problems), 'problem') if problems else 'No problems found'}", style="bold")
+    for problem in problems:
+        line = "  - " + printable(problem.replace("\n", " "))
+        if console.is_terminal:
+            line = fill(line, console.width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+        say(line)
+
+    for purpose, command in commands.items():
+        say(f"\n{purpose}", style="bold")
+        say(f"  {command}")

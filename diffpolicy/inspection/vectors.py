@@ -1,0 +1,87 @@
+"""The ranges of vectors, and where they are not finite, jump or stand still."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from diffpolicy.inspection.reading import Span
+
+JUMP_SHARE = 0.25  # of the column's range
+JUMP_FACTOR = 10  # times the episode's usual step
+USUAL_STEP = 0.9  # a quantile of the steps that are not zero
+IDLE_SHARE = 0.01  # of the column's range, within the shortest idle stretch
+NOISE_SHARE = 0.05  # a column whose mean step is this much of its range tells nothing about standing still
+
+
+class Spot(NamedTuple):
+    episode: int
+    frame: int
+    column: int
+    size: float = 0.0
+
+
+class Columns:
+    """Statistics of the finite values in each column of one key."""
+
+    def __init__(self, width: int) -> None:
+        self.low, self.high = np.full(width, np.nan), np.full(width, np.nan)
+        self.frames = self.bad_frames = 0
+        self.not_finite: dict[int, Spot] = {}
+        """The first in each episode."""
+        self.jumps: list[Spot] = []
+        """The largest in each span."""
+        self._travel = np.zeros(width)
+
+    def add(self, span: Span, values: np.ndarray) -> None:
+        """`values` (frames, columns)."""
+        self.low = np.fmin(self.low, np.fmin.reduce(values))
+        self.high = np.fmax(self.high, np.fmax.reduce(values))
+        self._travel += np.nansum(np.abs(np.diff(values, axis=0)), axis=0)
+        self.frames += len(values)
+        if (bad := np.isnan(values)).any():
+            self.bad_frames += int(bad.any(axis=1).sum())
+            frame, column = divmod(int(bad.argmax()), bad.shape[1])
+            self.not_finite.setdefault(span.episode, Spot(span.episode, span.start + frame, column))
+
+    @property
+    def range(self) -> np.ndarray:
+        return self.high - self.low
+
+    @property
+    def constant(self) -> np.ndarray:
+        return self.range <= 1e-6  # as the normaliser sees it
+
+    @property
+    def smooth(self) -> np.ndarray:
+        return ~self.constant & (self._travel <= NOISE_SHARE * self.range * self.frames)
+
+    def look_for_jumps(self, span: Span, values: np.ndarray) -> None:
+        """Once the ranges are known. A column that only ever switches, as a gripper's command does, has none."""
+        if len(values) < 3:
+            return
+        steps = np.nan_to_num(np.abs(np.diff(values, axis=0)))
+        largest = steps.max(axis=0)
+        suspects = np.flatnonzero(~self.constant & (largest > JUMP_SHARE * self.range))
+        for column in sorted(suspects, key=lambda column: -largest[column] / self.range[column]):
+            moves = steps[steps[:, column] > 0, column]
+            if largest[column] > JUMP_FACTOR * np.quantile(moves, USUAL_STEP, method="lower"):
+                frame = span.start + int(steps[:, column].argmax()) + 1
+                self.jumps.append(Spot(span.episode, frame, int(column), float(largest[column])))
+                return
+
+
+def idle_stretches(span: Span, keys: Sequence[tuple[Columns, np.ndarray]], shortest: int) -> list[Span]:
+    """Where nothing in `keys`, each with its values in the span, moves for at least `shortest` frames."""
+    if not any(columns.smooth.any() for columns, _ in keys) or span.stop - span.start < shortest:
+        return []
+    low = high = np.hstack([values[:, columns.smooth] / columns.range[columns.smooth] for columns, values in keys])
+    window = 1
+    while window < shortest:  # doubles the window over which each row holds the extremes
+        shift = min(window, shortest - window)
+        low, high = np.minimum(low[:-shift], low[shift:]), np.maximum(high[:-shift], high[shift:])
+        window += shift
+    still = (high - low <= IDLE_SHARE).all(axis=1)
+    covered = np.convolve(still, np.ones(shortest)) > 0
+    edges = span.start + np.flatnonzero(np.diff(covered, prepend=False, append=False))
+    return [Span(span.episode, int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]

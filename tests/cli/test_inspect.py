@@ -1,0 +1,111 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from diffpolicy.cli.compose import CommandLine
+from diffpolicy.cli.inspect import _key_list
+from diffpolicy.cli.main import main
+from tests.helpers import ROOT, TINY, reference_file, robot_data, write_zarr
+
+
+def suggested(capsys, path):
+    """The arguments of each command that is printed, as bash reads them."""
+    assert main(["inspect", str(path)]) == 0
+    output = capsys.readouterr().out
+    assert all(character.isprintable() for character in output.replace("\n", ""))
+    if not shutil.which("bash"):
+        pytest.skip("needs bash")
+    lines = [line for line in output.splitlines() if " task=custom data.path=" in line]
+    words = [subprocess.check_output(["bash", "-c", rf"printf '%s\0' {line}"], text=True) for line in lines]
+    return [text.split("\0")[2:-1] for text in words]
+
+
+def test_json_is_alone_on_stdout_and_needs_no_torch(robot, tmp_path):
+    code = "import sys; from diffpolicy.cli.main import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "inspect", str(robot), "--json", "--html", str(tmp_path / "page.html")]
+    report = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
+    assert any("fewer than 16 frames" in problem for problem in report.pop("problems"))
+    assert report == {
+        "format": "zarr",
+        "episodes": 3,
+        "frames": 20,
+        "keys": {
+            "action": {"shape": [3], "dtype": "float32", "kind": "vector"},
+            "joints": {"shape": [4], "dtype": "float32", "kind": "vector"},
+            "wrist.rgb": {"shape": [16, 20, 3], "dtype": "uint8", "kind": "image"},
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("arrays", "episodes", "cause"),
+    [
+        (None, 0, "does not exist"),
+        ({"action": np.eye(20)}, 2, "no observations"),
+        ({"action": np.full((20, 2), np.nan), "state": np.eye(20)}, 2, "not finite"),
+    ],
+)
+def test_what_cannot_be_trained_on_fails_with_json_too(arrays, episodes, cause, capsys, refused):
+    if arrays:
+        write_zarr("data.zarr", arrays, [10, 20])
+    assert main(["inspect", "data.zarr", "--json"]) != 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["episodes"], cause in report["problems"][0]) == (episodes, True)
+    assert cause in refused("inspect", "data.zarr")
+
+
+def test_an_action_under_another_name_can_still_be_trained_on(capsys):
+    path = write_zarr("data.zarr", {"motors": np.eye(20, 2), "state": np.eye(20)}, [10, 20])
+    assert suggested(capsys, path) == [["task=custom", "data.path=data.zarr", "data.action_keys=[KEY]"]]
+
+
+def test_the_suggested_commands_train_past_what_is_broken(capsys, tmp_path):
+    data = robot_data()
+    data["action"][9, 1] = np.inf
+    data["force"] = np.full((20, 2), np.nan)
+    data["it's \x1b[31m, ${x} \u202e"] = data.pop("joints")
+    path = write_zarr(tmp_path / "my 'data', $HOME \x1b]0;.zarr", data, [8, 14, 20])
+    short, spelt_out = suggested(capsys, path)
+    assert "data.episodes=[0,2]" in short and spelt_out[:-1] == short
+    assert main(["train", *spelt_out, "run_dir=run", *TINY]) == 0
+
+
+def test_any_key_survives_the_command_line():
+    keys = [
+        "a.b/c-d",
+        "null",
+        "True",
+        "1",
+        "1e3",
+        "a b",
+        "a,b]",
+        "手",
+        "a'b",
+        'a"b',
+        "a\\",
+        'a\\"b',
+        "${a}",
+        "\\${a}",
+        "a\\b",
+    ]
+    settings, _ = CommandLine.parse([f"data.obs_keys={_key_list(keys)}"]).compose("config")
+    assert settings["data"]["obs_keys"] == keys
+
+
+def test_a_page_replaces_only_an_earlier_page(robot, tmp_path, refused):
+    for _ in range(2):
+        assert main(["inspect", str(robot), "--html", "new/page.html"]) == 0
+    (tmp_path / "mine.html").write_text("<p>mine")
+    assert "already exists" in refused("inspect", robot, "--html", "mine.html")
+    assert (tmp_path / "mine.html").read_text() == "<p>mine"
+
+
+def test_the_human_demonstrations_have_only_a_wrapping_angle(capsys):
+    assert main(["inspect", str(reference_file("datasets/pusht/pusht_cchi_v7_replay.zarr")), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["episodes"], report["frames"]) == (206, 25650)
+    assert ["angle wrapping" in problem for problem in report["problems"]] == [True]

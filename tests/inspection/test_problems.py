@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from diffpolicy.inspection import reading
+from diffpolicy.inspection.problems import find_problems, plan_training
+from diffpolicy.inspection.summary import overview
+from diffpolicy.inspection.survey import Survey
+from tests.inspection.sources import Arrays, moving
+
+
+def only_problem(arrays):
+    (problem,) = find_problems(Survey(Arrays(**arrays)))
+    return problem
+
+
+def test_sound_data_has_no_problems():
+    noise = np.random.default_rng(0).normal(size=(3, 100, 4))
+    clock = np.tile(np.arange(100) / 30, (3, 1))
+    assert find_problems(Survey(Arrays(**moving(), force=noise, timestamp=clock))) == []
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
+def test_a_value_that_is_not_finite_is_placed_and_kept_out_of_the_range(value):
+    arrays = moving()
+    arrays["state"][2, 3, 1] = value
+    survey = Survey(Arrays(**arrays))
+    assert ["episode demo_2, frame 3, column 1" in problem for problem in find_problems(survey)] == [True]
+    assert survey.vectors["state"].range == pytest.approx([1.8, 1.8, 0.9], abs=0.01)
+    assert plan_training(survey).bad_episodes == {2}
+
+
+def test_a_constant_column_goes_by_its_name():
+    source = Arrays(**moving())
+    source.arrays["action"][..., 2] = 0.5
+    source.columns = {"action": ["pan", "tilt", "grip"]}
+    assert "'action' is constant in 1 of its 3 columns (grip)" in find_problems(Survey(source))[0]
+
+
+def test_a_jump_is_placed():
+    arrays = moving()
+    arrays["state"][1, 40:, 0] += 2
+    assert "episode demo_1, frame 40, column 0" in only_problem(arrays)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(start=st.integers(0, 60), length=st.integers(2, 40))
+def test_a_pause_is_found_exactly_when_it_is_long_enough(start, length):
+    arrays = moving()
+    for values in arrays.values():
+        values[1, start : start + length] = values[1, start]
+    noise = np.random.default_rng(0).normal(size=(3, 100, 2))
+    assert Survey(Arrays(**arrays, force=noise)).idle == [(1, start, start + length)] * (length >= 20)
+
+
+def test_a_steady_velocity_is_not_idle():
+    arrays = moving()
+    arrays["action"][1] = 0.5
+    assert Survey(Arrays(**arrays)).idle == []
+
+
+def test_dropped_frames_show_in_the_clock():
+    clock = np.tile(1.7e9 + np.arange(100) / 30, (3, 1))
+    clock[1, 50:] += 2 / 30
+    assert "frame 50 of episode demo_1 comes after 3.0 times" in only_problem(moving() | {"timestamp": clock})
+
+
+@pytest.mark.parametrize(("frames", "fault"), [(0, "has a blank frame"), (np.arange(3), "never changes")])
+def test_a_dead_camera_is_named(frames, fault):
+    camera = np.random.default_rng(0).integers(256, size=(3, 100, 6, 6, 3), dtype=np.uint8)
+    camera[1] = frames
+    assert f"'top' {fault} in episode demo_1" in only_problem(moving() | {"top": camera})
+
+
+def test_a_key_that_ends_early_is_named_and_left_out():
+    survey = Survey(Arrays(**moving(), top=np.random.default_rng(0).random((3, 90, 6, 6, 3))))
+    assert "'top' cannot be read in 3 episodes" in find_problems(survey)[0]
+    assert (plan_training(survey).obs_keys, plan_training(survey).bad_episodes) == (["state"], set())
+
+
+@pytest.mark.parametrize("size", [(50, 100), (2, 2500)])
+def test_a_large_dataset_is_sampled_and_says_so(size, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_NUMBERS", 6000)
+    monkeypatch.setattr(reading, "NUMBERS_PER_SPAN", 600)
+    source = Arrays(**moving(*size))
+    source.arrays["state"][0, 150 % size[1]] = source.arrays["state"][1, 50] = np.nan
+    some, whole = Survey(source), Survey(source, everything=True)
+    assert (some.frames, whole.frames_read) == (5000, 5000) and 500 < some.frames_read <= 1000
+    assert some.spans[-1] == (size[0] - 1, size[1] - 100, size[1])
+    assert "--all" in overview(some)["Checked"] and "Checked" not in overview(whole)
+    assert [spot[:2] for spot in whole.vectors["state"].not_finite.values()] == [(0, 150 % size[1]), (1, 50)]
