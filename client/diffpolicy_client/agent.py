@@ -95,11 +95,13 @@ class ChunkAgent:
         """The keys that the policy uses. Drivers often write each frame into the same buffer."""
         expected, moment = self._planner.metadata["observations"], {}
         for key, description in expected.items():
-            is_text, shape = description["dtype"] == "str", tuple(description["shape"])
+            is_text, shape = description["kind"] == "text", tuple(description["shape"])
             name = "prompt" if is_text and key not in observation and "prompt" in observation else key
             if name not in observation:
                 raise ValueError(f"The observation '{key}' is missing. This policy takes {list(expected)}.")
             values = np.asarray(observation[name]).copy()
+            if description["kind"] == "depth" and values.shape in (shape[:2], (1, *shape[:2])):
+                values = values.reshape(shape)
             if values.shape != shape:
                 raise ValueError(f"'{name}' has shape {values.shape}; one moment of it is {shape}.")
             if values.dtype.kind not in ("U" if is_text else "biuf"):

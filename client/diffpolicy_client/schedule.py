@@ -11,7 +11,6 @@ import numpy as np
 Join = Literal["plain", "blend", "rtc"]
 """Switch at once; fade from the old chunk to the new; or real-time chunking, which samples a continuation."""
 
-BLEND_STEPS = 4
 REMEMBERED_DELAYS = 8
 
 
@@ -20,9 +19,9 @@ class Order(NamedTuple):
 
     steps: int
     committed: np.ndarray | None = None
-    """For real-time chunking: the queued actions (N,A), from the step of the request on."""
+    """For real-time chunking: queued actions (N,A), from the step of the request on."""
     latency: int = 0
-    """How many of those are expected to run before the reply comes."""
+    """How many of those are expected to run before the reply comes. The rest only guide it."""
 
 
 class Schedule:
@@ -42,6 +41,8 @@ class Schedule:
                 f"{max_action_steps} steps ahead. For more, train with a longer policy.horizon."
             )
         self._interval, self._latency, self._join = n_action_steps, latency, join
+        # Holding on to the old chunk for longer is smoother, but it is the worse informed, and success falls.
+        self._fade = max(2, n_action_steps // 4) if join == "blend" else max(1, n_action_steps // 4)
         self.steps_per_chunk = n_action_steps if latency == 0 and join == "plain" else max_action_steps
         self.chunk_starts: list[int] = []
         self._queue = np.empty((0, 0), np.float32)
@@ -68,12 +69,13 @@ class Schedule:
         self._age, self._in_flight = 0, True
         if self._join != "rtc" or not len(self._queue):
             return Order(self.steps_per_chunk)
-        return Order(self.steps_per_chunk, self._queue, min(self.expected_latency, len(self._queue)))
+        latency = min(self.expected_latency, len(self._queue))
+        return Order(self.steps_per_chunk, self._queue[: latency + self._fade], latency)
 
     def receive(self, chunk: np.ndarray, waited: bool = False) -> None:
         """Take `chunk` (N,A) over, without the actions whose steps have passed since it was asked for."""
         fresh = np.array(chunk[self._age :])
-        overlap = min(len(self._queue), len(fresh), BLEND_STEPS)
+        overlap = min(len(self._queue), len(fresh), self._fade)
         if self._join == "blend" and overlap:
             old_share = np.arange(overlap, 0, -1)[:, None] / (overlap + 1)
             fresh[:overlap] += old_share * (self._queue[:overlap] - fresh[:overlap])

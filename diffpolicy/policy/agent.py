@@ -35,7 +35,7 @@ class Agent:
         policy = self._policy
         moment = checked_observations(observation, policy.spec, history=False)
         streamed = None
-        if policy.encoder.streams:
+        if policy.streams:
             frames = {key: moment.pop(key)[None, None] for key in policy.spec.cameras}
             streamed, self._camera_states = policy.stream(frames, self._camera_states)
         self._history.push(moment)

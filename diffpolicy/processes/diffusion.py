@@ -5,11 +5,11 @@ from itertools import pairwise
 from typing import Annotated, Literal, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from diffpolicy.errors import require
-from diffpolicy.processes.process import Denoiser, Process, stepper
+from diffpolicy.processes.process import Denoiser, Process, StepCount, stepper
 from diffpolicy.registry import PROCESSES
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
@@ -30,13 +30,13 @@ class Update(NamedTuple):
 class Diffusion(Process):
     def __init__(
         self,
-        num_train_timesteps: PositiveInt,
+        num_train_timesteps: StepCount,
         beta_schedule: Literal["squaredcos_cap_v2", "linear", "scaled_linear"],
         prediction_type: Literal["epsilon", "v_prediction", "sample"],
         clip_sample: bool,
         clip_sample_range: PositiveFloat | None,
         sampler: Literal["ddim", "ddpm"],
-        inference_steps: PositiveInt,
+        inference_steps: StepCount,
         noise_scale: NonNegativeFloat,
         beta_start: Beta = 0.0001,
         beta_end: Beta = 0.02,
@@ -97,6 +97,10 @@ class Diffusion(Process):
             x = (clean * update.clean).add(x, alpha=update.x).add(prediction, alpha=update.prediction)
             x = x.add(fresh_noise(), alpha=update.noise) if update.noise else x
         return x
+
+    def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
+        update = self._update(float(self.scheduler.alphas_cumprod[int(timestep)]), 1.0)
+        return clean.sub(x, alpha=update.clean_from_x) / update.clean_from_prediction
 
     def _schedule(self) -> tuple[Tensor, list[Update]]:
         """The scheduler's timesteps and what to do at each, worked out once.

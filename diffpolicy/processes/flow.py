@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from diffpolicy.processes.process import Denoiser, Process, stepper
+from diffpolicy.processes.process import Denoiser, Process, StepCount, stepper
 from diffpolicy.registry import PROCESSES
 
 TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
@@ -14,7 +14,7 @@ TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
 
 @PROCESSES.register("flow")
 class FlowMatching(Process):
-    def __init__(self, inference_steps: PositiveInt, noise_scale: NonNegativeFloat) -> None:
+    def __init__(self, inference_steps: StepCount, noise_scale: NonNegativeFloat) -> None:
         self.inference_steps, self.noise_scale = inference_steps, noise_scale
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,3 +34,6 @@ class FlowMatching(Process):
         for index in range(self.inference_steps):
             x = x.sub(velocity(x, index), alpha=1 / self.inference_steps)
         return x
+
+    def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
+        return (x - clean) * (TIME_SCALE / timestep)

@@ -2,13 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from diffpolicy.core import masked_mean
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
+StepCount = Annotated[int, Field(gt=0, le=10_000)]
 
 
 def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
@@ -17,6 +22,22 @@ def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) 
     if hasattr(denoiser, "for_sampling") and not torch.is_grad_enabled():
         return denoiser.for_sampling(noise, timesteps, cond)
     return lambda x, index: denoiser(x, timesteps[index], cond)
+
+
+@dataclass(frozen=True)
+class Steered:
+    """A denoiser whose predictions are moved, by `weights` (B,T,1), to those that `ideal(x, timestep)` makes."""
+
+    denoiser: Denoiser
+    ideal: Callable[[Tensor, float], Tensor]
+    weights: Tensor
+
+    def __call__(self, x: Tensor, timestep: Tensor, cond: Tensor) -> Tensor:
+        return self.denoiser(x, timestep, cond).lerp(self.ideal(x, float(timestep)), self.weights)
+
+    def for_sampling(self, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
+        predict, times = stepper(self.denoiser, noise, timesteps, cond), timesteps.tolist()
+        return lambda x, index: predict(x, index).lerp(self.ideal(x, times[index]), self.weights)
 
 
 class Process(ABC):
@@ -41,6 +62,30 @@ class Process(ABC):
         A stochastic sampler calls `fresh_noise` for more. `limit` is the largest magnitude among the
         normalised training actions, for samplers that clip.
         """
+
+    def inpaint(
+        self,
+        denoiser: Denoiser,
+        cond: Tensor,
+        noise: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        limit: Tensor,
+        known: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        """`sample`, held to the `known` actions (B,T,A) by `weights` (B,T,1), from 0 for free to 1 for fixed.
+
+        Each step's estimate of the clean actions is corrected, so that later steps fit the free ones to the
+        known. A process with no `ideal_prediction` can only have its result corrected.
+        """
+        if type(self).ideal_prediction is Process.ideal_prediction:
+            return self.sample(denoiser, cond, noise, fresh_noise, limit).lerp(known, weights)
+        steered = Steered(denoiser, partial(self.ideal_prediction, known), weights)
+        return self.sample(steered, cond, noise, fresh_noise, limit)
+
+    def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
+        """Optional: what the denoiser would say of the noisy `x` if it knew the `clean` actions."""
+        raise NotImplementedError
 
     def check_limit(self, limit: float) -> None:  # noqa: B027 (most processes have nothing to check)
         """Refuse settings under which actions of this normalised magnitude could never be sampled."""

@@ -1,0 +1,60 @@
+"""Chunks for an agent that keeps moving. Axes: B batch, H horizon, A action.
+
+Real-time chunking (Black, Galliker and Levine, 2025) samples a chunk that continues the actions already committed.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpolicy.core import pad_axes
+from diffpolicy.data.windows import Observations
+from diffpolicy.policy.policy import Policy
+from diffpolicy_client.schedule import Order
+
+
+def max_action_steps(policy: Policy) -> int:
+    """How far a prediction reaches, beyond the `n_action_steps` that are usually run."""
+    return policy.horizon - policy.first_action
+
+
+def plan_chunks(
+    policy: Policy, obs: Observations, generators: Sequence[torch.Generator], orders: Sequence[Order]
+) -> list[np.ndarray]:
+    """`policy.plan`, with each row as long as its order says, and a continuation of what that has committed."""
+    guided = any(order.committed is not None for order in orders)
+    if not guided and all(order.steps == policy.n_action_steps for order in orders):
+        return list(policy.plan(obs, generators))
+    with torch.inference_mode():
+        situation, draw = policy.perceive(obs), partial(policy.draw_noise, generators)
+        sampling = policy.denoiser, situation.cond, draw(), draw, policy.action_normalizer.limit
+        if guided:
+            rows = zip(*(_commitment(policy, order) for order in orders), strict=True)
+            actions, weights = (torch.stack(values).to(policy.device) for values in rows)
+            # The last chunk was planned in the frame of an older observation.
+            known = policy.encode_actions(actions, situation).where(weights > 0, 0.0)
+            sample = policy.process.inpaint(*sampling, known, weights)
+        else:
+            sample = policy.process.sample(*sampling)
+        chunks = policy.decode_actions(sample, situation)[:, policy.first_action :].cpu().numpy()
+    return [chunk[: order.steps] for chunk, order in zip(chunks, orders, strict=True)]
+
+
+def _commitment(policy: Policy, order: Order) -> tuple[Tensor, Tensor]:
+    """The committed actions at their places in the horizon (H,A), and how much each place counts (H,1)."""
+    if order.committed is None:
+        return torch.zeros(policy.horizon, policy.spec.action_dim), torch.zeros(policy.horizon, 1)
+    committed = torch.tensor(order.committed, dtype=torch.float32)
+    around = {0: (policy.first_action, max_action_steps(policy) - len(committed))}
+    weights = soft_mask(len(committed), order.latency)[:, None]
+    return pad_axes(committed, around, mode="replicate"), pad_axes(weights, around)
+
+
+def soft_mask(steps: int, latency: int) -> Tensor:
+    """1 for the actions that will have run, then falling off exponentially over the rest."""
+    left = ((steps - torch.arange(steps)) / (steps - latency + 1)).clamp(max=1)
+    return left * left.expm1() / (math.e - 1)
