@@ -1,0 +1,147 @@
+"""openpi's websocket protocol. Each connection has its own `Session`, and one thread runs the policy for all."""
+
+import asyncio
+import hmac
+import logging
+import time
+import traceback
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+from websockets import CloseCode, ConnectionClosed, Request, Response, State
+from websockets.asyncio.server import ServerConnection, serve
+
+from diffpolicy.console import say, warn
+from diffpolicy.deploy.session import Session
+from diffpolicy.errors import UserError
+from diffpolicy_client import protocol
+from diffpolicy_client.wire import pack, unpack
+
+SPARE_BYTES = 16 << 20  # for keys that the policy ignores, such as other cameras
+
+# websockets logs a traceback for each port scan and dropped handshake.
+_SILENT = logging.Logger("diffpolicy.websockets", logging.CRITICAL)
+
+
+class Server:
+    """By default a message may hold a whole history in float64, and 16 MB more."""
+
+    def __init__(
+        self,
+        new_session: Callable[[], Session],
+        api_key: str | None = None,
+        max_connections: int = 16,
+        max_message_bytes: int | None = None,
+    ) -> None:
+        self._new_session, self._max_connections = new_session, max_connections
+        self._authorization = api_key and f"Api-Key {api_key}".encode()
+        self.metadata = new_session().metadata
+        history_bytes = sum(np.asarray(values).nbytes for values in _blank_history(self.metadata).values())
+        self.metadata["max_message_bytes"] = max_message_bytes or history_bytes + SPARE_BYTES
+        self._admitted: list[ServerConnection] = []
+        self._worker = ThreadPoolExecutor(1, "diffpolicy-serve")  # so that /healthz and pings never wait for it
+
+    @asynccontextmanager
+    async def listen(self, host: str, port: int) -> AsyncIterator[int]:
+        """Serve for as long as the block runs. Yields the port, which is a free one if `port` is 0."""
+        with self._worker:
+            await asyncio.wrap_future(self._worker.submit(self._warm_up))
+            try:
+                listener = await serve(
+                    self._converse,
+                    host,
+                    port,
+                    process_request=self._screen,
+                    compression=None,
+                    max_size=self.metadata["max_message_bytes"],
+                    max_queue=1,
+                    close_timeout=2,
+                    logger=_SILENT,
+                )
+            except (OSError, UnicodeError) as error:
+                raise UserError(f"Cannot listen on {host}:{port}: {error}. Choose another --port or --host.") from None
+            async with listener:
+                yield next(iter(listener.sockets)).getsockname()[1]
+
+    def _warm_up(self) -> None:
+        """The first prediction may compile a kernel, which a robot should not wait for."""
+        with suppress(UserError):  # blank observations need not make sense to the policy
+            self._new_session().infer(_blank_history(self.metadata))
+
+    def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
+        """Answer in HTTP, or return None to open the websocket."""
+        if request.path.partition("?")[0] == "/healthz":
+            return connection.respond(HTTPStatus.OK, "OK\n")
+        offered = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._authorization and not hmac.compare_digest(offered, self._authorization):
+            return connection.respond(
+                HTTPStatus.UNAUTHORIZED,
+                f"The API key is missing or wrong. Give the client api_key, or set {protocol.API_KEY_VARIABLE}.\n",
+            )
+        self._admitted = [other for other in self._admitted if other.state is not State.CLOSED]
+        if len(self._admitted) >= self._max_connections:
+            return connection.respond(
+                HTTPStatus.SERVICE_UNAVAILABLE,
+                f"All {self._max_connections} connections are in use. Close one, or raise --max-connections.\n",
+            )
+        self._admitted.append(connection)
+        return None
+
+    async def _converse(self, connection: ServerConnection) -> None:
+        peer = ":".join(map(str, (connection.remote_address or ["A client"])[:2]))
+        say(f"{peer} connected.")
+        try:
+            await self._answer_all(connection, peer)
+        except ConnectionClosed as closed:
+            if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
+                warn(f"{peer} sent over {self.metadata['max_message_bytes']:,} bytes. See --max-message-mb.")
+        except Exception:
+            traceback.print_exc()
+            with suppress(ConnectionClosed):
+                await connection.send("The server failed on this request. Its own output has the details.")
+                await connection.close(CloseCode.INTERNAL_ERROR)
+        say(f"{peer} left.")
+
+    async def _answer_all(self, connection: ServerConnection, peer: str) -> None:
+        session, timing, last_refusal = self._new_session(), dict[str, float](), None
+        await connection.send(pack(self.metadata))
+        while True:
+            message, started = await connection.recv(), time.perf_counter()
+            reply = await asyncio.wrap_future(self._worker.submit(_answer, session, message, timing))
+            await connection.send(reply)
+            timing = {"prev_total_ms": 1e3 * (time.perf_counter() - started)}
+            if isinstance(reply, str) and reply != last_refusal:
+                last_refusal = reply
+                warn(f"Refused a request from {peer}: {reply}")
+
+
+def _answer(session: Session, message: bytes | str, timing: dict[str, float]) -> bytes | str:
+    """A refusal is text, on which openpi's clients raise."""
+    if isinstance(message, str):
+        return "A request must be a binary frame that holds a msgpack map, not text."
+    try:
+        request = unpack(message)
+    except ValueError as error:
+        return str(error)
+    started = time.perf_counter()
+    try:
+        reply = session.infer(request)
+    except UserError as error:
+        return str(error)
+    return pack(reply | {"server_timing": {"infer_ms": 1e3 * (time.perf_counter() - started), **timing}})
+
+
+def _blank_history(metadata: dict[str, Any]) -> dict[str, Any]:
+    history: dict[str, Any] = {}
+    for key, seen in metadata["observations"].items():
+        if seen["kind"] == "text":
+            history[key] = next(iter(seen["sentences"]), "")  # a new one would load the sentence encoder
+        else:
+            history[key] = np.zeros(
+                (metadata["n_obs_steps"], *seen["shape"]), "u1" if seen["kind"] == "image" else "f8"
+            )
+    return history

@@ -1,0 +1,182 @@
+"""One robot's dealings with a policy: requests in, replies out, whatever carries them."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+
+from diffpolicy.data.windows import Observations
+from diffpolicy.errors import UserError, require, suggest
+from diffpolicy.policy import Policy
+from diffpolicy.policy.chunking import max_action_steps, plan_chunks
+from diffpolicy.policy.history import History
+from diffpolicy.policy.inputs import checked_observations, new_generator
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy_client import Limits, protocol
+from diffpolicy_client.schedule import Order
+
+HistoryMode = Literal["requests", "repeat"]
+HISTORY_NOTES = {
+    "requests": "A single observation joins those of this connection's earlier requests, and the first is repeated "
+    "to fill the history. So a client that sends one observation per chunk shows the policy moments a chunk apart, "
+    "where training had them one step apart.",
+    "repeat": "A single observation is repeated to fill the history, as if the robot stood still. So a client that "
+    "sends one observation per chunk shows the policy no motion.",
+}
+SEEDS = range(2**63)
+
+
+class Session:
+    """Keeps a history and a stream of noise. A malformed request raises `UserError` and changes neither."""
+
+    def __init__(
+        self, policy: Policy, seed: int | None, limits: Limits | None = None, history: HistoryMode = "requests"
+    ) -> None:
+        self._policy, self._seed, self._limits, self._history_mode = policy, seed, limits or Limits(), history
+        try:
+            self._limits.check(policy.spec.action_dim)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        self.metadata: dict[str, Any] = {
+            "format_version": protocol.FORMAT_VERSION,
+            "observations": {key: _describe(key, policy.spec) for key in policy.spec.obs_shapes},
+            "action_dim": policy.spec.action_dim,
+            "n_obs_steps": policy.n_obs_steps,
+            "n_action_steps": policy.n_action_steps,
+            "max_action_steps": max_action_steps(policy),
+            "history": f"{HISTORY_NOTES[history]} For the policy as trained, send each key as (n_obs_steps, ...), "
+            "from consecutive steps, oldest first.",
+            "limits": self._limits.describe(),
+            "seed": seed,
+            "controls": protocol.CONTROLS,
+        }
+        self._reset(seed)
+
+    def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        for key in request:
+            if isinstance(key, str) and key.startswith(protocol.PREFIX) and key not in protocol.CONTROLS:
+                raise UserError(f"There is no control {key!r:.60}. {suggest(key[:60], protocol.CONTROLS)}")
+        reset, seed = request.get(protocol.RESET, False), _whole_number(request, protocol.SEED, SEEDS, self._seed)
+        require(isinstance(reset, bool | np.bool_), f"'{protocol.RESET}' must be true or false.")
+        require(reset or request.get(protocol.SEED) is None, f"'{protocol.SEED}' goes with '{protocol.RESET}'.")
+        if reset and request.keys() <= {protocol.RESET, protocol.SEED}:
+            self._reset(seed)
+            return {}
+        moments, order = self._moments(request), self._order(request)
+        last_action = _actions(request, protocol.LAST_ACTION, (self._policy.spec.action_dim,))
+
+        if reset:
+            self._reset(seed)
+        if self._history_mode == "repeat":
+            self._history = History(self._policy.n_obs_steps)
+        for moment in moments:
+            self._history.push(moment)
+        (actions,) = plan_chunks(self._policy, self._history.window(), [self._generator], [order])
+        require(
+            np.isfinite(actions).all(),
+            "The policy gave a non-finite action, so there is none to run. "
+            f"Check the units of {list(self._policy.spec.obs_shapes)}, or use an earlier checkpoint.",
+        )
+        actions = self._limits.hold(actions, self._last_action if last_action is None else last_action)
+        self._last_action = actions[-1].copy()
+        return {"actions": actions}
+
+    def _reset(self, seed: int | None) -> None:
+        self._generator, self._history = new_generator(seed), History(self._policy.n_obs_steps)
+        self._last_action: np.ndarray | None = None
+
+    def _moments(self, request: Mapping[str, Any]) -> list[Observations]:
+        """The one moment or the whole history that the request holds, oldest first."""
+        spec, steps = self._policy.spec, self._policy.n_obs_steps
+        given = {key: request[key] for key in spec.obs_shapes if key in request}
+        if len(spec.texts) == 1 and "prompt" in request:
+            given = dict.fromkeys(spec.texts, request["prompt"]) | given
+        texts = {key: _text(key, given.pop(key)) for key in spec.texts if key in given}
+        shapes = {key: _shape(key, values) for key, values in given.items()}
+        stacked = [
+            key
+            for key, shape in shapes.items()
+            if len(shape) > len(spec.obs_shapes[key])
+            or (key in spec.depth_ranges and shape == (steps, *spec.obs_shapes[key][:2]))
+        ]
+        if not stacked:
+            return [checked_observations(given | texts, spec, history=False)]
+        for key in (*stacked, *given):
+            moment = spec.obs_shapes[key]
+            require(
+                shapes[key] == (steps, *moment) or (key in spec.depth_ranges and shapes[key][:1] == (steps,)),
+                f"'{key}' has shape {shapes[key]}. Send one moment of every key, here {moment}, "
+                f"or the whole history of every key, here {(steps, *moment)}.",
+            )
+        return [
+            checked_observations({key: values[step] for key, values in given.items()} | texts, spec, history=False)
+            for step in range(steps)
+        ]
+
+    def _order(self, request: Mapping[str, Any]) -> Order:
+        policy, most = self._policy, max_action_steps(self._policy)
+        steps = _whole_number(request, protocol.STEPS, range(1, most + 1), policy.n_action_steps)
+        committed = _actions(request, protocol.COMMITTED, (None, policy.spec.action_dim))
+        count = 0 if committed is None else len(committed)
+        require(count <= most, f"'{protocol.COMMITTED}' holds {count} actions; this policy plans {most} at most.")
+        latency = _whole_number(request, protocol.LATENCY, range(count + 1), count)
+        return Order(steps, committed if count else None, latency)
+
+
+def _describe(key: str, spec: PolicySpec) -> dict[str, Any]:
+    if key in spec.texts:
+        return {"kind": "text", "shape": [], "dtype": "str", "sentences": list(spec.texts[key].known)}
+    kinds = {"depth": spec.depth_ranges, "image": spec.cameras, "point_cloud": spec.clouds}
+    kind = next((kind for kind, keys in kinds.items() if key in keys), "vector")
+    return {"kind": kind, "shape": list(spec.obs_shapes[key]), "dtype": spec.tensor_dtype(key).name}
+
+
+def _shape(key: str, values: Any) -> tuple[int, ...]:
+    # NumPy would widen every item of a list to its longest string.
+    require(_is_numeric(values), f"'{key}' is not an array of numbers.")
+    try:
+        return np.shape(values)
+    except ValueError:
+        raise UserError(f"'{key}' is not an array: its rows differ in length.") from None
+
+
+def _is_numeric(values: Any, depth: int = 0) -> bool:
+    if isinstance(values, list | tuple):
+        return depth < 8 and all(_is_numeric(item, depth + 1) for item in values)
+    return isinstance(values, int | float) or (
+        isinstance(values, np.ndarray | np.generic) and values.dtype.kind in "biuf"
+    )
+
+
+def _text(key: str, value: Any) -> str:
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    require(isinstance(value, str), f"'{key}' must be one string.")
+    return value
+
+
+def _whole_number(request: Mapping[str, Any], key: str, allowed: range, default: Any) -> Any:
+    value = request.get(key)
+    if value is None:
+        return default
+    require(
+        isinstance(value, Integral) and int(value) in allowed,
+        f"'{key}' must be a whole number from {allowed[0]} to {allowed[-1]}.",
+    )
+    return int(value)
+
+
+def _actions(request: Mapping[str, Any], key: str, shape: tuple[int | None, ...]) -> np.ndarray | None:
+    """An axis of None in `shape` may have any length."""
+    if request.get(key) is None:
+        return None
+    found = _shape(key, request[key])
+    require(
+        len(found) == len(shape) and found[-1] == shape[-1],
+        f"'{key}' has shape {found}; it must be {str(shape).replace('None', 'steps')}.",
+    )
+    with np.errstate(over="ignore"):
+        values = np.array(request[key], dtype=np.float32)
+    require(np.isfinite(values).all(), f"'{key}' holds a NaN or an infinity.")
+    return values
