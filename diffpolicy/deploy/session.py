@@ -104,9 +104,10 @@ class Session:
             return [checked_observations(given | texts, spec, history=False)]
         for key in (*stacked, *given):
             moment = spec.obs_shapes[key]
+            unlike = "" if key in stacked else f", though '{stacked[0]}' is a history"
             require(
                 shapes[key] == (steps, *moment) or (key in spec.depth_ranges and shapes[key][:1] == (steps,)),
-                f"'{key}' has shape {shapes[key]}. Send one moment of every key, here {moment}, "
+                f"'{key}' has shape {shapes[key]}{unlike}. Send one moment of every key, here {moment}, "
                 f"or the whole history of every key, here {(steps, *moment)}.",
             )
         return [

@@ -2,6 +2,7 @@ import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler
 
+from diffpolicy.processes import Process
 from diffpolicy.processes.diffusion import Diffusion
 from diffpolicy.processes.flow import TIME_SCALE, FlowMatching
 
@@ -91,3 +92,32 @@ def test_a_small_error_of_the_denoiser_stays_small_in_a_few_steps(prediction):
 
     process.sample(denoiser, COND, torch.zeros(3, 4, 2), None, torch.tensor(8.0))
     assert max(inputs) < 0.1
+
+
+@pytest.mark.parametrize("process", [*map(diffusion, PREDICTIONS), diffusion("epsilon", "ddpm"), FlowMatching(10, 1.0)])
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_inpainting_picks_the_mode_that_continues_what_is_known(process, fast_path):
+    def denoiser(x, timestep, cond):
+        """Knows two behaviours, all 0.5 and all -0.5, and goes for the nearer."""
+        return oracle(process, 0.5 * x.mean(dim=(1, 2), keepdim=True).sign().expand_as(x))(x, timestep, cond)
+
+    generator = torch.Generator().manual_seed(0)
+    noise, known = torch.full((3, 4, 2), -0.05), torch.full((3, 4, 2), 0.5)
+    weights = torch.tensor([[1.0, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 0]])[..., None]
+    with torch.set_grad_enabled(not fast_path):
+        sample = process.inpaint(
+            denoiser, COND, noise, lambda: 0.01 * torch.randn(3, 4, 2, generator=generator), LIMIT, known, weights
+        )
+    torch.testing.assert_close(sample, torch.cat([known[:2], -known[2:]]), rtol=0, atol=1e-4)
+
+
+def test_a_process_that_only_samples_is_still_held_to_what_is_known():
+    class Constant(Process):
+        corrupt = None
+
+        def sample(self, denoiser, cond, noise, fresh_noise, limit):
+            return torch.zeros_like(noise)
+
+    weights = torch.tensor([[[1.0], [0.25], [0.0]]])
+    sample = Constant().inpaint(None, COND, torch.ones(1, 3, 1), None, LIMIT, torch.full((1, 3, 1), 4.0), weights)
+    assert sample.flatten().tolist() == [4, 1, 0]

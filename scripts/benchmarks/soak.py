@@ -1,0 +1,83 @@
+"""Eight clients that mix right requests with malformed ones, oversized ones and sudden disconnects."""
+
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+from websockets import ConnectionClosed
+from websockets.sync.client import connect
+
+from diffpolicy.policy import Policy
+from diffpolicy.policy.inputs import checked_observations, new_generator
+from diffpolicy_client import protocol
+from diffpolicy_client.wire import pack, unpack
+
+CLIENTS = 8
+STEPS = 12
+CHANCES = {"right": 0.8, "refused": 0.14, "oversized": 0.02, "dropped": 0.04}
+
+
+def soak(address: str, policy: Policy, rounds: Iterable[object], pause: float) -> Counter[str]:
+    """Counts how requests ended, and as "wrong" any reply but the policy's own. The clients share `rounds`."""
+    scripts = [_script(policy, seed) for seed in range(CLIENTS)]
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        jobs = [threads.submit(_client, address, script, seed, rounds, pause) for seed, script in enumerate(scripts)]
+        return sum((job.result() for job in jobs), Counter())
+
+
+def _script(policy: Policy, seed: int) -> list[tuple[bytes, np.ndarray]]:
+    """An episode of single observations, each with the chunk that it must bring."""
+    spec, random, generator = policy.spec, np.random.default_rng(seed), new_generator(seed)
+    video = {
+        key: random.uniform(0, 255, (STEPS, *shape)).astype(spec.tensor_dtype(key))
+        for key, shape in spec.tensor_shapes.items()
+    }
+    script = []
+    for step in range(STEPS):
+        window = np.arange(step - policy.n_obs_steps + 1, step + 1).clip(0)
+        obs = checked_observations({key: values[None, window] for key, values in video.items()}, spec, history=True)
+        opening = {} if step else {protocol.RESET: True, protocol.SEED: seed}
+        request = pack({key: values[step] for key, values in video.items()} | opening)
+        script.append((request, policy.plan(obs, [generator])[0]))
+    return script
+
+
+def _client(
+    address: str, script: list[tuple[bytes, np.ndarray]], seed: int, rounds: Iterable[object], pause: float
+) -> Counter[str]:
+    random, counts, turns = np.random.default_rng(seed), Counter[str](), iter(rounds)
+    while True:
+        with connect(address, compression=None, proxy=None, open_timeout=60) as connection:
+            metadata, step = unpack(connection.recv(60, decode=False)), 0
+            for _ in turns:
+                time.sleep(pause)
+                request, expected = script[step % STEPS]
+                event = str(random.choice(list(CHANCES), p=list(CHANCES.values())))
+                if event == "right":
+                    connection.send(request)
+                    reply, step = connection.recv(60), step + 1
+                    is_right = isinstance(reply, bytes) and np.array_equal(unpack(reply)["actions"], expected)
+                elif event == "refused":
+                    wrong_shapes = pack(dict.fromkeys(metadata["observations"], np.zeros((7, 7))))
+                    connection.send([request[:-3], random.bytes(40), wrong_shapes][random.integers(3)])
+                    reply = connection.recv(60)
+                    is_right = isinstance(reply, str) and "Traceback" not in reply
+                elif event == "oversized":
+                    is_right = True
+                    with suppress(ConnectionClosed):
+                        connection.send(bytes(metadata["max_message_bytes"] + 1))
+                        connection.recv(60)
+                        is_right = False
+                else:
+                    connection.send(request)
+                    connection.socket.shutdown(socket.SHUT_RDWR)
+                    is_right = True
+                counts[event if is_right else "wrong"] += 1
+                if event in ("oversized", "dropped"):
+                    break
+            else:
+                return counts
