@@ -65,6 +65,11 @@ def add_result(folder: Path, spec: PolicySpec, conditions: Facts, measures: Fact
         warn(f"The result was not added to {path}. Save that file as UTF-8.")
 
 
+def without_folders(name: str) -> str:
+    """Of an absolute path, the last part, since the rest would tell the public who trained a policy and where."""
+    return PureWindowsPath(name).name if ABSOLUTE_PATH.match(name) else name  # it splits at either kind of slash
+
+
 def _with_result(card: str, row: str) -> str:
     newline = "\r\n" if "\r\n" in card else "\n"
     if table := RESULTS_TABLE.search(card):
@@ -76,10 +81,16 @@ def _with_result(card: str, row: str) -> str:
 def _new_card(spec: PolicySpec, facts: Facts) -> str:
     settings = spec.policy
     keys = [(_code(key), _code(shape), _kind(key, spec)) for key, shape in spec.obs_shapes.items()]
-    parts = {"Denoiser": spec.denoiser, "Camera encoder": spec.cameras and spec.encoder, "Process": spec.process}
+    parts = {
+        "Denoiser": spec.denoiser,
+        "Camera encoder": spec.encoded_cameras and spec.encoder,
+        "Process": spec.process,
+    }
     design = [(label, _component(part)) for label, part in (parts | {"Simulator": spec.env}).items() if part]
     if transforms := [_code(transform["name"]) for transform in spec.transforms.values() if transform]:
         design.append(("Transforms", ", ".join(transforms)))
+    if spec.labels:
+        design.append(("Labels, needed only in training", ", ".join(map(_code, spec.labels))))
     sections = [
         INTRODUCTION,
         "## Observations and actions\n",
@@ -95,7 +106,13 @@ def _new_card(spec: PolicySpec, facts: Facts) -> str:
 
 
 def _kind(key: str, spec: PolicySpec) -> str:
-    return "uint8 image, height x width x channel" if key in spec.cameras else "numbers in the dataset's units"
+    if key in spec.depth_ranges:
+        return "depth in the dataset's units, with 0 or NaN for holes"
+    if key in spec.cameras:
+        return "uint8 image, height x width x channel"
+    if key in spec.texts:
+        return f"a sentence, embedded by {_code(_shown(spec.text.model))}"
+    return f"{'points' if key in spec.clouds else 'numbers'} in the dataset's units"
 
 
 def _component(component: Mapping[str, object]) -> str:
@@ -116,14 +133,13 @@ def _row(*cells: str) -> str:
 
 
 def _shown(value: object) -> str:
-    """Cards are published, and the folders above a file tell who trained it and where."""
-    if isinstance(value, PurePath) or (isinstance(value, str) and ABSOLUTE_PATH.match(value)):
-        return PureWindowsPath(str(value)).name  # splits at either kind of slash
+    if isinstance(value, PurePath):
+        return value.name
     if isinstance(value, Mapping):
         return f"({', '.join(f'{key}={_shown(item)}' for key, item in value.items())})"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_shown, value))}]"
-    return "null" if value is None else str(value)
+    return "null" if value is None else without_folders(str(value))
 
 
 def _code(value: object) -> str:

@@ -21,7 +21,15 @@ from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.policy.tensor_files import read_tensors, write_tensors
 from diffpolicy.registry import validate
 
-__all__ = ["find_policy", "list_checkpoints", "load_policy", "read_tensors", "save_policy", "write_tensors"]
+__all__ = [
+    "find_policy",
+    "list_checkpoints",
+    "load_policy",
+    "read_spec",
+    "read_tensors",
+    "save_policy",
+    "write_tensors",
+]
 
 FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -39,7 +47,7 @@ def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> Non
 def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, Any]) -> Policy:
     """`changes` override saved settings by section, as in `process={"inference_steps": 4}`."""
     target, folder = choose_device(device), find_policy(path)
-    spec = _read_spec(folder / CONFIG)
+    spec = read_spec(folder)
     if changes:
         config = spec.model_dump(mode="json")
         spec = validate(PolicySpec, config | {name: config[name] | dict(new) for name, new in changes.items()})
@@ -79,19 +87,8 @@ def list_checkpoints(run_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), run_dir / "checkpoints" / match[0]) for match in found if match))
 
 
-def _download(given: hub.HubFolder) -> Path:
-    for remote in (given, replace(given, parts=(*given.parts, "policy"))):
-        if config := remote.fetch(CONFIG):
-            _read_spec(config)  # before the weights, which may be gigabytes of another kind of model
-            require(remote.pinned_to(config).fetch(WEIGHTS), f"{given.address} has no {WEIGHTS}. Upload it too.")
-            return config.parent
-    raise UserError(
-        f"{given.address} has no {CONFIG}. Name the policy's folder in the repository, "
-        f"as in hf://{given.repo}/checkpoints/step_00003000."
-    )
-
-
-def _read_spec(path: Path) -> PolicySpec:
+def read_spec(folder: Path) -> PolicySpec:
+    path = folder / CONFIG
     require(
         path.stat().st_size <= LARGEST_CONFIG_BYTES,
         f"{path} is over {LARGEST_CONFIG_BYTES >> 20} MiB, which no policy's config is. Restore it from a copy.",
@@ -111,6 +108,18 @@ def _read_spec(path: Path) -> PolicySpec:
         raise UserError(
             f"{path} does not describe a policy. Correct it, or restore it from a copy.\n{problems}"
         ) from None
+
+
+def _download(given: hub.HubFolder) -> Path:
+    for remote in (given, replace(given, parts=(*given.parts, "policy"))):
+        if config := remote.fetch(CONFIG):
+            read_spec(config.parent)  # before the weights, which may be gigabytes of another kind of model
+            require(remote.pinned_to(config).fetch(WEIGHTS), f"{given.address} has no {WEIGHTS}. Upload it too.")
+            return config.parent
+    raise UserError(
+        f"{given.address} has no {CONFIG}. Name the policy's folder in the repository, "
+        f"as in hf://{given.repo}/checkpoints/step_00003000."
+    )
 
 
 def _check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], folder: Path) -> None:
