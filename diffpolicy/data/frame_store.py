@@ -1,6 +1,5 @@
-"""Where a camera's frames wait during training: in memory, in a cache file, or still in the dataset."""
+"""Where a camera's frames wait during training: in memory, in cache files, or still in the dataset."""
 
-import hashlib
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -11,75 +10,78 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.console import progress, warn
-from diffpolicy.data.images import CameraReader
-from diffpolicy.files import staged
+from diffpolicy.console import warn
+from diffpolicy.data.frame_cache import FrameCache, FrameReader, Piece, cut_into_pieces, decode
+from diffpolicy.data.limits import frame_bytes
+from diffpolicy.data.parallel import in_parallel
 
 IN_MEMORY_BYTES = 128 << 20
-READ_BYTES = 32 << 20
 SPARE_DISK_BYTES = 2 << 30
-CACHE_VERSION = 1
 
 FrameStore = Callable[[Tensor], Tensor]
-"""Row numbers (N,), counted over the chosen episodes end to end -> frames (N,h,w,3) uint8."""
+"""Row numbers (N,), counted over the chosen episodes end to end -> frames (N, *shape) of the reader's dtype."""
 
 
-def open_frame_store(camera: CameraReader, episodes: Sequence[int], cache_dir: Path | None) -> FrameStore:
+def open_frame_store(camera: FrameReader, episodes: Sequence[int], cache_dir: Path | None) -> FrameStore:
     """Without a `cache_dir`, or without room in it, every frame is read from the dataset when it is needed."""
-    lengths = [camera.source.episode_lengths[episode] for episode in episodes]
-    size = sum(lengths) * math.prod(camera.shape)
-    from_dataset = partial(_read_from_dataset, camera, episodes, np.cumsum([0, *lengths]))
+    pieces = cut_into_pieces(camera, episodes)
+    starts = np.cumsum([0, *map(len, pieces)])
+    rows = int(starts[-1])
+    from_dataset = partial(_read_from_dataset, camera, pieces, starts)
     if cache_dir is None:
         return from_dataset
-    if size <= IN_MEMORY_BYTES:
-        return partial(torch.index_select, torch.cat(list(_read_all(camera, episodes))), 0)
-
-    cache = cache_dir / f"{_fingerprint(camera, episodes)}.uint8"
-    if not cache.exists() or cache.stat().st_size != size:
-        cache_dir.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(cache_dir).free < size + SPARE_DISK_BYTES:
-            warn(
-                f"{cache_dir} has no room for {size / 1e9:.1f} GB of '{camera.key}', so training will be slow. "
-                "Set data.cache_dir to a larger disk, or image.resize to a smaller size."
-            )
-            return from_dataset
-        with staged(cache) as draft, draft.open("wb") as file:
-            for frames in _read_all(camera, episodes):
-                file.write(frames.numpy().data)
-    return partial(_read_from_cache, cache, camera.shape)
+    fits_in_memory = rows * math.prod(camera.shape) * np.dtype(camera.dtype).itemsize <= IN_MEMORY_BYTES
+    is_quick_to_read = fits_in_memory and rows * frame_bytes(camera.stored) <= IN_MEMORY_BYTES
+    cache = None if is_quick_to_read else _filled_cache(camera, pieces, cache_dir)
+    if cache:
+        from_cache = partial(_read_from_cache, cache, starts)
+        return partial(_select, from_cache(torch.arange(rows)).numpy()) if fits_in_memory else from_cache
+    if not fits_in_memory:
+        return from_dataset
+    decoded = in_parallel(f"Reading {camera.key}", lambda piece: np.concatenate(list(decode(camera, piece))), pieces)
+    return partial(_select, np.concatenate(decoded))
 
 
-def _read_all(camera: CameraReader, episodes: Sequence[int]) -> Iterator[Tensor]:
-    lengths = camera.source.episode_lengths
-    stride = max(1, READ_BYTES // (math.prod(camera.stored.shape) * camera.stored.dtype.itemsize))
-    with progress(f"Reading {camera.key}", len(episodes)) as advance:
-        for episode in episodes:
-            for start in range(0, lengths[episode], stride):
-                yield camera.read(episode, start, min(start + stride, lengths[episode]))
-            advance()
+def _filled_cache(camera: FrameReader, pieces: Sequence[Piece], cache_dir: Path) -> FrameCache | None:
+    cache = FrameCache(camera, pieces, cache_dir)
+    try:
+        if needed := cache.missing_bytes():
+            cache_dir.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(cache_dir).free < needed + SPARE_DISK_BYTES:
+                raise OSError(f"no room for {needed / 1e9:.1f} GB")
+            cache.fill()
+    except OSError as error:
+        warn(
+            f"Cannot cache '{camera.key}' in {cache_dir} ({error}), so it is read from the dataset, which may be "
+            "slow. Set data.cache_dir to a larger disk, or image.resize to a smaller size."
+        )
+        return None
+    return cache
 
 
-def _read_from_dataset(camera: CameraReader, episodes: Sequence[int], starts: np.ndarray, rows: Tensor) -> Tensor:
-    positions = np.searchsorted(starts, rows.numpy(), side="right") - 1
-    frames = (rows.numpy() - starts[positions]).tolist()
-    return torch.cat([camera.read(episodes[p], f, f + 1) for p, f in zip(positions, frames, strict=True)])
+def _select(frames: np.ndarray, rows: Tensor) -> Tensor:
+    return torch.from_numpy(frames[rows.numpy()])
 
 
-def _read_from_cache(cache: Path, shape: tuple[int, ...], rows: Tensor) -> Tensor:
-    # Plain reads, not a memory map, whose touched pages would count against a job's memory limit.
-    frames = np.empty((len(rows), *shape), np.uint8)
-    with cache.open("rb") as file:
-        for frame, row in zip(frames, rows.tolist(), strict=True):
-            file.seek(row * frame.nbytes)
-            if file.readinto(frame.data) != frame.nbytes:
-                raise OSError(f"{cache} was cut short during training. Resume the run to rebuild it.")
+def _runs(rows: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, int, slice]]:
+    """Each stretch of consecutive rows within one piece: the piece, its first row there, and its place in `rows`."""
+    pieces = np.searchsorted(starts, rows, side="right") - 1
+    breaks = (np.flatnonzero((np.diff(rows) != 1) | (np.diff(pieces) != 0)) + 1).tolist()
+    for first, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+        yield int(pieces[first]), int(rows[first] - starts[pieces[first]]), slice(first, stop)
+
+
+def _read_from_dataset(camera: FrameReader, pieces: Sequence[Piece], starts: np.ndarray, rows: Tensor) -> Tensor:
+    rising, order = np.unique(rows.numpy(), return_inverse=True)  # so that a video is only ever read forwards
+    frames = []
+    for piece, offset, place in _runs(rising, starts):
+        start = pieces[piece].start + offset
+        frames += decode(camera, Piece(pieces[piece].episode, start, start + place.stop - place.start))
+    return torch.from_numpy(np.concatenate(frames)[order])
+
+
+def _read_from_cache(cache: FrameCache, starts: np.ndarray, rows: Tensor) -> Tensor:
+    frames = np.empty((len(rows), *cache.reader.shape), cache.reader.dtype)
+    for piece, offset, place in _runs(rows.numpy(), starts):
+        cache.read_into(frames[place], piece, offset)
     return torch.from_numpy(frames)
-
-
-def _fingerprint(camera: CameraReader, episodes: Sequence[int]) -> str:
-    """Changes with any file of the dataset and any setting that shapes the cache."""
-    path = camera.source.path.resolve()
-    files = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in sorted([path, *path.rglob("*")])]
-    first_frame = camera.read(episodes[0], 0, 1).numpy().tobytes()  # an alias may now name another camera
-    identity = CACHE_VERSION, files, camera.key, camera.shape, camera.keep_aspect, list(episodes), first_frame
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:24]

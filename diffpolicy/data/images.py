@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.core import letterbox, resize
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.errors import require
 
 PROBED_EPISODES = 8
@@ -28,13 +28,14 @@ class CameraReader:
         self.source, self.key, self.size, self.keep_aspect = source, key, size, keep_aspect
         self.stored = source.keys[key]
         self.shape = (*(size or self.stored.image_shape[:2]), 3)
-        self.settings = (keep_aspect,)
-        self._white = 255
+        self._white, self._described = 255, View(source)
         if self.stored.dtype.kind == "f":
-            lengths = source.episode_lengths
-            probed = range(0, len(lengths), max(1, len(lengths) // PROBED_EPISODES))
+            lengths, gaps = source.episode_lengths, self._described.gaps.get(key, {})
+            readable = [episode for episode in range(len(lengths)) if episode not in gaps]
+            probed = readable[:: max(1, len(readable) // PROBED_EPISODES)]
             if all(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1).max() < 1.5 for e in probed):
                 self._white = 1
+        self.settings = keep_aspect, self._white
 
     def read(self, episode: int, start: int, stop: int) -> Tensor:
         """(stop - start, h, w, 3) uint8."""
@@ -44,8 +45,8 @@ class CameraReader:
             valid = ((values >= -slack) & (values <= self._white + slack)).all(axis=(1, 2, 3))
             require(
                 valid.all(),
-                f"Camera '{self.key}' is not within 0 to {self._white} at episode {episode}, frame "
-                f"{start + valid.argmin()}. Store images as uint8, or as floats from 0 to 1 or 0 to 255.",
+                f"Camera '{self.key}' is not within 0 to {self._white} at episode {self._described.label(episode)}, "
+                f"frame {start + valid.argmin()}. Store images as uint8, or as floats from 0 to 1 or 0 to 255.",
             )
             values = np.rint(values.astype(np.float32, copy=False) * (255 / self._white)).astype(np.uint8)
         frames = torch.tensor(values)

@@ -1,51 +1,46 @@
-"""Which keys of a dataset are actions and observations, and under which names."""
+"""Which keys of a dataset are actions and observations, and which episodes have them."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from diffpolicy.data.source import LARGEST_VECTOR, EpisodeSource, KeyInfo, View
-from diffpolicy.errors import require, suggest
+from diffpolicy.data.aliases import AliasedSource
+from diffpolicy.data.damage import listed
+from diffpolicy.data.source import INTACT, EpisodeSource, Fault, View
+from diffpolicy.errors import UserError, require, suggest
 
+__all__ = ["AliasedSource", "actions_by_name", "choose_action_keys", "choose_obs_keys", "episodes_with"]
+
+OBSERVABLE = ("vector", "image", "depth", "point_cloud", "text")
 ACTION_NAMES = ("action", "actions")
+ACTION_PART = re.compile(r"actions?[._/].+")
 BOOKKEEPING = re.compile(
-    r"(.*[._/])?(time|stamp|timestamps?|timesteps?|steps?|index|idx|id|episode|rewards?|discount|stage)(_[mnu]?s)?"
+    r"(.*[._/])?(time|stamps?|timestamps?|timesteps?|steps?|index|idx|id|episode|rewards?|discount|stage)(_[mnu]?s)?"
     r"|(.*[._/])?(dones?|success|terminals?|terminated|truncated|is_first|is_last)"
     r"|(actions?|next)[._/].*|.*[._/]actions?",
     re.IGNORECASE,
 )
-COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d*):(?P<stop>-?\d*)\]")
+COUNTERS = re.compile(
+    r"(.*[._/])?(timestamps?|rewards?)[._/].*"
+    r"|(.*[._/])?(times|ts|indices|ids|seq|timeouts?|terminations|truncations|is_pad)"
+    r"|(.*[._/])?(frame|step|episode|time)[._]?(num|number|no|count|n?secs?|seconds)?|t",
+    re.IGNORECASE,
+)
+"""Bookkeeping when they are vectors. A camera may well be called `frame`."""
+SEGMENTATION = re.compile(r"(.*[._/])?(seg|segmentation|masks?)([._/].*)?", re.IGNORECASE)
 
 
-class AliasedSource(View):
-    """A source with further keys, each another name for a stored key (`img`) or its columns (`state[:2]`).
-
-    A stored key of the same name wins, and an alias of a key that is not stored is left out.
-    """
-
-    def __init__(self, source: EpisodeSource, aliases: Mapping[str, str]) -> None:
-        super().__init__(source)
-        self.keys: dict[str, KeyInfo] = dict(source.keys)
-        self._targets: dict[str, tuple[str, slice]] = {}
-        for alias, target in aliases.items():
-            key, columns = target, slice(None)
-            if match := COLUMNS.fullmatch(target):
-                key, columns = match["key"], slice(*(int(end) if end else None for end in match.groups()[1:]))
-            if alias not in source.keys and key in source.keys:
-                self._targets[alias] = key, columns
-                shape = source.keys[key].shape
-                narrowed = (*shape[:-1], len(range(shape[-1])[columns])) if shape else ()
-                self.keys[alias] = KeyInfo(narrowed, source.keys[key].dtype)
-
-    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-        stored, columns = self._targets.get(key, (key, slice(None)))
-        values = self.source.read(stored, episode, start, stop)
-        return values[..., columns] if values.ndim > 1 else values
+def actions_by_name(keys: Collection[str]) -> list[str]:
+    """`action`; or else its parts, such as `action.joints` and `action.gripper`."""
+    return [name for name in ACTION_NAMES if name in keys][:1] or [key for key in keys if ACTION_PART.fullmatch(key)]
 
 
 def choose_action_keys(source: EpisodeSource, requested: Sequence[str] | None) -> list[str]:
-    keys = list(requested or [name for name in ACTION_NAMES if name in source.keys][:1])
+    source = View(source)
+    named = [key for key in actions_by_name(source.keys) if key in ACTION_NAMES or source.keys[key].kind == "vector"]
+    keys = list(requested or source.default_actions or named)
     require(
         keys,
         f"{source.path} has no key named 'action'. Say which with data.action_keys=[KEY]; "
@@ -56,36 +51,102 @@ def choose_action_keys(source: EpisodeSource, requested: Sequence[str] | None) -
 
 
 def choose_obs_keys(
-    source: EpisodeSource, requested: Sequence[str] | None, action_keys: Sequence[str]
+    source: EpisodeSource,
+    requested: Sequence[str] | None,
+    action_keys: Sequence[str],
+    episodes: Sequence[int] | None = None,
 ) -> tuple[list[str], dict[str, str]]:
-    """The observation keys, and for each key that detection left out, the reason."""
+    """The observation keys for `episodes` (by default, all), and for each key that detection left out, the reason."""
+    source = View(source)
     if requested is not None:
         require(requested, "data.obs_keys is empty. Name at least one key, or use null to detect them.")
-        _check_keys(source, requested, "data.obs_keys", ("vector", "image", "depth", "point_cloud", "text"))
+        _check_keys(source, requested, "data.obs_keys", OBSERVABLE)
         return list(requested), {}
-    reasons = {key: _reason_to_skip(source, key, action_keys) for key in source.keys if key not in action_keys}
-    keys = [key for key, reason in reasons.items() if not reason]
-    require(keys, f"Found no observations among {', '.join(source.keys)}. Name them with data.obs_keys=[KEY].")
-    return keys, {key: reason for key, reason in reasons.items() if reason}
+    episodes = range(len(source.episode_lengths)) if episodes is None else episodes
+    reasons = {
+        key: _reason_to_skip(source, key, action_keys, episodes) for key in source.keys if key not in action_keys
+    }
+
+    # Keys that some episodes lack are taken, fullest first, for as long as most episodes have them all.
+    absent = {key: _absent(source, key) & set(episodes) for key, reason in reasons.items() if not reason}
+    lost: set[int] = set()
+    can_see = False
+    for key in sorted(absent, key=lambda key: len(absent[key])):
+        left = len(episodes) - len(lost | absent[key])
+        if 2 * left > len(episodes) or (left and not can_see):
+            lost |= absent[key]
+            can_see = can_see or source.keys[key].kind != "text"
+        else:
+            reasons[key] = f"only {len(episodes) - len(absent[key])} of the {len(episodes)} episodes have it"
+    if not can_see:
+        ignored = listed([f"{key} ({reason})" for key, reason in reasons.items() if reason])
+        headline = f"Found no observations in {source.path}. " + f"It has {ignored}. " * bool(ignored)
+        raise UserError("\n".join([f"{headline}Name them with data.obs_keys=[KEY].", *source.problems[-3:]]))
+    return [key for key, reason in reasons.items() if not reason], {k: why for k, why in reasons.items() if why}
 
 
-def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str]) -> str:
-    if source.keys[key].kind not in ("vector", "image"):
-        return f"neither a vector (up to {LARGEST_VECTOR} numbers) nor an (H, W, C) image"
-    if key in ACTION_NAMES or BOOKKEEPING.fullmatch(key):
+def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> list[int]:
+    """Those of `episodes` that have all `keys`. A fault in any of them is refused."""
+    source = View(source)
+    lost = set().union(*(_absent(source, key) for key in keys))
+    kept = [episode for episode in episodes if episode not in lost]
+    for key in keys:
+        gaps = source.gaps.get(key, {})
+        if (episode := next((e for e in kept if e in gaps), None)) is not None:
+            raise UserError(
+                f"Cannot use '{key}' in episode {source.label(episode)}. {gaps[episode]}\n"
+                f"Or train on the other episodes with data.train_mask={INTACT}, or leave it out of data.obs_keys."
+            )
+    if episodes and not kept:
+        key = next(key for key in keys if episodes[0] in source.gaps.get(key, {}))
+        raise UserError(
+            f"None of the chosen episodes has all of {', '.join(keys)}. Episode {source.label(episodes[0])} lacks "
+            f"'{key}'. {source.gaps[key][episodes[0]]} Or change data.obs_keys or data.episodes."
+        )
+    return kept
+
+
+def _absent(source: EpisodeSource, key: str) -> set[int]:
+    return {episode for episode, reason in source.gaps.get(key, {}).items() if not isinstance(reason, Fault)}
+
+
+def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str], episodes: Sequence[int]) -> str:
+    kind = source.keys[key].kind
+    if key in source.not_observed:
+        return source.not_observed[key]
+    if kind not in OBSERVABLE:
+        return "not a vector, an image, a depth image, a point cloud or text"
+    if key in ACTION_NAMES or BOOKKEEPING.fullmatch(key) or (kind == "vector" and COUNTERS.fullmatch(key)):
         return "not an observation, by its name"
-    for action in action_keys:
-        if source.keys[key].shape == source.keys[action].shape and all(
-            np.array_equal(source.read(key, episode, 0, length), source.read(action, episode, 0, length))
-            for episode, length in enumerate(source.episode_lengths)
-        ):
-            return f"a copy of {action}"
+    if kind == "depth" and SEGMENTATION.fullmatch(key):
+        return "a segmentation, by its name"
+
+    def frames(name: str, episode: int) -> np.ndarray:
+        return source.read(name, episode, 0, source.episode_lengths[episode])
+
+    def flat(names: Sequence[str], episode: int) -> np.ndarray:
+        with np.errstate(over="ignore"):  # float32 is what training sees, and what a copy may have been stored as
+            return np.hstack(
+                [frames(n, episode).reshape(source.episode_lengths[episode], -1) for n in names], dtype="f4"
+            )
+
+    gaps = set().union(*(source.gaps.get(name, {}) for name in (key, *action_keys)))
+    readable = [episode for episode in episodes if episode not in gaps]
+    if kind == "text" and readable:
+        first = frames(key, readable[0])[0]
+        return "the same sentence throughout" if all((frames(key, e) == first).all() for e in readable) else ""
+    for names in [*([action] for action in action_keys), action_keys] if kind == "vector" and readable else []:
+        is_as_wide = math.prod(source.keys[key].shape) == sum(math.prod(source.keys[name].shape) for name in names)
+        if is_as_wide and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in readable):
+            return f"a copy of {', '.join(names)}"
     return ""
 
 
 def _check_keys(source: EpisodeSource, keys: Sequence[str], setting: str, kinds: Sequence[str]) -> None:
     require(len(set(keys)) == len(keys), f"{setting} names a key twice: {list(keys)}.")
     for key in keys:
+        if key not in source.keys and (gaps := source.gaps.get(key)):
+            raise UserError(f"Cannot use '{key}', which {setting} asks for. {next(iter(gaps.values()))}")
         require(
             key in source.keys,
             f"{source.path} has no key '{key}', which {setting} asks for. {suggest(key, source.keys)} "
@@ -94,6 +155,6 @@ def _check_keys(source: EpisodeSource, keys: Sequence[str], setting: str, kinds:
         info = source.keys[key]
         require(
             info.kind in kinds,
-            f"'{key}' is {info.dtype} of shape {info.shape}, which is no {' or '.join(kinds)}. "
+            f"'{key}' is {info.dtype} of shape {info.shape}, which is no {' or '.join(kinds).replace('_', ' ')}. "
             f"Take it out of {setting}.",
         )

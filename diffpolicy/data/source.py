@@ -54,6 +54,12 @@ class KeyInfo:
 
 
 TEXT = KeyInfo((), np.dtype(str))
+INTACT = "intact"
+"""The mask of the episodes that have no `Fault`."""
+
+
+class Fault(str):
+    """The reason for a gap that casts doubt on the recording, such as a short video. It stops a run that uses it."""
 
 
 class EpisodeSource(Protocol):
@@ -76,7 +82,7 @@ class EpisodeSource(Protocol):
     columns: Mapping[str, list[str]] = MappingProxyType({})
     """For vectors whose columns have names, one name per number."""
     gaps: Mapping[str, Mapping[int, str]] = MappingProxyType({})
-    """For keys that only some episodes have whole: episode -> why `read` refuses it."""
+    """Key -> episode -> why `read` refuses it. A key that no episode has is here, and not in `keys`."""
     default_actions: Sequence[str] = ()
     """The action keys, where the format knows better than detection by name."""
     not_observed: Mapping[str, str] = MappingProxyType({})
@@ -111,6 +117,12 @@ class View(EpisodeSource):
 
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
         return getattr(self.source, "origin", super().origin)(key, episode)
+
+
+def frame_rate(value: object) -> float | None:
+    """A rate from a file's metadata, if it is a believable one."""
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    return float(value) if is_number and 1e-3 < value < 1e6 else None  # type: ignore[arg-type, operator]
 
 
 def episode_numbers(source: EpisodeSource) -> list[int]:

@@ -1,33 +1,57 @@
 """Splits a dataset by episode, so that no validation frame has a neighbour in training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from diffpolicy.data.damage import listed
 from diffpolicy.errors import require
 
 SPLIT_SEED = 42  # not the run's seed: runs with different seeds should see the same demonstrations
+VALIDATION_MASKS = ("valid", "val", "validation")
 
 
 def split_episodes(
     count: int, chosen: Sequence[int] | int | None, val_fraction: float, max_train_episodes: int | None
 ) -> tuple[list[int], list[int]]:
     """Training and validation episodes out of `chosen`: a list, the first so many, or all `count`."""
+    training, validation = hold_out(choose_episodes(range(count), chosen), val_fraction)
+    return at_most(training, max_train_episodes), validation
+
+
+def choose_episodes(numbers: Sequence[int], chosen: Sequence[int] | int | None) -> list[int]:
+    """The positions in `numbers` that `data.episodes` asks for."""
+    count = len(numbers)
+    if chosen is None:
+        return list(range(count))
     if isinstance(chosen, int):
         require(0 < chosen <= count, f"data.episodes={chosen}, but the dataset has {count}. Use 1 to {count}.")
-        episodes = list(range(chosen))
-    else:
-        episodes = list(range(count)) if chosen is None else sorted(set(chosen))
-    require(episodes, "data.episodes is empty. List episode numbers, or use null for all.")
-    for episode in episodes:
-        require(0 <= episode < count, f"data.episodes names episode {episode}; the dataset has 0 to {count - 1}.")
+        return list(range(chosen))
+    require(chosen, "data.episodes is empty. List episode numbers, or use null for all.")
+    positions = {number: position for position, number in enumerate(numbers)}
+    low, high = min(numbers), max(numbers)
+    has = f"{low} to {high}" if high - low + 1 == count else listed(numbers)
+    for episode in chosen:
+        require(episode in positions, f"data.episodes names episode {episode}; the dataset has {has}.")
+    return sorted({positions[episode] for episode in chosen})
 
+
+def hold_out(episodes: Sequence[int], val_fraction: float) -> tuple[list[int], list[int]]:
     held_out = min(max(1, round(len(episodes) * val_fraction)), len(episodes) - 1) if val_fraction else 0
-    validation = _draw(episodes, held_out)
-    training = sorted(set(episodes) - set(validation))
-    if max_train_episodes is not None and max_train_episodes < len(training):
-        training = _draw(training, max_train_episodes)
-    return training, validation
+    validation = _draw(episodes, held_out) if episodes else []
+    return sorted(set(episodes) - set(validation)), validation
+
+
+def at_most(episodes: Sequence[int], count: int | None) -> list[int]:
+    return _draw(episodes, count) if count is not None and count < len(episodes) else list(episodes)
+
+
+def own_split(masks: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:
+    """The names of the training and validation masks, if the dataset comes split."""
+    for name in VALIDATION_MASKS:
+        if masks.get(name) and set(masks.get("train", ())) - set(masks[name]):
+            return "train", name
+    return None
 
 
 def _draw(episodes: Sequence[int], count: int) -> list[int]:

@@ -16,7 +16,7 @@ from diffpolicy.data.clouds import CloudReader
 from diffpolicy.data.depth import DepthReader
 from diffpolicy.data.frame_store import open_frame_store
 from diffpolicy.data.images import CameraReader
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.errors import require
 
 Observations = dict[str, Tensor]
@@ -113,8 +113,8 @@ class Windows:
         counts = (lengths + pad_before + pad_after - horizon + 1).clamp(min=0)
         require(
             counts.all(),
-            f"Episode {episodes[int(counts.argmin())]} has {int(lengths.min())} frames, too few for "
-            f"policy.horizon={horizon}. Set data.pad_after=null, or leave it out with data.episodes.",
+            f"Episode {View(source).label(episodes[int(counts.argmin())])} has {int(lengths.min())} frames, too few "
+            f"for policy.horizon={horizon}. Set data.pad_after=null, or leave it out with data.episodes.",
         )
         drawn = _repeated(counts, emphasis) if emphasis else counts
         self._stop = lengths.cumsum(0).repeat_interleave(drawn)
@@ -208,15 +208,15 @@ def _gather(tables: Mapping[str, Tensor], rows: Tensor) -> Observations:
 
 
 def _read_vectors(source: EpisodeSource, key: str, episodes: Sequence[int]) -> Tensor:
-    parts = []
+    parts, label = [], View(source).label
     for episode in episodes:
         with np.errstate(over="ignore"):  # reported below, as infinity
             values = source.read(key, episode, 0, source.episode_lengths[episode]).astype(np.float32)
         finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
         require(
             finite.all(),
-            f"'{key}' has a NaN or an infinity at episode {episode}, frame {finite.argmin()} of {source.path}. "
-            "Repair it, or leave the episode out with data.episodes=[...].",
+            f"'{key}' has a NaN or an infinity at episode {label(episode)}, frame {finite.argmin()} of "
+            f"{source.path}. Repair it, or leave the episode out with data.episodes=[...].",
         )
         parts.append(values)
     return torch.from_numpy(np.concatenate(parts))

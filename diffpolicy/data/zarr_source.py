@@ -1,7 +1,9 @@
 """Diffusion Policy's replay buffer: `data/<key>` holds episodes end to end, `meta/episode_ends` their ends."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from zipfile import ZipFile, is_zipfile
 
@@ -10,11 +12,13 @@ import zarr
 from zarr.storage import LocalStore, ZipStore
 
 from diffpolicy.console import warn
-from diffpolicy.data.source import EpisodeSource, KeyInfo
-from diffpolicy.errors import UserError, require
+from diffpolicy.data import limits
+from diffpolicy.data.damage import check_file, reading
+from diffpolicy.data.source import TEXT, EpisodeSource, KeyInfo, frame_rate
+from diffpolicy.errors import UserError, import_extra, require
 
 GROUP_MARKERS = (".zgroup", "zarr.json")
-LFS_POINTER = b"version https://git-lfs"
+IMAGE_CODEC = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpegls|jpegxr|jpeg|png|webp|avif|qoi|tiff)\b")
 SMALL_ARRAY_BYTES = 32 << 20
 
 
@@ -30,22 +34,41 @@ class ZarrSource(EpisodeSource):
             for required in ("data", "meta/episode_ends"):
                 require(
                     required in root,
-                    f"{path} has no '{required}'. A replay buffer holds data/<key> arrays and meta/episode_ends.",
+                    f"{path} has no '{required}'. A replay buffer holds data/<key> arrays and meta/episode_ends. "
+                    "If this copy is incomplete, copy it again, hidden files included.",
                 )
-            self._arrays = dict(sorted(_arrays_in(root.require_group("data"))))
+            self._arrays = _arrays_with_codecs(root.require_group("data"))
             ends_array = root["meta/episode_ends"]
             assert isinstance(ends_array, zarr.Array), "meta/episode_ends is not an array"
-            ends = self._checked_ends(np.asarray(self._without_pickle("meta/episode_ends", ends_array)[...]))
+            limits.check_limit(f"{path}: meta/episode_ends", ends_array.size, limits.MOST_EPISODES, "entries")
+            limits.check_limit(f"{path}: meta/episode_ends", ends_array.nbytes, limits.METADATA_BYTES, "bytes")
+            ends = self._checked_ends(np.asarray(self._safe("meta/episode_ends", ends_array)[...]))
+            self.keys = {key: _describe(array) for key, array in self._arrays.items()}
+            self.fps = frame_rate(root.attrs.get("fps"))
+        self._folder = path / "data" if path.is_dir() else None
         self._starts = [0, *ends[:-1]]
         self._counted: set[str] = set()
         self._whole: dict[str, np.ndarray] = {}
         self.episode_lengths = [end - start for start, end in zip(self._starts, ends, strict=True)]
-        self.keys = {key: KeyInfo(array.shape[1:], np.dtype(array.dtype)) for key, array in self._arrays.items()}
+        limits.check_limit(path, ends[-1], limits.MOST_FRAMES, "frames")
+        longest = max(self.episode_lengths)
+        for key, array in self._arrays.items():
+            limits.check_array(f"'{key}' in {path}", longest, KeyInfo(array.shape[1:], np.dtype(array.dtype)))
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        values = self._read(key, episode, start, stop)
+        if self.keys[key] != TEXT:
+            return values
+        cells = values.ravel().tolist()
+        return np.array([cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in cells], str)
+
+    def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
+        return [self._folder / key if self._folder else self.path], (key, self._starts[episode])
+
+    def _read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         rows = slice(self._starts[episode] + start, self._starts[episode] + stop)
         with self._reading(f"'{key}' of episode {episode}"):
-            array = self._without_pickle(key, self._arrays[key])
+            array = self._safe(key, self._arrays[key])
             if key not in self._counted:
                 self._counted.add(key)
                 if absent := array.nchunks - array.nchunks_initialized:  # zarr may leave out chunks of zeros
@@ -82,7 +105,10 @@ class ZarrSource(EpisodeSource):
         )
         return ends
 
-    def _without_pickle(self, key: str, array: zarr.Array) -> zarr.Array:
+    def _safe(self, key: str, array: zarr.Array) -> zarr.Array:
+        chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+        limits.check_limit(f"'{key}' in {self.path}", chunk_bytes, limits.BLOCK_BYTES, "bytes in one chunk")
+        limits.check_limit(f"'{key}' in {self.path}", array.nchunks, limits.MOST_FRAMES, "chunks")
         codecs = [*array.filters, *array.compressors]
         require(
             not any("pickle" in type(codec).__name__.lower() for codec in codecs),
@@ -90,17 +116,31 @@ class ZarrSource(EpisodeSource):
         )
         return array
 
-    @contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
+    def _reading(self, what: str) -> AbstractContextManager[None]:
+        return reading(
+            f"{what} in {self.path}",
+            "The dataset is damaged or needs a codec that is not installed. "
+            "Copy it again (after a git clone, run `git lfs pull`).",
+        )
+
+
+def _describe(array: zarr.Array) -> KeyInfo:
+    is_text = array.dtype.kind in "SUT" and math.prod(array.shape[1:]) == 1
+    return TEXT if is_text else KeyInfo(array.shape[1:], np.dtype(array.dtype))
+
+
+def _arrays_with_codecs(group: zarr.Group) -> dict[str, zarr.Array]:
+    """Registers each image codec when zarr says that it lacks it, so that other data needs no imagecodecs."""
+    registered = set()
+    while True:
         try:
-            yield
-        except UserError:
-            raise
-        except Exception as error:  # a damaged store fails in as many ways as there are codecs
-            raise UserError(
-                f"Cannot read {what} in {self.path}: {error!r}. The dataset is damaged or needs a codec that is "
-                "not installed. Copy it again (after a git clone, run `git lfs pull`)."
-            ) from error
+            return dict(sorted(_arrays_in(group)))
+        except ValueError as error:
+            codec = IMAGE_CODEC.search(str(error))
+            if not codec or codec[0] in registered:
+                raise
+            import_extra("imagecodecs.numcodecs", "umi").register_codecs([codec[0]], verbose=False)
+            registered.add(codec[0])
 
 
 def _arrays_in(group: zarr.Group) -> Iterator[tuple[str, zarr.Array]]:
@@ -113,20 +153,20 @@ def _open_group(path: Path) -> zarr.Group:
     if path.is_dir():
         if not any((path / marker).exists() for marker in GROUP_MARKERS):
             inside = sorted([*path.glob("*.zarr"), *path.glob("*.zarr.zip")])
-            hint = f"Did you mean {inside[0]}?" if inside else "Give a .zarr folder or a .zarr.zip file."
+            hint = "It has no .zgroup or zarr.json: copy it again, hidden files included."
+            hint = f"Did you mean {inside[0]}?" if inside else hint
             raise UserError(f"{path} is not a zarr replay buffer. {hint}")
         return zarr.open_group(LocalStore(path, read_only=True), mode="r")
     if not is_zipfile(path):
-        with path.open("rb") as file:
-            require(
-                file.read(len(LFS_POINTER)) != LFS_POINTER,
-                f"{path} is a Git LFS pointer. Run `git lfs pull`.",
-            )
+        check_file(path)
         raise UserError(f"{path} is neither a zarr folder nor a whole zip file. Check the path, or copy it again.")
     # Zipping a folder by hand puts the group one or more levels down.
     with ZipFile(path) as archive:
+        for member in archive.infolist():
+            limits.check_member(path, member)
         members = [name.rpartition("/") for name in archive.namelist()]
     groups = {folder for folder, _, name in members if name in GROUP_MARKERS}
     roots = sorted(group for group in groups if not group or group.rpartition("/")[0] not in groups)
+    require(roots, f"{path} holds no zarr group. If it is a dataset of another format, unzip it first.")
     require(len(roots) == 1, f"{path} holds {len(roots)} zarr groups where one is needed. Zip one dataset alone.")
     return zarr.open_group(ZipStore(path, mode="r"), path=roots[0], mode="r")

@@ -96,8 +96,8 @@ def test_detection_leaves_out_what_would_leak_and_says_why():
     )
     source = Source([6], target=np.arange(6), cloud=np.zeros((6, 1024, 6)), **arrays)
     keys, skipped = choose_obs_keys(source, None, choose_action_keys(source, None))
-    assert keys == ["joints", "lifetime"]
-    assert skipped.keys() == {"target", "cloud", "timestamp", "frame_index", "reward", "next_obs", *MORE_BOOKKEEPING}
+    assert keys == ["cloud", "joints", "lifetime"]
+    assert skipped.keys() == {"target", "timestamp", "frame_index", "reward", "next_obs", *MORE_BOOKKEEPING}
     assert skipped["target"] == "a copy of action"
 
 

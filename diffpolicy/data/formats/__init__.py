@@ -1,14 +1,75 @@
-"""One module per dataset format. Each has `recognises(path) -> bool` and `open_source(path) -> EpisodeSource`."""
+"""One module per dataset format. Each has `recognises(path) -> bool` and `open_source(path) -> EpisodeSource`.
 
+Another package adds one by naming its module in the entry point group `diffpolicy.formats`.
+"""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 
+from diffpolicy.data.damage import check_file, listed
+from diffpolicy.data.hub import SCHEME, download_dataset
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.data.zarr_source import ZarrSource
-from diffpolicy.errors import require
+from diffpolicy.errors import UserError, require
+
+SUPPORTED = "a LeRobot folder, a robomimic or ALOHA HDF5 file or folder, a .zarr folder or a .zarr.zip file"
+ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".zst", ".7z", ".rar")
+LEVELS_SEARCHED = 3
+MOST_ENTRIES_SEARCHED = 2_000
 
 
 def open_source(location: str | Path) -> EpisodeSource:
     """Open a folder, a file or `hf://owner/name[@revision]`, in whichever format it is."""
-    path = Path(location).expanduser()
-    require(path.exists(), f"{path} does not exist. Give a dataset's folder or file, or hf://owner/name.")
-    return ZarrSource(path)
+    path = download_dataset(str(location)) if str(location).startswith(SCHEME) else Path(location).expanduser()
+    try:
+        require(
+            path.exists() or path.is_symlink(),
+            f"{path} does not exist. Give a dataset's folder or file, or hf://owner/name for one on the hub.",
+        )
+        if not path.is_dir():
+            check_file(path)
+        if module := _format_of(path):
+            return module.open_source(path)
+        return open_source(_only_dataset_in(path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
+
+
+@cache
+def _formats() -> list[ModuleType]:
+    plugins = [plugin.load() for plugin in entry_points(group="diffpolicy.formats")]
+    return plugins + [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+
+
+def _format_of(path: Path) -> ModuleType | None:
+    return next((module for module in _formats() if module.recognises(path)), None)
+
+
+def _only_dataset_in(path: Path) -> Path:
+    """For a path that is no dataset itself: the one that it holds, as an unpacked archive or a repository may."""
+    level = [path]
+    for _ in range(LEVELS_SEARCHED):
+        level = [entry for folder in level if folder.is_dir() for entry in sorted(folder.glob("[!._]*"))]
+        del level[MOST_ENTRIES_SEARCHED:]
+        if found := [entry for entry in level if _is_dataset(entry)]:
+            require(
+                len(found) == 1,
+                f"{path} holds {len(found)} datasets: {listed(found)}. "
+                "Give one as data.path, and any others to train on as data.more_paths=[...].",
+            )
+            return found[0]
+    for parent in path.absolute().parents[: LEVELS_SEARCHED + 1]:
+        if (parent / "meta").is_dir() and _is_dataset(parent):
+            raise UserError(f"{path} is only part of a dataset. Did you mean {parent}?")
+    hint = "Unpack it first." if path.suffix in ARCHIVES else f"Give {SUPPORTED}."
+    raise UserError(f"{path} is not a dataset in a known format. {hint}")
+
+
+def _is_dataset(path: Path) -> bool:
+    try:
+        return _format_of(path) is not None
+    except OSError:
+        return False

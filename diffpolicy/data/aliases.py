@@ -1,0 +1,70 @@
+"""Further names for a dataset's keys."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from diffpolicy.data.source import EpisodeSource, KeyInfo, View
+from diffpolicy.errors import require
+
+COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d*):(?P<stop>-?\d*)\]")
+
+
+class AliasedSource(View):
+    """A source with further keys: a stored key (`img`), its columns (`state[:2]`), or vectors joined (`a+b[:2]`).
+
+    A stored key of the same name wins, and an alias of a key that is not stored is left out.
+    """
+
+    def __init__(self, source: EpisodeSource, aliases: Mapping[str, str]) -> None:
+        super().__init__(source)
+        self.keys: dict[str, KeyInfo] = dict(source.keys)
+        self.gaps: dict[str, Mapping[int, str]] = dict(self.gaps)
+        self.columns: dict[str, list[str]] = dict(self.columns)
+        self._parts: dict[str, list[tuple[str, slice]]] = {}
+        for alias, target in aliases.items():
+            parts = [_parse(target)]
+            if parts[0][0] not in source.keys:
+                parts = [_parse(part.strip()) for part in target.split("+")]
+            if alias not in source.keys and all(key in source.keys for key, _ in parts):
+                self._add(alias, parts)
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        parts = []
+        for stored, columns in self._parts.get(key, [(key, slice(None))]):
+            values = self.source.read(stored, episode, start, stop)
+            parts.append(values[..., columns] if values.ndim > 1 else values)
+        return parts[0] if len(parts) == 1 else np.hstack([part.reshape(len(part), -1) for part in parts])
+
+    def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
+        if key not in self._parts:
+            return super().origin(key, episode)
+        origins = [View.origin(self, stored, episode) for stored, _ in self._parts[key]]
+        return [file for files, _ in origins for file in files], ([place for _, place in origins], self._parts[key])
+
+    def _add(self, alias: str, parts: list[tuple[str, slice]]) -> None:
+        infos = [_narrowed(self.source.keys[key], columns) for key, columns in parts]
+        self._parts[alias] = parts
+        self.gaps[alias] = {episode: why for key, _ in parts for episode, why in self.gaps.get(key, {}).items()}
+        if len(parts) == 1:
+            self.keys[alias] = infos[0]
+        else:
+            require(all(info.kind == "vector" for info in infos), f"data.aliases.{alias} may join only vectors.")
+            width = sum(math.prod(info.shape) for info in infos)
+            self.keys[alias] = KeyInfo((width,), np.result_type(*(info.dtype for info in infos)))
+        names = [name for key, columns in parts for name in self.columns.get(key, [])[columns]]
+        if names and len(names) == math.prod(self.keys[alias].shape):
+            self.columns[alias] = names
+
+
+def _parse(target: str) -> tuple[str, slice]:
+    if match := COLUMNS.fullmatch(target):
+        return match["key"], slice(*(int(end) if end else None for end in match.groups()[1:]))
+    return target, slice(None)
+
+
+def _narrowed(info: KeyInfo, columns: slice) -> KeyInfo:
+    return KeyInfo((*info.shape[:-1], len(range(info.shape[-1])[columns])) if info.shape else (), info.dtype)

@@ -1,0 +1,69 @@
+"""Diffusion Policy's real-robot layout: `replay_buffer.zarr` beside `videos/<episode>/<camera>.mp4`."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from diffpolicy.data.columns import Column, ColumnSource, Episode
+from diffpolicy.data.parallel import open_all
+from diffpolicy.data.source import EpisodeSource, Fault
+from diffpolicy.data.video import Video
+from diffpolicy.data.zarr_source import ZarrSource
+
+MOST_REPEATS = 10
+ROUNDING_SECONDS = 1e-4
+
+
+def recognises(path: Path) -> bool:
+    return (path / "replay_buffer.zarr").is_dir()
+
+
+def open_source(path: Path) -> EpisodeSource:
+    buffer = ZarrSource(path / "replay_buffer.zarr")
+    fps, count = _control_rate(buffer), len(buffer.episode_lengths)
+    cameras = sorted({file.stem for file in path.glob("videos/[0-9]*/[!.]*.mp4")}, key=lambda name: name.zfill(9))
+    files = {(e, camera): path / "videos" / str(e) / f"{camera}.mp4" for e in range(count) for camera in cameras}
+    videos = open_all("Opening videos", Video, list(files.values()))
+
+    episodes = []
+    for episode, length in enumerate(buffer.episode_lengths):
+        columns: dict[str, Column | str] = {
+            key: Column(info, length, partial(_read, buffer, key, episode), *buffer.origin(key, episode))
+            for key, info in buffer.keys.items()
+        }
+        for camera in cameras:
+            video = videos[files[episode, camera]]
+            columns.setdefault(f"camera_{camera}", video if isinstance(video, str) else _camera(video, length, fps))
+        episodes.append(Episode(str(episode), columns))
+    source = ColumnSource(path, "real_robot", episodes, {})
+    source.fps = fps
+    if not cameras and all(info.kind != "image" for info in buffer.keys.values()):
+        source.problems.append(f"{path / 'videos'} is missing or empty. Copy it, or train without cameras.")
+    return source
+
+
+def _read(buffer: ZarrSource, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+    return buffer.read(key, episode, start, stop)
+
+
+def _control_rate(buffer: ZarrSource) -> float | None:
+    """From the first gap between timestamps, rounded because seconds since 1970 leave few digits for it."""
+    episode = next((e for e, length in enumerate(buffer.episode_lengths) if length > 1), None)
+    if episode is None or "timestamp" not in buffer.keys or buffer.keys["timestamp"].kind != "vector":
+        return None
+    first, second = buffer.read("timestamp", episode, 0, 2).reshape(2, -1)[:, 0].tolist()
+    return round(1 / (second - first), 3) if 1e-4 < second - first < 100 else None
+
+
+def _camera(video: Video, length: int, fps: float | None) -> Column | str:
+    """Step i shows the first frame at or after i / fps. The last frame stands in for a few that are missing."""
+    if fps is None:
+        if len(video) == length:
+            return video.column(np.arange(length))
+        return f"{video.path} has {len(video)} frames for {length} steps. Store 'timestamp' in float64 seconds."
+    frames = np.searchsorted(video.times, np.arange(length) / fps - ROUNDING_SECONDS)
+    remark = ""
+    if (missing := int((frames == len(video)).sum())) > MOST_REPEATS:
+        remark = Fault(f"{video.path} ends {missing} steps before the episode does. Copy it again.")
+    return video.column(frames.clip(max=len(video) - 1), remark)

@@ -1,0 +1,102 @@
+"""robomimic's HDF5 layout, which Isaac Lab, MimicGen, RoboCasa and LIBERO write too: `data/demo_<n>/...`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from diffpolicy.data import hdf5, limits
+from diffpolicy.data.columns import ColumnSource, Episode
+from diffpolicy.data.damage import episodes_named, listed, reading
+from diffpolicy.data.source import EpisodeSource, frame_rate
+from diffpolicy.errors import UserError, require
+
+SUCCESSFUL = "successful"
+
+
+def recognises(path: Path) -> bool:
+    try:
+        return hdf5.is_hdf5(path) and hdf5.holds_demos(path)
+    except UserError:
+        return True  # opening it says what is wrong
+
+
+def open_source(path: Path) -> EpisodeSource:
+    episodes, unread, failed = [], {}, []
+    with hdf5.opened(path) as file:
+        data = file["data"]
+        limits.check_limit(path, len(data), limits.MOST_EPISODES, "episodes")
+        environment = _json_attribute(data, "env_args")
+        sentence = _json_attribute(data, "problem_info").get("language_instruction") or environment.get("lang")
+        for name in sorted(data, key=hdf5.natural_order):
+            label = hdf5.text_of(name)
+            try:
+                with reading(f"data/{label} in {path}"):
+                    demo = data[name]
+                    require(isinstance(demo, hdf5.h5py().Group), f"data/{label} in {path} is no group of arrays.")
+                    own_sentence = _json_attribute(demo, "ep_meta").get("lang")
+                    episodes.append(Episode(label, hdf5.columns_of(demo, hdf5.text_of(own_sentence or sentence))))
+                    if not demo.attrs.get("success", True):
+                        failed.append(label)
+            except UserError as error:
+                unread[label] = str(error)
+        masks = _masks(file)
+        declared = data.attrs.get("total")
+        declared = None if declared is None else str(declared)
+
+    source = ColumnSource(path, "robomimic", episodes, unread, _why_unobserved)
+    source.fps = _control_rate(environment)
+    labels = {episode.label for episode in episodes}
+    for mask, members in masks.items():
+        source.add_mask(mask, members)
+        if unknown := [member for member in members if member not in labels and member not in unread]:
+            source.problems.append(
+                f"mask/{mask} names {listed(unknown)}, which the file lacks. The rest of it is used."
+            )
+    if failed:
+        source.add_mask(SUCCESSFUL, labels - set(failed))
+        source.problems.append(
+            f"Marked as failed: {episodes_named(failed)}. To leave those out, set data.train_mask={SUCCESSFUL}."
+        )
+    if declared not in (None, str(sum(source.episode_lengths))):
+        source.problems.append(
+            f"The attribute 'total' says {declared} frames, but the demos have {sum(source.episode_lengths)}, "
+            "which are used."
+        )
+    if not any(key.startswith("obs") for key in source.keys):
+        source.problems.append(
+            f"{path} has no 'obs' group, as a raw simulator recording has none. Add the observations with "
+            "robomimic's dataset_states_to_obs.py, or learn from the simulator's state with data.obs_keys=[states]."
+        )
+    return source
+
+
+def _why_unobserved(key: str) -> str:
+    if key.startswith("obs/datagen_info/"):
+        return "an annotation for generating data"
+    return "" if key.split("/")[0] in ("obs", "observation", "observations", "task") else "not under obs/"
+
+
+def _masks(file: Any) -> dict[str, list[str]]:
+    group, masks = file.get("mask"), {}
+    for name in group if isinstance(group, hdf5.h5py().Group) else ():
+        if isinstance(members := group.get(name), hdf5.h5py().Dataset) and members.shape:
+            limits.check_limit(f"mask/{name} in {file.filename}", members.nbytes, limits.METADATA_BYTES, "bytes")
+            masks[hdf5.text_of(name)] = [hdf5.text_of(member) or f"demo_{member}" for member in members[()].flat]
+    return masks
+
+
+def _json_attribute(group: Any, name: str) -> dict[str, Any]:
+    try:
+        content = json.loads(hdf5.text_of(group.attrs.get(name)))
+    except ValueError:
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _control_rate(environment: dict[str, Any]) -> float | None:
+    match environment:
+        case {"env_kwargs": {"control_freq": rate}}:
+            return frame_rate(rate)
+        case {"sim_args": {"dt": float(step), "decimation": int(steps)}} if step * steps > 0:  # Isaac Lab
+            return frame_rate(round(1 / (step * steps), 3))
+    return None

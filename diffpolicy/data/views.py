@@ -1,0 +1,115 @@
+"""Datasets made from others: every Nth frame of one, or several end to end."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from diffpolicy.core import resize
+from diffpolicy.data.limits import frame_bytes
+from diffpolicy.data.source import EpisodeSource, KeyInfo, View
+
+READ_BYTES = 16 << 20
+
+
+class StridedSource(View):
+    """Frames 0, `stride`, 2 * `stride`, ... of each episode."""
+
+    def __init__(self, source: EpisodeSource, stride: int) -> None:
+        super().__init__(source)
+        self._stride = stride
+        self.episode_lengths = [-(-length // stride) for length in source.episode_lengths]
+        self.fps = self.fps and self.fps / stride
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        stride = self._stride
+        at_once = max(1, READ_BYTES // max(1, stride * frame_bytes(self.keys[key])))
+        spans = [(first, min(first + at_once, stop) - 1) for first in range(start, stop, at_once)]
+        return np.concatenate(
+            [
+                self.source.read(key, episode, first * stride, last * stride + 1)[::stride].copy()
+                for first, last in spans
+            ]
+        )
+
+    def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
+        files, place = super().origin(key, episode)
+        return files, (place, "stride", self._stride)
+
+
+class JoinedSource(EpisodeSource):
+    """The episodes of several sources, numbered on from one to the next, with the keys that all of them have.
+
+    `spans` has each source's episodes, and `left_out` the reason for each key that is not shared.
+    A camera that differs only in size is resized to the first source's.
+    """
+
+    def __init__(self, sources: Sequence[EpisodeSource]) -> None:
+        self.sources = [View(source) for source in sources]
+        first = self.sources[0]
+        ends = list(accumulate(len(source.episode_lengths) for source in sources))
+        self.spans = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        self._episodes = [(source, e) for source in self.sources for e in range(len(source.episode_lengths))]
+        self.path, self.columns, self.default_actions = first.path, first.columns, first.default_actions
+        self.format = " + ".join(dict.fromkeys(source.format for source in self.sources))
+        self.episode_lengths = [source.episode_lengths[episode] for source, episode in self._episodes]
+        self.not_observed = {key: why for source in self.sources for key, why in source.not_observed.items()}
+        self.problems: list[str] = []
+        self.keys: dict[str, KeyInfo] = {}
+        self.left_out: dict[str, str] = {}
+        for key in dict.fromkeys(key for source in sources for key in source.keys):
+            self._add_key(key)
+
+        self.gaps: dict[str, dict[int, str]] = {
+            key: dict.fromkeys(range(ends[-1]), reason) for key, reason in self.left_out.items()
+        }
+        for source, span in zip(self.sources, self.spans, strict=True):
+            for key in self.keys.keys() & source.gaps.keys():
+                self.gaps.setdefault(key, {}).update({span[e]: reason for e, reason in source.gaps[key].items()})
+        rates = sorted({source.fps for source in self.sources if source.fps})
+        if rates and rates[-1] > 1.01 * rates[0]:
+            self.problems.append(
+                f"The datasets were recorded at {' and '.join(f'{rate:g}' for rate in rates)} frames a second, so "
+                "one step means different times. Resample them to one rate."
+            )
+        else:
+            self.fps = rates[0] if rates else None
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        source, own = self._episodes[episode]
+        values, info = source.read(key, own, start, stop), self.keys[key]
+        if info.kind == "vector":
+            return values.reshape(-1, *info.shape).astype(info.dtype, copy=False)
+        if source.keys[key].shape != info.shape:
+            frames = torch.tensor(values).movedim(-1, 1)
+            return resize(frames, (info.shape[0], info.shape[1])).movedim(1, -1).contiguous().numpy()
+        return values
+
+    def label(self, episode: int) -> str:
+        source, own = self._episodes[episode]
+        return f"{source.label(own)} of {source.path.name} (number {episode})"
+
+    def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
+        source, own = self._episodes[episode]
+        return source.origin(key, own)
+
+    def _add_key(self, key: str) -> None:
+        if lacking := [source for source in self.sources if key not in source.keys]:
+            self.left_out[key] = f"{lacking[0].path} does not have it. If it has another name there, add data.aliases."
+            return
+        first, *others = infos = [source.keys[key] for source in self.sources]
+        if all(info.kind == "vector" and (info.shape or (1,)) == (first.shape or (1,)) for info in infos):
+            self.keys[key] = KeyInfo(first.shape, np.result_type(*(info.dtype for info in infos)))
+        elif all(info == first for info in others):
+            self.keys[key] = first
+        elif all(info.kind == "image" and (info.dtype, info.shape[-1]) == (np.uint8, 3) for info in infos):
+            self.keys[key] = first
+            self.problems.append(f"'{key}' differs in size between the datasets. All is resized to {first.shape[:2]}.")
+        else:
+            source, info = next((s, i) for s, i in zip(self.sources, infos, strict=True) if i != first)
+            self.left_out[key] = (
+                f"It is {first.dtype} of shape {first.shape} in {self.path}, but {info.dtype} of shape {info.shape} "
+                f"in {source.path}."
+            )
