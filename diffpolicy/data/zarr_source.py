@@ -29,6 +29,7 @@ class ZarrSource(EpisodeSource):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.problems: list[str] = []  # grows as keys are read: counting the chunks of all of them takes long
         with self._reading("its layout"):
             root = _open_group(path)
             for required in ("data", "meta/episode_ends"):
@@ -72,10 +73,11 @@ class ZarrSource(EpisodeSource):
             if key not in self._counted:
                 self._counted.add(key)
                 if absent := array.nchunks - array.nchunks_initialized:  # zarr may leave out chunks of zeros
-                    warn(
+                    self.problems.append(
                         f"{absent} of the {array.nchunks} chunks of '{key}' are not in {self.path}, and read as "
                         f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
                     )
+                    warn(self.problems[-1])
             if array.nbytes > SMALL_ARRAY_BYTES:
                 return np.asarray(array[rows])
             if key not in self._whole:  # one read costs zarr about as much as a thousand rows

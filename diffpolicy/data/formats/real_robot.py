@@ -38,6 +38,8 @@ def open_source(path: Path) -> EpisodeSource:
         episodes.append(Episode(str(episode), columns))
     source = ColumnSource(path, "real_robot", episodes, {})
     source.fps = fps
+    buffer.problems += source.problems
+    source.problems = buffer.problems  # the same list, since the buffer adds to it later
     if not cameras and all(info.kind != "image" for info in buffer.keys.values()):
         source.problems.append(f"{path / 'videos'} is missing or empty. Copy it, or train without cameras.")
     return source

@@ -27,7 +27,7 @@ def recognises(path: Path) -> bool:
 def open_source(path: Path) -> EpisodeSource:
     source = ZarrSource(path)
     if path.name == "replay_buffer.zarr" and (path.parent / "videos").is_dir():
-        source.problems = [f"The videos beside {path} are not read. To use them, give the folder {path.parent}."]
+        source.problems.append(f"The videos beside {path} are not read. To use them, give the folder {path.parent}.")
     robots = ([f"robot{robot}_{part}" for part in UMI_ACTION_PARTS] for robot in count())
     parts = [key for keys in takewhile(lambda keys: set(keys) <= set(source.keys), robots) for key in keys]
     return UmiSource(source, parts) if parts else source
