@@ -22,7 +22,15 @@ def start_from(policy: Policy, source: Policy) -> None:
     the range that sampling may reach, and any column that was constant and now varies.
     """
     check_inputs(policy.spec, source.spec)
+    require(
+        policy.spec.depth_ranges == source.spec.depth_ranges,
+        f"Depth must keep the ranges of the policy in init_from, {source.spec.depth_ranges}.",
+    )
     weights = source.state_dict()
+    same_labels = all(source.spec.labels.get(key) == policy.spec.labels[key] for key in policy.spec.auxiliary.keys)
+    if policy.spec.auxiliary.keys != source.spec.auxiliary.keys or not same_labels:  # a head that only training uses
+        weights = {name: value for name, value in weights.items() if not name.startswith("auxiliary.")}
+        weights |= policy.auxiliary.state_dict(prefix="auxiliary.") if policy.auxiliary else {}
     _check_weights(policy, weights, source.spec)
     fitted = {name: (n.center.clone(), n.spread.clone(), n.limit.clone()) for name, n in _normalizers(policy).items()}
     policy.load_state_dict(weights)
@@ -33,7 +41,7 @@ def start_from(policy: Policy, source: Policy) -> None:
 
 
 def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
-    """Refuse data that does not have the source's observations and actions. Cameras may differ in size."""
+    """Refuse data that does not have the source's observations and actions. Frames and clouds may differ in size."""
     wanted, given = old.obs_shapes, new.obs_shapes
     selection = f"'data.obs_keys=[{','.join(wanted)}]'"
     require(
@@ -43,7 +51,7 @@ def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
     )
     for key, shape in wanted.items():
         require(
-            given[key] == shape or (key in old.cameras and key in new.cameras),
+            given[key] == shape or (key in old.cameras and key in new.cameras) or _same_cloud(key, new, old),
             f"'{key}' has shape {list(given[key])} in this data, but the policy in init_from takes {list(shape)}. "
             "Choose matching columns with data.aliases, or train without init_from.",
         )
@@ -51,11 +59,26 @@ def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
         list(new.cameras) == list(old.cameras),
         f"The policy in init_from takes its cameras in the order {list(old.cameras)}. Set {selection}.",
     )
+    for kind in ("depth_ranges", "clouds", "texts"):
+        keys = list(getattr(old, kind))
+        require(
+            list(getattr(new, kind)) == keys,
+            f"The policy in init_from has {kind} for {keys}, but this run for {list(getattr(new, kind))}. "
+            f"Set {selection}, with data of the same kinds.",
+        )
+    require(
+        not old.texts or new.text.model == old.text.model,
+        f"The policy in init_from reads text through text.model={old.text.model}. Keep it.",
+    )
     require(
         new.action_dim == old.action_dim,
         f"Actions have {new.action_dim} columns in this data, but {old.action_dim} in the policy in init_from. "
         "Choose matching data.action_keys, or train without init_from.",
     )
+
+
+def _same_cloud(key: str, new: PolicySpec, old: PolicySpec) -> bool:
+    return key in old.clouds and key in new.clouds and new.thinned_shape(key)[1] == old.thinned_shape(key)[1]
 
 
 def _check_weights(policy: Policy, weights: Mapping[str, Tensor], old: PolicySpec) -> None:
@@ -78,16 +101,17 @@ def _changes(new: PolicySpec, old: PolicySpec) -> dict[str, object]:
     """The old value of each setting that differs."""
     changes = {}
     now, before = new.model_dump(mode="json"), old.model_dump(mode="json")
-    for section in ("policy", "image", "denoiser", "encoder", "process", "transforms"):
-        ours, theirs = now[section], before[section]
+    for section in ("policy", "image", "denoiser", "encoder", "process", "transforms", "cloud", "locator"):
+        ours, theirs = now[section] or {}, before[section] or {}
         keys = ["name"] if ours.get("name") != theirs.get("name") else ours | theirs
         changes |= {f"{section}.{key}": theirs.get(key) for key in keys if ours.get(key) != theirs.get(key)}
     return changes
 
 
 def _normalizers(policy: Policy) -> dict[str, Normalizer]:
-    vectors = zip(policy.encoder.vector_keys, policy.obs_normalizers, strict=True)
-    named = {f"'{key}'": normalizer for key, normalizer in vectors if isinstance(normalizer, Normalizer)}
+    observed = [*zip([*policy.encoder.vector_keys, *policy.spec.clouds], policy.obs_normalizers, strict=True)]
+    observed += policy.auxiliary.normalizers.items() if policy.auxiliary else []
+    named = {f"'{key}'": normalizer for key, normalizer in observed if isinstance(normalizer, Normalizer)}
     return named | {"the action": policy.action_normalizer}
 
 
@@ -102,7 +126,7 @@ def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Te
     unit = torch.where(old.spread == 0, torch.inf, old.spread.abs())
     scaled = reach / unit
     if scaled.max() > max(WELL_OUTSIDE, float(old.limit)):
-        column = int(scaled.argmax()) % (scaled.shape[-1] if scaled.ndim else 1)
+        column = int(scaled.argmax()) % torch.atleast_1d(scaled).shape[-1]
         warn(
             f"Column {column} of {name} reaches {float(scaled.max()):.3g} under the scaling of init_from, whose own "
             f"data stayed within {float(old.limit):.3g}. Check the units and the order of the columns."
