@@ -1,0 +1,1 @@
+"""Other trainers' checkpoints, converted into ordinary policies."""

@@ -1,0 +1,251 @@
+"""What the two trainers' policies have in common, and how it becomes one of ours."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from diffpolicy.envs.pusht import PushT
+from diffpolicy.errors import require
+from diffpolicy.policy import Policy
+from diffpolicy.policy.allowance import Allowance
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.registry import Component, validate
+
+Weights = dict[str, Tensor]
+Size = tuple[int, int]
+BACKBONE_LAYERS = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
+
+
+class Scaling(NamedTuple):
+    """normalised = (value - center) / spread, as `Normalizer` takes them."""
+
+    center: Tensor
+    spread: Tensor
+
+
+class Vector(NamedTuple):
+    shape: tuple[int, ...]
+    scaling: Scaling
+
+
+class Camera(NamedTuple):
+    size: Size
+    scaling: Scaling
+    """Of each colour, from 0 to 1."""
+    weights: Weights
+    """Under `ResNetEncoder`'s names. Cameras that share an encoder hold the same dict."""
+
+
+@dataclass
+class ForeignPolicy:
+    origin: str
+    inputs: dict[str, Vector | Camera]
+    """In the order that their features are joined within a step."""
+    action: Vector
+    unet: Weights
+    """Under the original's names."""
+    n_groups: int
+    horizon: int
+    n_obs_steps: int
+    n_action_steps: int
+    process: Component
+    clip_range: float = 1.0
+    action_delay: int = 0
+    inpainted: str | None = None
+    """The observation that is denoised beside the actions, if it conditions that way and not through FiLM."""
+    resize: Size | None = None
+    antialias: bool = True
+    crop: Size | None = None
+    pusht_steps: int | None = None
+    """The length of an episode, if the policy may be for Push-T."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def cameras(self) -> dict[str, Camera]:
+        return {key: value for key, value in self.inputs.items() if isinstance(value, Camera)}
+
+    @property
+    def vectors(self) -> dict[str, Vector]:
+        return {key: value for key, value in self.inputs.items() if isinstance(value, Vector)}
+
+
+def take(weights: Weights, prefix: str) -> Weights:
+    """Remove the weights under `prefix`, and return them without it."""
+    return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
+
+
+def without_wrappers(weights: Weights) -> Weights:
+    """Less the names that `torch.compile` and data parallelism insert."""
+    return {re.sub(r"(?<![^.])_orig_mod\.", "", name).removeprefix("module."): value for name, value in weights.items()}
+
+
+def named_backbone(numbered: Weights) -> Weights:
+    """A ResNet whose children were put in a Sequential, under their names again."""
+    split = ((*name.partition("."), value) for name, value in numbered.items())
+    return {f"backbone.{BACKBONE_LAYERS.get(first, first)}.{rest}": value for first, _, rest, value in split}
+
+
+def refuse_leftovers(weights: Weights) -> None:
+    require(not weights, f"It has weights that no supported policy has, such as {next(iter(weights), '')!r:.200}.")
+
+
+def convert(foreign: ForeignPolicy) -> Policy:
+    spec = _spec(foreign)
+    cameras = list(foreign.cameras.values())[: 1 if spec.image.shared_encoder else None]
+    parts = {"denoiser.unet." if foreign.inpainted else "denoiser.": foreign.unet}
+    for number, camera in enumerate(cameras):
+        pixels = {"pixels.mean": camera.scaling.center, "pixels.std": camera.scaling.spread}
+        parts[f"encoder.camera_encoders.{number}."] = camera.weights | (pixels if spec.encoder["standardize"] else {})
+    weights = {prefix + name: value for prefix, part in parts.items() for name, value in part.items()}
+    with torch.random.fork_rng(devices=[]), Allowance(weights):
+        policy = Policy(spec)
+
+    _convert_films(weights, policy, torch.arange(0) if foreign.inpainted else _feature_order(foreign, policy))
+    vectors = {f"obs_normalizers.{n}": foreign.vectors[key] for n, key in enumerate(policy.encoder.vector_keys)}
+    for name, vector in (vectors | {"action_normalizer": _sample(foreign)}).items():
+        weights |= {f"{name}.{part}": values.reshape(vector.shape) for part, values in vector.scaling._asdict().items()}
+        weights[f"{name}.limit"] = torch.tensor(1.0)
+    weights["action_normalizer.limit"] = torch.tensor(foreign.clip_range)
+    _load(policy, weights)
+    return policy.eval().requires_grad_(False)
+
+
+def _sample(foreign: ForeignPolicy) -> Vector:
+    """One step of what is denoised."""
+    parts = [foreign.action, *([foreign.vectors[foreign.inpainted]] if foreign.inpainted else [])]
+    center, spread = (torch.cat(values) for values in zip(*(part.scaling for part in parts), strict=True))
+    return Vector(tuple(center.shape), Scaling(center, spread))
+
+
+def _spec(foreign: ForeignPolicy) -> PolicySpec:
+    require(foreign.inputs, "It has no observations.")
+    require(len(foreign.action.shape) == 1, f"Actions of shape {list(foreign.action.shape)} are not supported.")
+    cameras = list(foreign.cameras.values())
+    image, view = _view(foreign)
+    shared = len(cameras) > 1 and all(
+        camera.weights is cameras[0].weights and all(map(torch.equal, camera.scaling, cameras[0].scaling))
+        for camera in cameras
+    )
+    design: dict[str, Any] = {
+        "policy": {
+            "horizon": foreign.horizon,
+            "n_obs_steps": foreign.n_obs_steps,
+            "n_action_steps": foreign.n_action_steps,
+            "action_delay": foreign.action_delay,
+            "normalize": "min_max",
+            "normalize_per_step": False,
+            "obs_mlp": [],
+        },
+        "image": {"resize": None, "letterbox": False, "shift": 0, "history": None, "shared_encoder": shared, **image},
+        "denoiser": _unet_settings(foreign.unet) | {"n_groups": foreign.n_groups},
+        "encoder": _encoder_settings(cameras) | view,
+        # The clipping range goes into the action normaliser, where fine-tuning can widen it.
+        "process": {"name": "diffusion", "clip_sample_range": None, "noise_scale": 1.0, "timestep_spacing": "leading"}
+        | foreign.process,
+        "transforms": {},
+        "vectors": {key: vector.shape for key, vector in foreign.vectors.items()},
+        "cameras": {key: (*camera.size, 3) for key, camera in foreign.cameras.items()},
+        "action_dim": foreign.action.shape[0],
+        "env": None,
+    }
+    if key := foreign.inpainted:
+        design["denoiser"] |= {"name": "inpainting_unet", "observed": math.prod(foreign.vectors[key].shape)}
+        design["transforms"] = {"inpainting": {"name": "append_observation", "key": key}}
+    spec = validate(PolicySpec, design)
+    fits_pusht = spec.action_dim == PushT.action_dim and spec.obs_shapes.items() <= PushT.obs_shapes.items()
+    if fits_pusht and foreign.pusht_steps:
+        spec.env = {"name": "pusht", "max_steps": foreign.pusht_steps}
+    return spec
+
+
+def _unet_settings(unet: Weights) -> Component:
+    """Read from the weights, since the original's configs hold some of these only as expressions."""
+    widths: list[int] = []
+    while (name := f"down_modules.{len(widths)}.0.blocks.0.block.0.weight") in unet and unet[name].ndim == 3:
+        widths.append(len(unet[name]))
+    embedding = unet.get("diffusion_step_encoder.1.weight", torch.empty(0))
+    require(widths and embedding.ndim == 2, "It does not hold the weights of Diffusion Policy's UNet.")
+    return {
+        "name": "unet",
+        "down_dims": widths,
+        "kernel_size": unet["down_modules.0.0.blocks.0.block.0.weight"].shape[-1],
+        "diffusion_step_embed_dim": embedding.shape[1],
+    }
+
+
+def _encoder_settings(cameras: list[Camera]) -> Component:
+    if not cameras:
+        return {"name": "resnet18", "keypoints": 32, "norm": "group"}
+    weights = cameras[0].weights
+    require("backbone.conv1.weight" in weights, "Its camera encoder is no ResNet, which is not supported.")
+    deep, narrowing = "backbone.layer3.5.conv1.weight" in weights, "backbone.layer1.0.conv3.weight" in weights
+    return {
+        "name": "resnet50" if narrowing else "resnet34" if deep else "resnet18",
+        "keypoints": weights["pool.heat.bias"].numel() if "pool.heat.bias" in weights else None,
+        "norm": "frozen" if "backbone.bn1.running_mean" in weights else "group",
+        "standardize": not all((part == 0.5).all() for camera in cameras for part in camera.scaling),
+    }
+
+
+def _view(foreign: ForeignPolicy) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Settings for `image` and for the encoder, which takes over where torchvision's pixels would differ from ours."""
+    sizes, crop = [camera.size for camera in foreign.cameras.values()], foreign.crop
+    if foreign.resize and any(size != foreign.resize for size in sizes):
+        return {"crop": None}, {"resize": foreign.resize, "antialias": foreign.antialias, "center_crop": crop}
+    margins = [side - kept for size in sizes for side, kept in zip(size, crop or size, strict=True)]
+    if any(round(margin / 2) != margin // 2 for margin in margins) and min(margins) >= 0:
+        return {"crop": None}, {"center_crop": crop}
+    return {"crop": crop if sizes else None}, {}
+
+
+def _feature_order(foreign: ForeignPolicy, policy: Policy) -> Tensor:
+    """For each column of our condition, its place in theirs."""
+    encoder = policy.encoder
+    widths = [
+        math.prod(value.shape) if isinstance(value, Vector) else encoder.cameras[key].features
+        for key, value in foreign.inputs.items()
+    ]
+    places = torch.arange(foreign.n_obs_steps * sum(widths)).view(foreign.n_obs_steps, -1)
+    columns = dict(zip(foreign.inputs, places.split(widths, dim=1), strict=True))
+    return torch.cat([columns[key] for key in (*encoder.cameras, *encoder.vector_keys)], dim=1).flatten()
+
+
+def _convert_films(weights: Weights, policy: Policy, order: Tensor) -> None:
+    """Put each FiLM layer's columns in our order, and give one that only shifts a scale of 1."""
+    step_width = policy.spec.denoiser["diffusion_step_embed_dim"]
+    columns = torch.cat([torch.arange(step_width), step_width + order])
+    for name, own in policy.state_dict().items():
+        bias_name = name.removesuffix("weight") + "bias"
+        if not (name.endswith(".cond_encoder.1.weight") and name in weights and bias_name in weights):
+            continue
+        weight, bias = weights[name], weights[bias_name]
+        require(
+            weight.shape[1:] == columns.shape,
+            f"Its UNet takes a condition of {math.prod(weight.shape[1:]) - step_width} numbers, but the observations "
+            f"in its config make {len(order)}. The config and the weights may come from different runs.",
+        )
+        weights[name] = weight = weight[:, columns]
+        if bias.shape == (len(own) // 2,):
+            weights[name] = torch.cat([torch.zeros_like(weight), weight])
+            weights[bias_name] = torch.cat([torch.ones_like(bias), bias])
+
+
+def _load(policy: Policy, weights: Mapping[str, Tensor]) -> None:
+    def described(tensor: Tensor | None) -> str:
+        return "absent" if tensor is None else str(list(tensor.shape))
+
+    own = policy.state_dict()
+    weights = {name: value for name, value in own.items() if name.endswith("num_batches_tracked")} | dict(weights)
+    for name in {**own, **weights}:
+        found, expected = described(weights.get(name)), described(own.get(name))
+        require(found == expected, f"Its network is not a supported one: {name!r:.200} is {found}, not {expected}.")
+        require(
+            weights[name].to(own[name].dtype).isfinite().all(),
+            f"{name} holds a NaN or an infinity. Use an earlier checkpoint.",
+        )
+    policy.load_state_dict(weights)

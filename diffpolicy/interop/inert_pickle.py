@@ -1,0 +1,156 @@
+"""Reads what `torch.save` wrote without running any of it.
+
+A pickle is a program that calls whatever it names. Here no name is ever imported: one on the allow-list yields an empty
+class that records its arguments, and any other is refused. Tensors are read afterwards, and only those asked for.
+"""
+
+import math
+import pickle
+import re
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+from zipfile import BadZipFile, ZipFile
+
+import torch
+from torch import Tensor
+
+from diffpolicy.errors import UserError, require
+
+ALLOWED = re.compile(
+    r"torch\.\w+Storage|torch\.(Size|device)|torch\._utils\._rebuild_(tensor_v2|parameter)"
+    r"|omegaconf\.(base|dictconfig|listconfig|nodes)\.(\w*Metadata|\w+Config|\w+Node)"
+    r"|collections\.(OrderedDict|defaultdict|Counter)|typing\.(Any|Dict|List)|pathlib\.(_local\.)?\w*Path"
+    r"|(builtins|__builtin__)\.(dict|list|tuple|set|bool|int|long|float|str|unicode|bytes|object)|_codecs\.encode"
+    r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))|dill\._dill\.(_load_type|_create_array)"
+)
+DTYPES = {
+    "torch.FloatStorage": torch.float32,
+    "torch.DoubleStorage": torch.float64,
+    "torch.HalfStorage": torch.float16,
+    "torch.BFloat16Storage": torch.bfloat16,
+    "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.BoolStorage": torch.bool,
+}
+LARGEST_PICKLE_BYTES = 64 * 2**20
+"""Tensors lie outside it, so a real one is below a megabyte."""
+
+
+class StandIn:
+    """Takes the place of an object: how it would have been called, and what it would have been given."""
+
+    name: str
+    arguments: tuple[Any, ...]
+    state: Any
+    items: dict[Any, Any]
+
+    def __new__(cls, *arguments: Any) -> Self:
+        self = super().__new__(cls)
+        self.arguments, self.state, self.items = arguments, None, {}
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+
+def unwrapped(node: Any) -> Any:
+    """The dict, list or value in an OrderedDict or in one of OmegaConf's nodes. What it holds may be wrapped again."""
+    if not isinstance(node, StandIn):
+        return node
+    if node.name.startswith("omegaconf.") and isinstance(node.state, dict):
+        return node.state.get("_content", node.state.get("_val"))
+    return node.items if node.name.startswith("collections.") else node
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[StandIn]:
+        full_name = f"{module}.{name}"
+        require(
+            ALLOWED.fullmatch(full_name),
+            f"It asks for {full_name[:100]!r}, which is no tensor or setting and could run code. Nothing was run. "
+            "If you trust the file, save its `cfg` and `state_dicts` alone and import that.",
+        )
+        return type("StandIn", (StandIn,), {"name": full_name})
+
+    def persistent_load(self, reference: Any) -> Any:
+        return reference
+
+
+class Archive:
+    """An open file of `torch.save`'s. `content` is what was saved, with stand-ins for its objects."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._zip = ZipFile(path)
+        except BadZipFile as error:
+            with path.open("rb") as file:
+                pointer = file.read(32).startswith(b"version https://git-lfs")
+            raise UserError(
+                "It is a Git LFS pointer. Run `git lfs pull`."
+                if pointer
+                else "It is cut short, or is not a checkpoint of torch 1.6 or later. Copy or download it again."
+            ) from error
+        try:
+            self.content = self._unpickle()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._zip.close()
+
+    def holds(self, record: str) -> bool:
+        return self._folder + record in self._zip.namelist()
+
+    def tensors(self, state_dict: dict[Any, Any]) -> dict[str, Tensor]:
+        storages: dict[tuple[str, str], Tensor] = {}
+        tensors = {}
+        for name, record in state_dict.items():
+            try:
+                tensors[str(name)] = self._tensor(record, storages)
+            except (AttributeError, LookupError, TypeError, ValueError, RuntimeError, BadZipFile, zlib.error) as error:
+                raise UserError(f"Its entry {name!r:.100} is damaged or is no tensor. Copy the file again.") from error
+        return tensors
+
+    def _unpickle(self) -> Any:
+        found = [entry for entry in self._zip.infolist() if re.fullmatch(r"[^/]*/data\.pkl", entry.filename)]
+        require(len(found) == 1, "It is a zip file, but not a checkpoint. Unpack it, and give the checkpoint inside.")
+        require(
+            found[0].file_size <= LARGEST_PICKLE_BYTES,
+            f"Apart from tensors it holds over {LARGEST_PICKLE_BYTES >> 20} MiB. "
+            "Save its `cfg` and `state_dicts` alone and import that.",
+        )
+        self._folder = found[0].filename.removesuffix("data.pkl")
+        try:
+            with suppress(KeyError), self._zip.open(self._folder + "byteorder") as record:
+                require(record.read(8) == b"little", "It was saved on a big-endian machine. Save it again on this one.")
+            with self._zip.open(found[0]) as file:
+                return _Unpickler(file).load()
+        except UserError:
+            raise
+        except Exception as error:  # a damaged pickle can raise anything
+            raise UserError(f"It is damaged ({type(error).__name__}). Copy or download it again.") from error
+
+    def _tensor(self, record: StandIn, storages: dict[tuple[str, str], Tensor]) -> Tensor:
+        if record.name == "torch._utils._rebuild_parameter":
+            record = record.arguments[0]
+        (_, kind, key, _, length), offset, shape, stride, *_ = record.arguments
+        dtype, entry = DTYPES[kind.name], self._zip.getinfo(f"{self._folder}data/{key}")
+        if entry.file_size != int(length) * dtype.itemsize or not _fits(shape, length):
+            raise ValueError("the tensor and its storage differ in size")
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=dtype)
+        if (key, kind.name) not in storages:
+            storages[key, kind.name] = torch.frombuffer(bytearray(self._zip.read(entry)), dtype=dtype)
+        return storages[key, kind.name].as_strided(shape, stride, offset)
+
+
+def _fits(shape: Iterable[Any], length: int) -> bool:
+    """A stride of zero could otherwise make a few bytes stand for any amount of memory."""
+    return all(isinstance(side, int) for side in shape) and math.prod(shape) <= max(length, 2**10)
