@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - denoiser: unet
-  - encoder: small_cnn
+  - encoder: causal_video
   - process: diffusion
   - logger: local
   - task: pusht_state
@@ -14,7 +14,7 @@ defaults:
 
 run_dir: null  # null: a new folder under outputs/
 init_from: null  # a policy to fine-tune: its design and weights start this run
-seed: 0
+seed: 0  # of the weights, the order of the data and the noise
 device: auto  # the best one present; or cpu, cuda, cuda:1, mps
 env: null  # the simulator for rollouts, if the task has one
 locator: null  # find labelled points in a camera, and act on them; see docs/cameras.md
@@ -40,7 +40,7 @@ data:
 
 policy:
   horizon: 16  # actions predicted, from the oldest observation on
-  n_obs_steps: 2
+  n_obs_steps: 2  # observations that a chunk is planned from
   n_action_steps: 8  # actions returned, from the newest observation on
   normalize: mean_std  # or min_max, or quantile (1st to 99th percentile)
   normalize_per_step: true  # separate statistics for each step of the horizon
@@ -69,34 +69,34 @@ auxiliary:  # labels that only the dataset has
   weight: 1.0  # of that loss, beside the actions'
 
 train:
-  steps: 3500
+  steps: 3500  # optimiser steps in all
   batch_size: auto  # samples per step, over all processes; auto: 256, or with cameras or clouds 32 (64 on a GPU)
   accumulation: 1  # pieces that each process cuts its share of a batch into, to save memory
   noise_draws: auto  # noise levels per sample, which spread the cost of encoding; auto: 1, or 4 with cameras or clouds
   mask_padding: false  # leave actions padded past an episode's ends out of the loss
   precision: auto  # or fp32, bf16, fp16. auto is the fastest that the hardware has
   compile: false  # torch.compile the networks; for long runs on a GPU
-  log_every: 50
+  log_every: 50  # steps
   stop_at: null  # stop after this step with a checkpoint; resume forgets it
 
 optimizer:
   name: muon  # Muon on inner layers and AdamW on the rest; or adamw
   lr: 0.004  # AdamW's
-  muon_lr: 0.03
-  pretrained_lr: 1.0e-4  # AdamW's, for a pretrained backbone that is not frozen
-  betas: [0.9, 0.99]
-  weight_decay: 0.01
+  muon_lr: 0.03  # Muon's
+  pretrained_lr: 1.0e-5  # AdamW's, for a pretrained backbone that is not frozen
+  betas: [0.9, 0.99]  # AdamW's
+  weight_decay: 0.01  # decoupled, in both optimisers
   warmup_steps: 100  # then a cosine to zero at train.steps
-  max_grad_norm: 1.0
+  max_grad_norm: 1.0  # null: no clipping
 
-ema:  # decay = min(max_decay, 1 - step ** -power)
-  power: 0.75
-  max_decay: 0.9999
+ema:  # the moving average of the weights, which is what gets saved as the policy
+  power: 0.75  # decay = min(max_decay, 1 - step ** -power)
+  max_decay: 0.9999  # the most that the decay reaches
 
 checkpoint:
   every: 1000  # steps. Evaluated steps and the last one are saved too
-  keep_last: 2
-  keep_best: 1  # by rollout score, or else by validation loss
+  keep_last: 2  # newest checkpoints to keep
+  keep_best: 1  # by rollout score, or else by the offline action error
 
 eval:  # validation loss and rollouts during training
   every: 1000  # steps; 0: only after the last
@@ -105,3 +105,4 @@ eval:  # validation loss and rollouts during training
   n_envs: 64  # episodes that share a batch
   processes: null  # that run simulators; null: one per core
   videos: 2  # the worst episode, and the first ones
+  overlay: false  # draw the action chunk and the encoder's keypoints on them

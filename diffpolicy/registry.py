@@ -45,13 +45,11 @@ class Registry:
         """Validate the settings and spell out every default, so that a saved copy outlives changed defaults."""
         settings = dict(component)
         name = str(settings.pop("name", ""))
+        return {"name": name, **validate(self.schema(name), settings, self.kind).model_dump(mode="json")}
+
+    def schema(self, name: str) -> type[BaseModel]:
         require(name in self.names(), f"There is no {self.kind} named '{name}'. {suggest(name, self.names())}")
-        parameters = list(inspect.signature(self._factories[name], eval_str=True).parameters.values())
-        fields: dict[str, Any] = {
-            p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters[self.supplied :]
-        }
-        schema = create_model(name, __config__=STRICT, **fields)
-        return {"name": name, **validate(schema, settings, self.kind).model_dump(mode="json")}
+        return _schema(name, self._factories[name], self.supplied)
 
     def build(self, component: Mapping[str, Any], *supplied: Any) -> Any:
         settings = self.check(component)
@@ -79,6 +77,13 @@ def validate(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") 
             else:
                 problems[key] = f"{key}={problem['input']}: {problem['msg']}."
         raise UserError("\n".join(problems.values())) from None
+
+
+@cache
+def _schema(name: str, factory: Callable[..., Any], supplied: int) -> type[BaseModel]:
+    parameters = list(inspect.signature(factory, eval_str=True).parameters.values())[supplied:]
+    fields: dict[str, Any] = {p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters}
+    return create_model(name, __config__=STRICT, **fields)
 
 
 @cache

@@ -2,7 +2,6 @@
 defaults:
   - shared/pusht
   - _self_
-  - override /encoder: causal_video
 
 data:
   obs_keys: [image, agent_pos]

@@ -8,12 +8,13 @@ from typing import Any
 import yaml
 
 from diffpolicy.cli.compose import CommandLine
+from diffpolicy.cli.eval_offline import open_recordings, score_offline
 from diffpolicy.cli.schema import EvalConfig
 from diffpolicy.console import say
 from diffpolicy.errors import require
 from diffpolicy.evaluation.comparison import compare
-from diffpolicy.evaluation.report import FORMAT_VERSION, Report, evaluate
-from diffpolicy.evaluation.rollout import check_compatible
+from diffpolicy.evaluation.report import FORMAT_VERSION, Report, check_env, evaluate
+from diffpolicy.evaluation.rollout import check_latency
 from diffpolicy.files import write_json
 from diffpolicy.policy import Policy
 from diffpolicy.policy.storage import find_policy, load_policy
@@ -35,15 +36,20 @@ def run(arguments: Sequence[str]) -> None:
     changes = {"policy": _given(config.policy), "process": _given(config.process)}
     policies = [load_policy(source, config.device, **changes) for source in sources]
     env = (policies[0].spec.env or {}) | _given(config.env)
-    require(
-        "name" in env,
-        f"{sources[0]} was trained without a simulator. If it is for Push-T, add env.name=pusht.",
-    )
-    env = ENVS.check(env)
-    for policy in policies:
-        check_compatible(policy.spec, ENVS.build(env))
+    if "name" not in env or _given(dict(config.data)):
+        recordings = open_recordings(config.data, sources[0], policies[0])
+        folder = _output_folder(config, sources[0], "offline")
+        for source, policy, subfolder in zip(sources, policies, ("", "compared"), strict=False):
+            score_offline(source, policy, *recordings, folder / subfolder)
+    else:
+        _roll_out(sources, policies, ENVS.check(env), config)
 
-    folder = _output_folder(config, sources[0])
+
+def _roll_out(sources: Sequence[Path], policies: Sequence[Policy], env: Component, config: EvalConfig) -> None:
+    for policy in policies:
+        check_env(policy.spec, env)
+        check_latency(policy, config.eval.latency, config.eval.join)
+    folder = _output_folder(config, sources[0], f"seed_{config.eval.seed}")
     first = _evaluate(sources[0], policies[0], env, folder, config)
     if config.compare:
         second = _evaluate(sources[1], policies[1], env, folder / "compared", config)
@@ -58,21 +64,23 @@ def run(arguments: Sequence[str]) -> None:
 def _evaluate(source: Path, policy: Policy, env: Component, folder: Path, config: EvalConfig) -> Report:
     say(f"Policy    {source}", style="bold")
     report = evaluate(policy, env, folder, **dict(config.eval))
+    assert report
+    report.add_to_card(source, policy.spec)
     say(f"{report.describe()}\nResults   {folder / 'results.json'}")
     say("".join(f"Video     {video}\n" for video in report.videos))
     return report
 
 
-def _output_folder(config: EvalConfig, policy_folder: Path) -> Path:
+def _output_folder(config: EvalConfig, policy_folder: Path, label: str) -> Path:
     if folder := config.output_dir:
         require(
-            not (folder / "results.json").exists(),
+            not any((folder / name).exists() for name in ("results.json", "offline.json")),
             f"{folder} already holds results. Choose another output_dir.",
         )
         return folder
     checkpoint = policy_folder.parent
     if checkpoint.parent.name == "checkpoints":
-        return new_folder(checkpoint.parents[1] / "eval", f"{checkpoint.name}_seed_{config.eval.seed}")
+        return new_folder(checkpoint.parents[1] / "eval", f"{checkpoint.name}_{label}")
     return new_folder(Path("outputs"), dated("eval"))
 
 

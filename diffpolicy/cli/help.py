@@ -30,7 +30,7 @@ Choose a part with group=name (the first is the default):
   task       pusht_state, pusht_keypoints, pusht_image, metaworld, metaworld_image, custom
   recipe     default, best, few_demos, paper
   denoiser   unet, unet_paper, causal_unet, transformer, mlp
-  encoder    small_cnn, resnet18, causal_video
+  encoder    causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2
   process    diffusion, flow
   logger     local, wandb, tensorboard
 

@@ -17,6 +17,7 @@ from pydantic import (
 from diffpolicy.errors import require
 from diffpolicy.policy.spec import PolicyDesign, Settings
 from diffpolicy.registry import LOGGERS, Component
+from diffpolicy_client.schedule import Join
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Location = Annotated[str, AfterValidator(expanduser)]
@@ -64,7 +65,7 @@ class OptimizerSettings(Settings):
     name: Literal["adamw", "muon"]
     lr: PositiveFloat
     muon_lr: PositiveFloat
-    pretrained_lr: PositiveFloat = 1e-4
+    pretrained_lr: PositiveFloat = 1e-5
     betas: tuple[Fraction, Fraction]
     weight_decay: NonNegativeFloat
     warmup_steps: NonNegativeInt
@@ -88,10 +89,22 @@ class RolloutSettings(Settings):
     n_envs: Annotated[int, Field(ge=1, le=4096)]
     processes: Annotated[int, Field(ge=1, le=256)] | None
     videos: NonNegativeInt
+    overlay: bool = False
 
 
 class PeriodicRolloutSettings(RolloutSettings):
     every: NonNegativeInt
+
+
+class LateRolloutSettings(RolloutSettings):
+    latency: NonNegativeInt = 0
+    join: Join | None = None
+
+
+class RecordingSettings(Settings):
+    path: Location | None = None
+    action_keys: list[str] | None = None
+    episodes: list[int] | int | None = None
 
 
 class TrainConfig(PolicyDesign):
@@ -138,4 +151,5 @@ class EvalConfig(Settings):
     env: dict[str, Any]
     policy: dict[str, Any]
     process: dict[str, Any]
-    eval: RolloutSettings
+    eval: LateRolloutSettings
+    data: RecordingSettings = RecordingSettings()

@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from diffpolicy.console import warn
 from diffpolicy.envs.environment import Environment, close_env
 from diffpolicy.errors import UserError
+from diffpolicy.evaluation.overlay import annotated_replay
 from diffpolicy.evaluation.rollout import Episode, check_compatible, roll_out
+from diffpolicy.evaluation.smoothness import jumps
 from diffpolicy.evaluation.statistics import Estimate, bootstrap_mean, success_rate
 from diffpolicy.evaluation.video import replay, write_video
 from diffpolicy.files import write_json
 from diffpolicy.policy import Policy
+from diffpolicy.policy.model_card import Facts, add_result
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import ENVS
+from diffpolicy_client.schedule import Join
 
 FORMAT_VERSION = 1
 
@@ -31,6 +37,11 @@ class Report:
     success: Estimate
     videos: list[Path]
     """The worst episode's comes last."""
+    conditions: Facts = field(default_factory=dict)
+
+    def add_to_card(self, policy_folder: Path, spec: PolicySpec) -> None:
+        measures = {"score": self.score.describe(".3f"), "success": self.success.describe(".1%")}
+        add_result(policy_folder, spec, self.conditions, measures)
 
     def describe(self) -> str:
         return (
@@ -50,11 +61,14 @@ def evaluate(
     n_envs: int,
     processes: int | None,
     videos: int,
+    overlay: bool = False,
+    latency: int = 0,
+    join: Join | None = None,
     share: Share | None = None,
 ) -> Report | None:
     """Roll out the seeds from `seed` upwards, and film the worst episode and the first few."""
     check_env(policy.spec, env)
-    roll_out_seeds = partial(roll_out, policy, env, n_envs=n_envs, processes=processes)
+    roll_out_seeds = partial(roll_out, policy, env, n_envs=n_envs, processes=processes, latency=latency, join=join)
     seeds = range(seed, seed + episodes)
     results = share(roll_out_seeds, seeds) if share else roll_out_seeds(seeds)
     if results is None:
@@ -67,6 +81,9 @@ def evaluate(
             "env": dict(env),
             "n_action_steps": policy.n_action_steps,
             "process": policy.spec.process,
+            "latency": latency,
+            "join": join,
+            "jumps": jumps(results)._asdict(),
             "score": score.mean,
             "score_interval": [score.low, score.high],
             "success_rate": success.mean,
@@ -76,7 +93,19 @@ def evaluate(
             ],
         },
     )
-    return Report(results, score, success, _film(env, results, folder, videos) if videos else [])
+    filmed = _film(env, results, folder, videos, partial(annotated_replay, policy=policy) if overlay else replay)
+    conditions = {
+        "simulator": env.get("id", env["name"]),
+        "task": (env.get("kwargs") or {}).get("task"),
+        "step limit": env.get("max_steps"),
+        "seeds": f"{seeds[0]} to {seeds[-1]}",
+        "inference steps": policy.process.inference_steps,
+        "noise scale": policy.process.noise_scale,
+        "action steps": policy.n_action_steps,
+        "latency": latency or None,
+        "join": join,
+    }
+    return Report(results, score, success, filmed, conditions)
 
 
 def check_env(spec: PolicySpec, env: Mapping[str, Any]) -> None:
@@ -94,14 +123,22 @@ def opened(env: Mapping[str, Any]) -> Iterator[Environment]:
         close_env(simulator)
 
 
-def _film(env: Mapping[str, Any], episodes: Sequence[Episode], folder: Path, count: int) -> list[Path]:
+def _film(
+    env: Mapping[str, Any],
+    episodes: Sequence[Episode],
+    folder: Path,
+    count: int,
+    frames_of: Callable[[Environment, Episode], Iterator[np.ndarray]],
+) -> list[Path]:
+    if not count:
+        return []
     worst = min(episodes, key=lambda episode: (episode.score, -len(episode.actions)))
     filmed = [*[e for e in episodes if e is not worst][: count - 1], worst]
     paths = [folder / f"{'worst_' if e is worst else ''}seed_{e.seed}.mp4" for e in filmed]
     with opened(env) as simulator:
         try:
             for episode, path in zip(filmed, paths, strict=True):
-                write_video(path, replay(simulator, episode), simulator.fps)
+                write_video(path, frames_of(simulator, episode), simulator.fps)
         except UserError as error:
             warn(f"There are no videos. {error}")
             return []

@@ -141,7 +141,7 @@ class Policy(nn.Module):
 
     def perceive(self, obs: Observations, streamed: Observations | None = None) -> Situation:
         spec = self.spec
-        frames = {} if streamed else self._frames(obs, spec.camera_steps)
+        frames = {} if streamed else self.fitted_frames(obs, spec.camera_steps)
         stages = [{key: obs[key].to(self.device) for key in (*spec.vectors, *spec.texts)}]
         if self.locator and spec.locator:
             stages[0][spec.locator.key] = self.locator(frames[spec.locator.camera])
@@ -149,6 +149,16 @@ class Policy(nn.Module):
             stages.append(transform.observe(stages[-1]))
         clouds = {key: thin_cloud(obs[key], spec.thinned_shape(key)).to(self.device) for key in spec.clouds}
         return Situation(self.encoder(self._normalized(stages.pop() | clouds) | frames, streamed=streamed), stages)
+
+    def fitted_frames(self, obs: Observations, steps: int) -> Observations:
+        """The newest frames of each camera as training saw them: uint8 (B, steps, 3, h, w)."""
+        frames = {}
+        for key in self.spec.cameras:
+            pictures = obs[key][:, -steps:]
+            if key in self.spec.depth_ranges and pictures.is_floating_point():  # training batches come drawn
+                pictures = depth_picture(pictures, *self.spec.depth_ranges[key])
+            frames[key] = fit_frames(pictures, self.spec.image.resize, self.spec.image.letterbox).to(self.device)
+        return frames
 
     def encode_actions(self, actions: Tensor, situation: Situation) -> Tensor:
         """Actions (B,H,A) in the dataset's units -> as the denoiser sees them."""
@@ -166,7 +176,7 @@ class Policy(nn.Module):
     @torch.inference_mode()
     def stream(self, obs: Observations, states: Mapping[str, Any]) -> tuple[Observations, dict[str, Any]]:
         """Encode the newest frames alone. Returns the `streamed` argument of `plan`, and the next states."""
-        return self.encoder.stream(self._frames(obs, 1), states)
+        return self.encoder.stream(self.fitted_frames(obs, 1), states)
 
     def loss(
         self,
@@ -234,12 +244,3 @@ class Policy(nn.Module):
     def _normalized(self, obs: Observations) -> Observations:
         normalizers = self._vector_normalizers | self._cloud_normalizers
         return obs | {key: normalizer(obs[key]) for key, normalizer in normalizers.items()}
-
-    def _frames(self, obs: Observations, steps: int) -> Observations:
-        frames = {}
-        for key in self.spec.cameras:
-            pictures = obs[key][:, -steps:]
-            if key in self.spec.depth_ranges and pictures.is_floating_point():  # training batches come drawn
-                pictures = depth_picture(pictures, *self.spec.depth_ranges[key])
-            frames[key] = fit_frames(pictures, self.spec.image.resize, self.spec.image.letterbox).to(self.device)
-        return frames

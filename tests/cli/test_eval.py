@@ -47,7 +47,6 @@ def test_a_policy_does_not_differ_from_itself(run_dir, tmp_path, capsys):
         ("", "checkpoint=RUN_DIR"),
         ("checkpoint=nowhere", "does not exist"),
         ("checkpoint=.", "holds no policy"),
-        ("checkpoint=run", "without a simulator"),
         ("checkpoint=run env.name=pusht", "PushT offers"),
         ("checkpoint=run eval.episodes=0", "nothing to evaluate"),
         ("checkpoint=run process.inference_steps=0", "process.inference_steps=0"),

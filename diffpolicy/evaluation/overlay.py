@@ -1,0 +1,94 @@
+"""Draws what a policy sees and intends over an episode's video, to show why it fails."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from diffpolicy.data.windows import Observations
+from diffpolicy.envs import Environment
+from diffpolicy.evaluation.rollout import Episode
+from diffpolicy.models.encoders.camera import SpatialSoftmax
+from diffpolicy.policy import Policy
+from diffpolicy.policy.history import History
+
+PENDING, DONE = "#e6194b", "#9a9a9a"
+COLOURS = [tuple(colour) for colour in colormaps["tab20"](range(20), bytes=True)[:, :3].tolist()]
+
+
+def annotated_replay(env: Environment, episode: Episode, policy: Policy) -> Iterator[np.ndarray]:
+    """Frames (H,W,3) uint8: the scene with the current chunk, then what each encoder gets, with its keypoints."""
+    env.reset(episode.seed)
+    history, actions = History(policy.n_obs_steps), np.array(episode.actions)
+    for start, stop in pairwise(dict.fromkeys([0, *episode.chunk_starts, len(actions)])):
+        for step in range(start, stop):
+            history.push({key: torch.from_numpy(frame) for key, frame in env.observe(policy.spec.cameras).items()})
+            scene = Image.fromarray(env.render())
+            if place := getattr(env, "place_actions", None):
+                _draw_path(scene, place(actions[start:stop]), step - start)
+            else:
+                _draw_columns(scene, actions, start, stop, step)
+            cameras = [_panel(*seen, scene.height) for seen in camera_keypoints(policy, history.window()).values()]
+            yield np.concatenate([np.asarray(picture) for picture in (scene, *cameras)], axis=1)
+            env.step(actions[step])
+
+
+@torch.inference_mode()
+def camera_keypoints(policy: Policy, obs: Observations) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each camera, the first row's newest frame (3,H,W) uint8, and keypoints (K,2) in it: x and y from -1 to 1."""
+    seen = {}
+    for key, frames in policy.fitted_frames(obs, policy.spec.camera_steps).items():
+        if policy.locator and key not in policy.encoder.cameras:
+            seen[key] = frames[0, -1], policy.locator.in_image(policy.locator(frames[:1, -1:]))[0, 0]
+        else:
+            pixels = policy.encoder.prepare(frames[:1], None)
+            picture = ((pixels[0, -1] + 1) * 127.5).round().to(torch.uint8)
+            seen[key] = picture, _pooled_keypoints(policy.encoder.cameras[key], pixels)
+    return seen
+
+
+def _pooled_keypoints(encoder: torch.nn.Module, pixels: Tensor) -> Tensor:
+    found = [pixels.new_empty(0)]
+    pools = [module for module in encoder.modules() if isinstance(module, SpatialSoftmax)]
+    hooks = [pool.register_forward_hook(lambda _, __, keypoints: found.append(keypoints[-1])) for pool in pools]
+    try:
+        encoder(pixels)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return torch.cat(found).view(-1, 2)
+
+
+def _panel(frame: Tensor, keypoints: Tensor, height: int) -> Image.Image:
+    picture = Image.fromarray(frame.movedim(0, -1).cpu().numpy())
+    picture = picture.resize((round(picture.width * height / picture.height), height), Image.Resampling.NEAREST)
+    for number, place in enumerate((keypoints.cpu().numpy() + 1) / 2 * picture.size):
+        _dot(picture, place, 4, COLOURS[number % len(COLOURS)])
+    return picture
+
+
+def _draw_path(scene: Image.Image, places: np.ndarray, done: int) -> None:
+    """`places` (N,2) from 0 to 1."""
+    pixels = places * scene.size
+    ImageDraw.Draw(scene).line(pixels.ravel().tolist(), fill=PENDING, width=2)
+    for number, place in enumerate(pixels):
+        _dot(scene, place, 3, DONE if number < done else PENDING)
+
+
+def _draw_columns(scene: Image.Image, actions: np.ndarray, start: int, stop: int, step: int) -> None:
+    """Actions that have no place in the picture: a small plot of each column, on the scale of the whole episode."""
+    levels = (actions[start:stop] - actions.min(0)) / np.maximum(np.ptp(actions, axis=0), 1e-9)
+    width = 1 / actions.shape[1]
+    for column, level in enumerate(levels.T):
+        x = (column + np.linspace(0.15, 0.85, len(level))) * width
+        _draw_path(scene, np.stack([x, 0.97 - 0.15 * level], axis=1), step - start)
+
+
+def _dot(picture: Image.Image, place: np.ndarray, radius: int, colour: str | tuple[int, ...]) -> None:
+    ImageDraw.Draw(picture).ellipse(
+        [*(place - radius).tolist(), *(place + radius).tolist()], fill=colour, outline="black"
+    )

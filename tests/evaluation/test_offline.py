@@ -1,0 +1,48 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from diffpolicy.cli.main import main
+from diffpolicy.evaluation.offline import assess
+from diffpolicy.training.metrics import read_metrics
+from tests.helpers import make_trainer, newest_checkpoint, robot_data, write_zarr
+
+
+def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
+    frames = np.arange(24.0)[:, None]
+    path = write_zarr(tmp_path / "ramp.zarr", {"action": frames * [1, 10], "frame": frames}, [12, 24])
+    trainer = make_trainer(path, "policy.horizon=6", "policy.n_action_steps=2")
+    policy, steps = trainer.ema.policy, torch.arange(5.0)[:, None]
+    # Exact in the first column. In the second, 3 off at the first step, 6 at the next, and so on.
+    policy.sample_future = lambda obs, *noise: (
+        (obs["frame"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
+    )
+    report = assess(policy, trainer.validation, ["a $x^", "b"], tmp_path)
+    assert report.policy.by_step_and_column == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
+    assert report.policy.by_column == pytest.approx([0, (12 * 3 + 11 * 6) / 23])
+    assert report.hold_still.by_step_and_column[0] == pytest.approx([11 / 12, 110 / 12])  # the first frame has no past
+    assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_without_a_simulator_is_scored_offline_and_eval_agrees(train, tmp_path, capsys):
+    run_dir = train()
+    logged = read_metrics(run_dir)[-1]
+    assert (run_dir / "offline/step_00000002/report.png").exists()
+    assert main(["eval", f"checkpoint={run_dir}", "output_dir=out"]) == 0
+    assert "hold still" in capsys.readouterr().out
+    assert json.loads((tmp_path / "out/offline.json").read_text())["action_error"] == pytest.approx(
+        logged["action_error"]
+    )
+    assert "hold still error" in (newest_checkpoint(run_dir) / "policy/README.md").read_text()
+
+
+def test_a_lone_policy_is_scored_on_the_dataset_given(train, robot, refused, tmp_path):
+    shutil.copytree(newest_checkpoint(train("data.obs_keys=[joints]")) / "policy", tmp_path / "lone")
+    assert "data.path=PATH" in refused("eval", "checkpoint=lone")
+    other = write_zarr(tmp_path / "other.zarr", robot_data() | {"joints": np.zeros((20, 5))}, [20])
+    assert "trained on (4,)" in refused("eval", "checkpoint=lone", f"data.path={other}")
+    assert main(["eval", "checkpoint=lone", f"data.path={robot}", "output_dir=out"]) == 0
+    assert len(json.loads((tmp_path / "out/offline.json").read_text())["policy"]["by_column"]) == 3
