@@ -23,11 +23,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module = f"diffpolicy.cli.{command}{'_' * iskeyword(command)}"
             import_module(module).run(rest)  # late, so that help does not wait for torch
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {_printable(error)}", file=sys.stderr)
         return 2
     except OSError as error:
-        print(f"Error: {error}\nCheck the path, its permissions and the free disk space.", file=sys.stderr)
+        print(f"Error: {_printable(error)}\nCheck the path, its permissions and the free disk space.", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         return 128 + getattr(interrupt, "signal_number", 2)
     return 0
+
+
+def _printable(error: Exception) -> str:
+    """Messages quote names from users' files, whose control characters must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))

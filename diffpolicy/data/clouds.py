@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.errors import require
 
 
@@ -27,7 +27,7 @@ class CloudReader:
         finite = np.isfinite(values).all(axis=(1, 2))
         require(
             finite.all(),
-            f"'{self.key}' has a NaN or an infinity at episode {episode}, frame {start + finite.argmin()}. "
-            "Replace such points by copies of valid ones, or leave the episode out with data.episodes=[...].",
+            f"'{self.key}' has a NaN or an infinity at episode {View(self.source).label(episode)}, frame "
+            f"{start + finite.argmin()}. Replace such points by copies of valid ones, or leave the episode out.",
         )
         return thin_cloud(torch.from_numpy(values), self.shape)

@@ -12,8 +12,8 @@ from diffpolicy.data.depth import DepthReader, depth_range
 from diffpolicy.data.images import CameraReader
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.windows import Sighted, Windows, read_sentences
-from diffpolicy.errors import require, suggest
-from diffpolicy.policy.spec import PolicyDesign, PolicySpec
+from diffpolicy.errors import UserError, require, suggest
+from diffpolicy.policy.spec import PolicyDesign, PolicySpec, TextSpec
 from diffpolicy.policy.texts import describe_text, embed
 from diffpolicy.registry import validate
 
@@ -41,9 +41,7 @@ def spec_for(
         "cameras": {key: info.image_shape for key, info in of_kind("image", "depth").items()},
         "depth_ranges": {key: depth_range(source, key, episodes) for key in of_kind("depth")},
         "clouds": {key: info.shape for key, info in of_kind("point_cloud").items()},
-        "texts": {
-            key: describe_text(design.text.model, read_sentences(source, key, episodes)) for key in of_kind("text")
-        },
+        "texts": {key: _text_spec(design, source, key, obs_keys, episodes) for key in of_kind("text")},
         "labels": {key: source.keys[key].shape for key in design.label_keys},
         "action_dim": sum(math.prod(source.keys[key].shape) for key in action_keys),
     }
@@ -96,6 +94,17 @@ def check_readable(spec: PolicySpec, source: EpisodeSource, action_keys: Sequenc
         width == spec.action_dim,
         f"{', '.join(action_keys)} has {width} columns, and the policy gives {spec.action_dim}. Set data.action_keys.",
     )
+
+
+def _text_spec(
+    design: PolicyDesign, source: EpisodeSource, key: str, obs_keys: Sequence[str], episodes: Sequence[int]
+) -> TextSpec:
+    sentences = read_sentences(source, key, episodes)
+    try:
+        return describe_text(design.text.model, sentences)
+    except UserError as error:
+        others = ",".join(repr(other) for other in obs_keys if other != key)
+        raise UserError(f"{error}\nOr train without the text '{key}', with \"data.obs_keys=[{others}]\"") from error
 
 
 def _camera_reader(spec: PolicySpec, source: EpisodeSource, key: str) -> CameraReader | DepthReader:

@@ -33,8 +33,8 @@ def test_augmentation_moves_points_with_their_pixels(size):
 
 def test_the_locator_learns_to_find_a_point_in_the_labels_units():
     torch.manual_seed(0)
-    generator, locator = torch.Generator().manual_seed(0), PointLocator(1, [[0, 300], [100, 100]], [8, 8], [1, 1])
-    optimizer = torch.optim.Adam(locator.parameters(), 0.02)
+    generator, locator = torch.Generator().manual_seed(0), PointLocator(1, [[0, 300], [100, 100]], [16, 16], [1, 1])
+    optimizer = torch.optim.Adam(locator.parameters(), 0.005)
     for _ in range(60):
         frames, places = spots(8, 16, 16, generator)
         points = places * torch.tensor([50, -100]) + torch.tensor([50, 200])

@@ -39,5 +39,5 @@ def _load(model: str) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load the sentence encoder '{model}': {str(error).splitlines()[0]}\nSet text.model to a hub name "
-            "or a folder with safetensors weights, or leave the text out of data.obs_keys."
+            "or a folder with safetensors weights."
         ) from error
