@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
         else:
             problems, plan = find_problems(survey), plan_training(survey)
             obstacle, commands = plan.obstacle, _commands(location, survey, plan)
-            problems = list(dict.fromkeys(filter(None, [obstacle, *problems])))
+            problems = list(dict.fromkeys(filter(None, [*obstacle.split("\n"), *problems])))
             if not options.json:
                 terminal.show(location, survey, problems, commands)
             if target:

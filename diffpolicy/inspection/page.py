@@ -21,6 +21,7 @@ HEAD = """<!doctype html>
 CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 EPISODES = 12
 FRAMES = 6
+FEWEST_BARS = 6  # different lengths that are worth a histogram
 MOST_CAMERAS = 8
 MOST_PLOTS = 120  # of an episode
 MOST_TEXTS = 20
@@ -60,7 +61,7 @@ def _facts(survey: Survey) -> Iterator[str]:
     yield '<dl class="facts">'
     for name, fact in overview(survey).items():
         yield f"<div><dt>{name}</dt><dd>{_text(fact)}</dd></div>"
-    if len(set(survey.source.episode_lengths)) > 1:
+    if len(set(survey.source.episode_lengths)) >= FEWEST_BARS:
         yield f"<div><dt>Episode lengths</dt><dd>{figures.histogram(survey.source.episode_lengths)}</dd></div>"
     yield "</dl>"
 

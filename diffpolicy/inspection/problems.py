@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffpolicy.inspection.survey import Survey
+from diffpolicy.data.source import Fault
+from diffpolicy.inspection.survey import PICTURED, Survey
 from diffpolicy.inspection.vectors import Spot
 from diffpolicy.inspection.wording import counted, listed, number
 
@@ -29,18 +30,21 @@ def plan_training(survey: Survey) -> Plan:
         usable = survey.keys_of("vector", "image", "depth", "point_cloud")
         action_can_be_named = not survey.action_keys and survey.vectors and len(usable) > 1
         return Plan(obstacle="" if action_can_be_named else survey.refusal)
-    broken, episodes_read = {}, {span.episode for span in survey.spans}
+    count, gaps = len(survey.source.episode_lengths), survey.source.gaps
+    broken, sound = {}, []
     for key in survey.used_keys:
-        broken[key] = set(survey.reader.failures.get(key, ()))
-        broken[key] |= set(survey.vectors[key].not_finite if key in survey.vectors else ())
-    sound = [
-        key
-        for key in survey.obs_keys
-        if 2 * len(broken[key]) <= len(episodes_read if key in survey.vectors else survey.probed)
-    ]
-    obs_keys = sound or survey.obs_keys
+        declared = {episode for episode, reason in gaps.get(key, {}).items() if isinstance(reason, Fault)}
+        found = {
+            *survey.reader.failures.get(key, ()),
+            *(survey.vectors[key].not_finite if key in survey.vectors else ()),
+        }
+        looked_at = survey.probed if key in survey.keys_of(*PICTURED) else {span.episode for span in survey.spans}
+        broken[key] = declared | found
+        if key in survey.obs_keys and len(declared) / count + len(found) / len(looked_at) <= 0.5:
+            sound.append(key)
+    obs_keys = sound if set(sound) - survey.texts.keys() else survey.obs_keys
     bad_episodes = set().union(*(broken[key] for key in survey.action_keys + obs_keys))
-    if len(bad_episodes) == len(survey.source.episode_lengths):
+    if len(bad_episodes.union(*(gaps.get(key, ()) for key in survey.action_keys + obs_keys))) == count:
         return Plan(
             obstacle="Every episode has an action or observation that is unreadable or not finite. Repair them."
         )
@@ -50,7 +54,11 @@ def plan_training(survey: Survey) -> Plan:
 def find_problems(survey: Survey) -> list[str]:
     """The gravest first."""
     checks = (_unreadable, _not_finite, _pictures, _clocks, _jumps, _idle, _constant, _short)
-    found = [survey.refusal, *survey.source.problems, *(problem for check in checks for problem in check(survey))]
+    found = [
+        *survey.refusal.split("\n"),
+        *survey.source.problems,
+        *(problem for check in checks for problem in check(survey)),
+    ]
     return list(dict.fromkeys(filter(None, found)))
 
 
@@ -93,8 +101,8 @@ def _jumps(survey: Survey) -> Iterator[str]:
             worst = max(columns.jumps, key=lambda spot: spot.size / columns.range[spot.column])
             wraps = any(math.isclose(worst.size, turn, rel_tol=0.03) for turn in (math.tau, 360))
             yield (
-                f"'{key}' jumps in {_episodes(survey, (spot.episode for spot in columns.jumps))}, most at "
-                f"{_place(survey, key, worst)}: by {number(worst.size)} in one step, "
+                f"'{key}' jumps in {_episodes(survey, (spot.episode for spot in columns.jumps))}. The largest is at "
+                f"{_place(survey, key, worst)}: {number(worst.size)} in one step, "
                 f"{worst.size / columns.range[worst.column]:.0%} of its range. "
                 + (
                     "That looks like an angle wrapping round."
@@ -120,8 +128,10 @@ def _constant(survey: Survey) -> Iterator[str]:
         names = [survey.column_name(key, column) for column in np.flatnonzero(columns.constant)]
         if names and key in survey.used_keys and columns.frames > 1:
             effect = "will never change" if key in survey.action_keys else "learns nothing from"
+            width = len(columns.low)
+            where = f" in {len(names)} of its {width} columns ({listed(names)})" if width > 1 else ""
             yield (
-                f"'{key}' is constant in {len(names)} of its {counted(len(columns.low), 'column')} ({listed(names)}). "
+                f"'{key}' is constant{where}. "
                 f"Training copes, and the policy {effect} {'them' if len(names) > 1 else 'it'}."
             )
 

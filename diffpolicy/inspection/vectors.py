@@ -7,7 +7,9 @@ import numpy as np
 
 from diffpolicy.inspection.reading import Span
 
+CONSTANT_RANGE = 1e-6  # as for the normaliser
 JUMP_SHARE = 0.25  # of the column's range
+TREMOR = 0.1  # a step below this, and below this share of the key's wider ranges, is a resting joint's and no jump
 JUMP_FACTOR = 10  # times the episode's usual step
 USUAL_STEP = 0.9  # a quantile of the steps that are not zero
 IDLE_SHARE = 0.01  # of the column's range, within the shortest idle stretch
@@ -50,7 +52,7 @@ class Columns:
 
     @property
     def constant(self) -> np.ndarray:
-        return self.range <= 1e-6  # as the normaliser sees it
+        return self.range <= CONSTANT_RANGE
 
     @property
     def smooth(self) -> np.ndarray:
@@ -58,11 +60,12 @@ class Columns:
 
     def look_for_jumps(self, span: Span, values: np.ndarray) -> None:
         """Once the ranges are known. A column that only ever switches, as a gripper's command does, has none."""
-        if len(values) < 3:
+        if len(values) < 3 or not (varying := self.range > CONSTANT_RANGE).any():
             return
         steps = np.nan_to_num(np.abs(np.diff(values, axis=0)))
         largest = steps.max(axis=0)
-        suspects = np.flatnonzero(~self.constant & (largest > JUMP_SHARE * self.range))
+        floor = TREMOR * min(1.0, np.quantile(self.range[varying], 0.75, method="lower"))
+        suspects = np.flatnonzero(varying & (largest > np.maximum(JUMP_SHARE * self.range, floor)))
         for column in sorted(suspects, key=lambda column: -largest[column] / self.range[column]):
             moves = steps[steps[:, column] > 0, column]
             if largest[column] > JUMP_FACTOR * np.quantile(moves, USUAL_STEP, method="lower"):

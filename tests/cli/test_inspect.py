@@ -109,3 +109,20 @@ def test_the_human_demonstrations_have_only_a_wrapping_angle(capsys):
     report = json.loads(capsys.readouterr().out)
     assert (report["episodes"], report["frames"]) == (206, 25650)
     assert ["angle wrapping" in problem for problem in report["problems"]] == [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "episodes", "frames", "problem", "trainable"),
+    [
+        ("g1_bottle", 2, 736, "98 of the 100", True),
+        ("screwdriver_no_videos", 5, 1217, "observation.images.top", True),
+        ("franka_reach/aggr_dataset.hdf5", 19, 2280, "360 rows", True),
+        ("broken_no_obs", 2, 81, "no observations", False),
+        ("broken_lfs_pointers/v21_apple_storage", 0, 0, "git lfs pull", False),
+    ],
+)
+def test_real_datasets_are_counted_by_their_files(name, episodes, frames, problem, trainable, capsys):
+    status = main(["inspect", str(reference_file(f"datasets/{name}")), "--json", "--html", "page.html"])
+    report = json.loads(capsys.readouterr().out)
+    assert (report["episodes"], report["frames"], status == 0) == (episodes, frames, trainable)
+    assert any(problem in text for text in report["problems"])

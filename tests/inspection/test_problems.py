@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from diffpolicy.data.source import Fault
 from diffpolicy.inspection import reading
 from diffpolicy.inspection.problems import find_problems, plan_training
 from diffpolicy.inspection.summary import overview
@@ -42,6 +43,35 @@ def test_a_jump_is_placed():
     arrays = moving()
     arrays["state"][1, 40:, 0] += 2
     assert "episode demo_1, frame 40, column 0" in only_problem(arrays)
+
+
+def test_an_angle_that_wraps_is_seen_beside_columns_in_larger_units():
+    arrays = moving()
+    arrays["state"] *= 500
+    arrays["state"][..., 2] = np.linspace(5, 8, 100) % (2 * np.pi)
+    assert "angle wrapping" in only_problem(arrays)
+
+
+def test_a_resting_joint_that_settles_does_not_jump():
+    arrays = moving()
+    arrays["state"][..., 2] = np.random.default_rng(0).normal(scale=1e-5, size=(3, 100))
+    arrays["state"][:, 0, 2] = 0.002
+    assert find_problems(Survey(Arrays(**arrays))) == []
+
+
+@pytest.mark.parametrize(
+    ("gaps", "obs_keys", "bad_episodes"),
+    [
+        ({1: "absent"}, ["state", "force"], set()),  # training leaves these out by itself
+        ({1: Fault("short")}, ["state", "force"], {1}),
+        (dict.fromkeys([0, 1], Fault("short")), ["state"], set()),
+    ],
+)
+def test_the_plan_steps_round_the_faults_that_a_reader_declares(gaps, obs_keys, bad_episodes):
+    source = Arrays(**moving(), force=moving()["state"] ** 2)
+    source.gaps = {"force": gaps}
+    plan = plan_training(Survey(source))
+    assert (plan.obs_keys, plan.bad_episodes) == (obs_keys, bad_episodes)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
