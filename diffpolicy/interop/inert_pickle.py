@@ -7,12 +7,11 @@ class that records its arguments, and any other is refused. Tensors are read aft
 import math
 import pickle
 import re
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
 import torch
 from torch import Tensor
@@ -114,7 +113,7 @@ class Archive:
         for name, record in state_dict.items():
             try:
                 tensors[str(name)] = self._tensor(record, storages)
-            except (AttributeError, LookupError, TypeError, ValueError, RuntimeError, BadZipFile, zlib.error) as error:
+            except (AttributeError, LookupError, TypeError, ValueError, RuntimeError, BadZipFile) as error:
                 raise UserError(f"Its entry {name!r:.100} is damaged or is no tensor. Copy the file again.") from error
         return tensors
 
@@ -142,8 +141,9 @@ class Archive:
             record = record.arguments[0]
         (_, kind, key, _, length), offset, shape, stride, *_ = record.arguments
         dtype, entry = DTYPES[kind.name], self._zip.getinfo(f"{self._folder}data/{key}")
-        if entry.file_size != int(length) * dtype.itemsize or not _fits(shape, length):
-            raise ValueError("the tensor and its storage differ in size")
+        stored = entry.compress_type == ZIP_STORED and entry.file_size == int(length) * dtype.itemsize
+        if not (stored and _fits(shape, length)):
+            raise ValueError("torch would not have written this storage for this tensor")
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype)
         if (key, kind.name) not in storages:

@@ -60,9 +60,9 @@ def read_original(path: Path, ema: bool = True) -> ForeignPolicy:
         _check_conditioning(policy, kind)
         averaged = ema and config.has("training") and config.section("training").get("use_ema", bool, False)
         name, saved = "ema_model" if averaged else "model", unwrapped(content["state_dicts"])
-        state_dict = unwrapped(saved.get(name)) if isinstance(saved, dict) else None
+        state_dict: Any = unwrapped(saved.get(name)) if isinstance(saved, dict) else None
         require(isinstance(state_dict, dict), f"It has no weights for `{name}`.{' Try --no-ema.' * averaged}")
-        weights = without_wrappers(archive.tensors(state_dict))  # type: ignore[arg-type]
+        weights = without_wrappers(archive.tensors(state_dict))
         # torchvision antialiases by default since 0.17, for torch 2.2. torch writes this record since 2.1.
         antialias = archive.holds("byteorder")
 
