@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -34,6 +35,7 @@ __all__ = [
 FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 LARGEST_CONFIG_BYTES = 16 * 2**20
+SMALL_FRAME_SIDE = 64
 
 
 def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> None:
@@ -60,7 +62,8 @@ def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, 
         raise UserError(f"Cannot build the policy of {folder / CONFIG}: {error}") from error
     _check_weights(weights, policy.state_dict(), folder)
     policy.load_state_dict(weights)
-    return policy.to(target).eval().requires_grad_(False)
+    _check_sizes(policy.to(target).eval().requires_grad_(False), folder)
+    return policy
 
 
 def find_policy(path: str | Path) -> Path:
@@ -139,3 +142,21 @@ def _check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]
             weights[name].to(expected[name].dtype).isfinite().all(),
             f"'{name}' in {folder / WEIGHTS} holds a NaN or an infinity. Use an earlier checkpoint.",
         )
+
+
+@torch.no_grad()
+def _check_sizes(policy: Policy, folder: Path) -> None:
+    """Try the sizes that no weight records: the horizon, and frames that may be too small for their encoder."""
+    spec, zeros = policy.spec, partial(torch.zeros, device=policy.device)
+    try:
+        for key, encoder in policy.encoder.cameras.items():
+            size = spec.image.crop or spec.image.resize or spec.cameras[key][:2]
+            if min(size) < SMALL_FRAME_SIDE:
+                encoder(zeros(1, spec.camera_steps, 3, *size))
+        policy.denoiser(
+            zeros(1, policy.horizon, policy.sample_dim), zeros(1, dtype=torch.long), zeros(1, policy.encoder.output_dim)
+        )
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"The horizon or image size in {folder / CONFIG} does not suit its networks. Restore it.\n{error}"
+        ) from error
