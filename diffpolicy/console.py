@@ -33,6 +33,15 @@ def warn(message: str) -> None:
 
 
 @contextmanager
+def silenced(silent: bool = True) -> Iterator[None]:
+    before, console.quiet = console.quiet, silent
+    try:
+        yield
+    finally:
+        console.quiet = before
+
+
+@contextmanager
 def progress(title: str, total: float | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount=1, note="")`. A terminal gets a bar; a log file, an occasional line."""
     task = _bars.add_task(title, total=total, completed=done, note="")

@@ -77,7 +77,7 @@ def assemble_trainer(config: TrainConfig, resuming: bool = False) -> Trainer:
         workers=data.workers,
         eval_every=config.eval.every,
         checkpoint_every=config.checkpoint.every,
-        **config.train.model_dump(exclude={"stop_at", "precision", "compile", "accumulation"}),
+        **config.train.model_dump(exclude={"stop_at", "precision", "compile"}),
     )
     if (held_out := trainer.validation) and not config.env:
         held_out = windows(dataset.validation, purpose="prediction") if spec.locator else held_out

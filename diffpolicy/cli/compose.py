@@ -3,7 +3,7 @@
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, cast
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -59,14 +60,14 @@ class CommandLine:
         """The settings, and the option taken in each group."""
         chosen_groups = [text for text in self.overrides if text.partition("=")[0] in GROUPS]
         with (
-            _explained(),
-            _search_path(self.config_dir) as search_path,
+            explained(),
+            search_path(self.config_dir) as own_groups,
             initialize_config_dir(str(CONF_DIR), version_base="1.3"),
         ):
-            known = flatten(cast(Any, OmegaConf.to_container(compose(config_name, search_path + chosen_groups))))
+            known = flatten(cast(Any, OmegaConf.to_container(compose(config_name, own_groups + chosen_groups))))
             for key in [*self.paths, *self.values()]:
                 _check_known(key, known)
-            config = compose(config_name, search_path + self.overrides, return_hydra_config=True)
+            config = compose(config_name, own_groups + self.overrides, return_hydra_config=True)
             choices = {group: name for group, name in config.hydra.runtime.choices.items() if group in GROUPS}
             config = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
             settings = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
@@ -85,7 +86,8 @@ class CommandLine:
             if parsed is None or parsed.is_sweep_override():
                 raise UserError(
                     f"Cannot read the setting {text}. Write a list as 'key=[a,b]', and quote text that has commas, "
-                    "spaces, brackets or non-Latin letters twice, as in \"key='a b'\" or \"key=['a b',c]\"."
+                    "spaces, brackets or non-Latin letters twice, as in \"key='a b'\" or \"key=['a b',c]\". "
+                    "To train with each of several values, add --multirun."
                 )
             values[text.partition("=")[0]] = parsed.value()
         return values
@@ -134,6 +136,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 def _check_known(key: str, known: Mapping[str, Any]) -> None:
     if key not in known and key not in GROUPS and not key.startswith(("+", "~")):
+        require(not key.startswith(("hydra.", "hydra/")), f"{key} only applies to a sweep, which --multirun starts.")
         parent = key.rpartition(".")[0]
         if parent in known and not known[parent]:
             raise UserError(f"{parent} is empty in this task. To add to it, write +{key}=...")
@@ -142,35 +145,44 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
         raise UserError(f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)")
 
 
+def quoted(text: str) -> str:
+    """As a value in Hydra's grammar."""
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
 @contextmanager
-def _search_path(config_dir: Path | None) -> Iterator[list[str]]:
-    """The override that shows Hydra a tidied copy of the user's groups.
+def search_path(config_dir: Path | None) -> Iterator[list[str]]:
+    with TemporaryDirectory() if config_dir else nullcontext("") as copy:
+        yield copy_groups(config_dir, Path(copy))
+
+
+def copy_groups(config_dir: Path | None, copy: Path) -> list[str]:
+    """Make a tidied copy of the user's groups, and return the override that shows it to Hydra.
 
     A byte-order mark would hide a file's `@package` line from Hydra, and that line is easily forgotten.
     """
     if config_dir is None:
-        yield []
-        return
-    with TemporaryDirectory() as copy:
-        for group in GROUPS:
-            for path in config_dir.glob(f"{group}/**/*.y*ml"):
-                content = path.read_bytes()
-                try:
-                    text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
-                except UnicodeError:
-                    raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
-                if group in ("task", "recipe") and "@package" not in text:
-                    text = f"# @package _global_\n{text}"
-                target = Path(copy, path.relative_to(config_dir)).with_suffix(".yaml")
-                clash = (CONF_DIR / target.relative_to(copy)).exists() and config_dir != CONF_DIR
-                require(not clash, f"{path} has the name of a built-in option, which would win. Rename it.")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(text.encode())
-        yield [f"hydra.searchpath=['file://{copy}']"]
+        return []
+    copy.mkdir(parents=True, exist_ok=True)
+    for group in (*GROUPS, "hydra/launcher"):
+        for path in config_dir.glob(f"{group}/**/[!.]*.y*ml"):
+            content = path.read_bytes()
+            try:
+                text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+            except UnicodeError:
+                raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
+            if group in ("task", "recipe") and "@package" not in text:
+                text = f"# @package _global_\n{text}"
+            target = (copy / path.relative_to(config_dir)).with_suffix(".yaml")
+            clash = (CONF_DIR / target.relative_to(copy)).exists() and config_dir != CONF_DIR
+            require(not clash, f"{path} has the name of a built-in option, which would win. Rename it.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(text.encode())
+    return [f"hydra.searchpath=[{quoted(f'file://{copy}')}]"]
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:

@@ -1,14 +1,15 @@
 """The settings of a new run, or of a resumed one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
 from diffpolicy.cli.compose import GROUPS, CommandLine, flatten, override
-from diffpolicy.cli.schema import TrainConfig
-from diffpolicy.errors import require
+from diffpolicy.cli.schema import AUTO, TrainConfig
+from diffpolicy.errors import UserError, require
 from diffpolicy.files import read_versioned_json
 from diffpolicy.policy import storage
 from diffpolicy.policy.spec import PolicyDesign, PolicySpec
@@ -20,7 +21,9 @@ FREE_ON_RESUME = (
     *("eval.", "checkpoint.", "logger", "device"),
     *("data.path", "data.more_paths", "data.cache_dir", "data.workers"),
 )
-DETECTED = ("data.obs_keys", "data.action_keys")
+DETECTED = {"data.obs_keys": None, "data.action_keys": None} | dict.fromkeys(AUTO, "auto")
+"""Settings that a run saves as it found them, and the values that ask for that."""
+FOR_SAMPLING = ("policy.n_action_steps", "process.inference_steps", "process.noise_scale")
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
 
 
@@ -32,7 +35,8 @@ def new_config(line: CommandLine) -> TrainConfig:
 def resumed_config(line: CommandLine, run_dir: Path) -> TrainConfig:
     """The saved settings, with those overrides that leave the policy and what it learns from as they were."""
     saved = saved_form(validate(TrainConfig, read_config(run_dir) | {"run_dir": run_dir}))
-    changes = {key: value for key, value in line.values().items() if key not in DETECTED or value is not None}
+    saved["data"]["obs_keys"] = saved["data"]["obs_keys"] or _observed_keys(run_dir)
+    changes = {key: value for key, value in line.values().items() if (key, value) not in DETECTED.items()}
     changes |= line.paths
     other_folder = Path(changes.pop("run_dir", None) or run_dir).expanduser()
     require(
@@ -50,6 +54,23 @@ def resumed_config(line: CommandLine, run_dir: Path) -> TrainConfig:
     return config
 
 
+def check_same_policy(checkpoint: Path, spec: PolicySpec) -> None:
+    """Catches an edited config.yaml, and data of another shape, even where the weights would still load."""
+    fields = INHERITED | {"vectors", "cameras", "action_dim"}
+    stored = _stored_spec(checkpoint / "policy")
+    saved, now = (flatten(each.model_dump(mode="json", include=fields)) for each in (stored, spec))
+    changes = [
+        f"{key} was {saved.get(key)} and is now {now.get(key)}"
+        for key in saved | now
+        if saved.get(key) != now.get(key) and key not in FOR_SAMPLING and not isinstance((saved | now)[key], Mapping)
+    ]
+    require(
+        not changes,
+        f"The policy has changed since {checkpoint} was saved: {'; '.join(changes[:5])}. "
+        "Restore the run's config.yaml and its data, or start a new run.",
+    )
+
+
 def saved_form(config: TrainConfig) -> dict[str, Any]:
     """What a resume starts from: usable from any working folder, and without `stop_at`."""
     settings = config.model_dump(mode="json", exclude={"run_dir"})
@@ -57,13 +78,12 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
     data = settings["data"]
     data |= {key: _absolute(data[key]) for key in ("path", "cache_dir")}
     data["more_paths"] = [_absolute(path) for path in data["more_paths"]]
-    return settings | {"init_from": _absolute(settings["init_from"])} if "init_from" in settings else settings
+    return settings | {"init_from": _absolute(config.init_from)}
 
 
 def _inheriting(line: CommandLine) -> tuple[dict[str, Any], dict[str, str]]:
     """As `line.compose`, with the design of the policy in `init_from` wherever the command line is silent."""
-    folder = storage.find_policy(Path(str(line.paths["init_from"])).expanduser())
-    spec = validate(PolicySpec, read_versioned_json(folder / "config.json", storage.FORMAT_VERSION))
+    spec = _stored_spec(storage.find_policy(str(line.paths["init_from"])))
     values = line.values()
     # Held back from Hydra, which knows the settings of the default denoiser and not those of the inherited one.
     own = {k: v for k, v in values.items() if k not in GROUPS and k.lstrip("+~").partition(".")[0] in INHERITED}
@@ -72,6 +92,19 @@ def _inheriting(line: CommandLine) -> tuple[dict[str, Any], dict[str, str]]:
     design = spec.model_dump(mode="json", include=INHERITED - (values.keys() & GROUPS))
     choices |= {group: design[group]["name"] for group in GROUPS if group in design}
     return override(settings | design, own), choices
+
+
+def _stored_spec(folder: Path) -> PolicySpec:
+    return validate(PolicySpec, read_versioned_json(folder / "config.json", storage.FORMAT_VERSION))
+
+
+def _observed_keys(run_dir: Path) -> list[str] | None:
+    """Early runs did not save the keys that were detected, and detection has since learnt more kinds."""
+    for checkpoint in storage.list_checkpoints(run_dir).values():
+        with suppress(UserError):
+            spec = _stored_spec(checkpoint / "policy")
+            return [*spec.vectors, *spec.cameras]
+    return None
 
 
 def _check_unchanged(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

@@ -1,21 +1,36 @@
 """A run's checkpoints: `policy/` holds the averaged weights, `state/` what a resume needs besides."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from diffpolicy.console import warn
+from diffpolicy.errors import UserError, require
+from diffpolicy.evaluation.report import Report
 from diffpolicy.files import read_versioned_json, remove_folder, staged, write_json
 from diffpolicy.policy import Policy
+from diffpolicy.policy.model_card import Facts, add_result
 from diffpolicy.policy.storage import list_checkpoints, read_tensors, save_policy, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FILES = (
+    *("policy/config.json", "state/progress.json"),
+    *("policy/model.safetensors", "state/model.safetensors", "state/optimizer.safetensors"),
+)
 
 
+@dataclass
 class Checkpoints:
-    def __init__(self, run_dir: Path, keep_last: int, keep_best: int) -> None:
-        self.run_dir, self.keep_last, self.keep_best = run_dir, keep_last, keep_best
+    run_dir: Path
+    keep_last: int
+    keep_best: int
+    facts: Facts = field(default_factory=dict)
+    """For the policies' model cards."""
 
     def newest(self) -> Path | None:
         return next(reversed(list_checkpoints(self.run_dir).values()), None)
@@ -23,11 +38,29 @@ class Checkpoints:
     def save(
         self, step: int, policy: Policy, tensors: Mapping[str, dict[str, Tensor]], progress: Mapping[str, Any]
     ) -> None:
-        with staged(self.run_dir / "checkpoints" / step_name(step)) as draft:
-            save_policy(policy, draft / "policy")
-            write_json(draft / "state" / "progress.json", {"format_version": FORMAT_VERSION, **progress})
-            for name, state in tensors.items():
-                write_tensors(draft / "state" / f"{name}.safetensors", state)
+        folder = self.run_dir / "checkpoints" / step_name(step)
+        try:
+            with staged(folder) as draft:
+                save_policy(policy, draft / "policy", {**self.facts, "Training steps": step})
+                write_json(draft / "state" / "progress.json", {"format_version": FORMAT_VERSION, **progress})
+                for name, state in tensors.items():
+                    write_tensors(draft / "state" / f"{name}.safetensors", state)
+        except OSError as error:
+            raise UserError(
+                f"Cannot save {folder}: {error.strerror or error}. Earlier checkpoints are intact. "
+                "Free some space or move the run folder, then resume."
+            ) from error
+
+    def add_results(self, step: int, policy: Policy, results: Mapping[str, float], report: Report | None) -> None:
+        """Put them on the policy's model card."""
+        folder, spec = self.run_dir / "checkpoints" / step_name(step) / "policy", policy.spec
+        sampling = {"inference steps": policy.process.inference_steps, "action steps": policy.n_action_steps}
+        if report and spec.env:
+            seeds = f"{report.episodes[0].seed} to {report.episodes[-1].seed}"
+            measures = {"score": report.score.describe(".3f"), "success": report.success.describe(".1%")}
+            add_result(folder, spec, {"simulator": spec.env["name"], "seeds": seeds, **sampling}, measures)
+        if errors := {name.replace("_", " "): f"{v:.3g}" for name, v in results.items() if name.endswith("_error")}:
+            add_result(folder, spec, {"episodes": "held out in training", **sampling}, errors)
 
     def prune(self, merits: Mapping[int, float]) -> None:
         """Keep the newest few, and the few whose steps have the highest merit."""
@@ -35,6 +68,25 @@ class Checkpoints:
         ranked = sorted((step for step in saved if step in merits), key=lambda step: (-merits[step], -step))
         for step in saved.keys() - {*list(saved)[-self.keep_last :], *ranked[: self.keep_best]}:
             remove_folder(saved[step])
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged checkpoints that a resume from `step` passed over. Nothing in them is deleted."""
+        for folder in (folder for later, folder in list_checkpoints(self.run_dir).items() if later > step):
+            names = (folder.with_name(f"damaged_{folder.name}{f'_{n}' * (n > 1)}") for n in count(1))
+            warn(f"The damaged checkpoint is now {folder.rename(next(n for n in names if not n.exists()))}.")
+
+
+def newest_intact(run_dir: Path) -> Path | None:
+    """The checkpoint to resume from, if the run has any."""
+    faults = []
+    for checkpoint in reversed(list_checkpoints(run_dir).values()):
+        if not (fault := next(filter(None, (_fault(checkpoint / name) for name in FILES)), None)):
+            if faults:
+                warn(f"{', '.join(faults)}. Falling back to {checkpoint}.")
+            return checkpoint
+        faults.append(fault)
+    require(not faults, f"No checkpoint is whole: {', '.join(faults[:3])}. Restore one from a copy, or start anew.")
+    return None
 
 
 def step_name(step: int) -> str:
@@ -47,3 +99,15 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
 
 def read_state(checkpoint: Path, name: str) -> dict[str, Tensor]:
     return read_tensors(checkpoint / "state" / f"{name}.safetensors")
+
+
+def _fault(path: Path) -> str | None:
+    """A file that cannot be opened, for want of permission say, is not damaged: that error stops the resume."""
+    try:
+        with path.open("rb") as file:
+            _ = json.load(file) if path.suffix == ".json" else read_tensors(path)
+    except FileNotFoundError:
+        return f"{path} is missing"
+    except ValueError:
+        return f"{path} is cut short or damaged"
+    return None

@@ -1,6 +1,7 @@
 """A picture of a run's progress."""
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, NullFormatter
 
 from diffpolicy.files import staged
 from diffpolicy.training.metrics import MetricsLog
@@ -12,6 +13,11 @@ PANELS = {
 }
 
 
+class PlainLogFormatter(LogFormatter):
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
+
+
 def draw_curves(metrics: MetricsLog) -> None:
     """Write `curves.png` beside the log."""
     panels = {title: names for title, names in PANELS.items() if metrics.series(names[0])}
@@ -21,6 +27,8 @@ def draw_curves(metrics: MetricsLog) -> None:
             if series := metrics.series(name):
                 axes.plot(list(series), list(series.values()), marker="o" if len(series) < 30 else "", label=name)
         axes.set(title=title, xlabel="step", **({"ylim": (-0.03, 1.03)} if title == "Rollouts" else {"yscale": "log"}))
+        axes.yaxis.set_major_formatter("{x:g}")  # typesetting powers of ten takes longer than all the rest
+        axes.yaxis.set_minor_formatter(PlainLogFormatter() if title != "Rollouts" else NullFormatter())
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
         axes.legend()

@@ -1,6 +1,7 @@
 """AdamW, alone or with Muon, under a warm-up and cosine schedule."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -58,11 +59,12 @@ class Optimizer:
             return step / self.warmup_steps
         return (1 + math.cos(math.pi * (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps))) / 2
 
-    def backward(self, loss: Tensor) -> float:
-        """Compute and clip the gradients. Returns their norm before clipping."""
+    def backward(self, loss: Tensor | Iterable[Tensor]) -> float:
+        """Compute and clip the gradients of a loss, or of the sum of several. Returns their norm before clipping."""
         for part in self.parts.values():
             part.zero_grad()
-        self.scaler.scale(loss).backward()
+        for term in [loss] if isinstance(loss, Tensor) else loss:
+            self.scaler.scale(term).backward()
         for part in self.parts.values():
             self.scaler.unscale_(part)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])

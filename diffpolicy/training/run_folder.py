@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -12,11 +12,14 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from diffpolicy.console import warn
 from diffpolicy.errors import UserError, require
 from diffpolicy.files import check_version, write_text
+from diffpolicy.training.requeue import MARKER
 
 FORMAT_VERSION = 2
-LEFT_BY_A_FAILED_START = {".lock", "wandb"}
+OUTPUTS = Path("outputs")
+LEFT_BY_A_FAILED_START = (".lock", MARKER, ".conf", "wandb", "tensorboard")
 
 
 def check_unused(run_dir: Path) -> None:
@@ -25,8 +28,7 @@ def check_unused(run_dir: Path) -> None:
             f"{run_dir} already holds a run. Continue it with resume={quote(str(run_dir))}, or choose another run_dir."
         )
     require(
-        not run_dir.exists()
-        or (run_dir.is_dir() and {path.name for path in run_dir.iterdir()} <= LEFT_BY_A_FAILED_START),
+        not run_dir.exists() or (run_dir.is_dir() and all(_is_leftover(path.name) for path in run_dir.iterdir())),
         f"{run_dir} already exists and is not an empty folder. Choose another run_dir.",
     )
 
@@ -53,7 +55,10 @@ def locked(run_dir: Path) -> Iterator[None]:
     """Keep other trainers out, and clear what a killed one left half written."""
     run_dir.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(run_dir / ".lock").acquire(timeout=0)
+        lock: Any = FileLock(run_dir / ".lock").acquire(timeout=0)
+    except NotImplementedError:  # as on Lustre mounted without flock
+        warn(f"The file system of {run_dir} has no locks, so nothing keeps a second trainer out.")
+        lock = nullcontext()
     except Timeout:
         raise UserError(f"Another trainer is using {run_dir}. Wait for it, or stop it first.") from None
     with lock:
@@ -79,3 +84,7 @@ def read_config(run_dir: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     check_version(path, config.pop("format_version", None) if isinstance(config, dict) else None, FORMAT_VERSION)
     return config
+
+
+def _is_leftover(name: str) -> bool:
+    return name in LEFT_BY_A_FAILED_START or name.startswith(".partial-")

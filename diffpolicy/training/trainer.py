@@ -2,41 +2,38 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from diffpolicy.console import progress, say, warn
 from diffpolicy.data.windows import Batch, Windows
-from diffpolicy.errors import require
+from diffpolicy.errors import UserError, require
 from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
 from diffpolicy.policy.storage import read_tensors
-from diffpolicy.training.batches import Purpose, generator_for, training_batches
+from diffpolicy.training.batches import Purpose, generator_for, read_ahead, step_indices
 from diffpolicy.training.checkpoints import Checkpoints, read_progress, read_state, step_name
 from diffpolicy.training.curves import draw_curves
 from diffpolicy.training.ema import Ema
-from diffpolicy.training.interrupts import deferred_interrupts
-from diffpolicy.training.loggers import Record
+from diffpolicy.training.interrupts import SIGNALS, deferred_interrupts, raised_interrupts
 from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.training.optimizer import Optimizer
+from diffpolicy.training.pieces import Objective, Piece, read_pieces
+from diffpolicy.training.progress import Progress
+from diffpolicy.training.team import Team
 
 MOST_VALIDATION_WINDOWS = 2048
-
-
-@dataclass
-class Progress:
-    """What a resume needs apart from tensors."""
-
-    data_digest: str
-    threads: int
-    step: int = 0
-    seconds: float = 0.0
-    unlogged_losses: list[float] = field(default_factory=list)
-    record: Record | None = None
-    """This step's line of the log, if it gets one."""
+SECONDS_BETWEEN_DRAWINGS = 30
+AFTER_DIVERGING = (
+    "Earlier checkpoints are intact. Start a new run with a lower optimizer.lr and optimizer.muon_lr; "
+    "init_from=RUN_DIR keeps what this one had learnt."
+)
 
 
 @dataclass(kw_only=True)
@@ -46,13 +43,15 @@ class Trainer:
     optimizer: Optimizer
     training: Windows
     validation: Windows | None
-    roll_out: Callable[[Policy, int], Report] | None = None
-    """Evaluates the averaged policy of a step."""
+    roll_out: Callable[[Policy, int], Report | None] | None = None
+    """Evaluates the averaged policy of a step. Every process calls it, and the writer gets the report."""
     assess: Callable[[Policy, Path], dict[str, float]] | None = None
-    """Measures its errors on held-out episodes, and writes a report into the folder."""
+    """Measures its errors on held-out episodes, and writes a report into the folder. Only the writer calls it."""
     seed: int
     steps: int
     batch_size: int
+    """Over all processes."""
+    accumulation: int = 1
     noise_draws: int
     mask_padding: bool
     dtype: torch.dtype
@@ -60,60 +59,84 @@ class Trainer:
     log_every: int
     eval_every: int
     checkpoint_every: int
+    team: Team = field(default_factory=Team, init=False)
 
     def __post_init__(self) -> None:
-        self.progress = Progress(self.training.digest(), torch.get_num_threads())
+        self.progress = Progress.at_start(self.training, 1, self.accumulation)
+        self._objective: Any = Objective(self.policy, self.noise_draws, self.mask_padding, self.dtype)
+        self._interrupts: list[int] = []
+        self._must_save, self._drawn_at = False, -math.inf
+
+    def join(self, team: Team) -> None:
+        """From now on, learn from this process's share of each batch. Call it before `restore`."""
+        if team.size > 1:
+            self.team, self.progress.cut = team, f"{team.size} x {self.accumulation}"
+            digests = team.exchange(self.progress.data_digest)
+            require(len(set(digests)) == 1, "The processes see different data. Give every machine the same dataset.")
+            self._objective = team.parallel(self._objective, self.policy.device)
 
     def restore(self, checkpoint: Path) -> None:
-        saved = Progress(**read_progress(checkpoint))
+        saved, now = Progress(**read_progress(checkpoint)), self.progress
         require(
-            saved.data_digest == self.progress.data_digest,
-            "The dataset's episodes or values have changed since this run began. "
+            not (change := saved.data_change(now)),
+            f"The dataset has changed since this run began: {change}. "
             "Point data.path at the original data, or start a new run.",
         )
-        if saved.threads != self.progress.threads and self.policy.device.type == "cpu":
-            warn(f"The run used {saved.threads} threads and now has {self.progress.threads}, so rounding will differ.")
-            saved.threads = self.progress.threads
-        self.policy.load_state_dict(read_state(checkpoint, "model"))
+        if saved.cut != now.cut:
+            warn(f"Processes x accumulation was {saved.cut} and is now {now.cut}, so rounding will differ.")
+        elif saved.threads != now.threads and self.policy.device.type == "cpu":
+            warn(f"The run used {saved.threads} threads and now has {now.threads}, so rounding will differ.")
+        try:
+            self.policy.load_state_dict(read_state(checkpoint, "model"))
+            self.ema.policy.load_state_dict(read_tensors(checkpoint / "policy" / "model.safetensors"))
+        except RuntimeError as error:
+            raise UserError(
+                f"The model has changed since {checkpoint} was saved. {str(error).splitlines()[1].strip()[:300]}\n"
+                "Go back to the code that trained it, or start a new run."
+            ) from error
         self.optimizer.load_state_dict(read_state(checkpoint, "optimizer"))
-        self.ema.policy.load_state_dict(read_tensors(checkpoint / "policy" / "model.safetensors"))
-        self.progress = saved
+        self.progress = replace(saved, threads=now.threads, cut=now.cut, data_parts=now.data_parts)
 
-    def fit(self, checkpoints: Checkpoints, metrics: MetricsLog, stop_at: int | None = None) -> Report | None:
-        """Train until the last step or `stop_at`. Returns the latest rollouts, if there were any."""
+    def fit(self, checkpoints: Checkpoints, metrics: MetricsLog | None, stop_at: int | None = None) -> Report | None:
+        """Train until the last step or `stop_at`. Returns the latest rollouts, if there were any.
+
+        Only the team's writer has `metrics`.
+        """
         state, report = self.progress, None
         last = min(self.steps, stop_at or self.steps)
-        if state.step and state.step not in metrics.series("loss"):  # stopped between saving and logging
-            report = self._review(checkpoints, metrics)
-        batches = training_batches(self.training, self.batch_size, self.seed, state.step, self.workers)
-        with progress("Training", last, state.step) as advance:
+        batches = read_ahead(self._read, state.step, self.workers)
+        with raised_interrupts(), closing(batches), progress("Training", last, state.step) as advance:
+            if state.step:  # it may have been stopped between saving and logging
+                is_logged = self.team.exchange(metrics is not None and state.step in metrics.series("loss"))[0]
+                report = self._review(checkpoints, metrics, is_logged)
             while state.step < last:
-                with deferred_interrupts() as interrupts:
+                with deferred_interrupts() as self._interrupts:
                     while True:
                         started = time.perf_counter()
                         loss = self.learn(next(batches))
                         state.seconds += time.perf_counter() - started
                         advance(note=f"step {state.step}  loss {loss:.4f}  {state.step / state.seconds:.1f} steps/s")
-                        if interrupts or state.step == last or self._due(self.checkpoint_every, self.eval_every):
+                        if self._must_save or state.step == last or self._due(self.checkpoint_every, self.eval_every):
                             break
-                        if state.record:
+                        if state.record and metrics:
                             metrics.add(state.record)
                     # Saved before the rollouts, so that nothing which goes wrong in them can cost any training.
-                    tensors = {"model": self.policy.state_dict(), "optimizer": self.optimizer.state_dict()}
-                    checkpoints.save(state.step, self.ema.policy, tensors, asdict(state))
+                    self._save(checkpoints, metrics)
                 report = self._review(checkpoints, metrics) or report
         return report
 
-    def learn(self, batch: Batch) -> float:
-        """Take one step, and return its loss."""
+    def learn(self, batch: Batch | Sequence[Piece]) -> float:
+        """Take one step on a whole batch, or on this process's pieces of one. Returns the whole batch's loss."""
         state, step = self.progress, self.progress.step + 1
-        generator = generator_for(self.seed, Purpose.STEP, step)
-        objective = self.policy.loss(batch, generator, self.noise_draws, self.mask_padding, self.dtype)
-        gradient_norm, loss = self.optimizer.backward(objective), objective.item()
+        losses: list[Tensor] = []
+        gradient_norm = self.optimizer.backward(
+            self._losses([Piece(batch)] if isinstance(batch, Batch) else batch, step, losses)
+        )
+        loss = self._agree(float(sum(losses)))
         require(
             math.isfinite(loss) and (math.isfinite(gradient_norm) or self.optimizer.scaler.is_enabled()),
             f"At step {step} the loss is {loss} and its gradient's norm {gradient_norm}, so training stopped. "
-            "Earlier checkpoints are intact. Try a lower optimizer.lr and optimizer.muon_lr.",
+            + AFTER_DIVERGING,
         )
         self.optimizer.step(step)
         self.ema.update(step)
@@ -133,33 +156,76 @@ class Trainer:
             state.unlogged_losses.clear()
         return loss
 
-    def _review(self, checkpoints: Checkpoints, metrics: MetricsLog) -> Report | None:
+    def _read(self, step: int) -> list[Piece]:
+        indices = step_indices(len(self.training), self.batch_size, self.seed, step)
+        return read_pieces(self.training, indices, self.team, self.accumulation, self.mask_padding)
+
+    def _losses(self, pieces: Sequence[Piece], step: int, values: list[Tensor]) -> Iterator[Tensor]:
+        """Each piece's loss, computed only once the one before has been differentiated and its memory freed."""
+        shared = self.team.size > 1
+        for piece in pieces:
+            with self._objective.no_sync() if shared and piece is not pieces[-1] else nullcontext():
+                loss = self._objective(piece, generator_for(self.seed, Purpose.STEP, step))
+                values.append(loss.detach())
+                yield loss * self.team.size if shared else loss  # the team's gradients are averaged, not added
+
+    def _agree(self, own_loss: float) -> float:
+        """Add up the team's loss, and learn of signals to any of its processes, so that all stop at the same step."""
+        loss, *counts = self.team.sum(own_loss, *(number in self._interrupts for number in SIGNALS))
+        self._interrupts += [n for n, count in zip(SIGNALS, counts, strict=True) if count and n not in self._interrupts]
+        self._must_save = any(counts)
+        return loss
+
+    def _save(self, checkpoints: Checkpoints, metrics: MetricsLog | None) -> None:
+        state, weights = self.progress, self.policy.state_dict()
+        require(
+            all(values.isfinite().all() for values in weights.values()),
+            f"Step {state.step} left weights that are not finite, so training stopped. {AFTER_DIVERGING}",
+        )
+        if metrics:
+            metrics.sync()
+            tensors = {"model": weights, "optimizer": self.optimizer.state_dict()}
+            checkpoints.save(state.step, self.ema.policy, tensors, asdict(state))
+        self.team.exchange()  # a launcher that sees one process leave ends the others
+
+    def _review(self, checkpoints: Checkpoints, metrics: MetricsLog | None, is_logged: bool = False) -> Report | None:
         """After a save: evaluate if that is due, log, draw and prune."""
-        step, report, results = self.progress.step, None, {}
-        if self.progress.record:
-            if self.validation and self._due(self.eval_every):
-                results["val_loss"] = self._validation_loss(self.validation)
-            if self.assess and self._due(self.eval_every):
-                results |= self.assess(self.ema.policy, checkpoints.run_dir / "offline" / step_name(step))
-            if self.roll_out and self._due(self.eval_every):
-                report = self.roll_out(self.ema.policy, step)
-                results |= {"score": report.score.mean, "success": report.success.mean}
+        step, record = self.progress.step, None if is_logged else self.progress.record
+        results, report = self._evaluate(checkpoints.run_dir) if record and self._due(self.eval_every) else ({}, None)
+        if metrics:
             if results:
                 say(f"Step {step}:  " + "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
-            metrics.add(self.progress.record | results, report.videos if report else ())
-        draw_curves(metrics)
-        checkpoints.prune(metrics.merits())
+                checkpoints.add_results(step, self.policy, results, report)
+            if record:
+                metrics.add(record | results, report.videos if report else ())
+            if results or step == self.steps or time.monotonic() > self._drawn_at + SECONDS_BETWEEN_DRAWINGS:
+                draw_curves(metrics)
+                self._drawn_at = time.monotonic()
+            checkpoints.prune(metrics.merits())
+        self.team.exchange()
         return report
+
+    def _evaluate(self, run_dir: Path) -> tuple[dict[str, float], Report | None]:
+        step, policy, results = self.progress.step, self.ema.policy, {}
+        self.team.adopt_buffers(policy)
+        if self.validation:
+            results["val_loss"] = self._validation_loss(self.validation)
+        report = self.roll_out(policy, step) if self.roll_out else None
+        if self.assess and self.team.is_writer:
+            results |= self.assess(policy, run_dir / "offline" / step_name(step))
+        return results | ({"score": report.score.mean, "success": report.success.mean} if report else {}), report
 
     @torch.no_grad()
     def _validation_loss(self, windows: Windows) -> float:
         """Of the averaged weights, on the same windows and noise every time."""
         generator = generator_for(self.seed, Purpose.VALIDATION)
         chosen = torch.randperm(len(windows), generator=generator)[:MOST_VALIDATION_WINDOWS]
-        total = 0.0
+        objective, total = Objective(self.ema.policy, 1, self.mask_padding, torch.float32), 0.0
         for indices in chosen.split(self.batch_size):
-            total += len(indices) * self.ema.policy.loss(windows.batch(indices), generator, 1, self.mask_padding).item()
-        return total / len(chosen)
+            start = generator.get_state()
+            for piece in read_pieces(windows, indices, self.team, self.accumulation, self.mask_padding):
+                total += len(indices) * objective(piece, generator.set_state(start)).item()
+        return self.team.sum(total)[0] / len(chosen)
 
     def _due(self, *intervals: int) -> bool:
         """The last step is due for everything; an interval of 0 means no other step is."""

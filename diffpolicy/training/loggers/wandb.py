@@ -1,10 +1,15 @@
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from shlex import quote
 from typing import Any, Literal
 
+from diffpolicy.console import warn
 from diffpolicy.errors import UserError
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training.loggers.logger import Logger, Record
+
+SECONDS_TO_FINISH = 120
 
 
 @LOGGERS.register("wandb")
@@ -22,19 +27,32 @@ class WandbLogger(Logger):
         import wandb
 
         self._video = wandb.Video
+        # By default a run that has lost its server waits for it for ever. Early releases cannot be told otherwise.
+        limits = {"finish_timeout": SECONDS_TO_FINISH} if "finish_timeout" in wandb.Settings.model_fields else {}
+        start = partial(
+            wandb.init,
+            project=project,
+            entity=entity,
+            id=run_id,
+            name=run_dir.resolve().name,
+            resume="allow",
+            dir=run_dir,
+            config=config,
+            settings=limits,
+        )
         try:
-            self._run = wandb.init(
-                project=project,
-                entity=entity,
-                mode=mode,
-                id=run_id,
-                name=run_dir.resolve().name,
-                resume="allow",
-                dir=run_dir,
-                config=config,
-            )
+            self._run = start(mode=mode)
         except wandb.Error as error:
-            raise UserError(f"wandb did not start: {error}\nRun `wandb login`, or add logger.mode=offline.") from error
+            if isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError):
+                raise UserError(
+                    f"wandb did not start: {error}\nRun `wandb login`, or add logger.mode=offline."
+                ) from error
+            warn(
+                f"wandb did not start, so this run logs offline: {error}\n"
+                f"Upload it later with: wandb sync {quote(str(run_dir / 'wandb'))}/offline-run-*"
+            )
+            wandb.teardown()  # which also ends the attempts to connect
+            self._run = start(mode="offline")
 
     def log(self, record: Record, videos: Sequence[Path]) -> None:
         films = {"rollouts": [self._video(str(v), caption=v.stem, format="mp4") for v in videos]} if videos else {}
