@@ -18,6 +18,7 @@ from diffpolicy.registry import Component, validate
 
 Weights = dict[str, Tensor]
 Size = tuple[int, int]
+UNKNOWN_LIMIT = 1000.0
 BACKBONE_LAYERS = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
 
 
@@ -31,6 +32,16 @@ class Scaling(NamedTuple):
 class Vector(NamedTuple):
     shape: tuple[int, ...]
     scaling: Scaling
+    limit: float
+    """The largest normalised magnitude in the training data, against which fine-tuning checks new data."""
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], scaling: Scaling, statistics: Weights) -> "Vector":
+        ends = [statistics[name].flatten() for name in ("min", "max") if name in statistics]
+        if len(ends) < 2 or any(end.shape != scaling.center.shape for end in ends):
+            return cls(shape, scaling, UNKNOWN_LIMIT)
+        reach = ((torch.stack(ends) - scaling.center) / scaling.spread).abs()
+        return cls(shape, scaling, float(reach.nan_to_num(0, 0).max()))
 
 
 class Camera(NamedTuple):
@@ -109,17 +120,17 @@ def convert(foreign: ForeignPolicy) -> Policy:
     vectors = {f"obs_normalizers.{n}": foreign.vectors[key] for n, key in enumerate(policy.encoder.vector_keys)}
     for name, vector in (vectors | {"action_normalizer": _sample(foreign)}).items():
         weights |= {f"{name}.{part}": values.reshape(vector.shape) for part, values in vector.scaling._asdict().items()}
-        weights[f"{name}.limit"] = torch.tensor(1.0)
-    weights["action_normalizer.limit"] = torch.tensor(foreign.clip_range)
+        weights[f"{name}.limit"] = torch.tensor(vector.limit)
     _load(policy, weights)
     return policy.eval().requires_grad_(False)
 
 
 def _sample(foreign: ForeignPolicy) -> Vector:
-    """One step of what is denoised."""
+    """One step of what is denoised. Its limit is where sampling clips."""
     parts = [foreign.action, *([foreign.vectors[foreign.inpainted]] if foreign.inpainted else [])]
     center, spread = (torch.cat(values) for values in zip(*(part.scaling for part in parts), strict=True))
-    return Vector(tuple(center.shape), Scaling(center, spread))
+    limit = foreign.clip_range if foreign.process["clip_sample"] else max(part.limit for part in parts)
+    return Vector(tuple(center.shape), Scaling(center, spread), limit)
 
 
 def _spec(foreign: ForeignPolicy) -> PolicySpec:

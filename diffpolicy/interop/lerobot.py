@@ -77,7 +77,7 @@ def read_lerobot(path: str | Path, ema: bool = True) -> ForeignPolicy:
     foreign = ForeignPolicy(
         origin=f"LeRobot's diffusion policy in {place}",
         inputs={old_names.get(key, key): value for key, value in inputs.items()},
-        action=Vector(action_shape, _scaling(outward, ACTION, "ACTION", action_shape[0])),
+        action=_vector(outward, ACTION, "ACTION", action_shape),
         unet={_unet_name(name): value for name, value in take(weights, "diffusion.unet.").items()},
         n_groups=config.get("n_groups", PositiveInt),
         horizon=config.get("horizon", PositiveInt),
@@ -182,7 +182,8 @@ def _normalizations(
 
 
 def _processor(files: Files, file: str, scaler: str) -> tuple[Normalization, dict[str, str]]:
-    found, old_names = [], {}
+    found = []
+    old_names: dict[str, str] = {}
     for entry in _settings(files, file).get("steps", list[dict[str, Any]]):
         step, options = Settings(entry, "steps"), Settings(entry.get("config") or {}, "steps.config")
         name = step.get("registry_name", str, None) or step.get("class", str)
@@ -221,7 +222,7 @@ def _inputs(config: Settings, weights: Weights, normalization: Normalization) ->
             own = shared or _encoder(take(weights, f"diffusion.rgb_encoder.{cameras.index(key)}."))
             inputs[key] = Camera(shape[1:], _scaling(normalization, key, "VISUAL", 3), own)
         else:
-            inputs[key] = Vector(shape, _scaling(normalization, key, kinds[key], math.prod(shape)))
+            inputs[key] = _vector(normalization, key, kinds[key], shape)
     return inputs
 
 
@@ -241,6 +242,10 @@ def _resize_and_crop(config: Settings) -> tuple[Size | None, Size | None]:
     if resize and ratio:
         return resize, (int(resize[0] * ratio), int(resize[1] * ratio)) if ratio < 1 else None
     return resize, config.get("crop_shape", Size, None)
+
+
+def _vector(normalization: Normalization, key: str, kind: str, shape: tuple[int, ...]) -> Vector:
+    return Vector.of(shape, _scaling(normalization, key, kind, math.prod(shape)), normalization.statistics(key))
 
 
 def _scaling(normalization: Normalization, key: str, kind: str, columns: int) -> Scaling:

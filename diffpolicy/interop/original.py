@@ -68,6 +68,7 @@ def read_original(path: Path, ema: bool = True) -> ForeignPolicy:
 
     weights = {name: value for name, value in weights.items() if not name.endswith("_dummy_variable")}
     statistics = take(weights, "normalizer.params_dict.")
+    action_shape: tuple[int, ...]
     if kind == LOW_DIM:
         action_shape, unet = (policy.get("action_dim", PositiveInt),), policy.section("model")
     else:
@@ -211,7 +212,7 @@ def _shape(entry: Settings) -> tuple[int, ...]:
 
 def _vector(statistics: Weights, key: str, shape: tuple[int, ...]) -> Vector:
     periods = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
-    return Vector(shape, _scaling(statistics, key, periods[0], periods))
+    return Vector.of(shape, _scaling(statistics, key, periods[0], periods), take(statistics, f"{key}.input_stats."))
 
 
 def _scaling(statistics: Weights, key: str, columns: int, periods: list[int]) -> Scaling:

@@ -99,7 +99,7 @@ def _shape(tensor: Tensor | None) -> str:
 
 def _changes(new: PolicySpec, old: PolicySpec) -> dict[str, object]:
     """The old value of each setting that differs."""
-    changes = {}
+    changes: dict[str, object] = {}
     now, before = new.model_dump(mode="json"), old.model_dump(mode="json")
     for section in ("policy", "image", "denoiser", "encoder", "process", "transforms", "cloud", "locator"):
         ours, theirs = now[section] or {}, before[section] or {}
@@ -125,7 +125,7 @@ def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Te
 
     unit = torch.where(old.spread == 0, torch.inf, old.spread.abs())
     scaled = reach / unit
-    if scaled.max() > max(WELL_OUTSIDE, float(old.limit)):
+    if scaled.max() > max(WELL_OUTSIDE, 1.1 * float(old.limit)):
         column = int(scaled.argmax()) % torch.atleast_1d(scaled).shape[-1]
         warn(
             f"Column {column} of {name} reaches {float(scaled.max()):.3g} under the scaling of init_from, whose own "
