@@ -1,5 +1,6 @@
 """What the terminal shows: messages, warnings and progress."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 SECONDS_BETWEEN_LOG_LINES = 30
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 # Markup is off because key names and paths such as state[:2] are text.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -25,7 +27,8 @@ _bars = Progress(
 
 
 def say(message: str = "", style: str | None = None) -> None:
-    console.print(message, style=style)
+    """Control characters are spelt out, since a dataset's key names and text must not command the terminal."""
+    console.print(CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", message), style=style)
 
 
 def warn(message: str) -> None:

@@ -17,7 +17,9 @@ from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
 from diffpolicy.policy.device import choose_device
 from diffpolicy.policy.feeding import spec_for, windows_for
+from diffpolicy.policy.fine_tuning import check_inputs, start_from
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.policy.storage import load_policy, read_spec
 from diffpolicy.registry import DENOISERS, ENVS, PROCESSES
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.ema import Ema
@@ -30,17 +32,23 @@ LEAST_SENSIBLE_CROP = 0.25
 MOST_PIXELS_FOR_A_CPU = 256 * 256
 
 
-def assemble_trainer(config: TrainConfig, resuming: bool = False) -> Trainer:
-    """Writes the keys and sizes that it detects into `config`. With `resuming`, a checkpoint will bring the weights."""
+def assemble_trainer(config: TrainConfig, checkpoint: Path | None = None) -> Trainer:
+    """Writes the keys and sizes that it detects into `config`. A `checkpoint` is for the caller to restore."""
     data, device = config.data, choose_device(config.device)
     PROCESSES.build(config.process)  # their mistakes should not wait for demonstrations to be recorded
     with torch.device("meta"):
         DENOISERS.build(config.denoiser, 1, 1)
+    source = load_policy(config.init_from, "cpu") if config.init_from and not checkpoint else None
     dataset = open_dataset(with_demonstrations(data, config.env))
     data.obs_keys = data.obs_keys or [key for key in dataset.obs_keys if key not in config.label_keys]
     data.action_keys = dataset.action_keys
     choose_sizes(config, dataset, device)
     spec = spec_for(config, dataset.source, data.obs_keys, data.action_keys, dataset.training)
+    if earlier := read_spec(checkpoint / "policy") if checkpoint else source and source.spec:
+        # The weights know depth on the scale that they first learnt.
+        spec.depth_ranges = {key: earlier.depth_ranges.get(key, own) for key, own in spec.depth_ranges.items()}
+    if source:
+        check_inputs(spec, source.spec)
     _describe_keys(spec, dataset)
     _warn_about_cameras(spec, device)
     if config.env and config.eval.episodes:
@@ -57,7 +65,10 @@ def assemble_trainer(config: TrainConfig, resuming: bool = False) -> Trainer:
         pad_after=data.pad_after,
     )
     training = windows(dataset.training, purpose="scaling", emphasis=dataset.emphasis)
-    policy = _new_policy(config, spec, training, resuming).to(device)
+    policy = _new_policy(config, spec)
+    if not checkpoint:
+        _initialise(policy, config, training, source)
+    policy.to(device)
     dtype = choose_precision(config.train.precision, policy)
     _describe_policy(policy, dtype)
     ema = Ema(policy, **dict(config.ema))
@@ -90,19 +101,28 @@ def assemble_trainer(config: TrainConfig, resuming: bool = False) -> Trainer:
     return trainer
 
 
-def _new_policy(config: TrainConfig, spec: PolicySpec, training: Windows, resuming: bool) -> Policy:
+def _new_policy(config: TrainConfig, spec: PolicySpec) -> Policy:
     torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
     policy = Policy(spec)
     with torch.no_grad():  # for what only shows when frames flow through an encoder
         size = {key: spec.image.resize or shape[:2] for key, shape in spec.cameras.items()}
         for key, encoder in policy.eval().encoder.cameras.items():
             encoder(policy.encoder.prepare(torch.zeros(1, spec.camera_steps, 3, *size[key], dtype=torch.uint8), None))
-    if not resuming:
-        batches = map(training.batch, torch.arange(len(training)).split(STATISTICS_BATCH))
-        policy.fit_normalizers(batches, generator_for(config.seed, Purpose.STATISTICS))
+    return policy.train()
+
+
+def _initialise(policy: Policy, config: TrainConfig, training: Windows, source: Policy | None) -> None:
+    batches = map(training.batch, torch.arange(len(training)).split(STATISTICS_BATCH))
+    policy.eval().fit_normalizers(batches, generator_for(config.seed, Purpose.STATISTICS))
+    if source:
+        start_from(policy, source)
+        rates = config.optimizer
+        muon = f" optimizer.muon_lr={rates.muon_lr:g}" if rates.name == "muon" else ""
+        say(f"Starts    from {config.init_from}, with optimizer.lr={rates.lr:g}{muon}")
+    else:
         for encoder in dict.fromkeys(policy.encoder.cameras.values()):
             encoder.load_pretrained()
-    return policy.train()
+    policy.train()
 
 
 def _describe_keys(spec: PolicySpec, dataset: Dataset) -> None:

@@ -108,7 +108,7 @@ def _config(line: CommandLine, place: str | None, resume: bool) -> TrainConfig:
 
 
 def _prepared_trainer(config: TrainConfig, team: Team, checkpoint: Path | None) -> Trainer:
-    trainer = assemble_trainer(config, resuming=bool(checkpoint))
+    trainer = assemble_trainer(config, checkpoint)
     trainer.join(team)
     if checkpoint:
         check_same_policy(checkpoint, trainer.policy.spec)

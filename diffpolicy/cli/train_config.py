@@ -10,7 +10,6 @@ from typing import Any
 from diffpolicy.cli.compose import GROUPS, CommandLine, flatten, override
 from diffpolicy.cli.schema import AUTO, TrainConfig
 from diffpolicy.errors import UserError, require
-from diffpolicy.files import read_versioned_json
 from diffpolicy.policy import storage
 from diffpolicy.policy.spec import PolicyDesign, PolicySpec
 from diffpolicy.registry import validate
@@ -24,6 +23,7 @@ FREE_ON_RESUME = (
 DETECTED = {"data.obs_keys": None, "data.action_keys": None} | dict.fromkeys(AUTO, "auto")
 """Settings that a run saves as it found them, and the values that ask for that."""
 FOR_SAMPLING = ("policy.n_action_steps", "process.inference_steps", "process.noise_scale")
+FINE_TUNING_SHARE, GENTLE_RATE = 0.1, 1e-4  # rates that suit a fresh network make a trained one forget
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
 
 
@@ -57,7 +57,7 @@ def resumed_config(line: CommandLine, run_dir: Path) -> TrainConfig:
 def check_same_policy(checkpoint: Path, spec: PolicySpec) -> None:
     """Catches an edited config.yaml, and data of another shape, even where the weights would still load."""
     fields = INHERITED | {"vectors", "cameras", "action_dim"}
-    stored = _stored_spec(checkpoint / "policy")
+    stored = storage.read_spec(checkpoint / "policy")
     saved, now = (flatten(each.model_dump(mode="json", include=fields)) for each in (stored, spec))
     changes = [
         f"{key} was {saved.get(key)} and is now {now.get(key)}"
@@ -83,7 +83,7 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
 
 def _inheriting(line: CommandLine) -> tuple[dict[str, Any], dict[str, str]]:
     """As `line.compose`, with the design of the policy in `init_from` wherever the command line is silent."""
-    spec = _stored_spec(storage.find_policy(str(line.paths["init_from"])))
+    spec = storage.read_spec(storage.find_policy(str(line.paths["init_from"])))
     values = line.values()
     # Held back from Hydra, which knows the settings of the default denoiser and not those of the inherited one.
     own = {k: v for k, v in values.items() if k not in GROUPS and k.lstrip("+~").partition(".")[0] in INHERITED}
@@ -91,18 +91,21 @@ def _inheriting(line: CommandLine) -> tuple[dict[str, Any], dict[str, str]]:
     settings, choices = replace(line, overrides=rest).compose("config")
     design = spec.model_dump(mode="json", include=INHERITED - (values.keys() & GROUPS))
     choices |= {group: design[group]["name"] for group in GROUPS if group in design}
-    return override(settings | design, own), choices
-
-
-def _stored_spec(folder: Path) -> PolicySpec:
-    return validate(PolicySpec, read_versioned_json(folder / "config.json", storage.FORMAT_VERSION))
+    settings["data"]["obs_keys"] = settings["data"]["obs_keys"] or list(spec.obs_shapes)
+    settings = override(settings | design, own)
+    rates = validate(TrainConfig, settings | {"choices": choices, "run_id": ""}).optimizer
+    if rates.name == "muon" or rates.lr > GENTLE_RATE:
+        for name in ("lr", "muon_lr"):
+            if not any(key.lstrip("+") in ("optimizer", f"optimizer.{name}") for key in values):
+                settings["optimizer"][name] = float(f"{getattr(rates, name) * FINE_TUNING_SHARE:.6g}")
+    return settings, choices
 
 
 def _observed_keys(run_dir: Path) -> list[str] | None:
     """Early runs did not save the keys that were detected, and detection has since learnt more kinds."""
     for checkpoint in storage.list_checkpoints(run_dir).values():
-        with suppress(UserError):
-            spec = _stored_spec(checkpoint / "policy")
+        with suppress(UserError, OSError):
+            spec = storage.read_spec(checkpoint / "policy")
             return [*spec.vectors, *spec.cameras]
     return None
 

@@ -5,7 +5,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from diffpolicy.training.batches import step_indices
+from diffpolicy.training.loggers import Logger
+from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.training.muon import Muon, orthogonalize
+from diffpolicy.training.optimizer import Optimizer
 from tests.core.strategies import seeded
 from tests.helpers import make_trainer
 
@@ -64,3 +67,22 @@ def test_the_average_follows_its_decay(robot):
     trainer.ema.update(17)
     torch.testing.assert_close(averaged, before + 16**-0.75)
     assert trainer.ema.decay(10**9) == 0.9999
+
+
+def test_pretrained_parameters_move_at_their_own_rate():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 1))
+    model[0].pretrained_parameters = model[0].parameters
+    settings = {"betas": (0.9, 0.99), "weight_decay": 0, "warmup_steps": 1, "max_grad_norm": None}
+    optimizer = Optimizer(model, 9, False, name="muon", lr=0.1, muon_lr=1, pretrained_lr=1e-3, **settings)
+    before = [layer.weight.clone() for layer in model]
+    optimizer.backward(model(torch.ones(16)).sum())
+    optimizer.step(1)
+    moved = [(layer.weight - old).abs().max().item() for layer, old in zip(model, before, strict=True)]
+    assert moved == pytest.approx([1e-3, 0.1], rel=1e-3)  # Adam's first step is its rate
+
+
+def test_checkpoints_rank_by_score_or_else_action_error_or_else_validation_loss(tmp_path):
+    metrics = MetricsLog(tmp_path, 0, Logger(tmp_path, "", 0, {}))
+    for step, name in enumerate(["val_loss", "action_error", "score"], start=1):
+        metrics.add({"step": step, name: 0.5})
+        assert metrics.merits() == {step: 0.5 if name == "score" else -0.5}
