@@ -107,7 +107,9 @@ def _check(array: Any) -> None:
     require(not array.external, f"{subject} keeps its values in a raw file elsewhere. Store them in the HDF5 file.")
     limits.check_array(subject, 1, KeyInfo((array.shape or ())[1:], array.dtype))
     if array.chunks:
-        limits.check_limit(subject, math.prod(array.chunks) * array.dtype.itemsize, limits.BLOCK_BYTES, "bytes a chunk")
+        limits.check_limit(
+            subject, math.prod(array.chunks) * array.dtype.itemsize, limits.BLOCK_BYTES, "bytes in one chunk"
+        )
         pipeline = array.id.get_create_plist()
         for code, *_ in map(pipeline.get_filter, range(pipeline.get_nfilters())):
             require(

@@ -51,9 +51,7 @@ class Table:
             require(self.rows > 0, f"{path} has no rows. Copy it again.")
             limits.check_limit(path, self.rows, limits.MOST_TABLE_ROWS, "rows")
             limits.check_limit(path, self.metadata.num_columns, limits.MOST_KEYS, "columns")
-            for group in groups:
-                values = max(group.column(column).num_values for column in range(group.num_columns))
-                limits.check_limit(path, values // max(1, group.num_rows), limits.FRAME_BYTES // 8, "numbers in a row")
+            # A column chunk's own metadata is left alone: asking for a damaged one aborts the process.
             self.infos = {name: self._describe(file, name) for name in file.schema_arrow.names}
 
     def column(self, name: str, rows: np.ndarray) -> Column | str:

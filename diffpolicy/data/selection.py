@@ -42,7 +42,8 @@ def actions_by_name(keys: Collection[str]) -> list[str]:
 def choose_action_keys(source: EpisodeSource, requested: Sequence[str] | None) -> list[str]:
     source = View(source)
     named = [key for key in actions_by_name(source.keys) if key in ACTION_NAMES or source.keys[key].kind == "vector"]
-    keys = list(requested or source.default_actions or named)
+    unusable = [key for key in ACTION_NAMES if key in source.gaps]  # refused below, with the reason
+    keys = list(requested or source.default_actions or named or unusable)
     require(
         keys,
         f"{source.path} has no key named 'action'. Say which with data.action_keys=[KEY]; "

@@ -39,9 +39,12 @@ class Video:
             limits.check_array(path, 1, self.info)
             limits.check_limit(path, stream.frames, limits.MOST_FRAMES, "frames")
             self.ticks = _ticks_at_a_steady_rate(container, stream)
+            self.is_cut_off = False
             if not len(self.ticks):
                 with _open(path) as again:
-                    self.ticks = np.unique([tick for tick, _ in _packets(again)])
+                    packets = list(_packets(again))
+                self.ticks = np.unique([tick for tick, _, is_shown in packets if is_shown])
+                self.is_cut_off = len(packets) < stream.frames
             require(len(self.ticks) and all(shape), f"{path} holds no frames. Copy it again.")
             self.times = (self.ticks - self.ticks[0]) * float(stream.time_base)
             self.interval = float(np.median(np.diff(self.times)) if len(self) > 1 else 1 / (stream.guessed_rate or 30))
@@ -122,12 +125,12 @@ def _open(path: Path) -> Any:
     return av.open(str(path.absolute()), container_options=ONLY_PLAIN_FILES, metadata_errors="ignore")
 
 
-def _packets(container: Any) -> Iterator[tuple[int, int]]:
-    """The time and duration of each whole frame, in ticks, up to the end or to where the file is cut off."""
+def _packets(container: Any) -> Iterator[tuple[int, int, bool]]:
+    """Each whole frame's time and duration in ticks, and whether it is shown, as far as the file goes."""
     try:
         for packet in container.demux(video=0):
-            if packet.size and packet.pts is not None and not (packet.is_corrupt or packet.is_discard):
-                yield packet.pts, packet.duration
+            if packet.size and packet.pts is not None and not packet.is_corrupt:
+                yield packet.pts, packet.duration, not packet.is_discard
     except av.InvalidDataError:
         return
 
@@ -142,6 +145,6 @@ def _ticks_at_a_steady_rate(container: Any, stream: Any) -> np.ndarray:
         except av.FFmpegError:
             return np.array([])
         tail = sorted(_packets(container))
-        if tail and tail == [(tick, duration // count) for tick in ticks[-len(tail) :].tolist()]:
+        if tail and tail == [(tick, duration // count, True) for tick in ticks[-len(tail) :].tolist()]:
             return ticks
     return np.array([])

@@ -5,21 +5,25 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore, ZipStore
+from zarr.abc.store import Store
+from zarr.core.sync import sync
+from zarr.storage import LocalStore, WrapperStore, ZipStore
 
 from diffpolicy.console import warn
 from diffpolicy.data import limits
-from diffpolicy.data.damage import check_file, reading
+from diffpolicy.data.damage import check_file, listed, reading
 from diffpolicy.data.source import TEXT, EpisodeSource, KeyInfo, frame_rate
 from diffpolicy.errors import UserError, import_extra, require
 
 GROUP_MARKERS = (".zgroup", "zarr.json")
 IMAGE_CODEC = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpegls|jpegxr|jpeg|png|webp|avif|qoi|tiff)\b")
 SMALL_ARRAY_BYTES = 32 << 20
+BLOSC_HEADER_BYTES = 16
 
 
 class ZarrSource(EpisodeSource):
@@ -31,14 +35,22 @@ class ZarrSource(EpisodeSource):
         self.path = path
         self.problems: list[str] = []  # grows as keys are read: counting the chunks of all of them takes long
         with self._reading("its layout"):
-            root = _open_group(path)
+            store, group = _open_store(path)
+            self._store = _CheckedStore(store)
+            root = zarr.open_group(self._store, path=group, mode="r", use_consolidated=False)
             for required in ("data", "meta/episode_ends"):
                 require(
                     required in root,
                     f"{path} has no '{required}'. A replay buffer holds data/<key> arrays and meta/episode_ends. "
                     "If this copy is incomplete, copy it again, hidden files included.",
                 )
-            self._arrays = _arrays_with_codecs(root.require_group("data"))
+            members = dict(_members(root.require_group("data")))
+            self._arrays = {key: array for key in sorted(members) if (array := members[key]) is not None}
+            if strays := [key for key in members if key not in self._arrays]:
+                self.problems.append(
+                    f"Cannot use {listed(strays)} under data/ in {path}: no array is described there. If one should "
+                    "be, copy the dataset again, hidden files included."
+                )
             ends_array = root["meta/episode_ends"]
             assert isinstance(ends_array, zarr.Array), "meta/episode_ends is not an array"
             limits.check_limit(f"{path}: meta/episode_ends", ends_array.size, limits.MOST_EPISODES, "entries")
@@ -116,6 +128,8 @@ class ZarrSource(EpisodeSource):
             not any("pickle" in type(codec).__name__.lower() for codec in codecs),
             f"'{key}' in {self.path} is pickled, and reading it could run code. Store it as plain numbers.",
         )
+        if codecs and "blosc" in type(codecs[-1]).__name__.lower() and not array.shards:
+            self._store.blosc_arrays |= {f"{array.path}/"}
         return array
 
     def _reading(self, what: str) -> AbstractContextManager[None]:
@@ -126,39 +140,60 @@ class ZarrSource(EpisodeSource):
         )
 
 
+class _CheckedStore(WrapperStore[Store]):
+    """Blosc takes a chunk's length from its header, and would decode whatever lies in memory past a cut one."""
+
+    blosc_arrays: frozenset[str] = frozenset()
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        chunk = await super().get(key, prototype, byte_range)
+        if chunk is not None and key.startswith(tuple(self.blosc_arrays)):
+            header = chunk[:BLOSC_HEADER_BYTES].to_bytes()
+            if len(header) < BLOSC_HEADER_BYTES or int.from_bytes(header[12:], "little") > len(chunk):
+                raise ValueError(f"{key} is cut short")
+        return chunk
+
+
 def _describe(array: zarr.Array) -> KeyInfo:
     is_text = array.dtype.kind in "SUT" and math.prod(array.shape[1:]) == 1
     return TEXT if is_text else KeyInfo(array.shape[1:], np.dtype(array.dtype))
 
 
-def _arrays_with_codecs(group: zarr.Group) -> dict[str, zarr.Array]:
-    """Registers each image codec when zarr says that it lacks it, so that other data needs no imagecodecs."""
-    registered = set()
-    while True:
-        try:
-            return dict(sorted(_arrays_in(group)))
-        except ValueError as error:
-            codec = IMAGE_CODEC.search(str(error))
-            if not codec or codec[0] in registered:
-                raise
-            import_extra("imagecodecs.numcodecs", "umi").register_codecs([codec[0]], verbose=False)
-            registered.add(codec[0])
+def _member(group: zarr.Group, name: str) -> zarr.Array | zarr.Group | None:
+    """Registers an image codec when zarr says that it lacks it, so that other data needs no imagecodecs."""
+    try:
+        return group.get(name)
+    except ValueError as error:
+        if not (codec := IMAGE_CODEC.search(str(error))):
+            raise
+        import_extra("imagecodecs.numcodecs", "umi").register_codecs([codec[0]], verbose=False)
+        return group.get(name)
 
 
-def _arrays_in(group: zarr.Group) -> Iterator[tuple[str, zarr.Array]]:
-    for key, member in group.members(max_depth=None):
-        if isinstance(member, zarr.Array):
-            yield key, member
+def _members(group: zarr.Group, prefix: str = "") -> Iterator[tuple[str, zarr.Array | None]]:
+    """None for what is neither array nor group. One at a time: zarr's own walk prints tracebacks if several fail."""
+
+    async def names() -> list[str]:
+        return [name async for name in group.store.list_dir(group.path)]
+
+    for name in sorted(sync(names())):
+        if name and not name.startswith(".") and name != "zarr.json":
+            member = _member(group, name)
+            if isinstance(member, zarr.Group):
+                yield from _members(member, f"{prefix}{name}/")
+            else:
+                yield prefix + name, member
 
 
-def _open_group(path: Path) -> zarr.Group:
+def _open_store(path: Path) -> tuple[Store, str]:
+    """The store, and the path of the dataset's group in it."""
     if path.is_dir():
         if not any((path / marker).exists() for marker in GROUP_MARKERS):
             inside = sorted([*path.glob("*.zarr"), *path.glob("*.zarr.zip")])
             hint = "It has no .zgroup or zarr.json: copy it again, hidden files included."
             hint = f"Did you mean {inside[0]}?" if inside else hint
             raise UserError(f"{path} is not a zarr replay buffer. {hint}")
-        return zarr.open_group(LocalStore(path, read_only=True), mode="r")
+        return LocalStore(path, read_only=True), ""
     if not is_zipfile(path):
         check_file(path)
         raise UserError(f"{path} is neither a zarr folder nor a whole zip file. Check the path, or copy it again.")
@@ -171,4 +206,4 @@ def _open_group(path: Path) -> zarr.Group:
     roots = sorted(group for group in groups if not group or group.rpartition("/")[0] not in groups)
     require(roots, f"{path} holds no zarr group. If it is a dataset of another format, unzip it first.")
     require(len(roots) == 1, f"{path} holds {len(roots)} zarr groups where one is needed. Zip one dataset alone.")
-    return zarr.open_group(ZipStore(path, mode="r"), path=roots[0], mode="r")
+    return ZipStore(path, mode="r"), roots[0]

@@ -68,4 +68,6 @@ def _camera(video: Video, length: int, fps: float | None) -> Column | str:
     remark = ""
     if (missing := int((frames == len(video)).sum())) > MOST_REPEATS:
         remark = Fault(f"{video.path} ends {missing} steps before the episode does. Copy it again.")
+    elif video.is_cut_off:
+        remark = Fault(f"{video.path} is cut off. Copy it again.")
     return video.column(frames.clip(max=len(video) - 1), remark)

@@ -112,7 +112,7 @@ def _column(video: Video, clip: _Clip, parts: Sequence[Rows], times: np.ndarray 
     frames = nearest(shown, times)
     off_by = np.abs(shown[frames] - times) / video.interval
     remark = ""
-    if off_by.max() > 1.5:
+    if off_by.max() > (0.75 if video.is_cut_off else 1.5):
         remark = Fault(
             f"{video.path} lacks {int((off_by > 0.75).sum())} of the episode's {count} frames, from frame "
             f"{int((off_by > 0.75).argmax())} on. Copy it again."
