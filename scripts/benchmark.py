@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chunk, padding, rollouts, streaming, training
+from benchmarks import chunk, padding, rollouts, serving, streaming, training
 from benchmarks.timing import Bench
 from diffpolicy.policy.device import choose_device
 
@@ -25,6 +25,8 @@ CASES = {
     "rollouts": rollouts.run,
     "padding": padding.run,
     "streaming": streaming.run,
+    "serving": serving.run,
+    "soak": serving.run_soak,
 }
 
 
@@ -35,10 +37,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10, help="per table; at least three rounds always run")
     parser.add_argument("--no-compile", action="store_true", help="skip torch.compile, which takes minutes")
     parser.add_argument("--lerobot", type=Path, help="the Python of an environment that has lerobot 0.4.4")
-    parser.add_argument("--policies", type=Path, nargs="+", default=[], help="trained Push-T runs, for rollouts")
+    parser.add_argument("--policies", type=Path, nargs="+", default=[], help="trained Push-T runs")
     options = parser.parse_args()
-    if "rollouts" in options.cases and not options.policies:
-        parser.error("rollouts needs --policies")
+    if {"rollouts", "serving", "soak"} & set(options.cases) and not options.policies:
+        parser.error("rollouts, serving and soak need --policies")
     bench = Bench(options.device, options.seconds, not options.no_compile, options.lerobot, options.policies)
     print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads")
     for case in options.cases:
