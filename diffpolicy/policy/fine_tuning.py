@@ -47,7 +47,7 @@ def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
     require(
         wanted.keys() == given.keys(),
         f"The policy in init_from observes {list(wanted)}, but this run would observe {list(given)}. "
-        f"Set {selection}, and give your keys those names with +data.aliases.NAME=KEY.",
+        f"Set {selection}, and give your keys those names with '+data.aliases={{NAME:KEY}}'.",
     )
     for key, shape in wanted.items():
         require(
