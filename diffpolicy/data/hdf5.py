@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from diffpolicy.data import limits
 from diffpolicy.data.columns import Column, sentence_column
 from diffpolicy.data.damage import check_file, reading
+from diffpolicy.data.hdf5_heap import HeapCheckingFile
 from diffpolicy.data.pictures import decode_pictures, describe_picture, is_picture
 from diffpolicy.data.source import TEXT, KeyInfo
 from diffpolicy.errors import UserError, import_extra, require
@@ -23,6 +24,8 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 DEEPEST_NESTING = 8
 LANGUAGE = ("lang", "language", "language_instruction", "instruction", "task_description")
 """The names under which an episode's sentence is found."""
+
+Cells = Callable[[int, int], np.ndarray]
 
 
 @cache
@@ -42,11 +45,28 @@ def is_hdf5(path: Path) -> bool:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path, for_strings: bool = False) -> Iterator[Any]:
+    """Values of varying length must be read `for_strings`, which is slower and follows no links to other files."""
     check_file(path)
     advice = "It is damaged, incomplete or still being written: copy it again."
-    with reading(path, advice), h5py().File(path, "r") as file:
+    with (
+        reading(path, advice),
+        HeapCheckingFile(path) if for_strings else nullcontext(path) as content,
+        h5py().File(content, "r") as file,
+    ):
         yield file
+
+
+def attributes(node: Any, *names: str) -> dict[str, Any]:
+    """Those of these attributes that a group has."""
+    if not (present := [name for name in names if name in node.attrs]):
+        return {}
+    with opened(Path(node.file.filename), for_strings=True) as file:
+        return {name: file[node.name].attrs[name] for name in present}
+
+
+def values_of(array: Any, rows: object = ()) -> Any:
+    return _read(Path(array.file.filename), array.name, array.dtype, rows) if array.dtype.hasobject else array[rows]
 
 
 def holds_demos(path: Path) -> bool:
@@ -73,7 +93,7 @@ def columns_of(group: Any, sentence: str = "", opencv_order: bool = False) -> di
     With `opencv_order`, compressed pictures get the channel order that OpenCV would decode them to.
     """
     columns: dict[str, Column | str] = {}
-    sentences = [sentence, *(text_of(group.attrs.get(name)) for name in LANGUAGE)]
+    sentences = [sentence, *map(text_of, attributes(group, *LANGUAGE).values())]
     for count, (key, array) in enumerate(_arrays_in(group), 1):
         limits.check_limit(f"{group.name} in {group.file.filename}", count, limits.MOST_KEYS, "arrays and groups")
         try:
@@ -82,7 +102,7 @@ def columns_of(group: Any, sentence: str = "", opencv_order: bool = False) -> di
                 if isinstance(array, h5py().Dataset):
                     _check(array)
                     if key in (*LANGUAGE, "task") and array.size == 1 and h5py().check_string_dtype(array.dtype):
-                        sentences.append(text_of(array[()]))
+                        sentences.append(text_of(values_of(array)))
                     else:
                         columns[key] = _column(array, opencv_order)
         except UserError as error:
@@ -123,13 +143,18 @@ def _column(array: Any, opencv_order: bool) -> Column | str:
         return "It is a single value, not one per frame."
     path, name, length = Path(array.file.filename), array.name, array.shape[0]
     info = KeyInfo(array.shape[1:], array.dtype.newbyteorder("=") if array.dtype.kind in "iuf" else array.dtype)
-    read = partial(_read, path, name)
+    dtype = array.dtype
+
+    def cells(start: int, stop: int) -> np.ndarray:
+        return _read(path, name, dtype, slice(start, stop))
+
+    read: Cells = cells
     may_be_pictures = (array.ndim, array.dtype) == (2, np.uint8) or (array.ndim == 1 and array.dtype.kind in "OSV")
-    if length and may_be_pictures and is_picture(first := _bytes_of(array[0])):
+    if length and may_be_pictures and is_picture(first := _bytes_of(values_of(array, 0))):
         info = describe_picture(first, f"{name} of {path}")
-        read = partial(_read_pictures, path, name, opencv_order)
+        read = partial(_read_pictures, cells, f"{name} of {path}", opencv_order)
     elif h5py().check_string_dtype(array.dtype) and math.prod(info.shape) == 1:
-        info, read = TEXT, partial(_read_text, path, name)
+        info, read = TEXT, partial(_read_text, cells)
     remark = ""
     if array.size and not array.is_virtual and not array.id.get_storage_size():
         remark = f"{path} has room for it but no values, so it reads as {array.fillvalue}. Was the recording cut off?"
@@ -140,16 +165,16 @@ def _bytes_of(cell: Any) -> bytes:
     return cell if isinstance(cell, bytes) else cell.tobytes() if isinstance(cell, np.ndarray | np.void) else b""
 
 
-def _read(path: Path, name: str, start: int, stop: int) -> np.ndarray:
+def _read(path: Path, name: str, dtype: np.dtype, rows: object) -> Any:
     # Opening costs a fraction of a millisecond, and a dataset may have more files than a process may hold open.
-    with opened(path) as file:
-        return file[name][start:stop]
+    with opened(path, for_strings=dtype.hasobject) as file:
+        return file[name][rows]
 
 
-def _read_text(path: Path, name: str, start: int, stop: int) -> np.ndarray:
-    return np.array([text_of(cell) for cell in _read(path, name, start, stop)], str)
+def _read_text(cells: Cells, start: int, stop: int) -> np.ndarray:
+    return np.array([text_of(cell) for cell in cells(start, stop)], str)
 
 
-def _read_pictures(path: Path, name: str, opencv_order: bool, start: int, stop: int) -> np.ndarray:
-    frames = decode_pictures([_bytes_of(cell) for cell in _read(path, name, start, stop)], f"{name} of {path}")
+def _read_pictures(cells: Cells, where: str, opencv_order: bool, start: int, stop: int) -> np.ndarray:
+    frames = decode_pictures([_bytes_of(cell) for cell in cells(start, stop)], where)
     return np.ascontiguousarray(frames[..., ::-1]) if opencv_order else frames

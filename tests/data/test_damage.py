@@ -40,7 +40,7 @@ def overwritten(content, random):
     damaged = bytearray(content)
     for start in random.integers(len(content), size=random.integers(1, 5)):
         size = min(random.choice([1, 1, 4, 64]), len(content) - start)
-        damaged[start : start + size] = random.choice([random.bytes(size), b"\xff" * size, b"9" * size]).ljust(size)
+        damaged[start : start + size] = [random.bytes(size), b"\xff" * size, b"9" * size, bytes(size)][start % 4]
     return bytes(damaged)
 
 
@@ -113,6 +113,14 @@ def looping_hdf5(path):
     return path
 
 
+def zeroed_heap(path):
+    content = bytearray(writers.write_robomimic(path, EPISODES).read_bytes())
+    start = content.index(b"GCOL") + 16
+    content[start : start + 500] = bytes(500)
+    path.write_bytes(content)
+    return path
+
+
 def zip_bomb(path):
     with (
         zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -172,6 +180,8 @@ def test_data_past_a_limit_is_refused_in_a_gigabyte_and_seconds(tmp_path):
         huge_picture(tmp_path / "k"): "bytes in one frame",
         endless_table(tmp_path / "l"): "rows",
     }
-    output = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, *cases], cwd=ROOT, text=True, timeout=120)
-    for message, unit in zip(json.loads(output), cases.values(), strict=True):
+    command = [sys.executable, "-c", UNDER_A_CAP, zeroed_heap(tmp_path / "m.hdf5"), *cases]
+    endless, *messages = json.loads(subprocess.check_output(command, cwd=ROOT, text=True, timeout=120))
+    assert "heap at byte" in endless
+    for message, unit in zip(messages, cases.values(), strict=True):
         assert f"{unit}, past the limit of" in message

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -151,6 +150,23 @@ def test_aloha_joins_the_base_action_and_names_unreadable_episodes(tmp_path):
     assert found.source.problems == [problem_with(found.source, "episode_0.hdf5", "copy it again")]
 
 
+def test_hdf5_pictures_and_text_of_varying_length_behind_a_link(tmp_path):
+    path = writers.write_robomimic(tmp_path / "real.hdf5", EPISODES[:1])
+    with h5py.File(path, "a") as file:
+        demo = file["data/demo_0"]
+        pictures = demo.create_dataset("obs/packed", (7,), h5py.vlen_dtype(np.uint8))
+        for row, frame in enumerate(EPISODES[0]["camera"]):
+            pictures[row] = np.frombuffer(writers.encoded(frame), np.uint8)
+        demo["obs/said"], demo["language_instruction"] = list("abcdefü"), "pour"
+    with h5py.File(tmp_path / "links.hdf5", "w") as file:
+        file["data/demo_4"] = h5py.ExternalLink("real.hdf5", "data/demo_0")
+        file["data/demo_5"] = h5py.ExternalLink("gone.hdf5", "data/demo_0")
+    source = open_source(tmp_path / "links.hdf5")
+    np.testing.assert_array_equal(whole(source, "obs/packed", 0), EPISODES[0]["camera"])
+    assert [whole(source, key, 0)[-1] for key in ("obs/said", "task")] == ["ü", "pour"]
+    assert problem_with(source, "Leaving out episode demo_5")
+
+
 def test_an_array_that_was_never_written_is_named(tmp_path):
     folder = writers.write_aloha(tmp_path / "d", EPISODES)
     with h5py.File(folder / "episode_1.hdf5", "a") as file:
@@ -228,7 +244,7 @@ def test_a_hub_address_is_read_from_the_hub_cache(tmp_path, monkeypatch):
         (repository / "refs" / revision).write_text(commit)
         files = writers.write_lerobot(repository / "snapshots" / commit, episodes).rglob("*.*")
         for number, file in enumerate([file for file in files if file.is_file()]):
-            os.symlink(file.rename(repository / f"blob-{revision}-{number}"), file)
+            file.symlink_to(file.rename(repository / f"blob-{revision}-{number}"))
     for address, count in (("hf://lab/cubes", 3), ("hf://datasets/lab/cubes@v2.1", 1)):
         source = dataset(address).source
         np.testing.assert_array_equal(everything(source, writers.CAMERA), joined(EPISODES[:count], "camera"))

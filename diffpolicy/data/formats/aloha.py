@@ -34,7 +34,7 @@ def open_source(path: Path) -> EpisodeSource:
     def open_episode(file: Path) -> Episode:
         with hdf5.opened(file) as root:
             columns = hdf5.columns_of(root, opencv_order=True)
-            rates.add(frame_rate(root.attrs.get("fps")))
+            rates.add(frame_rate(hdf5.attributes(root, "fps").get("fps")))
         columns.pop("compress_len", None)  # a JPEG marks its own end
         return Episode(labels[file], columns)
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from diffpolicy.data import hdf5, limits
 from diffpolicy.data.columns import ColumnSource, Episode
 from diffpolicy.data.damage import episodes_named, listed, reading
@@ -25,23 +27,23 @@ def open_source(path: Path) -> EpisodeSource:
     with hdf5.opened(path) as file:
         data = file["data"]
         limits.check_limit(path, len(data), limits.MOST_EPISODES, "episodes")
-        environment = _json_attribute(data, "env_args")
-        sentence = _json_attribute(data, "problem_info").get("language_instruction") or environment.get("lang")
+        stated = hdf5.attributes(data, "env_args", "problem_info", "total")
+        environment = _json(stated.get("env_args"))
+        sentence = _json(stated.get("problem_info")).get("language_instruction") or environment.get("lang")
         for name in sorted(data, key=hdf5.natural_order):
             label = hdf5.text_of(name)
             try:
                 with reading(f"data/{label} in {path}"):
                     demo = data[name]
                     require(isinstance(demo, hdf5.h5py().Group), f"data/{label} in {path} is no group of arrays.")
-                    own_sentence = _json_attribute(demo, "ep_meta").get("lang")
+                    own = hdf5.attributes(demo, "ep_meta", "success")
+                    own_sentence = _json(own.get("ep_meta")).get("lang")
                     episodes.append(Episode(label, hdf5.columns_of(demo, hdf5.text_of(own_sentence or sentence))))
-                    if not demo.attrs.get("success", True):
+                    if not own.get("success", True):
                         failed.append(label)
             except UserError as error:
                 unread[label] = str(error)
         masks = _masks(file)
-        declared = data.attrs.get("total")
-        declared = None if declared is None else str(declared)
 
     source = ColumnSource(path, "robomimic", episodes, unread, _why_unobserved)
     source.fps = _control_rate(environment)
@@ -57,9 +59,9 @@ def open_source(path: Path) -> EpisodeSource:
         source.problems.append(
             f"Marked as failed: {episodes_named(failed)}. To leave those out, set data.train_mask={SUCCESSFUL}."
         )
-    if declared not in (None, str(sum(source.episode_lengths))):
+    if "total" in stated and not np.array_equal(stated["total"], sum(source.episode_lengths)):
         source.problems.append(
-            f"The attribute 'total' says {declared} frames, but the demos have {sum(source.episode_lengths)}, "
+            f"The attribute 'total' says {stated['total']} frames, but the demos have {sum(source.episode_lengths)}, "
             "which are used."
         )
     if not any(key.startswith("obs") for key in source.keys):
@@ -81,13 +83,15 @@ def _masks(file: Any) -> dict[str, list[str]]:
     for name in group if isinstance(group, hdf5.h5py().Group) else ():
         if isinstance(members := group.get(name), hdf5.h5py().Dataset) and members.shape:
             limits.check_limit(f"mask/{name} in {file.filename}", members.nbytes, limits.METADATA_BYTES, "bytes")
-            masks[hdf5.text_of(name)] = [hdf5.text_of(member) or f"demo_{member}" for member in members[()].flat]
+            masks[hdf5.text_of(name)] = [
+                hdf5.text_of(member) or f"demo_{member}" for member in hdf5.values_of(members).flat
+            ]
     return masks
 
 
-def _json_attribute(group: Any, name: str) -> dict[str, Any]:
+def _json(attribute: object) -> dict[str, Any]:
     try:
-        content = json.loads(hdf5.text_of(group.attrs.get(name)))
+        content = json.loads(hdf5.text_of(attribute))
     except ValueError:
         return {}
     return content if isinstance(content, dict) else {}
