@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from diffpolicy.cli.compose import flatten
 from diffpolicy.errors import require
 from diffpolicy.policy.spec import PolicyDesign, Settings
 from diffpolicy.registry import LOGGERS, Component
@@ -30,6 +32,13 @@ Seed = Annotated[int, Field(ge=0, lt=2**31)]
 AUTO = {"image.resize": None, "train.batch_size": 256, "train.noise_draws": 1, "denoiser.down_dims": [32, 64]}
 
 
+def _dotted(aliases: Any) -> Any:
+    """Hydra reads a name such as observation.state as nested sections."""
+    if not isinstance(aliases, dict):
+        return aliases
+    return {name: target for name, target in flatten(aliases).items() if not isinstance(target, dict)}
+
+
 class DataSettings(Settings):
     path: Location | None
     more_paths: list[Location] = Field(default_factory=list)
@@ -40,7 +49,7 @@ class DataSettings(Settings):
     demos: Annotated[int, Field(ge=1, le=50_000)] | None
     obs_keys: list[str] | None
     action_keys: list[str] | None
-    aliases: dict[str, str]
+    aliases: Annotated[dict[str, str], BeforeValidator(_dotted)]
     episodes: list[int] | int | None
     val_fraction: Fraction
     max_train_episodes: PositiveInt | None
