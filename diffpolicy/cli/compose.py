@@ -19,6 +19,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from diffpolicy.errors import UserError, require, suggest
+from diffpolicy.files import write_text
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel or checkout
@@ -157,28 +158,36 @@ def search_path(config_dir: Path | None) -> Iterator[list[str]]:
 
 
 def copy_groups(config_dir: Path | None, copy: Path) -> list[str]:
-    """Make a tidied copy of the user's groups, and return the override that shows it to Hydra.
-
-    A byte-order mark would hide a file's `@package` line from Hydra, and that line is easily forgotten.
-    """
+    """Make a tidied copy of the user's groups, and return the override that shows it to Hydra."""
     if config_dir is None:
         return []
     copy.mkdir(parents=True, exist_ok=True)
     for group in (*GROUPS, "hydra/launcher"):
-        for path in config_dir.glob(f"{group}/**/[!.]*.y*ml"):
-            content = path.read_bytes()
-            try:
-                text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
-            except UnicodeError:
-                raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
-            if group in ("task", "recipe") and "@package" not in text:
-                text = f"# @package _global_\n{text}"
+        for path in filter(is_config_file, (config_dir / group).rglob("*")):
             target = (copy / path.relative_to(config_dir)).with_suffix(".yaml")
             clash = (CONF_DIR / target.relative_to(copy)).exists() and config_dir != CONF_DIR
             require(not clash, f"{path} has the name of a built-in option, which would win. Rename it.")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(text.encode())
+            write_text(target, _tidied(path, is_global=group in ("task", "recipe")))
     return [f"hydra.searchpath=[{quoted(f'file://{copy}')}]"]
+
+
+def is_config_file(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
+
+
+def _tidied(path: Path, is_global: bool) -> str:
+    """Hydra misses a `@package` line after a byte-order mark, a comment or `---`, and the line is easily forgotten."""
+    content = path.read_bytes()
+    try:
+        text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        yaml.compose(text)  # here, so that the message has the user's own file and line
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML. Look for tabs and no-break spaces too.\n{error}") from None
+    lines = text.splitlines()
+    packages = [line for line in lines if re.match(r"#\s*@package\s", line)] or ["# @package _global_"] * is_global
+    return "\n".join([*packages[:1], *lines, ""])
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def sweep(line: CommandLine, train: Callable[[CommandLine, bool], None]) -> None
     grid = Grid.of(replace(line, overrides=[text for text in line.overrides if text not in for_hydra]))
     jobs = grid.jobs()
     with explained(), search_path(line.config_dir) as groups, initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        compose("config", [*groups, *for_hydra])  # the launcher's settings
+        launcher = compose("config", [*groups, *for_hydra], return_hydra_config=True).hydra.launcher["_target_"]
     with progress("Checking the jobs", len(jobs)) as advance:
         for overrides in jobs:
             try:
@@ -75,6 +75,10 @@ def sweep(line: CommandLine, train: Callable[[CommandLine, bool], None]) -> None
         print("\n".join(map(grid.name, jobs)))
         return
 
+    require(
+        not launcher.endswith("SlurmLauncher") or (shutil.which("sbatch") and shutil.which("srun")),
+        "Slurm's sbatch and srun are not here. Run this on a login node, or use hydra/launcher=submitit_local.",
+    )
     folder = _sweep_folder(line)
     say(f"Sweep     {len(jobs)} job{'s' * (len(jobs) > 1)} in {folder}")
     try:
@@ -93,13 +97,7 @@ def _launcher_defaults(for_hydra: Sequence[str]) -> list[str]:
     launcher = dict(text.partition("=")[::2] for text in for_hydra).get("hydra/launcher")
     if launcher in SUBMITIT_LAUNCHERS:
         import_extra("hydra_plugins.hydra_submitit_launcher", "slurm")
-    if launcher != "submitit_slurm":
-        return []
-    require(
-        shutil.which("sbatch") and shutil.which("srun"),
-        "Slurm's sbatch and srun are not here. Run this on a login node, or use hydra/launcher=submitit_local.",
-    )
-    return [f"hydra.launcher.max_num_timeout={MOST_TIME_LIMITS}"]
+    return [f"hydra.launcher.max_num_timeout={MOST_TIME_LIMITS}"] if launcher == "submitit_slurm" else []
 
 
 def _sweep_folder(line: CommandLine) -> Path:

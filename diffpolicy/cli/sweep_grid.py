@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
-from diffpolicy.cli.compose import CONF_DIR, PATH_KEYS, CommandLine, quoted
+from diffpolicy.cli.compose import CONF_DIR, PATH_KEYS, CommandLine, is_config_file, quoted
 from diffpolicy.errors import UserError, require
 
 MOST_JOBS = 1000  # Slurm's usual limit on an array
@@ -78,7 +78,7 @@ def _values(sweep: Override, config_dir: Path | None) -> Iterable[str]:
     require(sweep.is_discrete_sweep(), f"{sweep.input_line} has no end of values. List them: key=a,b,c.")
     if isinstance(pattern := sweep.value(), Glob):  # Hydra's own listing would miss the user's options
         folders = [root / sweep.key_or_group for root in (CONF_DIR, config_dir) if root]
-        return pattern.filter(sorted(path.stem for folder in folders for path in folder.glob("[!.]*.y*ml")))
+        return pattern.filter(sorted(p.stem for folder in folders for p in folder.glob("*") if is_config_file(p)))
     return islice(sweep.sweep_string_iterator(), MOST_JOBS + 1)
 
 

@@ -72,6 +72,7 @@ def train(line: CommandLine, suggest_next: bool = True) -> None:
         kept = config.checkpoint
         checkpoints = Checkpoints(run_dir, kept.keep_last, kept.keep_best, _facts(config, trainer))
         metrics = _open_log(config, checkpoints, trainer.progress.step, held) if team.is_writer else None
+        team.exchange()  # a dashboard may have been slow to start
         _add_rollouts(trainer, config, run_dir)
         try:
             report = trainer.fit(checkpoints, metrics, config.train.stop_at)

@@ -71,6 +71,13 @@ def test_a_bad_sweep_is_refused_before_any_job(robot, refused, monkeypatch, argu
     assert not Path("run").exists()
 
 
+def test_a_clusters_settings_can_live_in_a_file(robot, refused, monkeypatch):
+    Path("mine/hydra/launcher").mkdir(parents=True)
+    Path("mine/hydra/launcher/ours.yaml").write_text("defaults: [submitit_slurm]\npartition: gpu\n")
+    monkeypatch.setenv("PATH", "")
+    assert "login node" in refused("train", "-m", *command(robot), "--config-dir", "mine", "hydra/launcher=ours")
+
+
 # Runs the submitted script's tasks here, and again whenever a task has called `scontrol requeue`.
 SBATCH = """\
 #!/bin/bash

@@ -62,3 +62,32 @@ def test_a_hub_address_is_not_made_absolute():
     line = CommandLine.parse(["task=custom", "data.path=hf://a/b", "data.more_paths=[hf://c/d,here]"])
     data = saved_form(new_config(line))["data"]
     assert [data["path"], *data["more_paths"]] == ["hf://a/b", "hf://c/d", str(Path("here").absolute())]
+
+
+TASK = "# @package _global_\ndefaults: [custom, _self_]\ndata: {path: démos}\noptimizer:\n  lr: 1e-4\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("arm.yaml", f"# Our arm\n{TASK}".encode()),
+        ("arm.yml", f"---\n{TASK}".encode("utf-8-sig")),
+        ("arm.YAML", TASK.replace("\n", "\r\n").encode("utf-16")),
+        ("arm.yaml", TASK.partition("\n")[2].replace("\n", "\r").encode()),
+    ],
+    ids=["comment", "marker", "windows", "no package"],
+)
+def test_a_task_file_is_read_however_it_was_saved(name, content):
+    Path("mine/task").mkdir(parents=True)
+    Path("mine/task", name).write_bytes(content)
+    Path("mine/task/._arm.yaml").write_bytes(b"\0\5\x16\7\xff")  # as macOS leaves beside a copied file
+    config = new_config(CommandLine.parse(["--config-dir", "mine", "task=arm"]))
+    assert (config.data.path, config.optimizer.lr) == ("démos", 1e-4)
+
+
+def test_a_slip_in_a_task_file_is_shown_at_its_own_line(refused):
+    Path("mine/task").mkdir(parents=True)
+    Path("mine/task/arm.yaml").write_text("optimizer:\n\tlr: 1\n")
+    message = refused("train", "--config-dir", "mine", "task=arm")
+    assert f"{Path('mine/task/arm.yaml')} is not valid YAML" in message
+    assert "line 2" in message

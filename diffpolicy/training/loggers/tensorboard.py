@@ -1,9 +1,8 @@
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.errors import require
+from diffpolicy.errors import import_extra
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training.loggers.logger import Logger, Record
 
@@ -11,10 +10,7 @@ from diffpolicy.training.loggers.logger import Logger, Record
 @LOGGERS.register("tensorboard")
 class TensorBoardLogger(Logger):
     def __init__(self, run_dir: Path, run_id: str, step: int, config: dict[str, Any]) -> None:
-        require(
-            find_spec("tensorboard"),
-            "logger=tensorboard needs an extra package. Run: pip install tensorboard",
-        )
+        import_extra("tensorboard", "tensorboard")
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(run_dir / "tensorboard", purge_step=step + 1 if step else None)
