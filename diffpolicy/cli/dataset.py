@@ -175,7 +175,8 @@ def _emphasis(
     source: EpisodeSource, shares: Sequence[_Share], training: Sequence[int], weights: Sequence[float]
 ) -> list[float]:
     """Gives each dataset its weight's share of the frames drawn. The mean over frames is 1."""
-    total, emphasis = sum(source.episode_lengths[episode] for episode in training), {}
+    total = sum(source.episode_lengths[episode] for episode in training)
+    emphasis: dict[int, float] = {}
     for share, weight in zip(shares, weights, strict=True):
         episodes = share.training.intersection(training)
         require(episodes, f"data.weights gives a share to {share.source.path}, but none of it is trained on. Drop it.")

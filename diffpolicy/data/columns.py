@@ -151,7 +151,8 @@ class ColumnSource(EpisodeSource):
             self.problems.append(f"'{key}' in {episodes_named(list(remarks))}: {next(iter(remarks.values()))}")
 
     def _report_gaps(self) -> None:
-        alike, faulty = defaultdict(list), set()
+        alike = defaultdict(list)
+        faulty: set[int] = set()
         for key, gaps in self.gaps.items():
             if key not in self.not_observed:
                 by_cause = defaultdict(list)

@@ -73,7 +73,7 @@ def _runs(rows: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, int, slic
 
 def _read_from_dataset(camera: FrameReader, pieces: Sequence[Piece], starts: np.ndarray, rows: Tensor) -> Tensor:
     rising, order = np.unique(rows.numpy(), return_inverse=True)  # so that a video is only ever read forwards
-    frames = []
+    frames: list[np.ndarray] = []
     for piece, offset, place in _runs(rising, starts):
         start = pieces[piece].start + offset
         frames += decode(camera, Piece(pieces[piece].episode, start, start + place.stop - place.start))

@@ -105,7 +105,7 @@ class Table:
             return str(error)
 
     def _picture(self, cell: bytes | dict[str, Any] | None) -> bytes:
-        fields = cell if isinstance(cell, dict) else {"bytes": cell}
+        fields: dict[str, Any] = cell if isinstance(cell, dict) else {"bytes": cell}
         if fields["bytes"]:
             return fields["bytes"]
         name = PurePosixPath(fields.get("path") or "")

@@ -35,7 +35,7 @@ class ZarrSource(EpisodeSource):
         self.path = path
         self.problems: list[str] = []  # grows as keys are read: counting the chunks of all of them takes long
         with self._reading("its layout"):
-            store, group = _open_store(path)
+            store, group = _open_store(path, self.problems)
             self._store = _CheckedStore(store)
             root = zarr.open_group(self._store, path=group, mode="r", use_consolidated=False)
             for required in ("data", "meta/episode_ends"):
@@ -185,7 +185,7 @@ def _members(group: zarr.Group, prefix: str = "") -> Iterator[tuple[str, zarr.Ar
                 yield prefix + name, member
 
 
-def _open_store(path: Path) -> tuple[Store, str]:
+def _open_store(path: Path, problems: list[str]) -> tuple[Store, str]:
     """The store, and the path of the dataset's group in it."""
     if path.is_dir():
         if not any((path / marker).exists() for marker in GROUP_MARKERS):
@@ -206,4 +206,6 @@ def _open_store(path: Path) -> tuple[Store, str]:
     roots = sorted(group for group in groups if not group or group.rpartition("/")[0] not in groups)
     require(roots, f"{path} holds no zarr group. If it is a dataset of another format, unzip it first.")
     require(len(roots) == 1, f"{path} holds {len(roots)} zarr groups where one is needed. Zip one dataset alone.")
+    if any(name.endswith(".mp4") for _, _, name in members):
+        problems.append(f"The videos in {path} are not read. To use them, unzip it and give the folder.")
     return ZipStore(path, mode="r"), roots[0]

@@ -1,5 +1,8 @@
+import re
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
+from diffpolicy.data import formats
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.images import CameraReader
 from diffpolicy.data.windows import Windows
@@ -188,6 +192,23 @@ def test_real_robot_steps_take_every_third_frame_and_ten_repeats_at_most(tmp_pat
             dataset(tmp_path)
 
 
+def test_a_real_robot_buffer_without_its_videos_says_so(tmp_path):
+    root = writers.write_real_robot(tmp_path / "d", EPISODES)
+    for path in (root / "replay_buffer.zarr", shutil.make_archive(str(root), "zip", root)):
+        assert problem_with(open_source(path), "videos", "not read")
+
+
+def test_the_documented_example_adds_a_format(tmp_path, monkeypatch):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
+    exec(example, module := {})
+    monkeypatch.setattr(formats, "_formats", lambda: [SimpleNamespace(**module)])
+    for number, episode in enumerate(EPISODES):
+        np.savez(tmp_path / f"episode_{number}", **episode)
+    found = dataset(tmp_path)
+    assert found.obs_keys == ["state", "camera"]
+    np.testing.assert_array_equal(everything(found.source, "camera"), joined(EPISODES, "camera"))
+
+
 def test_umi_joins_each_gripper_into_the_action(tmp_path):
     parts = {"eef_pos": 3, "eef_rot_axis_angle": 3, "gripper_width": 1, "demo_start_pose": 6}
     keys = [(f"robot{robot}_{part}", width) for robot in (0, 1) for part, width in parts.items()]
@@ -204,7 +225,9 @@ def test_jpeg_xl_trains_with_two_workers(tmp_path):
 
 WITHOUT_EXTRAS = """
 import sys
+from types import SimpleNamespace
 sys.modules.update(imagecodecs=None, h5py=None, pyarrow=None)
+from diffpolicy.data import formats
 from diffpolicy.data.formats import open_source
 for path in sys.argv[1:]:
     try:

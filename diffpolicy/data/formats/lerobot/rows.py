@@ -58,8 +58,8 @@ def find_episodes(meta: Metadata) -> tuple[dict[int, list[Rows]], dict[str, str]
         elif match := EPISODE_FILE.fullmatch(file.stem):
             unread[str(int(match[1]))] = parts
         else:
-            inside = [n for n in meta.episodes if meta.file_numbers(n, "data") == file_numbers(file)]
-            unread |= dict.fromkeys(map(str, inside or [f"in {file.name}"]), parts)
+            inside = [str(n) for n in meta.episodes if meta.file_numbers(n, "data") == file_numbers(file)]
+            unread |= dict.fromkeys(inside or [f"in {file.name}"], parts)
 
     episodes = {}
     for number in sorted(found):
