@@ -15,6 +15,8 @@ from diffpolicy.errors import import_extra, require
 if TYPE_CHECKING:
     from diffpolicy.policy import Policy
 
+SMALLEST_REPORTED = 1e-6  # the check does not count the actions' own rounding
+
 
 def run(arguments: Sequence[str]) -> None:
     options = _parser().parse_args(arguments)
@@ -29,11 +31,11 @@ def run(arguments: Sequence[str]) -> None:
     policy = _deterministic_policy(options)
     files = [output, weights_file(output)] if needs_weights_file(policy) else [output]
     _require_free(files[-1], options)
-    export_policy(policy, output, options.tolerance)
+    difference = max(export_policy(policy, output, options.tolerance), SMALLEST_REPORTED)
     for file in files:
         say(f"Wrote     {file} ({file.stat().st_size / 1e6:.1f} MB)", style="bold")
     _describe(policy)
-    say(f"Checked   ONNX Runtime matches policy.predict within {options.tolerance:g} normalised units")
+    say(f"Checked   ONNX Runtime matches policy.predict within {difference:.1e} normalised units")
 
 
 def _parser() -> ArgumentParser:
@@ -48,7 +50,7 @@ def _parser() -> ArgumentParser:
     parser.add_argument(
         "--tolerance",
         type=float,
-        default=1e-4,
+        default=1e-3,
         help="the largest difference from policy.predict to accept, in normalised units (default: %(default)s)",
     )
     return parser

@@ -167,7 +167,7 @@ def test_the_substitutes_equal_what_they_stand_for():
 
 def test_a_failed_check_leaves_no_file_and_keeps_the_old_one(already_traced, refused, tmp_path):
     policy = tiny_policy(**STATE)
-    policy.action_normalizer.center += 0.003  # a thousandth of a normalised unit
+    policy.action_normalizer.center += 0.01  # a few thousandths of a normalised unit
     save_policy(policy, tmp_path / "policy")
     assert "nothing was written" in refused("export", "policy")
     assert [path.name for path in tmp_path.iterdir()] == ["policy"]
@@ -244,6 +244,16 @@ THE_REST = {
         "encoder": {"name": "resnet18", "keypoints": 4, "norm": "batch"},
         "image": IMAGE | {"resize": [40, 40], "history": 1},
         "cameras": {"rgba": [48, 64, 4]},
+    },
+    "imported_resnet": {
+        "encoder": {"name": "resnet18", "keypoints": None, "norm": "frozen", "standardize": True}
+        | {"resize": [21, 27], "antialias": False, "center_crop": [18, 22]},
+        "cameras": {"image": [48, 64, 3]},
+    },
+    "dinov2": {
+        "encoder": {"name": "dinov2", "pretrained": "unread", "freeze": True, "keypoints": 4}
+        | {"width": 16, "depth": 1, "heads": 2},
+        "cameras": {"image": [30, 44, 3]},
     },
     "locator": {
         "denoiser": UNET | {"padding_mode": "circular"},

@@ -14,8 +14,8 @@ from diffpolicy.policy import Policy
 LARGEST_SINGLE_FILE = 1900 * 2**20  # the format's limit is 2 GiB
 
 
-def export_policy(policy: Policy, path: Path, tolerance: float) -> None:
-    """`tolerance` is the largest difference from `policy.predict` to accept, in normalised units."""
+def export_policy(policy: Policy, path: Path, tolerance: float) -> float:
+    """Returns the largest difference from `policy.predict`. It and `tolerance` are in normalised units."""
     with staged(path) as draft, progress("Exporting", 3) as advance:
         advance(0, "tracing")
         model = to_onnx(policy)
@@ -33,6 +33,7 @@ def export_policy(policy: Policy, path: Path, tolerance: float) -> None:
         if needs_weights_file(policy):
             with staged(weights_file(path)) as weights:
                 weights_file(draft).rename(weights)
+    return difference
 
 
 def needs_weights_file(policy: Policy) -> bool:
