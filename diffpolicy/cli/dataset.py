@@ -76,7 +76,7 @@ def open_dataset(data: DataSettings) -> Dataset:
     training = at_most(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
     say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
-    _say_ignored(skipped)
+    _say_ignored(source, skipped)
     emphasis = _emphasis(source, shares, training, data.weights) if data.weights and count > 1 else None
     return Dataset(source, obs_keys, action_keys, training, validation, emphasis)
 
@@ -94,7 +94,7 @@ def _open_sources(data: DataSettings) -> list[EpisodeSource]:
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
         origin = "" if data.path or sources else "built-in demonstrations by a scripted expert, "
         say(f"Data      {origin}{source.path}")
-        say(f"Format    {source.format}: {len(lengths):,} episodes, {sum(lengths):,} frames{rate}")
+        say(f"Format    {source.format}: {len(lengths):,} episode{'s' * (len(lengths) > 1)}, {sum(lengths):,} frames{rate}")
         for problem in source.problems:
             warn(problem)
         source = AliasedSource(source, data.aliases)
@@ -159,15 +159,13 @@ def _check_size(source: EpisodeSource, keys: Sequence[str], episodes: set[int]) 
     limits.check_limit("This run", size, limits.VECTOR_BYTES, "bytes of vectors", fix)
 
 
-def _say_ignored(reasons: dict[str, str]) -> None:
+def _say_ignored(source: EpisodeSource, reasons: dict[str, str]) -> None:
     alike = defaultdict(list)
     for key, reason in reasons.items():
         alike[reason].append(key)
     for reason, keys in alike.items():
-        groups = defaultdict(list)
-        for key in keys:
-            groups[re.sub(r"/.*", "/*", key)].append(key)
-        names = [name for group, members in groups.items() for name in ([group] if len(members) > 3 else members)]
+        others = {key.split("/")[0] for key in source.keys if key not in keys}
+        names = dict.fromkeys(key if key.split("/")[0] in others else re.sub(r"/.*", "/*", key) for key in keys)
         say(f"Ignores   {', '.join(names)}: {reason}")
 
 

@@ -108,7 +108,7 @@ class FrameCache:
             for leftover in self._folder.glob(".partial-*"):  # of a process that was killed
                 shutil.rmtree(leftover, ignore_errors=True)
             if missing := self._missing():
-                say(f"Caching   {self.reader.key}: {self.missing_bytes() / 1e9:.2f} GB in {self._folder}")
+                say(f"Caching   {self.reader.key}: {self.missing_bytes() / 1e6:,.0f} MB in {self._folder}")
                 in_parallel(f"Decoding {self.reader.key}", lambda item: self._write(*item), missing)
         finally:
             lock.release()

@@ -88,7 +88,7 @@ def test_robomimic_demos_go_by_number_and_only_obs_is_observed(tmp_path):
     assert found.obs_keys == ["obs/agentview_image", "obs/arm/joints"]
 
 
-def test_robomimic_keys_that_disagree_with_the_actions_are_named(tmp_path):
+def test_robomimic_keys_that_disagree_with_the_actions_are_named(tmp_path, capsys):
     path = writers.write_robomimic(tmp_path / "d.hdf5", EPISODES, {"train": [0, 7]})
     with h5py.File(path, "a") as file:
         for name, demo in file["data"].items():
@@ -101,6 +101,7 @@ def test_robomimic_keys_that_disagree_with_the_actions_are_named(tmp_path):
     source = found.source
     assert found.obs_keys == ["obs/agentview_image", "obs/arm/joints", "obs/one_more", "obs/wider"]
     assert (len(source.episode_lengths), found.training) == (3, [0, 1])
+    assert "next_obs/*, states: not under obs/\nIgnores   obs/rare: only 1 of the 3" in capsys.readouterr().out
     assert whole(source, "obs/one_more", 2).tolist() == [0, 1, 2, 3, 4]
     assert problem_with(source, "obs/stacked", "21 rows for 7")
     assert problem_with(source, "obs/wider", "demo_2", "(3,)")
