@@ -94,7 +94,9 @@ def _open_sources(data: DataSettings) -> list[EpisodeSource]:
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
         origin = "" if data.path or sources else "built-in demonstrations by a scripted expert, "
         say(f"Data      {origin}{source.path}")
-        say(f"Format    {source.format}: {len(lengths):,} episode{'s' * (len(lengths) > 1)}, {sum(lengths):,} frames{rate}")
+        say(
+            f"Format    {source.format}: {len(lengths):,} episode{'s' * (len(lengths) > 1)}, {sum(lengths):,} frames{rate}"
+        )
         for problem in source.problems:
             warn(problem)
         source = AliasedSource(source, data.aliases)

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 from shlex import quote
+from shutil import which
 
 OVERVIEW = """\
 Train a Diffusion Policy on robot demonstrations.
@@ -25,6 +26,8 @@ Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
   python train.py data.path=PATH               Push-T from yours (`diffpolicy download pusht` gets the official ones)
   python train.py task=custom data.path=PATH   any dataset; format, keys and shapes are detected
   python train.py resume=RUN_DIR               continue a run; add train.steps=N to train for longer
+  python train.py -m seed=0,1,2                a sweep, here or on Slurm: one job for each combination
+  torchrun --nproc-per-node 4 train.py         several GPUs
 
 Choose a part with group=name (the first is the default):
   task       pusht_state, pusht_keypoints, pusht_image, metaworld, metaworld_image, custom
@@ -42,14 +45,16 @@ Change a setting with key=value, for example:
   --config-dir DIR   look for your own YAML files there too, such as DIR/task/my_robot.yaml"""
 
 EVAL = """\
-Roll a policy out in its simulator. `python eval.py` and `diffpolicy eval` are the same.
+Score a policy in its simulator, or else on held-out episodes. `python eval.py` and `diffpolicy eval` are the same.
 
   python eval.py checkpoint=RUN_DIR                 the newest checkpoint, on the 500 test episodes
   python eval.py checkpoint=RUN_DIR compare=OTHER   both on the same seeds: is the difference more than noise?
+  python eval.py checkpoint=RUN_DIR data.path=PATH  sampled actions against those recorded there
 
 checkpoint and compare take a run folder, a checkpoint or a policy folder. Other settings, for example:
   eval.episodes=100  eval.seed=200000  eval.videos=5  output_dir=DIR  device=cpu
   process.inference_steps=10  process.noise_scale=1  policy.n_action_steps=4
+  eval.overlay=true  eval.latency=3  eval.join=blend
 
   --cfg   print every setting with its value, and stop"""
 
@@ -60,8 +65,15 @@ def command_line(command: str, **settings: object) -> str:
     """A command to paste into the user's shell, whether or not our environment is activated there."""
     script = Path(sys.argv[0]).with_name(f"{command}.py")
     if Path(sys.argv[0]).suffix == ".py" and script.exists():
-        python = Path(sys.executable)
-        program = [python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python, script]
+        program = [_short(Path(sys.executable)), script]
     else:
-        program = [Path("diffpolicy"), Path(command)]
+        installed = Path(sys.executable).with_name("diffpolicy")
+        program = [
+            Path("diffpolicy") if which("diffpolicy") or not installed.exists() else _short(installed),
+            Path(command),
+        ]
     return " ".join([*(quote(str(part)) for part in program), *(f"{k}={quote(str(v))}" for k, v in settings.items())])
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

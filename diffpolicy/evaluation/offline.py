@@ -3,17 +3,19 @@
 Axes: W windows, S steps from the newest observation to the end of the horizon, A action.
 """
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from shlex import quote
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.console import progress
+from diffpolicy.console import progress, warn
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.windows import Batch, Observations, Windows
 from diffpolicy.errors import require
@@ -26,6 +28,7 @@ FORMAT_VERSION = 1
 MOST_WINDOWS = 1024
 MOST_TRACED_CHUNKS = 100
 WINDOWS_AT_ONCE = 32
+TRACKING = 0.3  # of the actions' own spread: an observation this close to them is what they command
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,10 @@ def assess(policy: Policy, windows: Windows, labels: Sequence[str], folder: Path
     shown = (v[count:, :steps].where(is_real_WS[count:, :steps, None], math.nan) for v in (predicted_WSA, recorded_WSA))
     trace = Trace(*(values.numpy() for values in shown))
     draw_report(folder / "report.png", report.policy, report.hold_still, trace, labels)
+    if report.policy.by_step[-1] > report.hold_still.by_step[-1]:
+        warn(
+            f"On these episodes the policy errs more than holding still would, even far ahead. {_remedy(policy, windows)}"
+        )
     return report
 
 
@@ -90,6 +97,17 @@ def _sample(policy: Policy, windows: Windows, indices: Tensor) -> tuple[Tensor, 
             advance(len(some))
     sampled, recorded, is_real = (torch.cat(part) for part in zip(*parts, strict=True))
     return sampled, recorded, is_real
+
+
+def _remedy(policy: Policy, windows: Windows) -> str:
+    remedy, actions = "It needs more demonstrations or more steps.", windows.actions
+    if any(policy.spec.transforms.values()):
+        return remedy
+    for key, values in windows.vectors.items():
+        if values.shape == actions.shape and (values - actions).abs().mean() < TRACKING * actions.std(0).mean():
+            setting = quote(f"+transforms.relative={{name:relative_actions,anchor:{json.dumps(key)}}}")
+            return f"{remedy} The actions stay close to '{key}', so offsets from it take less data: {setting}"
+    return remedy
 
 
 def _as_observed(batch: Batch) -> Observations:

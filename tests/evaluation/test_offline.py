@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -46,3 +47,14 @@ def test_a_lone_policy_is_scored_on_the_dataset_given(train, robot, refused, tmp
     assert "trained on (4,)" in refused("eval", "checkpoint=lone", f"data.path={other}")
     assert main(["eval", "checkpoint=lone", f"data.path={robot}", "output_dir=out"]) == 0
     assert len(json.loads((tmp_path / "out/offline.json").read_text())["policy"]["by_column"]) == 3
+
+
+def test_a_policy_that_loses_to_holding_still_is_told_how_to_do_better(tmp_path, capsys):
+    ramp = np.arange(80.0)[:, None]
+    path = write_zarr(tmp_path / "ramp.zarr", {"action": ramp + 1, "arm state": ramp}, [40, 80])
+    trainer = make_trainer(path, "policy.horizon=4", "policy.n_action_steps=2")
+    assess(trainer.ema.policy, trainer.validation, ["x"], tmp_path)
+    (setting,) = shlex.split(capsys.readouterr().out.rpartition("less data: ")[2])
+    trainer = make_trainer(path, "policy.horizon=4", "policy.n_action_steps=2", setting)
+    assert assess(trainer.ema.policy, trainer.validation, ["x"], tmp_path).policy.total == 0
+    assert "holding still" not in capsys.readouterr().out
