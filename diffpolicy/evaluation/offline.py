@@ -67,9 +67,7 @@ def assess(policy: Policy, windows: Windows, labels: Sequence[str], folder: Path
     trace = Trace(*(values.numpy() for values in shown))
     draw_report(folder / "report.png", report.policy, report.hold_still, trace, labels)
     if report.policy.by_step[-1] > report.hold_still.by_step[-1]:
-        warn(
-            f"On these episodes the policy errs more than holding still would, even far ahead. {_remedy(policy, windows)}"
-        )
+        warn(f"Here the policy errs more than holding still would, even far ahead. {_remedy(policy, windows)}")
     return report
 
 
