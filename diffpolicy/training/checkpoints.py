@@ -78,7 +78,7 @@ class Checkpoints:
 
 def newest_intact(run_dir: Path) -> Path | None:
     """The checkpoint to resume from, if the run has any."""
-    faults = []
+    faults: list[str] = []
     for checkpoint in reversed(list_checkpoints(run_dir).values()):
         if not (fault := next(filter(None, (_fault(checkpoint / name) for name in FILES)), None)):
             if faults:
