@@ -21,7 +21,8 @@ def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
     """Matrices whose shorter sides are equal -> the same with every singular value near 1."""
     wide = [m if m.shape[0] <= m.shape[1] else m.T for m in matrices]
     gram = torch.stack([m @ m.T for m in wide])
-    size = gram.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)  # at least the largest squared singular value
+    # At least the largest squared singular value, or the iteration diverges. Below the floor, the norm underflows.
+    size = gram.norm(dim=(1, 2), keepdim=True).clamp(min=1e-16)
     gram = gram / size
     # Each iteration multiplies a matrix by a polynomial of its Gram matrix. Gathering those small square
     # factors, and applying them once, spares most of the products with the wide one.

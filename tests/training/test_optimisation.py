@@ -86,3 +86,9 @@ def test_checkpoints_rank_by_score_or_else_action_error_or_else_validation_loss(
     for step, name in enumerate(["val_loss", "action_error", "score"], start=1):
         metrics.add({"step": step, name: 0.5})
         assert metrics.merits() == {step: 0.5 if name == "score" else -0.5}
+
+
+def test_muon_stays_bounded_for_vanishing_gradients():
+    matrix = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
+    for update in orthogonalize([matrix * 10.0**-power for power in range(30)]):
+        assert torch.linalg.matrix_norm(update, 2) < 1.3
