@@ -15,7 +15,3 @@ data:
   obs_keys: [image, agent_pos]
   aliases:
     agent_pos: state[:4]
-
-train:
-  batch_size: 32
-  noise_draws: 4

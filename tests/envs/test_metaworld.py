@@ -62,10 +62,12 @@ def test_demonstrations_replay_to_success(demos):
     assert env.step(actions[-1]).success
 
 
-def test_the_task_trains_and_evaluates(demos, tmp_path):
-    task = ["task=metaworld", "env.kwargs.task=assembly-v3", "env.max_steps=9", f"data.path={demos}"]
+def test_the_task_records_trains_and_evaluates_without_opengl(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(opengl, "_works", lambda backend: False)
+    task = ["task=metaworld", "env.kwargs.task=assembly-v3", "env.max_steps=9", "data.demos=2"]
     assert main(["train", *task, "run_dir=run", *TINY]) == 0
-    assert main(["eval", "checkpoint=run", "eval.episodes=2", "eval.videos=0", "output_dir=scores"]) == 0
+    assert main(["eval", "checkpoint=run", "eval.episodes=2", "output_dir=scores"]) == 0
+    assert "OpenGL does not start" in capsys.readouterr().out
     results = json.loads((tmp_path / "scores/results.json").read_text())
     assert results["env"]["kwargs"]["task"] == "assembly-v3"
     assert [episode["steps"] for episode in results["episodes"]] == [9, 9]
@@ -75,6 +77,10 @@ def test_the_task_learns_with_the_general_defaults():
     ours, general = (CommandLine([f"task={task}"]).compose("config")[0] for task in ("metaworld", "custom"))
     ours["data"]["demos"] = None
     assert {group for group in general if ours[group] != general[group]} == {"env", "eval"}
+
+
+def test_another_tasks_demonstrations_are_refused(demos, refused):
+    assert "Add env.kwargs.task=assembly-v3" in refused("train", "task=metaworld", f"data.path={demos}", *TINY)
 
 
 def test_unknown_names_are_refused(refused):
