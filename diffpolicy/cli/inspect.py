@@ -39,11 +39,12 @@ def run(arguments: Sequence[str]) -> None:
         require(target.is_file() and page.is_page(target), f"{target} already exists. Choose another --html file.")
 
     with redirect_stdout(sys.stderr) if options.json else nullcontext():
+        survey = None
         try:
             survey = Survey(open_source(location), options.all)
         except (UserError, OSError) as error:
-            survey, problems, obstacle = None, [str(error)], str(error)
-        else:
+            problems, obstacle = [str(error)], str(error)
+        if survey:
             problems, plan = find_problems(survey), plan_training(survey)
             obstacle, commands = plan.obstacle, _commands(location, survey, plan)
             problems = list(dict.fromkeys(filter(None, [*obstacle.split("\n"), *problems])))

@@ -153,7 +153,7 @@ class GymnasiumEnv:
 
 def _make(spec: Any, kwargs: Mapping[str, Any]) -> gymnasium.Env:
     """With pictures if it offers them, and without Gymnasium's own step limit, which could cut ours short."""
-    options = {"max_episode_steps": -1, "disable_env_checker": True}
+    options: dict[str, Any] = {"max_episode_steps": -1, "disable_env_checker": True}
     require(options.keys().isdisjoint(kwargs), f"env.kwargs cannot set {' or '.join(options)}. Use env.max_steps.")
     creator = spec.entry_point
     creator = gymnasium.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator

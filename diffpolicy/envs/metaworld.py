@@ -59,4 +59,4 @@ def make(
     return SeededGoals(arm)
 
 
-gymnasium.register(ID, make, max_episode_steps=MAX_STEPS)
+gymnasium.register(ID, f"{__name__}:make", max_episode_steps=MAX_STEPS)

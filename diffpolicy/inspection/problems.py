@@ -125,7 +125,7 @@ def _idle(survey: Survey) -> Iterator[str]:
 
 def _constant(survey: Survey) -> Iterator[str]:
     for key, columns in survey.vectors.items():
-        names = [survey.column_name(key, column) for column in np.flatnonzero(columns.constant)]
+        names = [survey.column_name(key, column) for column in np.flatnonzero(columns.constant).tolist()]
         if names and key in survey.used_keys and columns.frames > 1:
             effect = "will never change" if key in survey.action_keys else "learns nothing from"
             width = len(columns.low)

@@ -141,7 +141,7 @@ def test_only_the_user_decides_what_is_imported(tmp_path, monkeypatch, refused):
     (tmp_path / "conf/task/own.yaml").write_text("env: {name: gymnasium, id: Own-v0, success: truncated}")
     data = write_zarr("own.zarr", {"state": np.eye(20, 3), "action": np.eye(20, 1)}, [10, 20])
     train = ["train", "--config-dir", "conf", "task=own", f"data.path={data}", "run_dir=run", *TINY]
-    assert "DIFFPOLICY_IMPORT=MODULE" in refused(*train)
+    assert "DIFFPOLICY_IMPORT=MODULE" in refused(*train, "eval.episodes=1")
     monkeypatch.setenv("DIFFPOLICY_IMPORT", "own_envs")
     assert main(train) == 0
     evaluate = ["eval", "checkpoint=run", "eval.episodes=3", "eval.videos=0"]
