@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chunk, padding, rollouts, serving, streaming, training
+from benchmarks import chunk, data_scale, padding, rollouts, serving, streaming, training
 from benchmarks.timing import Bench
 from diffpolicy.policy.device import choose_device
 
@@ -25,6 +25,7 @@ CASES = {
     "rollouts": rollouts.run,
     "padding": padding.run,
     "streaming": streaming.run,
+    "data_scale": data_scale.run,
     "serving": serving.run,
     "soak": serving.run_soak,
 }

@@ -37,11 +37,15 @@ HEADLINE = {
     "keypoints_90": Row("recipe=best task=pusht_keypoints data.max_train_episodes=90"),
     "few_demos_90": Row("recipe=few_demos task=pusht_keypoints data.max_train_episodes=90"),
     "general": Row(GENERAL),
+    "image_best": Row("recipe=best task=pusht_image"),
 }
 DEFAULTS = {
     "default": Row("task=pusht_state"),
     "image": Row("task=pusht_image"),
     "small_cnn": Row("task=pusht_image encoder=small_cnn"),
+    "image_general": Row(
+        "task=custom data.obs_keys=[image,agent_pos] '+data.aliases={image:img,agent_pos:\"state[:2]\"}' +env.name=pusht"
+    ),
 }
 INGREDIENTS = {
     name: Row(f"{SHORT} {change}", DEVELOPMENT_SEED)

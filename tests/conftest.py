@@ -15,6 +15,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _pictures_only_where_looked_at(request, monkeypatch):
+    """Drawing them is most of a tiny run's time."""
+    if not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr("diffpolicy.training.trainer.draw_curves", lambda *arguments: None)
+        monkeypatch.setattr("diffpolicy.evaluation.offline.draw_report", lambda *arguments: None)
+
+
 @pytest.fixture(scope="session")
 def robot(tmp_path_factory):
     """A dataset of three episodes, with joints and a camera."""

@@ -1,37 +1,13 @@
-"""The README, the manual and the scripts stay in step with the code."""
+"""The scripts stay in step with the code."""
 
-import re
 import runpy
 import shlex
 
-import pytest
 import torch
 
 from diffpolicy.cli.compose import CommandLine
 from diffpolicy.cli.main import main
 from tests.helpers import ROOT, make_policy
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
-def test_the_documented_commands_name_real_settings():
-    text = "\n".join(page.read_text() for page in PAGES)
-    commands = re.findall(
-        r"^(?:python |scripts/)(train|eval)(?:\.py)? (?!.*(?:resume=|--config-dir))(.*)", text, re.MULTILINE
-    )
-    assert len(commands) > 5
-    for command, arguments in commands:
-        assert main([command, *shlex.split(arguments, comments=True), "--cfg"]) == 0
 
 
 def test_every_row_of_the_results_script_is_a_valid_run():

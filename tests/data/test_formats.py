@@ -200,7 +200,7 @@ def test_a_real_robot_buffer_without_its_videos_says_so(tmp_path):
 
 
 def test_the_documented_example_adds_a_format(tmp_path, monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
+    example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     exec(example, module := {})
     monkeypatch.setattr(formats, "_formats", lambda: [SimpleNamespace(**module)])
     for number, episode in enumerate(EPISODES):

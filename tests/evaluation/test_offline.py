@@ -12,6 +12,7 @@ from diffpolicy.training.metrics import read_metrics
 from tests.helpers import make_trainer, newest_checkpoint, robot_data, write_zarr
 
 
+@pytest.mark.pictures
 def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
     frames = np.arange(24.0)[:, None]
     path = write_zarr(tmp_path / "ramp.zarr", {"action": frames * [1, 10], "frame": frames}, [12, 24])
@@ -28,10 +29,12 @@ def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.pictures
 def test_a_run_without_a_simulator_is_scored_offline_and_eval_agrees(train, tmp_path, capsys):
     run_dir = train()
     logged = read_metrics(run_dir)[-1]
     assert (run_dir / "offline/step_00000002/report.png").exists()
+    assert (run_dir / "curves.png").exists()
     assert main(["eval", f"checkpoint={run_dir}", "output_dir=out"]) == 0
     assert "hold still" in capsys.readouterr().out
     assert json.loads((tmp_path / "out/offline.json").read_text())["action_error"] == pytest.approx(

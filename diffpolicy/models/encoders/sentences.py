@@ -32,6 +32,7 @@ def embed_sentences(model: str, sentences: Sequence[str]) -> Tensor:
 def _load(model: str) -> tuple[Any, Any]:
     transformers = import_extra("transformers", "pretrained")
     location = expanduser(model)  # noqa: PTH111 (it may be a hub name)
+    transformers.logging.disable_progress_bar()  # it would break into ours
     try:
         with torch.random.fork_rng(devices=[]):
             network = transformers.AutoModel.from_pretrained(location, use_safetensors=True, trust_remote_code=False)
