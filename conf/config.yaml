@@ -28,7 +28,7 @@ data:
   train_mask: null  # a named set of episodes that the dataset defines, such as robomimic's train
   val_mask: null  # likewise, to validate on; null: draw val_fraction
   demos: null  # without a path: how many built-in Push-T demonstrations to record
-  obs_keys: null  # null: every vector and camera, less bookkeeping and copies of the action
+  obs_keys: null  # null: every key that an encoder reads, less bookkeeping and copies of the action
   action_keys: null  # null: action. Several are joined in order
   aliases: {}  # further names for keys or their columns, such as agent_pos: state[:2]
   episodes: null  # null: all. Or a list of episode numbers, or N for the first N

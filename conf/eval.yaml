@@ -18,13 +18,12 @@ data:  # score against recorded actions instead; a run without a simulator does 
   action_keys: null  # null: as in the run, or detected
   episodes: null  # null: all of it. Or a list of episode numbers, or N for the first N
 
-# null keeps what was saved with the policy.
 policy:
-  n_action_steps: null
+  n_action_steps: null  # null: as saved with the policy
 process:
-  inference_steps: null
-  noise_scale: null
-  sampler: null
+  inference_steps: null  # null: as saved with the policy
+  noise_scale: null  # null: as saved with the policy
+  sampler: null  # null: as saved with the policy
 env:
-  name: null
-  max_steps: null
+  name: null  # null: as saved with the policy
+  max_steps: null  # null: as saved with the policy

@@ -44,8 +44,9 @@ DEFAULTS = {
     "image": Row("task=pusht_image"),
     "small_cnn": Row("task=pusht_image encoder=small_cnn"),
     "image_general": Row(
-        "task=custom data.obs_keys=[image,agent_pos] '+data.aliases={image:img,agent_pos:\"state[:2]\"}' +env.name=pusht"
+        f"""{GENERAL} data.obs_keys=[image,agent_pos] '+data.aliases={{image:img,agent_pos:"state[:2]"}}'"""
     ),
+    "image_auxiliary": Row("task=pusht_image auxiliary.keys=[keypoint] transforms.mirror.points=[agent_pos,keypoint]"),
 }
 INGREDIENTS = {
     name: Row(f"{SHORT} {change}", DEVELOPMENT_SEED)

@@ -73,7 +73,7 @@ def readers_files(pusht, tmp_path_factory):
         Path("OTHER_RUN_DIR").symlink_to("RUN_DIR")
 
         weights = foreign.prefixed("model.", foreign.new_unet(2, 40)[1])
-        config = foreign.low_dim_config(20, 2) | {"task": {"name": "pusht_lowdim"}}
+        config = foreign.low_dim_config(20, 2) | {"task": {"env_runner": {"_target_": "PushTKeypointsRunner"}}}
         ckpt = foreign.write_ckpt(config, model=weights | foreign.LinearNormalizer(obs=20, action=2).weights())
         Path("checkpoints").mkdir()
         Path(ckpt).rename("checkpoints/latest.ckpt")
