@@ -40,7 +40,7 @@ class Schedule:
                 f"The latency must be 0 to {self._longest_latency} steps, not {latency!r}: this policy plans "
                 f"{max_action_steps} steps ahead. For more, train with a longer policy.horizon."
             )
-        self._interval, self._latency, self._join = n_action_steps, latency, join
+        self._n_action_steps, self._latency, self._join = n_action_steps, latency, join
         # Holding on to the old chunk for longer is smoother, but it is the worse informed, and success falls.
         self._fade = max(2, n_action_steps // 4) if join == "blend" else max(1, n_action_steps // 4)
         self.steps_per_chunk = n_action_steps if latency == 0 and join == "plain" else max_action_steps
@@ -57,8 +57,12 @@ class Schedule:
     def should_ask(self) -> bool:
         if self._in_flight:
             return False
-        runs_low = len(self._queue) <= self.expected_latency
-        return not len(self._queue) or (self._age > 0 and (runs_low or self._age >= self._interval))
+        latency = self.expected_latency
+        # Ask sooner by the latency, so that no action runs longer after its observation than it would without.
+        # Back-to-back requests oscillate, though, so each chunk gets a step to itself first.
+        interval = min(self._n_action_steps, max(self._n_action_steps - latency, latency + 1))
+        runs_low = len(self._queue) <= latency
+        return not len(self._queue) or (self._age > 0 and (runs_low or self._age >= interval))
 
     @property
     def must_receive(self) -> bool:

@@ -52,6 +52,11 @@ async def _serve_until_stopped(server: Server, options: Namespace) -> None:
         for key, seen in server.metadata["observations"].items():
             say(f"Takes     {key}: {seen['dtype']} {tuple(seen['shape'])}")
         say(f"Gives     actions: float32 {server.metadata['n_action_steps'], server.metadata['action_dim']}")
+        if (steps := server.metadata["n_obs_steps"]) > 1 and options.history == "requests":
+            say(
+                f"History   {steps} consecutive steps. A client that sends one observation per chunk, as openpi's "
+                f"broker does, should stack its last {steps}, or else be served with --history repeat."
+            )
         host = f"[{options.host}]" if ":" in options.host else options.host
         say(f"Serving   ws://{host}:{port} until Ctrl-C", style="bold")
         await stopped.wait()

@@ -1,5 +1,6 @@
 """Eight clients that mix right requests with malformed ones, oversized ones and sudden disconnects."""
 
+import logging
 import socket
 import time
 from collections import Counter
@@ -19,6 +20,7 @@ from diffpolicy_client.wire import pack, unpack
 CLIENTS = 8
 STEPS = 12
 CHANCES = {"right": 0.8, "refused": 0.14, "oversized": 0.02, "dropped": 0.04}
+SILENT = logging.Logger("soak", logging.CRITICAL)  # websockets objects to its socket being cut
 
 
 def soak(address: str, policy: Policy, rounds: Iterable[object], pause: float) -> Counter[str]:
@@ -51,7 +53,7 @@ def _client(
 ) -> Counter[str]:
     random, counts, turns = np.random.default_rng(seed), Counter[str](), iter(rounds)
     while True:
-        with connect(address, compression=None, proxy=None, open_timeout=60) as connection:
+        with connect(address, compression=None, proxy=None, open_timeout=60, logger=SILENT) as connection:
             metadata, step = unpack(connection.recv(60, decode=False)), 0
             for _ in turns:
                 time.sleep(pause)

@@ -46,6 +46,17 @@ def test_real_time_chunking_commits_what_will_run_and_a_little_more():
     assert (order.steps, order.committed[:, 0].tolist(), order.latency) == (12, [4, 5, 6, 7], 3)
 
 
+@pytest.mark.parametrize(("latency", "interval"), [(0, 8), (3, 5), (5, 6), (9, 8)])
+def test_latency_brings_the_next_request_forward(latency, interval):
+    schedule = Schedule(8, 30, latency, "rtc")
+    schedule.ask()
+    schedule.receive(np.zeros((30, 1)))
+    for _ in range(interval):
+        assert not schedule.should_ask
+        schedule.pop()
+    assert schedule.should_ask
+
+
 def test_the_expected_latency_is_the_longest_of_late_and_rises_after_a_wait():
     schedule, expected = started("rtc", range(12)), []
     for delay, waited in [(2, False), (1, False), (1, True), (3, False)]:

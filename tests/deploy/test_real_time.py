@@ -25,7 +25,7 @@ def policy(pusht):
 @pytest.mark.parametrize("join", ["plain", "blend", "rtc"])
 def test_simulated_latency_goes_as_the_local_and_the_remote_agent_do(policy, join):
     episodes = roll_out(policy, {"name": "pusht", "max_steps": 18}, range(3), n_envs=2, latency=3, join=join)
-    assert episodes[1].chunk_starts == [0, 8, 13]
+    assert episodes[1].chunk_starts == [0, 7, 11, 15]
     env = PushT()
     env.reset(1)
     with serving(policy) as address, Client(address) as client:
@@ -66,10 +66,10 @@ def test_the_robot_keeps_moving_while_the_policy_thinks_and_drops_stale_actions(
     assert [agent.act(STATE)[0] for _ in range(7)] == list(range(100, 107))  # asks at step 5
     planner.allowed.release()
     agent._reply.result()
-    assert [agent.act(STATE)[0] for _ in range(13)] == list(range(202, 215))  # asks at step 10
+    assert [agent.act(STATE)[0] for _ in range(13)] == list(range(202, 215))  # asks at step 8
     assert agent.pauses == 0
     threading.Timer(0.2, planner.allowed.release).start()
-    assert agent.act(STATE)[0] == 310
+    assert agent.act(STATE)[0] == 312
     planner.allowed.release(10)
 
 
