@@ -30,6 +30,8 @@ SEEDS = range(2**63)
 class Session:
     """Keeps a history and a stream of noise. A malformed request raises `UserError` and changes neither."""
 
+    _last_action: np.ndarray | None
+
     def __init__(
         self, policy: Policy, seed: int | None, limits: Limits | None = None, history: HistoryMode = "requests"
     ) -> None:
@@ -84,7 +86,7 @@ class Session:
 
     def _reset(self, seed: int | None) -> None:
         self._generator, self._history = new_generator(seed), History(self._policy.n_obs_steps)
-        self._last_action: np.ndarray | None = None
+        self._last_action = None
 
     def _moments(self, request: Mapping[str, Any]) -> list[Observations]:
         """The one moment or the whole history that the request holds, oldest first."""
@@ -128,7 +130,11 @@ class Session:
 def _describe(key: str, spec: PolicySpec) -> dict[str, Any]:
     if key in spec.texts:
         return {"kind": "text", "shape": [], "dtype": "str", "sentences": list(spec.texts[key].known)}
-    kinds = {"depth": spec.depth_ranges, "image": spec.cameras, "point_cloud": spec.clouds}
+    kinds: dict[str, Mapping[str, Any]] = {
+        "depth": spec.depth_ranges,
+        "image": spec.cameras,
+        "point_cloud": spec.clouds,
+    }
     kind = next((kind for kind, keys in kinds.items() if key in keys), "vector")
     return {"kind": kind, "shape": list(spec.obs_shapes[key]), "dtype": spec.tensor_dtype(key).name}
 
