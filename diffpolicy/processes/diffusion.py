@@ -5,11 +5,11 @@ from itertools import pairwise
 from typing import Annotated, Literal, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field
 from torch import Tensor
 
 from diffpolicy.errors import require
-from diffpolicy.processes.process import Denoiser, Process, StepCount, stepper
+from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCount, stepper
 from diffpolicy.registry import PROCESSES
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
@@ -34,10 +34,10 @@ class Diffusion(Process):
         beta_schedule: Literal["squaredcos_cap_v2", "linear", "scaled_linear"],
         prediction_type: Literal["epsilon", "v_prediction", "sample"],
         clip_sample: bool,
-        clip_sample_range: PositiveFloat | None,
+        clip_sample_range: Annotated[float, Field(gt=0, le=1e6)] | None,
         sampler: Literal["ddim", "ddpm"],
         inference_steps: StepCount,
-        noise_scale: NonNegativeFloat,
+        noise_scale: NoiseScale,
         beta_start: Beta = 0.0001,
         beta_end: Beta = 0.02,
         timestep_spacing: Literal["leading", "trailing"] | None = None,

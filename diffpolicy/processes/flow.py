@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 import torch
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from diffpolicy.processes.process import Denoiser, Process, StepCount, stepper
+from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCount, stepper
 from diffpolicy.registry import PROCESSES
 
 TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
@@ -14,7 +13,7 @@ TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
 
 @PROCESSES.register("flow")
 class FlowMatching(Process):
-    def __init__(self, inference_steps: StepCount, noise_scale: NonNegativeFloat) -> None:
+    def __init__(self, inference_steps: StepCount, noise_scale: NoiseScale) -> None:
         self.inference_steps, self.noise_scale = inference_steps, noise_scale
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:

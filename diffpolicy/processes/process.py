@@ -14,6 +14,7 @@ from diffpolicy.core import masked_mean
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 StepCount = Annotated[int, Field(gt=0, le=10_000)]
+NoiseScale = Annotated[float, Field(ge=0, le=1e6)]
 
 
 def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
