@@ -86,23 +86,28 @@ class Diffusion(Process):
         fresh_noise: Callable[[], Tensor],
         limit: Tensor,
     ) -> Tensor:
-        timesteps, updates = self._schedule()
-        predict = stepper(denoiser, noise, timesteps, cond)
-        high = limit if self.clip_sample_range is None else torch.full_like(limit, self.clip_sample_range)
-        x, low = noise, -high
+        timesteps, updates = self.schedule()
+        predict, bounds, x = stepper(denoiser, noise, timesteps, cond), self.bounds(limit), noise
         for index, update in enumerate(updates):
-            prediction = predict(x, index)
-            clean = (x * update.clean_from_x).add(prediction, alpha=update.clean_from_prediction)
-            clean = clean.clamp(low, high) if self.clip_sample else clean
-            x = (clean * update.clean).add(x, alpha=update.x).add(prediction, alpha=update.prediction)
+            x = self.advance(x, predict(x, index), update, bounds)
             x = x.add(fresh_noise(), alpha=update.noise) if update.noise else x
         return x
+
+    def advance(self, x: Tensor, prediction: Tensor, update: Update, bounds: tuple[Tensor, Tensor]) -> Tensor:
+        """One step of sampling, less its fresh noise."""
+        clean = _plus(x * update.clean_from_x, update.clean_from_prediction, prediction)
+        clean = clean.clamp(*bounds) if self.clip_sample else clean
+        return _plus(_plus(clean * update.clean, update.x, x), update.prediction, prediction)
+
+    def bounds(self, limit: Tensor) -> tuple[Tensor, Tensor]:
+        high = limit if self.clip_sample_range is None else torch.full_like(limit, self.clip_sample_range)
+        return -high, high
 
     def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
         update = self._update(float(self.scheduler.alphas_cumprod[int(timestep)]), 1.0)
         return clean.sub(x, alpha=update.clean_from_x) / update.clean_from_prediction
 
-    def _schedule(self) -> tuple[Tensor, list[Update]]:
+    def schedule(self) -> tuple[Tensor, list[Update]]:
         """The scheduler's timesteps and what to do at each, worked out once.
 
         Calling diffusers' `step` would cost more than a small UNet does. Its DDIM also assumes evenly spaced
@@ -128,3 +133,8 @@ class Diffusion(Process):
             return Update(*clean, next_alpha**0.5, next_spread * epsilon[0], next_spread * epsilon[1], 0.0)
         beta, kept = 1 - alpha / next_alpha, (1 - next_alpha) / (1 - alpha)
         return Update(*clean, next_alpha**0.5 * beta / (1 - alpha), (1 - beta) ** 0.5 * kept, 0.0, (beta * kept) ** 0.5)
+
+
+def _plus(total: Tensor, weight: float | Tensor, term: Tensor) -> Tensor:
+    """In one operation if it can be. An exported graph reads its weights from a tensor."""
+    return total + weight * term if isinstance(weight, Tensor) else total.add(term, alpha=weight)

@@ -28,11 +28,16 @@ class FlowMatching(Process):
         fresh_noise: Callable[[], Tensor],
         limit: Tensor,
     ) -> Tensor:
-        velocity = stepper(denoiser, noise, torch.linspace(TIME_SCALE, 0, self.inference_steps + 1)[:-1], cond)
-        x = noise
+        velocity, x = stepper(denoiser, noise, self.timesteps(), cond), noise
         for index in range(self.inference_steps):
-            x = x.sub(velocity(x, index), alpha=1 / self.inference_steps)
+            x = self.advance(x, velocity(x, index))
         return x
+
+    def timesteps(self) -> Tensor:
+        return torch.linspace(TIME_SCALE, 0, self.inference_steps + 1)[:-1]
+
+    def advance(self, x: Tensor, velocity: Tensor) -> Tensor:
+        return x.sub(velocity, alpha=1 / self.inference_steps)
 
     def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
         return (x - clean) * (TIME_SCALE / timestep)

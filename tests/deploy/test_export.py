@@ -271,6 +271,10 @@ THE_REST = {
             | {"fine_length": 1, "fine_angle": 0.1, "keep_world": True},
         },
     },
+    "inpainting": {
+        "denoiser": UNET | {"name": "inpainting_unet", "observed": 4},
+        "transforms": {"inpainting": {"name": "append_observation", "key": "joints"}},
+    },
     "axis_angle": rotations("axis_angle", 3),
     "quaternion": rotations("quaternion_wxyz", 4),
     "euler": rotations("euler_xyz", 3),
