@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from diffpolicy import UserError
 from diffpolicy.data.windows import Batch
 from diffpolicy.envs.pusht import PushT
 from diffpolicy.policy.transforms.goal import Goal
@@ -110,3 +112,12 @@ def test_prediction_undoes_all_that_training_applied(pusht):
     policy.process.sample = lambda *arguments: seen[0]
     policy.loss(batch, torch.Generator())
     np.testing.assert_allclose(policy.predict(batch.vectors), batch.actions[:, 1:9], atol=1e-3)
+
+
+def test_clouds_stand_still_with_the_rest_and_are_never_left_unmirrored():
+    clouds = {"cloud": torch.randn(4, 2, 9, 3)}
+    batch = replace(batch_of({}, torch.zeros(4, 1, 2)), clouds=clouds)
+    frozen = HistoryDropout(1).augment(batch, torch.Generator()).clouds["cloud"]
+    assert torch.equal(frozen[:, 0], clouds["cloud"][:, 1])
+    with pytest.raises(UserError, match="cannot reflect the point clouds"):
+        Mirror((0, 0), 90).augment(batch, torch.Generator())

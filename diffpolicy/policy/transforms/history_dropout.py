@@ -25,4 +25,4 @@ class HistoryDropout(Transform):
         def frozen(obs: Observations) -> Observations:
             return {key: choose(values[:, -1:], values) for key, values in obs.items()}
 
-        return replace(batch, vectors=frozen(batch.vectors), frames=frozen(batch.frames))
+        return replace(batch, vectors=frozen(batch.vectors), frames=frozen(batch.frames), clouds=frozen(batch.clouds))

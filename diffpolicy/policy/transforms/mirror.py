@@ -36,6 +36,10 @@ class Mirror(PlanarTransform):
         self.angle_sum = 2 * math.radians(line_degrees - body_degrees)
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
+        require(
+            not batch.clouds,
+            f"mirror cannot reflect the point clouds {list(batch.clouds)}. Drop it, or take them out of data.obs_keys.",
+        )
         choose = row_chooser(batch, 0.5, generator)
 
         def mirror(obs: Observations) -> Observations:
