@@ -47,10 +47,7 @@ def train(line: CommandLine, suggest_next: bool = True) -> None:
         place, resume = team.exchange(_place(line) if team.is_writer else None)[0]
         config = _config(line, place, resume)
         team.claim_device(config.device)
-        require(
-            config.train.batch_size >= team.size,
-            f"train.batch_size={config.train.batch_size} is the batch of all {team.size} processes together. Raise it.",
-        )
+        team.check_batch(config.train.batch_size)  # and again when `auto` has become a number
         newest = None
         if team.is_writer and config.run_dir:
             if resume:

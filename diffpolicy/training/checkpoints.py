@@ -55,10 +55,8 @@ class Checkpoints:
         """Put them on the policy's model card."""
         folder, spec = self.run_dir / "checkpoints" / step_name(step) / "policy", policy.spec
         sampling = {"inference steps": policy.process.inference_steps, "action steps": policy.n_action_steps}
-        if report and spec.env:
-            seeds = f"{report.episodes[0].seed} to {report.episodes[-1].seed}"
-            measures = {"score": report.score.describe(".3f"), "success": report.success.describe(".1%")}
-            add_result(folder, spec, {"simulator": spec.env["name"], "seeds": seeds, **sampling}, measures)
+        if report:
+            report.add_to_card(folder, spec)
         if errors := {name.replace("_", " "): f"{v:.3g}" for name, v in results.items() if name.endswith("_error")}:
             add_result(folder, spec, {"episodes": "held out in training", **sampling}, errors)
 

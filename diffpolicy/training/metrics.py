@@ -66,6 +66,6 @@ def read_metrics(run_dir: Path) -> list[Record]:
     path, records = run_dir / "metrics.jsonl", []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError):
-            if isinstance(record := json.loads(line), dict) and "step" in record:
+            if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
                 records.append(record)
     return records

@@ -79,6 +79,12 @@ class Team:
         episodes = [Episode(**e | {"actions": list(np.array(e["actions"], np.float32))}) for e in ordered]
         return episodes if self.is_writer else None
 
+    def check_batch(self, batch_size: int) -> None:
+        require(
+            batch_size >= self.size,
+            f"train.batch_size={batch_size} is the batch of all {self.size} processes together. Raise it.",
+        )
+
     def claim_device(self, name: str) -> None:
         """Make `cuda` mean this process's own GPU."""
         if self.size == 1 or name == "cpu":

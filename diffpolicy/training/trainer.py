@@ -18,7 +18,7 @@ from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
 from diffpolicy.policy.storage import read_tensors
 from diffpolicy.training.batches import Purpose, generator_for, read_ahead, step_indices
-from diffpolicy.training.checkpoints import Checkpoints, read_progress, read_state, step_name
+from diffpolicy.training.checkpoints import Checkpoints, read_state, step_name
 from diffpolicy.training.curves import draw_curves
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.interrupts import SIGNALS, deferred_interrupts, raised_interrupts
@@ -70,13 +70,14 @@ class Trainer:
     def join(self, team: Team) -> None:
         """From now on, learn from this process's share of each batch. Call it before `restore`."""
         if team.size > 1:
+            team.check_batch(self.batch_size)
             self.team, self.progress.cut = team, f"{team.size} x {self.accumulation}"
             digests = team.exchange(self.progress.data_digest)
             require(len(set(digests)) == 1, "The processes see different data. Give every machine the same dataset.")
             self._objective = team.parallel(self._objective, self.policy.device)
 
     def restore(self, checkpoint: Path) -> None:
-        saved, now = Progress(**read_progress(checkpoint)), self.progress
+        saved, now = Progress.saved_in(checkpoint), self.progress
         require(
             not (change := saved.data_change(now)),
             f"The dataset has changed since this run began: {change}. "
@@ -179,7 +180,8 @@ class Trainer:
     def _save(self, checkpoints: Checkpoints, metrics: MetricsLog | None) -> None:
         state, weights = self.progress, self.policy.state_dict()
         require(
-            all(values.isfinite().all() for values in weights.values()),
+            all(values.isfinite().all() for values in self.policy.parameters())
+            and not any(values.isnan().any() for values in self.policy.buffers()),  # a mask may hold infinities
             f"Step {state.step} left weights that are not finite, so training stopped. {AFTER_DIVERGING}",
         )
         if metrics:

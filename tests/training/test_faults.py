@@ -221,3 +221,10 @@ def test_a_resume_says_how_an_edited_model_differs(unbroken, refused):
     config["process"]["num_train_timesteps"] = 50
     path.write_text(yaml.safe_dump(config))
     assert "process.num_train_timesteps was 100 and is now 50" in refused("train", "resume=run")
+
+
+@pytest.mark.parametrize("change", [{"stdp": 6}, {"step": 7}, {"seconds": "soon"}])
+def test_an_altered_record_of_progress_is_named(unbroken, refused, change):
+    path = shutil.copytree(unbroken, Path("run")) / "checkpoints/step_00000006/state/progress.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert "progress.json is damaged" in refused("train", "resume=run")

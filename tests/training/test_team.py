@@ -12,12 +12,14 @@ import torch
 import torch.distributed.run
 from safetensors.torch import load_file
 
+from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.data.windows import Windows
 from diffpolicy.training.checkpoints import Checkpoints
 from diffpolicy.training.metrics import read_metrics
 from diffpolicy.training.optimizer import Optimizer
-from tests.helpers import ROOT, TINY, assert_same_checkpoint, newest_checkpoint, robot_data, write_zarr
+from diffpolicy.training.team import Team
+from tests.helpers import ROOT, TINY, assert_same_checkpoint, make_trainer, newest_checkpoint, robot_data, write_zarr
 from tests.training.processes import before, command, free_port, needs_posix, run, started
 
 pytestmark = needs_posix
@@ -136,6 +138,11 @@ def test_a_dead_rank_is_reported_and_costs_no_checkpoint(robot, tmp_path, victim
 )
 def test_settings_that_do_not_suit_a_team_are_refused(robot, option, named):
     assert named in run(command(robot, option), processes=2, code=2)[0]
+
+
+def test_an_automatic_batch_may_be_too_small_for_a_team(robot):
+    with pytest.raises(UserError, match="batch_size=32 is the batch of all 64"):
+        make_trainer(robot, "train.batch_size=auto").join(Team(0, 64))
 
 
 def test_a_stray_world_size_is_explained(robot, refused, monkeypatch):
