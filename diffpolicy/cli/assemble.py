@@ -15,6 +15,7 @@ from diffpolicy.data.windows import Windows
 from diffpolicy.evaluation.offline import action_labels, assess
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
+from diffpolicy.policy.allowance import Allowance
 from diffpolicy.policy.device import choose_device
 from diffpolicy.policy.feeding import spec_for, windows_for
 from diffpolicy.policy.fine_tuning import check_inputs, start_from
@@ -36,7 +37,7 @@ def assemble_trainer(config: TrainConfig, checkpoint: Path | None = None) -> Tra
     """Writes the keys and sizes that it detects into `config`. A `checkpoint` is for the caller to restore."""
     data, device = config.data, choose_device(config.device)
     PROCESSES.build(config.process)  # their mistakes should not wait for demonstrations to be recorded
-    with torch.device("meta"):
+    with torch.device("meta"), Allowance.for_training():
         DENOISERS.build(config.denoiser, 1, 1)
     source = load_policy(config.init_from, "cpu") if config.init_from and not checkpoint else None
     dataset = open_dataset(with_demonstrations(data, config.env))
@@ -51,6 +52,7 @@ def assemble_trainer(config: TrainConfig, checkpoint: Path | None = None) -> Tra
         check_inputs(spec, source.spec)
     _describe_keys(spec, dataset)
     _warn_about_cameras(spec, device)
+    _warn_about_labels(spec)
     if config.env and config.eval.episodes:
         check_env(spec, config.env)
     elif config.env:
@@ -103,7 +105,8 @@ def assemble_trainer(config: TrainConfig, checkpoint: Path | None = None) -> Tra
 
 def _new_policy(config: TrainConfig, spec: PolicySpec) -> Policy:
     torch.manual_seed(generator_for(config.seed, Purpose.WEIGHTS).initial_seed())
-    policy = Policy(spec)
+    with Allowance.for_training():
+        policy = Policy(spec)
     with torch.no_grad():  # for what only shows when frames flow through an encoder
         size = {key: spec.image.resize or shape[:2] for key, shape in spec.cameras.items()}
         for key, encoder in policy.eval().encoder.cameras.items():
@@ -141,6 +144,16 @@ def _warn_about_cameras(spec: PolicySpec, device: torch.device) -> None:
             warn(f"image.crop keeps about {kept:.0%} of each {list(size)} frame of '{key}'. Set image.resize first.")
         elif device.type == "cpu" and seen > MOST_PIXELS_FOR_A_CPU:
             warn(f"Frames of {list(size)} from '{key}' will be slow on a CPU. Try 'image.resize=[96,128]'.")
+
+
+def _warn_about_labels(spec: PolicySpec) -> None:
+    for label, transform in spec.transforms.items():
+        if transform and transform["name"] == "mirror":
+            for key in (key for key in spec.auxiliary.keys if key not in (*transform["points"], *transform["poses"])):
+                warn(
+                    f"Frames are mirrored, and the label '{key}' is not. If it is a position, add it to "
+                    f"transforms.{label}.points or .poses, or else set transforms.{label}=null."
+                )
 
 
 def _describe_policy(policy: Policy, dtype: torch.dtype) -> None:

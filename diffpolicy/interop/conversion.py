@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from diffpolicy.envs.pusht import PushT
-from diffpolicy.errors import require
+from diffpolicy.errors import UserError, require
+from diffpolicy.models.weights import first_misfit, first_not_finite, with_batch_counts
 from diffpolicy.policy import Policy
 from diffpolicy.policy.allowance import Allowance
 from diffpolicy.policy.spec import PolicySpec
@@ -113,7 +114,7 @@ def convert(foreign: ForeignPolicy) -> Policy:
         pixels = {"pixels.mean": camera.scaling.center, "pixels.std": camera.scaling.spread}
         parts[f"encoder.camera_encoders.{number}."] = camera.weights | (pixels if spec.encoder["standardize"] else {})
     weights = {prefix + name: value for prefix, part in parts.items() for name, value in part.items()}
-    with torch.random.fork_rng(devices=[]), Allowance(weights):
+    with torch.random.fork_rng(devices=[]), Allowance.beside(weights):
         policy = Policy(spec)
 
     _convert_films(weights, policy, torch.arange(0) if foreign.inpainted else _feature_order(foreign, policy))
@@ -247,16 +248,12 @@ def _convert_films(weights: Weights, policy: Policy, order: Tensor) -> None:
 
 
 def _load(policy: Policy, weights: Mapping[str, Tensor]) -> None:
-    def described(tensor: Tensor | None) -> str:
-        return "absent" if tensor is None else str(list(tensor.shape))
-
     own = policy.state_dict()
-    weights = {name: value for name, value in own.items() if name.endswith("num_batches_tracked")} | dict(weights)
-    for name in {**own, **weights}:
-        found, expected = described(weights.get(name)), described(own.get(name))
-        require(found == expected, f"Its network is not a supported one: {name!r:.200} is {found}, not {expected}.")
-        require(
-            weights[name].to(own[name].dtype).isfinite().all(),
-            f"{name} holds a NaN or an infinity. Use an earlier checkpoint.",
+    weights = with_batch_counts(weights, own)
+    if misfit := first_misfit(weights, own):
+        raise UserError(
+            f"Its network is not a supported one: {misfit.name!r:.200} is {misfit.given}, not {misfit.own}."
         )
+    if name := first_not_finite(weights, own):
+        raise UserError(f"{name} holds a NaN or an infinity. Use an earlier checkpoint.")
     policy.load_state_dict(weights)

@@ -16,6 +16,7 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile
 import torch
 from torch import Tensor
 
+from diffpolicy.data.damage import LFS_POINTER
 from diffpolicy.errors import UserError, require
 
 ALLOWED = re.compile(
@@ -34,7 +35,7 @@ DTYPES = {
     "torch.IntStorage": torch.int32,
     "torch.BoolStorage": torch.bool,
 }
-LARGEST_PICKLE_BYTES = 64 * 2**20
+LARGEST_PICKLE_BYTES = 16 * 2**20
 """Tensors lie outside it, so a real one is below a megabyte."""
 
 
@@ -67,7 +68,9 @@ def unwrapped(node: Any) -> Any:
     return node.items if node.name.startswith("collections.") else node
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python. The compiled one fills a table up to whatever index a file names: 64 GB at worst."""
+
     def find_class(self, module: str, name: str) -> type[StandIn]:
         full_name = f"{module}.{name}"
         require(
@@ -89,7 +92,7 @@ class Archive:
             self._zip = ZipFile(path)
         except BadZipFile as error:
             with path.open("rb") as file:
-                pointer = file.read(32).startswith(b"version https://git-lfs")
+                pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
             raise UserError(
                 "It is a Git LFS pointer. Run `git lfs pull`."
                 if pointer

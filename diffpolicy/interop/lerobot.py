@@ -25,6 +25,7 @@ from diffpolicy.interop.conversion import (
 )
 from diffpolicy.interop.settings import Settings
 from diffpolicy.policy import hub
+from diffpolicy.policy.storage import LARGEST_CONFIG_BYTES
 from diffpolicy.policy.tensor_files import read_tensors
 
 Files = Callable[[str], Path | None]
@@ -39,7 +40,6 @@ STATISTICS = {
     "QUANTILE10": ("q10", "q90"),
 }
 NEUTRAL_STEPS = {"to_batch_processor", "device_processor"}
-LARGEST_CONFIG_BYTES = 16 * 2**20
 
 
 class Normalization(NamedTuple):
@@ -151,17 +151,14 @@ def _needed(files: Files, name: str) -> Path:
     raise UserError(f"It has no {name}. Copy the whole folder.")
 
 
-def _json(files: Files, name: str) -> Any:
+def _settings(files: Files, name: str) -> Settings:
     path = _needed(files, name)
     require(path.stat().st_size <= LARGEST_CONFIG_BYTES, f"Its {name} is over {LARGEST_CONFIG_BYTES >> 20} MiB.")
     try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UserError(f"Its {name} is not JSON ({error}). Restore it from a copy.") from error
-
-
-def _settings(files: Files, name: str) -> Settings:
-    return Settings(_json(files, name))
+    return Settings(content)
 
 
 def _normalizations(

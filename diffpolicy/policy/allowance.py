@@ -1,8 +1,8 @@
-"""Stops a damaged config from building a model far larger than the weights beside it."""
+"""Stops a damaged config, or a slip in a setting, from building an enormous model."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,19 +12,34 @@ from diffpolicy.errors import require
 
 FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.arange}
 SPARE_TENSORS, SPARE_NUMBERS = 2_000, 2**25
+MOST_TENSORS, MOST_NUMBERS = 10_000, 4_000_000_000
 
 
 class Allowance(TorchFunctionMode):
-    """Within this block, a thread may make twice the tensors and numbers in `weights`, and some to spare.
+    """Within this block, a thread may make so many tensors and numbers.
 
     The request that would pass either limit raises a UserError before it allocates. Building on the meta device
     first would not bound a loop over layers, and would require every component to work there.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: int, numbers: int, refusal: str) -> None:
         super().__init__()
-        self._stored = sum(tensor.numel() for tensor in weights.values())
-        self._tensors, self._numbers = 2 * len(weights) + SPARE_TENSORS, 2 * self._stored + SPARE_NUMBERS
+        self._tensors, self._numbers, self._refusal = tensors, numbers, refusal
+
+    @classmethod
+    def beside(cls, weights: Mapping[str, Tensor]) -> Self:
+        """For the model that is to take `weights`: twice as much as they are, and some to spare."""
+        stored = sum(tensor.numel() for tensor in weights.values())
+        refusal = f"it describes a far larger model than the {stored:,} numbers stored. Restore it from a copy."
+        return cls(2 * len(weights) + SPARE_TENSORS, 2 * stored + SPARE_NUMBERS, refusal)
+
+    @classmethod
+    def for_training(cls) -> Self:
+        refusal = (
+            f"These settings make a model of over {MOST_NUMBERS:,} numbers or {MOST_TENSORS:,} tensors. "
+            "Check the widths and depths under denoiser, encoder and policy.obs_mlp."
+        )
+        return cls(MOST_TENSORS, MOST_NUMBERS, refusal)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -33,10 +48,7 @@ class Allowance(TorchFunctionMode):
         if func in FACTORIES:
             self._tensors -= 1
             self._numbers -= _size(func, args, kwargs)
-            require(
-                min(self._tensors, self._numbers) >= 0,
-                f"it describes a far larger model than the {self._stored:,} numbers stored. Restore it from a copy.",
-            )
+            require(min(self._tensors, self._numbers) >= 0, self._refusal)
         return func(*args, **kwargs)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
+from diffpolicy.models.inpainting_unet import InpaintingUnet1D
 from diffpolicy.policy.policy import Policy
 from diffpolicy_client.schedule import Order
 
@@ -37,6 +38,9 @@ def plan_chunks(
             actions, weights = (torch.stack(values).to(policy.device) for values in rows)
             # The last chunk was planned in the frame of an older observation.
             known = policy.encode_actions(actions, situation).where(weights > 0, 0.0)
+            if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
+                free = policy.denoiser.observed
+                weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
             sample = policy.process.inpaint(*sampling, known, weights)
         else:
             sample = policy.process.sample(*sampling)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diffpolicy.console import warn
 from diffpolicy.errors import UserError, require
+from diffpolicy.models.weights import first_misfit
 from diffpolicy.policy.normalizer import ROUNDING, SMALLEST_RANGE, Normalizer
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
@@ -82,19 +83,12 @@ def _same_cloud(key: str, new: PolicySpec, old: PolicySpec) -> bool:
 
 
 def _check_weights(policy: Policy, weights: Mapping[str, Tensor], old: PolicySpec) -> None:
-    own = policy.state_dict()
-    misfits = [name for name in {**own, **weights} if _shape(own.get(name)) != _shape(weights.get(name))]
-    if misfits:
-        name, changes = misfits[0], _changes(policy.spec, old)
+    if misfit := first_misfit(weights, policy.state_dict()):
         raise UserError(
-            f"The weights in init_from do not fit this run: {name} is {_shape(weights.get(name))} there and "
-            f"{_shape(own.get(name))} here. Drop the overrides that change the networks. These settings differ: "
-            f"{', '.join(f'{key} (was {value})' for key, value in changes.items())}."
+            f"The weights in init_from do not fit this run: {misfit.name} is {misfit.given} there and "
+            f"{misfit.own} here. Drop the overrides that change the networks. These settings differ: "
+            f"{', '.join(f'{key} (was {value})' for key, value in _changes(policy.spec, old).items())}."
         )
-
-
-def _shape(tensor: Tensor | None) -> str:
-    return "absent" if tensor is None else str(list(tensor.shape))
 
 
 def _changes(new: PolicySpec, old: PolicySpec) -> dict[str, object]:

@@ -64,8 +64,8 @@ class Policy(nn.Module):
         self.denoiser: nn.Module = DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim)
         self.auxiliary, self.locator = None, None
         if spec.auxiliary.keys:
-            features = sum(e.features for e in (*self.encoder.cameras.values(), *self.encoder.clouds.values()))
-            self.auxiliary = AuxiliaryHead(features, {key: spec.labels[key] for key in spec.auxiliary.keys})
+            labels = {key: spec.labels[key] for key in spec.auxiliary.keys}
+            self.auxiliary = AuxiliaryHead(self.encoder.sensed_dim, labels)
         if found := spec.locator:
             self.locator = PointLocator(spec.labels[found.key][0], found.view, found.channels, found.strides)
 
@@ -90,7 +90,8 @@ class Policy(nn.Module):
         rows = len(next(iter(tensors.values())))
         start = None
         if noise is not None:
-            start = torch.tensor(np.array(noise, dtype=np.float32))
+            given = noise.detach().cpu().float().numpy() if isinstance(noise, Tensor) else noise
+            start = torch.from_numpy(np.array(given, dtype=np.float32, order="C"))
             expected = (rows, self.horizon, self.sample_dim)
             require(start.shape == expected, f"noise has shape {tuple(start.shape)}; it must be {expected}.")
             require(start.isfinite().all(), "noise holds a NaN or an infinity.")
@@ -194,7 +195,8 @@ class Policy(nn.Module):
         """
         rows = len(batch.actions)
         steps = int(batch.is_real.sum()) if mask_padding else batch.is_real.numel()
-        totals = totals or Totals(rows, steps, len(batch.sightings.rows) if batch.sightings else 0)
+        sighted = batch.sightings.rows.tolist() if batch.sightings else []
+        totals = totals or Totals(rows, steps, len(sighted))
         batch = self._transformed(batch.to(self.device), generator)
         with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
             obs = self._normalized(batch.vectors | batch.clouds) | batch.frames
@@ -208,7 +210,7 @@ class Policy(nn.Module):
             if self.auxiliary:
                 loss = loss + self.auxiliary(sensed, batch.vectors) * (self.spec.auxiliary.weight * rows / totals.rows)
             if self.locator and (seen := batch.sightings):
-                draws = torch.rand(rows, 3, generator=generator)[seen.rows.cpu()] if self.training else None
+                draws = torch.rand(rows, 3, generator=generator)[sighted] if self.training else None
                 loss = loss + self.locator.errors(seen.frames, seen.points, draws).sum() / totals.sightings
         return loss
 

@@ -1,5 +1,6 @@
 """Everything that describes a policy apart from its weights. This is the schema of `config.json`."""
 
+from base64 import b64decode
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -9,9 +10,10 @@ from diffpolicy.errors import require
 from diffpolicy.registry import DENOISERS, ENCODERS, PROCESSES, STRICT, TRANSFORMS, Component
 
 # Limits far above real use, so that a slip of the finger is refused before it takes all the memory.
-Steps = Annotated[int, Field(ge=1, le=4096)]
-Width = Annotated[int, Field(ge=1, le=16384)]
-Widths = Annotated[list[Width], Field(max_length=32)]
+Steps = Annotated[int, Field(ge=1, le=16384)]
+Side = Annotated[int, Field(ge=1, le=8192)]
+Width = Annotated[int, Field(ge=1, le=131072)]
+Widths = Annotated[list[Width], Field(max_length=256)]
 Shape = tuple[Width, ...]
 Point = tuple[float, float]
 
@@ -43,7 +45,7 @@ class PolicySettings(Settings):
 
 
 class ImageSettings(Settings):
-    resize: tuple[Steps, Steps] | None
+    resize: tuple[Side, Side] | None
     letterbox: bool
     crop: tuple[PositiveInt, PositiveInt] | None
     shift: Annotated[int, Field(ge=0, le=1024)]
@@ -138,6 +140,19 @@ class TextSpec(Settings):
     known: dict[str, str]
     """Embeddings of training sentences, as little-endian float32 in base64."""
 
+    @model_validator(mode="after")
+    def _embeddings_are_whole(self) -> Self:
+        for sentence, stored in self.known.items():
+            try:
+                values = np.frombuffer(b64decode(stored), "<f4")
+            except ValueError:
+                values = np.empty(0, "<f4")
+            require(
+                len(values) == self.size and np.isfinite(values).all(),
+                f"The saved embedding of {sentence!r:.80} is not {self.size} numbers.",
+            )
+        return self
+
 
 class PolicySpec(PolicyDesign):
     """The design, and the shapes that the data gave."""
@@ -167,6 +182,15 @@ class PolicySpec(PolicyDesign):
             require(key not in self.auxiliary.keys, f"'{key}' is located, so take it out of auxiliary.keys.")
             shape = self.labels[key]
             require(len(shape) == 2 and shape[1] == 2, f"locator.key={key} must be points (N, 2), not {shape}.")
+        return self
+
+    @model_validator(mode="after")
+    def _senses_fit(self) -> Self:
+        for key, (near, far) in self.depth_ranges.items():
+            is_depth = key in self.cameras and self.cameras[key][2] == 1
+            require(is_depth and near < far, f"depth_ranges needs '{key}' to be a one-channel camera, and near < far.")
+        for key, (_, columns) in self.clouds.items():
+            require(columns >= 3, f"The points of '{key}' need x, y and z.")
         return self
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from diffpolicy.errors import UserError, require
 from diffpolicy.files import read_versioned_json, write_json
+from diffpolicy.models.weights import first_misfit, first_not_finite
 from diffpolicy.policy import hub
 from diffpolicy.policy.allowance import Allowance
 from diffpolicy.policy.device import choose_device
@@ -56,7 +57,7 @@ def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, 
     weights = read_tensors(folder / WEIGHTS)
     try:
         # Initialising layers must not move the caller's random state.
-        with torch.random.fork_rng(devices=[]), Allowance(weights):
+        with torch.random.fork_rng(devices=[]), Allowance.beside(weights):
             policy = Policy(spec)
     except ValueError as error:
         raise UserError(f"Cannot build the policy of {folder / CONFIG}: {error}") from error
@@ -126,22 +127,13 @@ def _download(given: hub.HubFolder) -> Path:
 
 
 def _check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], folder: Path) -> None:
-    def describe(tensor: Tensor | None) -> str:
-        if tensor is None:
-            return "absent"
-        return f"{'floats' if tensor.is_floating_point() else tensor.dtype} of shape {tuple(tensor.shape)}"
-
-    for name in {**expected, **weights}:
-        stored, wanted = describe(weights.get(name)), describe(expected.get(name))
-        require(
-            stored == wanted,
-            f"The weights in {folder} do not fit its {CONFIG}: {name[:200]!r} is {stored} in one and {wanted} "
-            "in the other. Restore both files.",
+    if misfit := first_misfit(weights, expected):
+        raise UserError(
+            f"The weights in {folder} do not fit its {CONFIG}: {misfit.name[:200]!r} is {misfit.given} in one and "
+            f"{misfit.own} in the other. Restore both files."
         )
-        require(
-            weights[name].to(expected[name].dtype).isfinite().all(),
-            f"'{name}' in {folder / WEIGHTS} holds a NaN or an infinity. Use an earlier checkpoint.",
-        )
+    if name := first_not_finite(weights, expected):
+        raise UserError(f"'{name}' in {folder / WEIGHTS} holds a NaN or an infinity. Use an earlier checkpoint.")
 
 
 @torch.no_grad()
@@ -153,9 +145,9 @@ def _check_sizes(policy: Policy, folder: Path) -> None:
             size = spec.image.crop or spec.image.resize or spec.cameras[key][:2]
             if min(size) < SMALL_FRAME_SIDE:
                 encoder(zeros(1, spec.camera_steps, 3, *size))
-        policy.denoiser(
-            zeros(1, policy.horizon, policy.sample_dim), zeros(1, dtype=torch.long), zeros(1, policy.encoder.output_dim)
-        )
+        blank = zeros(1, policy.horizon, policy.sample_dim)
+        noisy, timestep, _ = policy.process.corrupt(blank, blank, torch.Generator())
+        policy.denoiser(noisy, timestep, zeros(1, policy.encoder.output_dim))
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"The horizon or image size in {folder / CONFIG} does not suit its networks. Restore it.\n{error}"

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from diffpolicy.data.damage import LFS_POINTER
 from diffpolicy.errors import UserError
 
 CHECKSUM = "diffpolicy_crc32"
@@ -59,6 +60,6 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 def _is_lfs_pointer(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return file.read(32).startswith(b"version https://git-lfs")
+            return file.read(len(LFS_POINTER)) == LFS_POINTER
     except OSError:
         return False

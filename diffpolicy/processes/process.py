@@ -13,7 +13,7 @@ from torch import Tensor
 from diffpolicy.core import masked_mean
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
-StepCount = Annotated[int, Field(gt=0, le=10_000)]
+StepCount = Annotated[int, Field(gt=0, le=100_000)]
 NoiseScale = Annotated[float, Field(ge=0, le=1e6)]
 
 
@@ -27,7 +27,7 @@ def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) 
 
 @dataclass(frozen=True)
 class Steered:
-    """A denoiser whose predictions are moved, by `weights` (B,T,1), to those that `ideal(x, timestep)` makes."""
+    """A denoiser whose predictions are moved, by `weights`, to those that `ideal(x, timestep)` makes."""
 
     denoiser: Denoiser
     ideal: Callable[[Tensor, float], Tensor]
@@ -74,7 +74,7 @@ class Process(ABC):
         known: Tensor,
         weights: Tensor,
     ) -> Tensor:
-        """`sample`, held to the `known` actions (B,T,A) by `weights` (B,T,1), from 0 for free to 1 for fixed.
+        """`sample`, held to the `known` actions (B,T,A) by `weights` (B,T,1 or A), from 0 for free to 1 for fixed.
 
         Each step's estimate of the clean actions is corrected, so that later steps fit the free ones to the
         known. A process with no `ideal_prediction` can only have its result corrected.

@@ -28,6 +28,7 @@ from tests.interop.foreign import (
     unit,
     write_ckpt,
 )
+from tests.limits import little_memory
 
 IMPORT = ["import", "a.ckpt", "--output", "imported"]
 
@@ -244,3 +245,10 @@ def test_a_damaged_pickle_is_read_or_refused_but_never_crashes():
         except UserError:
             refusals += 1
     assert refusals > 20
+
+
+def test_a_huge_index_in_a_pickle_takes_no_memory(refused):
+    with zipfile.ZipFile("a.ckpt", "w") as archive:
+        archive.writestr("a/data.pkl", b"\x80\x02}r\xff\xff\xff\x7f.")  # an empty dict, remembered at 2**31 - 1
+    with little_memory():
+        assert "no `cfg`" in refused(*IMPORT)

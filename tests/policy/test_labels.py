@@ -70,6 +70,12 @@ def test_the_auxiliary_loss_teaches_the_camera_encoder(robot):
     )
 
 
+@pytest.mark.parametrize(("points", "warned"), [("[agent_pos]", True), ("[agent_pos,keypoint]", False)])
+def test_a_label_that_is_not_mirrored_with_its_frame_is_warned_about(pusht, capsys, points, warned):
+    make_trainer(pusht, "task=pusht_image", "auxiliary.keys=[keypoint]", f"transforms.mirror.points={points}")
+    assert ("the label 'keypoint' is not" in capsys.readouterr().out) == warned
+
+
 def test_the_best_pixel_policy_takes_only_the_image_and_the_pusher(train, pusht, tmp_path):
     run_dir = train(*BEST, f"data.path={pusht}")
     policy = diffpolicy.load(run_dir)

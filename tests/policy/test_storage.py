@@ -5,8 +5,6 @@ import errno
 import json
 import os
 import random
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +15,10 @@ from safetensors.torch import load_file, save_file
 import diffpolicy
 from diffpolicy import UserError
 from diffpolicy.policy.storage import read_tensors, save_policy, write_tensors
+from diffpolicy.registry import DENOISERS
 from tests.helpers import random_obs
+from tests.limits import limited, little_memory
 from tests.policies import DDIM, IMAGE, MLP, POLICY, UNET, tiny_policy
-
-resource = pytest.importorskip("resource")
 
 WRONG_VALUES = [None, True, -1, 0, 1, 3, 9, 0.5, 16_000, 10**9, 10**30, 1e38, float("nan"), "", "text", [], [[]], {}]
 TRIALS = int(os.environ.get("DIFFPOLICY_FUZZ_TRIALS", 120))
@@ -34,25 +32,6 @@ DESIGNS = {
         "transforms": {"goal": {"name": "goal", "key": "joints", "into": "g", "value": [0] * 4, "hindsight": False}},
     },
 }
-
-
-@contextmanager
-def limited(kind, amount):
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (amount, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(kind, before)
-
-
-@contextmanager
-def little_memory():
-    if sys.platform != "linux":
-        pytest.skip("needs Linux to cap memory")
-    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    with limited(resource.RLIMIT_DATA, used + 2**30):
-        yield
 
 
 @pytest.fixture
@@ -170,7 +149,7 @@ def test_other_content_is_named(folder, name, content, named):
         (lambda values: values * torch.nan, "NaN"),
         (lambda values: values.double() * 1e300, "infinity"),
         (lambda values: values.long(), "int64"),
-        (lambda values: values[1:], r"shape \(15,\)"),
+        (lambda values: values[1:], r"is \[15\]"),
     ],
 )
 def test_wrong_weights_are_named(folder, change, named):
@@ -197,6 +176,62 @@ def test_tensor_files_are_plain_safetensors_with_the_users_permissions(tmp_path)
 
 
 def test_a_write_that_does_not_fit_is_an_os_error(tmp_path):
-    with pytest.raises(OSError, match="file") as caught, limited(resource.RLIMIT_FSIZE, 1000):
+    with pytest.raises(OSError, match="file") as caught, limited("RLIMIT_FSIZE", 1000):
         write_tensors(tmp_path / "file", {"t": torch.zeros(1000)})
     assert caught.value.errno == errno.EFBIG
+
+
+class Masked(torch.nn.Module):
+    """As a plugin may be: it holds an attention mask, and takes only the float timesteps of its flow."""
+
+    def __init__(self, input_dim, global_cond_dim):
+        super().__init__()
+        self.time, self.out = torch.nn.Linear(1, input_dim), torch.nn.Linear(global_cond_dim, input_dim)
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+
+    def forward(self, sample, timestep, cond):
+        return sample * self.mask.softmax(0)[0] + (self.time(timestep.reshape(-1, 1)) + self.out(cond))[:, None]
+
+
+def test_a_plugin_with_a_mask_and_float_timesteps_trains_and_loads(train, monkeypatch):
+    monkeypatch.setitem(DENOISERS._factories, "masked", Masked)
+    Path("mine/denoiser").mkdir(parents=True)
+    Path("mine/denoiser/masked.yaml").write_text("name: masked")
+    policy = diffpolicy.load(train("--config-dir=mine", "denoiser=masked", "process=flow", "data.obs_keys=[joints]"))
+    assert np.isfinite(policy.predict(random_obs(policy, 1, 2))).all()
+
+
+@pytest.mark.parametrize(
+    ("sections", "named"),
+    [
+        ({"texts": {"task": {"size": 3, "known": {"push": "AAAA"}}}}, "embedding of 'push'"),
+        ({"texts": {"task": {"size": 3, "known": {"push": "AAAAAA=="}}}}, "embedding of 'push'"),
+        ({"cameras": {"depth": [8, 8, 1]}, "depth_ranges": {"depth": [1, 1]}}, "near < far"),
+        ({"depth_ranges": {"joints": [1, 2]}}, "one-channel camera"),
+        ({"clouds": {"cloud": [99, 2]}}, "x, y and z"),
+    ],
+)
+def test_damaged_descriptions_of_text_depth_and_clouds_are_named(folder, sections, named):
+    change_config(folder, **sections)
+    with pytest.raises(UserError, match=named):
+        diffpolicy.load(folder)
+
+
+def test_unusual_sizes_that_the_first_release_could_store_still_load(tmp_path):
+    sizes = {"policy": POLICY | {"obs_mlp": [20_000, *[4] * 40]}, "process": DDIM | {"num_train_timesteps": 20_000}}
+    save_policy(tiny_policy(**sizes), tmp_path / "policy")
+    assert diffpolicy.load(tmp_path / "policy").spec.policy.obs_mlp[0] == 20_000
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "denoiser.down_dims=[80000,160000]",
+        "denoiser=transformer denoiser.width=1000000000000",
+        "encoder.channels=[16,100000,100000] encoder.strides=[1,1,1]",
+        "policy.obs_mlp=[8,100000,100000]",
+    ],
+)
+def test_an_enormous_model_is_not_trained_either(robot, refused, settings):
+    with little_memory():
+        assert "a model of over" in refused("train", "task=custom", f"data.path={robot}", *settings.split())

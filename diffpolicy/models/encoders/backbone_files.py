@@ -1,7 +1,6 @@
 """The files of a pretrained backbone, from a local folder or from the Hugging Face Hub."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from diffpolicy.errors import UserError, require
+from diffpolicy.models.weights import first_misfit, first_not_finite, with_batch_counts
 
 WEIGHTS = "model.safetensors"
 
@@ -34,14 +34,14 @@ class BackboneFiles:
         """The file may hold more than the backbone, but only in a classifier's head."""
         weights = {name: tensor for name, tensor in self._weights().items() if not name.startswith("fc.")}
         own = backbone.state_dict()
-        weights = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")} | weights
-        for name in {**own, **weights}:
-            require(
-                _shape(weights, name) == _shape(own, name),
-                f"encoder.pretrained={self.name} does not fit this encoder: {name} is {_shape(weights, name)} "
-                f"there and {_shape(own, name)} here. {advice}",
+        weights = with_batch_counts(weights, own)
+        if misfit := first_misfit(weights, own):
+            raise UserError(
+                f"encoder.pretrained={self.name} does not fit this encoder: {misfit.name} is {misfit.given} "
+                f"there and {misfit.own} here. {advice}"
             )
-            require(weights[name].isfinite().all(), f"{name} of {self.name} holds a NaN or an infinity.")
+        if name := first_not_finite(weights, own):
+            raise UserError(f"{name} of {self.name} holds a NaN or an infinity. Download it again.")
         backbone.load_state_dict(weights)
 
     def _weights(self) -> dict[str, Tensor]:
@@ -72,7 +72,3 @@ class BackboneFiles:
                 f"encoder.pretrained={self.name} is not a folder, and its {file} could not be fetched from the Hub "
                 f"({type(error).__name__}). Check the name and the network, or give a folder that holds the model."
             ) from error
-
-
-def _shape(weights: Mapping[str, Tensor], name: str) -> str:
-    return str(list(weights[name].shape)) if name in weights else "absent"

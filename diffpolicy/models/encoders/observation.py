@@ -54,6 +54,11 @@ class ObservationEncoder(nn.Module):
         self.output_dim = [joined, *hidden_dims][-1]
 
     @property
+    def sensed_dim(self) -> int:
+        """The features that `sense` gives for one step, in all."""
+        return sum(e.features for e in self.cameras.values()) + sum(e.features for e in self.clouds.values())
+
+    @property
     def streams(self) -> bool:
         return any(isinstance(encoder, StreamingEncoder) for encoder in self.camera_encoders)
 
