@@ -108,7 +108,7 @@ def test_prediction_undoes_all_that_training_applied(pusht):
     """A process that returns the training target must make `predict` return the demonstrated actions."""
     trainer = make_trainer(pusht, "task=pusht_state", "transforms.mirror=null")
     policy, batch, seen = trainer.policy, trainer.training.batch(torch.tensor([3, 40, 90])), []
-    policy.process.loss = lambda denoiser, actions, *rest: seen.append(actions)
+    policy.process.loss = lambda denoiser, actions, *rest: seen.append(actions) or 0
     policy.process.sample = lambda *arguments: seen[0]
     policy.loss(batch, torch.Generator())
     np.testing.assert_allclose(policy.predict(batch.vectors), batch.actions[:, 1:9], atol=1e-3)
