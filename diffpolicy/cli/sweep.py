@@ -19,7 +19,6 @@ from diffpolicy.cli.train_config import new_config
 from diffpolicy.console import progress, say
 from diffpolicy.errors import UserError, import_extra, require
 from diffpolicy.training import requeue, run_folder
-from diffpolicy.training.team import TeamLost
 
 SWEEP_FLAGS = {"--multirun", "-m"}
 SUBMITIT_LAUNCHERS = ("submitit_local", "submitit_slurm")
@@ -47,8 +46,6 @@ class Job:
             self.train(line, False)
         except (UserError, OSError) as error:  # the other jobs go on, and the table shows this one as unfinished
             print(f"Error: {error}", file=sys.stderr)
-            if isinstance(error, TeamLost):  # any result would tell submitit that a job being requeued is over
-                raise SystemExit(1) from error
 
 
 def sweep(line: CommandLine, train: Callable[[CommandLine, bool], None]) -> None:

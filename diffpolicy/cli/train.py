@@ -1,5 +1,7 @@
 """`diffpolicy train`"""
 
+import os
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -25,7 +27,7 @@ from diffpolicy.training import requeue, run_folder
 from diffpolicy.training.checkpoints import Checkpoints, newest_intact, step_name
 from diffpolicy.training.metrics import MetricsLog, read_metrics
 from diffpolicy.training.run_folder import OUTPUTS
-from diffpolicy.training.team import Team, joined_team
+from diffpolicy.training.team import Team, TeamLost, joined_team
 from diffpolicy.training.trainer import Trainer
 
 
@@ -42,6 +44,17 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def train(line: CommandLine, suggest_next: bool = True) -> None:
+    try:
+        _train(line, suggest_next)
+    except TeamLost as error:  # the log is closed and the lock released, and `error` keeps the groups alive
+        with suppress(OSError):
+            sys.stdout.flush()
+        with suppress(OSError):
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        os._exit(2)  # nor does submitit get a result, which would tell it that a job being requeued is over
+
+
+def _train(line: CommandLine, suggest_next: bool) -> None:
     """Every process of a team runs this. The writer decides whatever depends on the state of the run folder."""
     with joined_team() as team, ExitStack() as held:
         place, resume = team.exchange(_place(line) if team.is_writer else None)[0]

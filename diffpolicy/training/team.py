@@ -107,7 +107,7 @@ class Team:
 
 
 class TeamLost(UserError):
-    pass
+    """Tearing down a process group whose peer has died can hang, so the process should end without doing so."""
 
 
 @contextmanager
@@ -125,20 +125,22 @@ def joined_team() -> Iterator[Team]:
         ) from error
     # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
     store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    is_lost = False
     try:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
         team = Team(rank, size, dist.new_group(timeout=WAIT_TIMEOUT))
         with silenced(not team.is_writer):
             yield team
     except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # gloo's errors have no class
+        is_lost = isinstance(error, dist.DistError) or "gloo" in str(error)  # gloo's errors have no class
+        if not is_lost:
             raise
         raise TeamLost(
             f"Process {rank} of {size} lost touch with another, whose own message, if any, says why. "
             f"Saved checkpoints are intact.\n({_gist(error)})"
         ) from error
     finally:
-        if dist.is_initialized():
+        if dist.is_initialized() and not is_lost:
             dist.destroy_process_group()
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -120,9 +121,14 @@ def test_a_signal_to_any_process_stops_all_at_one_saved_step(robot, tmp_path):
     assert newest_checkpoint(tmp_path / "run").name == f"step_{read_metrics(tmp_path / 'run')[-1]['step'] + 1:08d}"
 
 
+def hang_in_any_teardown():
+    torch.distributed.destroy_process_group = threading.Event().wait
+    threading.Thread(target=threading.Event().wait).start()
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_dead_rank_is_reported_and_costs_no_checkpoint(robot, tmp_path, victim):
-    with started(command(robot, *ENDLESS, "checkpoint.every=2"), processes=2) as commands:
+    with started(command(robot, *ENDLESS, "checkpoint.every=2"), hang_in_any_teardown, processes=2) as commands:
         commands[0].wait_for_step(tmp_path / "run", 3)
         commands[victim].process.kill()
         code, output = commands[1 - victim].finish()
