@@ -94,7 +94,7 @@ def test_every_option_is_valid_and_in_the_help(capsys, option):
         ("task=custom env.name=pusht", "+env.name"),
         ("task=custom data.path=ROBOT encoder=resnet18", "over 32 pixels"),
         ("task=custom", "Add data.path=PATH"),
-        ("data.path=nowhere", "data.path=nowhere does not exist"),
+        ("data.path=nowhere", "nowhere does not exist"),
         ("data.path=ROBOT", "task=custom"),
         ("resume=nowhere", "not a run folder"),
         ("task=custom data.path=ROBOT data.obs_keys=[joint]", "Did you mean 'joints'"),

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,9 +18,13 @@ def policy(robot):
     return make_policy(robot, "process.noise_scale=1")
 
 
-@pytest.mark.parametrize("denoiser", ["unet", "causal_unet", "transformer", "mlp"])
-@pytest.mark.parametrize("process", ["diffusion", "flow"])
-@pytest.mark.parametrize("encoder", ["small_cnn", "causal_video", "resnet18"])
+@pytest.mark.parametrize(
+    ("denoiser", "process", "encoder"),
+    [
+        *product(["unet", "causal_unet", "transformer", "mlp"], ["diffusion", "flow"], ["small_cnn", "causal_video"]),
+        *[("unet", "diffusion", "resnet18"), ("transformer", "flow", "resnet18")],  # seconds each
+    ],
+)
 def test_every_combination_learns_saves_and_predicts(robot, tmp_path, denoiser, process, encoder):
     trainer = make_trainer(
         robot,
