@@ -11,12 +11,12 @@ from diffpolicy.cli.schema import DataSettings
 from diffpolicy.console import say, warn
 from diffpolicy.data import limits
 from diffpolicy.data.aliases import AliasedSource
-from diffpolicy.data.damage import episodes_named, listed
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.selection import ACTION_NAMES, choose_action_keys, choose_obs_keys, episodes_with
 from diffpolicy.data.source import EpisodeSource, episode_numbers
 from diffpolicy.data.split import at_most, choose_episodes, hold_out, own_split
 from diffpolicy.data.views import JoinedSource, StridedSource
+from diffpolicy.data.wording import counted, episodes_named, listed
 from diffpolicy.errors import require, suggest
 
 EVERY_EPISODE = "all"
@@ -94,9 +94,7 @@ def _open_sources(data: DataSettings) -> list[EpisodeSource]:
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
         origin = "" if data.path or sources else "built-in demonstrations by a scripted expert, "
         say(f"Data      {origin}{source.path}")
-        say(
-            f"Format    {source.format}: {len(lengths):,} episode{'s' * (len(lengths) > 1)}, {sum(lengths):,} frames{rate}"
-        )
+        say(f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}")
         for problem in source.problems:
             warn(problem)
         source = AliasedSource(source, data.aliases)
@@ -138,10 +136,12 @@ def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[in
     shares, first = [], 0
     for source in sources:
         names = data.train_mask, data.val_mask
+        every = range(len(source.episode_lengths))
         if names == (None, None) and data.episodes is None and data.val_fraction and (own := own_split(source.masks)):
             names = own
             say(f"Split     by the masks {' and '.join(own)}; data.train_mask={EVERY_EPISODE} draws one instead")
-        every = range(len(source.episode_lengths))
+            if neither := sorted(set(every).difference(*(source.masks[name] for name in own))):
+                warn(f"Leaving out {episodes_named([source.label(e) for e in neither])}, which neither mask has.")
         training = {first + e for e in source.masks.get(names[0] or "", every)} & chosen
         validation = None
         if names[1] in source.masks or names[1] == EVERY_EPISODE:

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from diffpolicy.cli.compose import CommandLine
 from diffpolicy.cli.dataset import Dataset, open_dataset
+from diffpolicy.cli.demos import with_demonstrations
 from diffpolicy.cli.schema import DataSettings, RecordingSettings
 from diffpolicy.console import say, warn
+from diffpolicy.data.wording import counted
 from diffpolicy.errors import require
 from diffpolicy.evaluation.offline import action_labels, assess
 from diffpolicy.policy import Policy
@@ -30,11 +32,15 @@ def open_recordings(given: RecordingSettings, source: Path, policy: Policy) -> t
         settings |= {"val_fraction": 0} | ({"more_paths": [], "weights": None} if given.path else {})
     observed = {"obs_keys": list(policy.spec.obs_shapes)}
     data = validate(DataSettings, settings | given.model_dump(exclude_none=True) | observed, "data")
-    dataset = open_dataset(data)
+    dataset = open_dataset(data if data.path else with_demonstrations(data, policy.spec.env))
     check_readable(policy.spec, dataset.source, dataset.action_keys)
     if not given.path and given.episodes is None:
-        require(dataset.validation, f"{run_dir} held no episodes out. Give others with data.path=PATH.")
-        return dataset, dataset.validation, data.cache_dir
+        if not dataset.validation:
+            warn(
+                f"{run_dir} held no episodes out, so this only shows how well it fits those that it trained on. "
+                "Give others with data.path=PATH."
+            )
+        return dataset, dataset.validation or dataset.training, data.cache_dir
     if trained_on and Path(data.path or "").resolve() == Path(trained_on["path"] or "").resolve():
         warn("This is the run's own dataset. Errors on episodes that it trained on will flatter it.")
     return dataset, sorted([*dataset.training, *dataset.validation]), data.cache_dir
@@ -44,7 +50,7 @@ def score_offline(
     source: Path, policy: Policy, dataset: Dataset, episodes: list[int], cache_dir: Path | None, folder: Path
 ) -> None:
     check_readable(policy.spec, dataset.source, dataset.action_keys)
-    say(f"\nPolicy    {source}, on {len(episodes)} episode{'s' * (len(episodes) > 1)}", style="bold")
+    say(f"\nPolicy    {source}, on {counted(len(episodes), 'episode')}", style="bold")
     windows = windows_for(policy.spec, dataset.source, episodes, dataset.action_keys, "prediction", cache_dir)
     report = assess(policy, windows, action_labels(dataset.source, dataset.action_keys), folder)
     say(f"{report.describe()}\nResults   {folder / 'offline.json'}\nReport    {folder / 'report.png'}")

@@ -13,13 +13,13 @@ from diffpolicy.cli.help import command_line
 from diffpolicy.console import say
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.source import episode_numbers
+from diffpolicy.data.wording import counted, printable
 from diffpolicy.errors import UserError, require
 from diffpolicy.files import write_text
 from diffpolicy.inspection import page, terminal
 from diffpolicy.inspection.problems import Plan, find_problems, plan_training
 from diffpolicy.inspection.summary import as_json
 from diffpolicy.inspection.survey import Survey
-from diffpolicy.inspection.wording import counted, printable
 
 MOST_EPISODES_IN_A_COMMAND = 5000
 PLAIN_KEY = re.compile(r"(?!(null|true|false|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)

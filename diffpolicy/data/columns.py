@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data import limits
-from diffpolicy.data.damage import episodes_named, listed
 from diffpolicy.data.selection import actions_by_name
 from diffpolicy.data.source import INTACT, TEXT, EpisodeSource, Fault, KeyInfo
+from diffpolicy.data.wording import episodes_named, listed
 from diffpolicy.errors import UserError, require
 
 NOT_RECORDED = "The files hold nothing under that name."

@@ -1,13 +1,12 @@
 """Turns the many ways in which a file can be unreadable into a message with the fix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from diffpolicy.errors import UserError, require
 
 LFS_POINTER = b"version https://git-lfs"
-MOST_LISTED = 6
 
 
 def check_file(path: Path) -> None:
@@ -35,12 +34,3 @@ def reading(what: object, advice: str = "It is damaged or incomplete: copy it ag
     except Exception as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
         raise UserError(f"Cannot read {what} ({type(error).__name__}: {cause}). {advice}") from error
-
-
-def listed(names: Sequence[object]) -> str:
-    rest = len(names) - MOST_LISTED
-    return ", ".join(map(str, names[:MOST_LISTED])) + (f" and {rest:,} more" if rest > 0 else "")
-
-
-def episodes_named(labels: Sequence[object]) -> str:
-    return f"episode {labels[0]}" if len(labels) == 1 else f"episodes {listed(labels)}"

@@ -29,9 +29,12 @@ def depth_range(source: EpisodeSource, key: str, episodes: Sequence[int]) -> tup
     """Near and far: what nearly all measured depths lie between, in a sample of frames."""
     probed = episodes[:: max(1, len(episodes) // PROBED_EPISODES)]
     places = [(e, source.episode_lengths[e] * third // 3) for e in probed for third in range(3)]
-    values = np.concatenate([source.read(key, e, f, f + 1).ravel() for e, f in places]).astype(np.float32)
+    values = np.concatenate([source.read(key, e, f, f + 1).ravel() for e, f in places])
+    if values.dtype == np.uint16:  # its largest value is how some sensors say "too far"
+        values = values[values < np.iinfo(np.uint16).max]
+    values = values.astype(np.float32)
     values = values[np.isfinite(values) & (values != 0)]
-    require(values.size, f"The depth images '{key}' hold only zeros or NaN. Leave them out of data.obs_keys.")
+    require(values.size, f"The depth images '{key}' hold no measured depth. Leave them out of data.obs_keys.")
     near, far = np.quantile(values, [0.001, 0.99]).tolist()
     return near, far if far > near else near + abs(near)
 

@@ -22,7 +22,7 @@ from diffpolicy.errors import UserError, import_extra, require
 SUFFIXES = (".hdf5", ".h5", ".hdf")
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 DEEPEST_NESTING = 8
-LANGUAGE = ("lang", "language", "language_instruction", "instruction", "task_description")
+LANGUAGE = ("lang", "language", "language_instruction", "language_raw", "instruction", "task_description")
 """The names under which an episode's sentence is found."""
 
 Cells = Callable[[int, int], np.ndarray]

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.core import letterbox, resize
+from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, white_of
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.errors import require
 
@@ -33,20 +34,18 @@ class CameraReader:
             lengths, gaps = source.episode_lengths, self._described.gaps.get(key, {})
             readable = [episode for episode in range(len(lengths)) if episode not in gaps]
             probed = readable[:: max(1, len(readable) // PROBED_EPISODES)]
-            if all(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1).max() < 1.5 for e in probed):
-                self._white = 1
+            self._white = white_of(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
         self.settings = keep_aspect, self._white
 
     def read(self, episode: int, start: int, stop: int) -> Tensor:
         """(stop - start, h, w, 3) uint8."""
         values = self.source.read(self.key, episode, start, stop)
         if values.dtype != np.uint8:
-            slack = self._white / 512
-            valid = ((values >= -slack) & (values <= self._white + slack)).all(axis=(1, 2, 3))
+            valid = are_pixels(values, self._white)
             require(
                 valid.all(),
                 f"Camera '{self.key}' is not within 0 to {self._white} at episode {self._described.label(episode)}, "
-                f"frame {start + valid.argmin()}. Store images as uint8, or as floats from 0 to 1 or 0 to 255.",
+                f"frame {start + valid.argmin()}. {PIXELS_ADVICE}",
             )
             values = np.rint(values.astype(np.float32, copy=False) * (255 / self._white)).astype(np.uint8)
         frames = torch.tensor(values)

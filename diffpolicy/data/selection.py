@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from diffpolicy.data.aliases import AliasedSource
-from diffpolicy.data.damage import listed
-from diffpolicy.data.source import INTACT, EpisodeSource, Fault, View
+from diffpolicy.data.source import INTACT, EpisodeSource, Fault, KeyInfo, View
+from diffpolicy.data.wording import listed
 from diffpolicy.errors import UserError, require, suggest
 
 __all__ = ["AliasedSource", "actions_by_name", "choose_action_keys", "choose_obs_keys", "episodes_with"]
@@ -18,25 +18,31 @@ MOST_COMPARED = 50
 """Episodes, evenly spread, in which a key must equal the action to be a copy of it."""
 ACTION_NAMES = ("action", "actions")
 ACTION_PART = re.compile(r"actions?[._/].+")
+ABOUT_THE_ACTION = re.compile(r".*[._/](valid|mask|is_pad|id|(time|stamp|timestamp)s?(_[mnu]?s)?)", re.IGNORECASE)
 BOOKKEEPING = re.compile(
     r"(.*[._/])?(time|stamps?|timestamps?|timesteps?|steps?|index|idx|id|episode|rewards?|discount|stage)(_[mnu]?s)?"
     r"|(.*[._/])?(dones?|success|terminals?|terminated|truncated|is_first|is_last)"
     r"|(actions?|next)[._/].*|.*[._/]actions?",
     re.IGNORECASE,
 )
-COUNTERS = re.compile(
-    r"(.*[._/])?(timestamps?|rewards?)[._/].*"
-    r"|(.*[._/])?(times|ts|indices|ids|seq|timeouts?|terminations|truncations|is_pad)"
-    r"|(.*[._/])?(frame|step|episode|time)[._]?(num|number|no|count|n?secs?|seconds)?|t",
+BOOKKEEPING_VECTORS = re.compile(
+    r"(.*[._/])?(timestamps?|rewards?|actions?)[._/].*"
+    r"|(.*[._/])?(times|ts|indices|ids|seq|timeouts?|terminations|truncations|is_pad)",
     re.IGNORECASE,
 )
-"""Bookkeeping when they are vectors. A camera may well be called `frame`."""
+COUNTERS = re.compile(
+    r"(.*[._/])?(frame|step|episode|time)[._]?(num|number|no|count|n?secs?|seconds)?|t|__index_level_\d+__",
+    re.IGNORECASE,
+)
+"""Bookkeeping when they are one number. A camera may well be called `frame`, and a pose `tcp_in_base_frame`."""
+INSTRUCTION = re.compile(r"task|lang|instruct|prompt|text|descri|goal|command|caption|sentence", re.IGNORECASE)
 SEGMENTATION = re.compile(r"(.*[._/])?(seg|segmentation|masks?)([._/].*)?", re.IGNORECASE)
 
 
 def actions_by_name(keys: Collection[str]) -> list[str]:
     """`action`; or else its parts, such as `action.joints` and `action.gripper`."""
-    return [name for name in ACTION_NAMES if name in keys][:1] or [key for key in keys if ACTION_PART.fullmatch(key)]
+    parts = [key for key in keys if ACTION_PART.fullmatch(key) and not ABOUT_THE_ACTION.fullmatch(key)]
+    return [name for name in ACTION_NAMES if name in keys][:1] or parts
 
 
 def choose_action_keys(source: EpisodeSource, requested: Sequence[str] | None) -> list[str]:
@@ -113,16 +119,30 @@ def _absent(source: EpisodeSource, key: str) -> set[int]:
     return {episode for episode, reason in source.gaps.get(key, {}).items() if not isinstance(reason, Fault)}
 
 
+def _reason_in_the_name(key: str, info: KeyInfo) -> str:
+    is_bookkeeping = (
+        key in ACTION_NAMES
+        or BOOKKEEPING.fullmatch(key)
+        or (info.kind == "vector" and BOOKKEEPING_VECTORS.fullmatch(key))
+        or (math.prod(info.shape) == 1 and COUNTERS.fullmatch(key))
+    )
+    if is_bookkeeping:
+        return "not an observation, by its name"
+    if info.kind == "depth" and SEGMENTATION.fullmatch(key):
+        return "a segmentation, by its name"
+    if info.kind == "text" and not INSTRUCTION.search(key):  # dates, file names, operators
+        return "not an instruction, by its name"
+    return ""
+
+
 def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str], episodes: Sequence[int]) -> str:
     kind = source.keys[key].kind
     if key in source.not_observed:
         return source.not_observed[key]
     if kind not in OBSERVABLE:
         return "not a vector, an image, a depth image, a point cloud or text"
-    if key in ACTION_NAMES or BOOKKEEPING.fullmatch(key) or (kind == "vector" and COUNTERS.fullmatch(key)):
-        return "not an observation, by its name"
-    if kind == "depth" and SEGMENTATION.fullmatch(key):
-        return "a segmentation, by its name"
+    if reason := _reason_in_the_name(key, source.keys[key]):
+        return reason
 
     def frames(name: str, episode: int) -> np.ndarray:
         return source.read(name, episode, 0, source.episode_lengths[episode])

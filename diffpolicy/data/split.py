@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from diffpolicy.data.damage import listed
+from diffpolicy.data.wording import listed
 from diffpolicy.errors import require
 
 SPLIT_SEED = 42  # not the run's seed: runs with different seeds should see the same demonstrations

@@ -24,16 +24,20 @@ ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist"
 
 
 class Video:
-    """`times` has each frame's seconds since the first; `interval` is the usual step between them."""
+    """`times` has each frame's seconds since the first; `interval` is the usual step between them.
 
-    def __init__(self, path: Path) -> None:
+    A video of more than 8 bits is depth if it is grey or `declared_depth`, and gives its brightness values as stored.
+    """
+
+    def __init__(self, path: Path, declared_depth: bool = False) -> None:
         self.path = path
         check_file(path)
         with reading(path), _open(path) as container:
             require(container.streams.video, f"{path} has no video stream. Copy it again.")
             stream = container.streams.video[0]
             pixels = stream.codec_context.format
-            is_depth = pixels is not None and len(pixels.components) == 1 and pixels.components[0].bits > 8
+            is_deep = pixels is not None and 8 < pixels.components[0].bits <= 16 and not pixels.is_rgb
+            is_depth = is_deep and (declared_depth or len(pixels.components) == 1)
             shape = stream.codec_context.height, stream.codec_context.width, 1 if is_depth else 3
             self.info = KeyInfo(shape, np.dtype(np.uint16 if is_depth else np.uint8))
             limits.check_array(path, 1, self.info)
@@ -100,8 +104,11 @@ class _Decoder:
             self._position == position and not frame.is_corrupt and (frame.height, frame.width) == video.info.shape[:2],
             f"Frame {position} of {video.path} is damaged or missing. Copy the file again.",
         )
-        pixels = "rgb24" if video.info.dtype == np.uint8 else "gray16le"
-        return self._converter.reformat(frame, format=pixels).to_ndarray()
+        if video.info.dtype == np.uint8:
+            return self._converter.reformat(frame, format="rgb24").to_ndarray()
+        # A conversion would stretch the values to 16 bits.
+        rows = np.frombuffer(frame.planes[0], ">u2" if frame.format.is_big_endian else "<u2")
+        return rows.reshape(frame.height, -1)[:, : frame.width]
 
     def _seek(self, position: int) -> None:
         # A frame may depend on one before the nearest key frame, and then the first seek lands past it.

@@ -43,7 +43,7 @@ class JoinedSource(EpisodeSource):
     """The episodes of several sources, numbered on from one to the next, with the keys that all of them have.
 
     `spans` has each source's episodes, and `left_out` the reason for each key that is not shared.
-    A camera that differs only in size is resized to the first source's.
+    A camera that differs only in size is resized to the first source's, and named columns are put in its order.
     """
 
     def __init__(self, sources: Sequence[EpisodeSource]) -> None:
@@ -59,6 +59,7 @@ class JoinedSource(EpisodeSource):
         self.problems: list[str] = []
         self.keys: dict[str, KeyInfo] = {}
         self.left_out: dict[str, str] = {}
+        self._orders: dict[tuple[View, str], list[int]] = {}
         for key in dict.fromkeys(key for source in sources for key in source.keys):
             self._add_key(key)
 
@@ -81,6 +82,8 @@ class JoinedSource(EpisodeSource):
         source, own = self._episodes[episode]
         values, info = source.read(key, own, start, stop), self.keys[key]
         if info.kind == "vector":
+            if order := self._orders.get((source, key)):
+                values = values.reshape(len(values), -1)[:, order]
             return values.reshape(-1, *info.shape).astype(info.dtype, copy=False)
         if source.keys[key].shape != info.shape:
             frames = torch.tensor(values).movedim(-1, 1)
@@ -102,6 +105,7 @@ class JoinedSource(EpisodeSource):
         first, *others = infos = [source.keys[key] for source in self.sources]
         if all(info.kind == "vector" and (info.shape or (1,)) == (first.shape or (1,)) for info in infos):
             self.keys[key] = KeyInfo(first.shape, np.result_type(*(info.dtype for info in infos)))
+            self._match_columns(key)
         elif all(info == first for info in others):
             self.keys[key] = first
         elif all(info.kind == "image" and (info.dtype, info.shape[-1]) == (np.uint8, 3) for info in infos):
@@ -113,3 +117,13 @@ class JoinedSource(EpisodeSource):
                 f"It is {first.dtype} of shape {first.shape} in {self.path}, but {info.dtype} of shape {info.shape} "
                 f"in {source.path}."
             )
+
+    def _match_columns(self, key: str) -> None:
+        wanted = self.columns.get(key, [])
+        for source in self.sources[1:]:
+            names = source.columns.get(key, [])
+            if names != wanted and sorted(names) == sorted(set(wanted)) and len(names) == len(wanted):
+                self._orders[source, key] = [names.index(name) for name in wanted]
+                self.problems.append(
+                    f"{source.path} names the columns of '{key}' in another order. They are put in that of {self.path}."
+                )

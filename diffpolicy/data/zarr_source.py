@@ -16,8 +16,9 @@ from zarr.storage import LocalStore, WrapperStore, ZipStore
 
 from diffpolicy.console import warn
 from diffpolicy.data import limits
-from diffpolicy.data.damage import check_file, listed, reading
+from diffpolicy.data.damage import check_file, reading
 from diffpolicy.data.source import TEXT, EpisodeSource, KeyInfo, frame_rate
+from diffpolicy.data.wording import listed
 from diffpolicy.errors import UserError, import_extra, require
 
 GROUP_MARKERS = (".zgroup", "zarr.json")

@@ -37,12 +37,13 @@ def draw_report(path: Path, policy: Errors, hold_still: Errors, trace: Trace, la
     across = min(3, len(columns))
     down = math.ceil(len(columns) / across)
     figure = Figure(figsize=(12, 4 + 1.8 * down), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=[3.6, 0.4 + 1.8 * down])
+    grid = figure.add_gridspec(2, 1, height_ratios=[3.6, 0.4 + 1.8 * down])
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     by_step, by_column = top.subplots(1, 2, width_ratios=[1, 2])
     _draw_by_step(by_step, policy, hold_still, executed=trace.predicted.shape[1])
     _draw_by_column(by_column, policy, hold_still, labels)
     which = f", in the {MOST_TRACES} columns that move most" if len(labels) > MOST_TRACES else ""
-    bottom.suptitle(f"A held-out episode: sampled chunks (blue) over recorded actions (black){which}")
+    bottom.suptitle(f"One episode: sampled chunks (blue) over recorded actions (black){which}")
     for place, column in enumerate(columns, start=1):
         _draw_trace(bottom.add_subplot(down, across, place), trace, column, labels[column])
     with staged(path) as draft, warnings.catch_warnings():

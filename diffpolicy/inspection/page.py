@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.console import progress
+from diffpolicy.data.wording import counted, number, printable
 from diffpolicy.inspection import figures
 from diffpolicy.inspection.reading import Span, spread
 from diffpolicy.inspection.summary import key_rows, overview
 from diffpolicy.inspection.survey import PICTURED, Survey
-from diffpolicy.inspection.wording import counted, number, printable
 
 HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="generator" content="diffpolicy inspect">

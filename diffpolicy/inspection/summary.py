@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffpolicy.data.source import KeyInfo
+from diffpolicy.data.wording import counted, number
 from diffpolicy.inspection.survey import Survey
-from diffpolicy.inspection.wording import counted, number
 
 
 class KeyRow(NamedTuple):

@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from diffpolicy.console import progress
+from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, white_of
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.errors import UserError
@@ -112,10 +113,21 @@ class Survey:
         for values in finite:
             low, high = self.picture_ranges.get(key, (math.inf, -math.inf))
             self.picture_ranges[key] = min(low, float(values.min())), max(high, float(values.max()))
+        if frames and (reason := _why_refused(self.source.keys[key].kind, np.stack(frames))):
+            self.reader.failures.setdefault(key, {}).setdefault(episode, reason)
+            return
         faults = {
-            "has a NaN or an infinity": any(not np.isfinite(frame).all() for frame in frames),
-            "has a blank frame": any(values.min() == values.max() for values in finite),
+            "has a blank frame": len(finite) < len(frames) or any(values.min() == values.max() for values in finite),
             "never changes": len(frames) == 3 and all(np.array_equal(frames[0], frame) for frame in frames[1:]),
         }
         if fault := next((name for name, found in faults.items() if found), None):
             self.faulty_pictures.setdefault((key, fault), []).append(episode)
+
+
+def _why_refused(kind: str, frames: np.ndarray) -> str:
+    """What training would stop at. In depth, NaN and infinity only mark holes."""
+    if kind == "image" and not are_pixels(frames, white := white_of(frames)).all():
+        return f"Its values are not within 0 to {white}. {PIXELS_ADVICE}"
+    if kind == "point_cloud" and not np.isfinite(frames).all():
+        return "It has a NaN or an infinity. Replace such points by copies of valid ones."
+    return ""

@@ -6,9 +6,9 @@ from textwrap import fill
 from rich.cells import cell_len
 
 from diffpolicy.console import console, say
+from diffpolicy.data.wording import MOST_LISTED, counted, printable
 from diffpolicy.inspection.summary import key_rows, overview
 from diffpolicy.inspection.survey import Survey
-from diffpolicy.inspection.wording import MOST_LISTED, counted, printable
 
 LONGEST_TEXT = 200
 

@@ -18,15 +18,16 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
     They come out as `spec.tensor_shapes` and `spec.tensor_dtype` say, so text as its embedding.
     """
     require(isinstance(obs, Mapping), f"Observations must be a dict with the keys {list(spec.obs_shapes)}.")
-    steps, arrays = spec.policy.n_obs_steps, {}
+    steps = spec.policy.n_obs_steps
+    arrays: dict[str, np.ndarray] = {}
     for key, shape in spec.tensor_shapes.items():
         require(key in obs, f"The observation '{key}' is missing. This policy takes {spec.obs_shapes}.")
         values = _as_array(obs[key], key, spec)
         if key in spec.texts and history and values.ndim < 3:  # a sentence for each row, or for all
             rows = max((len(other) for other in arrays.values()), default=1)
             values = np.tile(values.reshape(-1, 1, values.shape[-1]), (rows if values.ndim == 1 else 1, steps, 1))
-        if key in spec.depth_ranges and values.shape[2 * history :] in (shape[:2], (1, *shape[:2])):
-            values = values.reshape(*values.shape[: 2 * history], *shape)
+        if values.ndim >= 2 * history and values.shape[2 * history :] in _equivalents(shape, key in spec.cameras):
+            values = values.reshape(values.shape[: 2 * history] + shape)
         if history:
             require(
                 values.shape[1:] == (steps, *shape) and len(values),
@@ -40,6 +41,13 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         sizes = {key: len(values) for key, values in arrays.items()}
         require(len(set(sizes.values())) == 1, f"The observations differ in batch size: {sizes}.")
     return {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+
+def _equivalents(shape: tuple[int, ...], is_camera: bool) -> list[tuple[int, ...]]:
+    """Datasets and drivers differ on whether one number, or one channel, has an axis."""
+    if is_camera:
+        return [shape[:2], (1, *shape[:2])] if shape[-1] == 1 else []
+    return [(), (1,)] if shape in ((), (1,)) else []
 
 
 def _as_array(given: ArrayLike, key: str, spec: PolicySpec) -> np.ndarray:

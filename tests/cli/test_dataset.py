@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -132,3 +134,36 @@ def test_a_run_on_several_datasets_with_a_missing_video_resumes(tmp_path):
     assert main(["train", "task=custom", "run_dir=run", *options, *TINY, "train.stop_at=1"]) == 0
     assert main(["train", "resume=run"]) == 0
     assert (tmp_path / "run/checkpoints/step_00000002").exists()
+
+
+def test_detection_tells_poses_from_counters_and_instructions_from_other_text(tmp_path):
+    random, words = np.random.default_rng(0), np.array([b"a", b"a", b"b", b"b"])
+    observed = {"tcp_in_base_frame": random.random((4, 7)), "language_instruction": words}
+    others = {
+        "action.arm": random.random((4, 6)),
+        "action.timestamp": np.arange(4.0),
+        "action_valid": np.ones(4, bool),
+        "master_actions.joint.position": random.random((4, 6)),
+        "__index_level_0__": np.arange(4),
+        "image_path": words,
+    }
+    found = dataset(write_zarr(tmp_path / "d.zarr", observed | others, [2, 4]))
+    assert (found.action_keys, set(found.obs_keys)) == (["action.arm"], set(observed))
+
+
+def test_episodes_that_a_datasets_own_split_omits_are_named(masked, capsys):
+    dataset(masked)
+    assert "episode demo_3, which neither mask has" in capsys.readouterr().out
+
+
+def test_columns_named_in_another_order_are_matched_by_name(tmp_path):
+    shuffled = [episode | {"state": episode["state"][:, [1, 2, 0, 3]]} for episode in EPISODES[:2]]
+    first, second = (
+        writers.write_lerobot(tmp_path / name, episodes, embedded=True)
+        for name, episodes in (("a", EPISODES[:2]), ("b", shuffled))
+    )
+    features = json.loads((second / "meta/info.json").read_text())["features"]
+    features["observation.state"]["names"] = list("bcad")
+    writers.edit_json(second / "meta/info.json", features=features)
+    source = dataset(first, more_paths=[str(second)]).source
+    np.testing.assert_array_equal(everything(source, "observation.state"), joined(EPISODES[:2] * 2, "state"))

@@ -269,10 +269,10 @@ def test_a_hub_address_is_read_from_the_hub_cache(tmp_path, monkeypatch):
         files = writers.write_lerobot(repository / "snapshots" / commit, episodes).rglob("*.*")
         for number, file in enumerate([file for file in files if file.is_file()]):
             file.symlink_to(file.rename(repository / f"blob-{revision}-{number}"))
-    for address, count in (("hf://lab/cubes", 3), ("hf://datasets/lab/cubes@v2.1", 1)):
+    for address, count in (("hf://lab/cubes", 3), ("hf:/lab/cubes", 3), ("hf://datasets/lab/cubes@v2.1", 1)):
         source = dataset(address).source
         np.testing.assert_array_equal(everything(source, writers.CAMERA), joined(EPISODES[:count], "camera"))
-    for address, named in (("hf://lab/other", "Cannot download hf://lab/other"), ("hf://cubes", "owner/name")):
+    for address, named in (("hf://lab/other", "hf://lab/other is not in the cache"), ("hf://cubes", "owner/name")):
         with pytest.raises(UserError, match=named):
             open_source(address)
 

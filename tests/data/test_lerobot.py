@@ -2,6 +2,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -265,3 +266,41 @@ def test_every_kind_of_column(tmp_path):
 def test_a_folder_inside_a_dataset_points_to_it(v2):
     with pytest.raises(UserError, match=r"Did you mean .*v2\?"):
         open_source(v2 / "data")
+
+
+SCALE = {"is_depth_map": True, "video.depth_min": 0.01, "video.depth_max": 10.0, "video.shift": 3.5}
+
+
+@pytest.mark.parametrize(
+    ("pixels", "settings", "depths"),
+    [
+        ("gray12le", {}, [0, 1365, 4095]),
+        ("yuv420p12le", {"video.is_depth_map": True}, [0, 1365, 4095]),
+        ("gray12le", SCALE | {"video.use_log": True}, [0, 1999.44, 10000]),  # 3.51 * (13.5 / 3.51) ** (1 / 3) - 3.5 m
+        ("gray12le", SCALE | {"video.use_log": False, "depth_unit": "m"}, [0, 3.34, 10]),
+        ("gray12le", SCALE, None),
+    ],
+)
+def test_a_depth_video_gives_the_depths_that_the_robot_measured(tmp_path, pixels, settings, depths):
+    root = write_lerobot(tmp_path / "d", make_episodes([3]))
+    with av.open(str(next(root.rglob("*.mp4"))), "w", format="matroska") as container:
+        stream = container.add_stream("ffv1", 30, width=42, height=40, pix_fmt=pixels)
+        for code in (0, 1365, 4095):
+            frame = av.VideoFrame(42, 40, pixels)
+            for plane in frame.planes:
+                plane.update(np.full(plane.buffer_size // 2, code, "<u2"))
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    edit_json(root / "meta/info.json", features={CAMERA: {"dtype": "video", "info": settings}})
+    source = open_source(root)
+    if depths is None:
+        assert problem_with(source, CAMERA, "give no scale")
+    else:
+        assert source.keys[CAMERA].kind == "depth"
+        np.testing.assert_allclose(whole(source, CAMERA, 0).T, np.broadcast_to(depths, (1, 42, 40, 3)), rtol=1e-4)
+
+
+def test_states_are_observed_beside_embedded_pictures(tmp_path):
+    root = write_lerobot(tmp_path / "d", EPISODES[:1], embedded=True)
+    edit_table(next(root.rglob("*.parquet")), lambda rows: [row | {"states.arm.position": [1.0, 2.0]} for row in rows])
+    assert "states.arm.position" in dataset(root).obs_keys

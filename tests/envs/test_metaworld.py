@@ -71,6 +71,8 @@ def test_the_task_records_trains_and_evaluates_without_opengl(tmp_path, monkeypa
     results = json.loads((tmp_path / "scores/results.json").read_text())
     assert results["env"]["kwargs"]["task"] == "assembly-v3"
     assert [episode["steps"] for episode in results["episodes"]] == [9, 9]
+    assert main(["eval", "checkpoint=run", "data.episodes=1", "output_dir=offline"]) == 0
+    assert "assembly-v3_scripted" in capsys.readouterr().out
 
 
 def test_the_task_learns_with_the_general_defaults():

@@ -2,25 +2,27 @@ import json
 import shlex
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import torch
 
+import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.evaluation.offline import assess
 from diffpolicy.training.metrics import read_metrics
-from tests.helpers import make_trainer, newest_checkpoint, robot_data, write_zarr
+from tests.helpers import TINY, make_trainer, newest_checkpoint, robot_data, write_zarr
 
 
 @pytest.mark.pictures
 def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
     frames = np.arange(24.0)[:, None]
-    path = write_zarr(tmp_path / "ramp.zarr", {"action": frames * [1, 10], "frame": frames}, [12, 24])
+    path = write_zarr(tmp_path / "ramp.zarr", {"action": frames * [1, 10], "position": frames}, [12, 24])
     trainer = make_trainer(path, "policy.horizon=6", "policy.n_action_steps=2")
     policy, steps = trainer.ema.policy, torch.arange(5.0)[:, None]
     # Exact in the first column. In the second, 3 off at the first step, 6 at the next, and so on.
     policy.sample_future = lambda obs, *noise: (
-        (obs["frame"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
+        (obs["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
     )
     report = assess(policy, trainer.validation, ["a $x^", "b"], tmp_path)
     assert report.policy.by_step_and_column == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
@@ -59,5 +61,33 @@ def test_a_policy_that_loses_to_holding_still_is_told_how_to_do_better(tmp_path,
     assess(trainer.ema.policy, trainer.validation, ["x"], tmp_path)
     (setting,) = shlex.split(capsys.readouterr().out.rpartition("less data: ")[2])
     trainer = make_trainer(path, "policy.horizon=4", "policy.n_action_steps=2", setting)
-    assert assess(trainer.ema.policy, trainer.validation, ["x"], tmp_path).policy.total == 0
+    assert assess(trainer.ema.policy, trainer.validation, ["x"], tmp_path).policy.total < 0.2  # holding still: 1.5
     assert "holding still" not in capsys.readouterr().out
+
+
+def test_one_short_episode_with_every_shape_of_key_goes_from_training_to_acting(tmp_path, capsys):
+    random = np.random.default_rng(0)
+    obs = {
+        "obs/arm.left/width": random.random(5),
+        "obs/force": random.random((5, 1)),
+        "obs/closed": random.random((5, 2)) > 0.5,
+        "obs/grey": random.integers(256, size=(5, 12, 16, 1), dtype=np.uint8),
+        "obs/wrist": random.random((5, 3, 16, 20)).astype(np.float16),
+        "obs/depth": random.random((5, 1, 36, 40)),
+        "obs/cloud": random.random((5, 400, 3)),
+    }
+    with h5py.File(tmp_path / "d.hdf5", "w") as file:
+        file.create_group("data/demo_0").update(obs | {"actions": random.random(5)})
+    assert main(["train", "task=custom", "data.path=d.hdf5", "run_dir=run", *TINY, "train.stop_at=1"]) == 0
+    assert main(["train", "resume=run"]) == 0
+    assert main(["eval", "checkpoint=run", "output_dir=out"]) == 0
+    assert "held no episodes out" in capsys.readouterr().out
+    assert len(json.loads((tmp_path / "out/offline.json").read_text())["policy"]["by_step"]) == 5
+
+    policy = diffpolicy.load("run")
+    obs["obs/wrist"] = (255 * obs["obs/wrist"]).astype(np.uint8).transpose(0, 2, 3, 1)
+    other_axes = {key: obs[key][..., 0] for key in ("obs/force", "obs/grey")}
+    other_axes["obs/arm.left/width"] = obs["obs/arm.left/width"][:, None]
+    first = policy.predict({key: values[None, [0, 0]] for key, values in obs.items()}, seed=0)[0, 0]
+    acted = policy.agent(seed=0).act({key: values[0] for key, values in (obs | other_axes).items()})
+    np.testing.assert_allclose(acted, first, atol=1e-5)

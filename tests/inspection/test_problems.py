@@ -120,3 +120,14 @@ def test_a_large_dataset_is_sampled_and_says_so(size, monkeypatch):
     assert some.spans[-1] == (size[0] - 1, size[1] - 100, size[1])
     assert "--all" in overview(some)["Checked"] and "Checked" not in overview(whole)
     assert [spot[:2] for spot in whole.vectors["state"].not_finite.values()] == [(0, 150 % size[1]), (1, 50)]
+
+
+def test_the_plan_leaves_out_the_pictures_that_training_refuses_and_keeps_depth_with_holes():
+    random = np.random.default_rng(0)
+    cloud, depth = random.random((3, 20, 400, 3)), random.random((3, 20, 40, 40))
+    cloud[1, 0, 5], depth[:, :, 0] = np.nan, np.inf
+    normals = random.uniform(-1, 1, (3, 20, 6, 6, 3))
+    survey = Survey(Arrays(**moving(3, 20), cloud=cloud, depth=depth, normals=normals))
+    plan = plan_training(survey)
+    assert (plan.obs_keys, plan.bad_episodes) == (["state", "cloud", "depth"], {1})
+    assert {problem.split()[0] for problem in find_problems(survey)} == {"'cloud'", "'normals'"}

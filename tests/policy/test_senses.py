@@ -9,7 +9,7 @@ import diffpolicy
 from diffpolicy import UserError
 from diffpolicy.cli.compose import CommandLine
 from diffpolicy.cli.train_config import new_config
-from diffpolicy.data.depth import depth_picture
+from diffpolicy.data.depth import depth_picture, depth_range
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.source import TEXT, KeyInfo
 from diffpolicy.models.encoders import sentences
@@ -58,6 +58,13 @@ def test_a_saved_policy_acts_on_depth_with_holes(sensed, train):
 def test_a_depth_picture_resolves_finer_than_one_byte():
     picture = depth_picture(torch.linspace(1, 2, 1500).view(1, -1, 1), near=1, far=2)
     assert len(picture[0].unique(dim=0)) > 1400
+
+
+def test_saturated_pixels_do_not_stretch_the_range_of_depth(sensed, tmp_path):
+    depth = sensed[1]["depth"].copy()
+    depth[:, -5:] = 65535
+    source = open_source(write_zarr(tmp_path / "d.zarr", {"depth": depth}, [20]))
+    assert depth_range(source, "depth", [0]) == pytest.approx((400, 2000), rel=0.03)
 
 
 def test_a_hole_in_a_cloud_is_named(sensed, refused, tmp_path):

@@ -10,9 +10,10 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
-from diffpolicy.data.damage import check_file, listed
-from diffpolicy.data.hub import SCHEME, download_dataset
+from diffpolicy.data.damage import check_file
+from diffpolicy.data.hub import download_dataset, is_address
 from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.wording import listed
 from diffpolicy.errors import UserError, require
 
 SUPPORTED = "a LeRobot folder, a robomimic or ALOHA HDF5 file or folder, a .zarr folder or a .zarr.zip file"
@@ -23,7 +24,7 @@ MOST_ENTRIES_SEARCHED = 2_000
 
 def open_source(location: str | Path) -> EpisodeSource:
     """Open a folder, a file or `hf://owner/name[@revision]`, in whichever format it is."""
-    path = download_dataset(str(location)) if str(location).startswith(SCHEME) else Path(location).expanduser()
+    path = download_dataset(location) if is_address(location) else Path(location).expanduser()
     try:
         require(
             path.exists() or path.is_symlink(),

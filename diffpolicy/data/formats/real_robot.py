@@ -29,7 +29,7 @@ def open_source(path: Path) -> EpisodeSource:
     episodes = []
     for episode, length in enumerate(buffer.episode_lengths):
         columns: dict[str, Column | str] = {
-            key: Column(info, length, partial(_read, buffer, key, episode), *buffer.origin(key, episode))
+            key: Column(info, length, partial(buffer.read, key, episode), *buffer.origin(key, episode))
             for key, info in buffer.keys.items()
         }
         for camera in cameras:
@@ -43,10 +43,6 @@ def open_source(path: Path) -> EpisodeSource:
     if not cameras and all(info.kind != "image" for info in buffer.keys.values()):
         source.problems.append(f"{path / 'videos'} is missing or empty. Copy it, or train without cameras.")
     return source
-
-
-def _read(buffer: ZarrSource, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-    return buffer.read(key, episode, start, stop)
 
 
 def _control_rate(buffer: ZarrSource) -> float | None:

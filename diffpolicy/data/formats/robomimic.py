@@ -8,8 +8,9 @@ import numpy as np
 
 from diffpolicy.data import hdf5, limits
 from diffpolicy.data.columns import ColumnSource, Episode
-from diffpolicy.data.damage import episodes_named, listed, reading
+from diffpolicy.data.damage import reading
 from diffpolicy.data.source import EpisodeSource, frame_rate
+from diffpolicy.data.wording import episodes_named, listed
 from diffpolicy.errors import UserError, require
 
 SUCCESSFUL = "successful"

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data.columns import NOT_RECORDED, Column, ColumnSource, Episode, sentence_column
-from diffpolicy.data.damage import episodes_named
 from diffpolicy.data.formats.lerobot.cameras import video_columns
 from diffpolicy.data.formats.lerobot.metadata import Metadata, whole
 from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes
 from diffpolicy.data.parquet import pyarrow
 from diffpolicy.data.source import TEXT, EpisodeSource, KeyInfo
+from diffpolicy.data.wording import episodes_named
 from diffpolicy.errors import UserError
 
-OBSERVED = re.compile(r"observations?[._/].*|task|state|(.*[._/])?(images?|depth)([._/].*)?")
+OBSERVED = re.compile(r"observations?[._/].*|task|states?([._/].*)?|(.*[._/])?(images?|depth)([._/].*)?")
 
 
 def recognises(path: Path) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data.columns import Column
+from diffpolicy.data.formats.lerobot.depth_codes import in_depth_units
 from diffpolicy.data.formats.lerobot.metadata import Metadata, whole
 from diffpolicy.data.formats.lerobot.rows import EPISODE_FILE, Rows, column_of, file_numbers, files_under
 from diffpolicy.data.parallel import open_all
@@ -45,7 +46,8 @@ def video_columns(
         if key not in embedded
     }
     uses = Counter(clip.path for camera in clips.values() for clip in camera.values())
-    videos = open_all("Opening videos", Video, list(uses))
+    depth = {c.path for key in clips if meta.video_settings(key).get("is_depth_map") for c in clips[key].values()}
+    videos = open_all("Opening videos", lambda path: Video(path, path in depth), list(uses))
     columns: dict[str, dict[int, Column | str]] = {key: {} for key in clips}
     for number, parts in episodes.items() if clips else ():
         times = _row_times(parts, meta.fps)
@@ -54,7 +56,7 @@ def video_columns(
             video = videos[clip.path]
             is_alone = uses[clip.path] == 1
             columns[key][number] = video if isinstance(video, str) else _column(video, clip, parts, times, is_alone)
-    return columns
+    return {key: in_depth_units(camera, meta.video_settings(key)) for key, camera in columns.items()}
 
 
 def _find_clip(meta: Metadata, key: str, number: int, parts: Sequence[Rows], on_disk: Mapping[object, Path]) -> _Clip:

@@ -51,6 +51,12 @@ class Metadata:
         """They come as a list, as a list in a list, in groups such as `motors`, or as name -> position."""
         return list(_strings_in(self.features.get(key, {}).get("names")))
 
+    def video_settings(self, key: str) -> dict[str, Any]:
+        """A camera's `info`, once called `video_info`, without the `video.` that some of its names have."""
+        feature = self.features.get(key, {})
+        settings = _mapping(feature.get("video_info")) | _mapping(feature.get("info"))
+        return {name.removeprefix("video."): value for name, value in settings.items()}
+
     def splits(self) -> dict[str, range]:
         spans = {
             name: re.fullmatch(r"(\d{1,9}):(\d{1,9})", str(s)) for name, s in _mapping(self.info.get("splits")).items()

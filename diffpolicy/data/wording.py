@@ -14,10 +14,14 @@ def number(value: float) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.3g}"
 
 
+def listed(names: Sequence[object]) -> str:
+    rest = len(names) - MOST_LISTED
+    return ", ".join(map(str, names[:MOST_LISTED])) + (f" and {rest:,} more" if rest > 0 else "")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def listed(names: Sequence[str]) -> str:
-    rest = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+def episodes_named(labels: Sequence[object]) -> str:
+    return f"episode {labels[0]}" if len(labels) == 1 else f"episodes {listed(labels)}"

@@ -1,0 +1,18 @@
+"""Which numbers pass for a camera's pixels. Training and `inspect` go by the same rule."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+PIXELS_ADVICE = "Store images as uint8, or as floats from 0 to 1 or 0 to 255; or leave the key out of data.obs_keys."
+
+
+def white_of(frames: Iterable[np.ndarray]) -> int:
+    """255, or 1 for floats that stay about that low."""
+    return 1 if all(frame.dtype.kind == "f" and frame.max() < 1.5 for frame in frames) else 255
+
+
+def are_pixels(frames: np.ndarray, white: int) -> np.ndarray:
+    """(N, ...) -> (N,): whether each frame lies from 0 to `white`, give or take rounding."""
+    slack = white / 512
+    return ((frames >= -slack) & (frames <= white + slack)).reshape(len(frames), -1).all(axis=1)
