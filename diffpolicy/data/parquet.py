@@ -89,8 +89,8 @@ class Table:
             with reading(subject):
                 head = next(file.iter_batches(PROBED_ROWS, columns=[name], use_threads=False)).column(name)
                 first = head.drop_null()[:1] if head.null_count < len(head) else head[:1]
-                if first.type.num_fields and not hasattr(first.type, "value_type"):  # a struct
-                    if "bytes" not in [field.name for field in first.type]:
+                if first.type.num_fields and not hasattr(first.type, "value_type"):  # a struct or a map
+                    if "bytes" not in [first.type.field(n).name for n in range(first.type.num_fields)]:
                         return OPAQUE
                 elif "binary" not in str(first.type) or not is_picture(first[0].as_py() or b""):
                     values = _to_numpy(first, subject)
@@ -174,7 +174,8 @@ def _to_numpy(array: Any, subject: str) -> np.ndarray:
             widths = array.value_lengths().unique().to_pylist()
             require(
                 len(widths) == 1 and widths[0] is not None,
-                f"{subject} has empty rows, or rows of several widths. Store one width throughout.",
+                f"{subject} has empty rows, or rows of several widths. Store one width throughout, or leave "
+                "the key out of data.obs_keys.",
             )
             shape.append(widths[0])
             array = array.flatten()

@@ -243,6 +243,7 @@ def test_every_kind_of_column(tmp_path):
         "observation.cloud": cloud.tolist(),
         "observation.linked": [{"bytes": None, "path": "images/0.png"}] * 2,
         "observation.unknown": [{"a": 1}] * 2,
+        "observation.map": pa.array([[("a", 1)]] * 2, pa.map_(pa.string(), pa.int32())),
         "annotation.validity": [1, 0],
     }
     write_table(tmp_path / V2_ROWS, pa.table(columns))
@@ -254,6 +255,7 @@ def test_every_kind_of_column(tmp_path):
     found = dataset(tmp_path)
     kinds = {key.removeprefix("observation."): found.source.keys[key].kind for key in found.obs_keys}
     assert found.action_keys == ["action.arm", "action.gripper"]
+    assert found.source.keys["observation.map"].kind == "other"
     assert kinds == {"width": "vector", "cloud": "point_cloud", "linked": "image"} | {
         f"{how}_depth": "depth" for how in ("nested", "flat", "png")
     }
