@@ -15,4 +15,5 @@ def white_of(frames: Iterable[np.ndarray]) -> int:
 def are_pixels(frames: np.ndarray, white: int) -> np.ndarray:
     """(N, ...) -> (N,): whether each frame lies from 0 to `white`, give or take rounding."""
     slack = white / 512
-    return ((frames >= -slack) & (frames <= white + slack)).reshape(len(frames), -1).all(axis=1)
+    within = (frames >= -slack) & (frames <= white + slack)
+    return np.asarray(within.reshape(len(frames), -1).all(axis=1))
