@@ -17,6 +17,8 @@ data:  # score against recorded actions instead; a run without a simulator does 
   path: null  # another dataset
   action_keys: null  # null: as in the run, or detected
   episodes: null  # null: all of it. Or a list of episode numbers, or N for the first N
+  stride: null  # null: as in the run, or 1
+  aliases: null  # null: as in the run. Or the policy's key: this dataset's, such as {state: obs/qpos}
 
 policy:
   n_action_steps: null  # null: as saved with the policy

@@ -21,6 +21,7 @@ from diffpolicy.training.metrics import read_metrics
 
 TEST_SEED, DEVELOPMENT_SEED = 100_000, 200_000
 GENERAL = "task=custom data.obs_keys=[state] +env.name=pusht"
+GENERAL_IMAGE = f"""{GENERAL} data.obs_keys=[image,agent_pos] '+data.aliases={{image:img,agent_pos:"state[:2]"}}'"""
 SHORT = "train.steps=1500 eval.every=0 eval.episodes=0"
 
 
@@ -43,10 +44,8 @@ DEFAULTS = {
     "default": Row("task=pusht_state"),
     "image": Row("task=pusht_image"),
     "small_cnn": Row("task=pusht_image encoder=small_cnn"),
-    "image_general": Row(
-        f"""{GENERAL} data.obs_keys=[image,agent_pos] '+data.aliases={{image:img,agent_pos:"state[:2]"}}'"""
-    ),
-    "image_auxiliary": Row("task=pusht_image auxiliary.keys=[keypoint] transforms.mirror.points=[agent_pos,keypoint]"),
+    "image_general": Row(GENERAL_IMAGE),
+    "image_auxiliary": Row(f"{GENERAL_IMAGE} auxiliary.keys=[keypoint]"),
 }
 INGREDIENTS = {
     name: Row(f"{SHORT} {change}", DEVELOPMENT_SEED)

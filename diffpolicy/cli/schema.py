@@ -114,6 +114,8 @@ class RecordingSettings(Settings):
     path: Location | None = None
     action_keys: list[str] | None = None
     episodes: list[int] | int | None = None
+    stride: PositiveInt | None = None
+    aliases: Annotated[dict[str, str] | None, BeforeValidator(_dotted)] = None
 
 
 class TrainConfig(PolicyDesign):

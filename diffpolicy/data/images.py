@@ -5,11 +5,9 @@ import torch
 from torch import Tensor
 
 from diffpolicy.core import letterbox, resize
-from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, white_of
+from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, probed_white
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.errors import require
-
-PROBED_EPISODES = 8
 
 
 def fit_frames(frames: Tensor, size: tuple[int, int] | None, keep_aspect: bool) -> Tensor:
@@ -29,12 +27,8 @@ class CameraReader:
         self.source, self.key, self.size, self.keep_aspect = source, key, size, keep_aspect
         self.stored = source.keys[key]
         self.shape = (*(size or self.stored.image_shape[:2]), 3)
-        self._white, self._described = 255, View(source)
-        if self.stored.dtype.kind == "f":
-            lengths, gaps = source.episode_lengths, self._described.gaps.get(key, {})
-            readable = [episode for episode in range(len(lengths)) if episode not in gaps]
-            probed = readable[:: max(1, len(readable) // PROBED_EPISODES)]
-            self._white = white_of(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
+        self._described = View(source)
+        self._white = probed_white(self._described, key)
         self.settings = keep_aspect, self._white
 
     def read(self, episode: int, start: int, stop: int) -> Tensor:

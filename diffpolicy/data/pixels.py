@@ -4,12 +4,25 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from diffpolicy.data.source import View
+
+PROBED_EPISODES = 8
 PIXELS_ADVICE = "Store images as uint8, or as floats from 0 to 1 or 0 to 255; or leave the key out of data.obs_keys."
 
 
 def white_of(frames: Iterable[np.ndarray]) -> int:
     """255, or 1 for floats that stay about that low."""
     return 1 if all(frame.dtype.kind == "f" and frame.max() < 1.5 for frame in frames) else 255
+
+
+def probed_white(source: View, key: str) -> int:
+    """`white_of` a camera, from the middle frames of a few episodes."""
+    if source.keys[key].dtype.kind != "f":
+        return 255
+    lengths, gaps = source.episode_lengths, source.gaps.get(key, {})
+    readable = [episode for episode in range(len(lengths)) if episode not in gaps]
+    probed = readable[:: max(1, len(readable) // PROBED_EPISODES)]
+    return white_of(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
 
 
 def are_pixels(frames: np.ndarray, white: int) -> np.ndarray:

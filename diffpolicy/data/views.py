@@ -9,6 +9,7 @@ import torch
 
 from diffpolicy.core import resize
 from diffpolicy.data.limits import frame_bytes
+from diffpolicy.data.pixels import probed_white
 from diffpolicy.data.source import EpisodeSource, KeyInfo, View
 
 READ_BYTES = 16 << 20
@@ -106,6 +107,8 @@ class JoinedSource(EpisodeSource):
         if all(info.kind == "vector" and (info.shape or (1,)) == (first.shape or (1,)) for info in infos):
             self.keys[key] = KeyInfo(first.shape, np.result_type(*(info.dtype for info in infos)))
             self._match_columns(key)
+        elif first.kind == "image" and len({probed_white(source, key) for source in self.sources}) > 1:
+            self.left_out[key] = "Its pixels run to 1 in some datasets and to 255 in others."
         elif all(info == first for info in others):
             self.keys[key] = first
         elif all(info.kind == "image" and (info.dtype, info.shape[-1]) == (np.uint8, 3) for info in infos):

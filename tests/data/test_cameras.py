@@ -81,3 +81,9 @@ def test_a_dataset_of_gigabytes_stays_out_of_memory(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, path], cwd=ROOT, text=True)
     assert float(output.split()[-1]) < 500
+
+
+def test_cameras_on_different_scales_are_not_joined(tmp_path, refused):
+    for name, white in (("a", 1), ("b", 255)):
+        write_zarr(tmp_path / name, {"action": np.eye(4), "top": np.full((4, 8, 8, 3), white, np.float32)}, [4])
+    assert "run to 1" in refused("train", "task=custom", "data.path=a", "data.more_paths=[b]", "data.obs_keys=[top]")

@@ -51,6 +51,10 @@ def test_a_lone_policy_is_scored_on_the_dataset_given(train, robot, refused, tmp
     other = write_zarr(tmp_path / "other.zarr", robot_data() | {"joints": np.zeros((20, 5))}, [20])
     assert "trained on (4,)" in refused("eval", "checkpoint=lone", f"data.path={other}")
     assert main(["eval", "checkpoint=lone", f"data.path={robot}", "output_dir=out"]) == 0
+    renamed = write_zarr(
+        tmp_path / "renamed.zarr", {"action": robot_data()["action"], "q": robot_data()["joints"]}, [20]
+    )
+    assert main(["eval", "checkpoint=lone", f"data.path={renamed}", "data.aliases={joints:q}", "data.stride=2"]) == 0
     assert len(json.loads((tmp_path / "out/offline.json").read_text())["policy"]["by_column"]) == 3
 
 

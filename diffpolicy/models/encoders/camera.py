@@ -65,4 +65,4 @@ def conv_layer(inputs: int, outputs: int, stride: int) -> nn.Sequential:
 
 def pixel_values(frames: Tensor) -> Tensor:
     """uint8 (...,3,H,W) -> floats in [-1, 1], laid out channels last, which is how CPUs convolve fastest."""
-    return frames.movedim(-3, -1).contiguous().float().div_(127.5).sub_(1).movedim(-1, -3)
+    return (frames.movedim(-3, -1).contiguous().float() / 127.5 - 1).movedim(-1, -3)

@@ -36,7 +36,7 @@ class WandbLogger(Logger):
             id=run_id,
             name=run_dir.resolve().name,
             resume="allow",
-            dir=run_dir,
+            dir=str(run_dir),
             config=config,
             settings=limits,
         )
