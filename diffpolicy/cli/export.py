@@ -15,6 +15,7 @@ from diffpolicy.errors import import_extra, require
 if TYPE_CHECKING:
     from diffpolicy.policy import Policy
 
+OLDEST_TORCH = "2.13"  # that exports are tested with; 2.6 fails
 SMALLEST_REPORTED = 1e-6  # the check does not count the actions' own rounding
 
 
@@ -26,12 +27,21 @@ def run(arguments: Sequence[str]) -> None:
     _require_free(output, options)
     for module in ("onnx", "onnxruntime", "onnxscript"):
         import_extra(module, "onnx")
+    import torch
+
     from diffpolicy.deploy.export.writing import export_policy, needs_weights_file, weights_file
 
     policy = _deterministic_policy(options)
     files = [output, weights_file(output)] if needs_weights_file(policy) else [output]
     _require_free(files[-1], options)
-    difference = max(export_policy(policy, output, options.tolerance), SMALLEST_REPORTED)
+    try:
+        difference = max(export_policy(policy, output, options.tolerance), SMALLEST_REPORTED)
+    except RuntimeError:
+        require(
+            torch.__version__ >= OLDEST_TORCH,
+            f"torch {torch.__version__} could not export this policy. Upgrade with: pip install 'torch>={OLDEST_TORCH}'",
+        )
+        raise
     for file in files:
         say(f"Wrote     {file} ({file.stat().st_size / 1e6:.1f} MB)", style="bold")
     _describe(policy)

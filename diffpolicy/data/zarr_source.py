@@ -194,7 +194,8 @@ def _open_store(path: Path, problems: list[str]) -> tuple[Store, str]:
             hint = "It has no .zgroup or zarr.json: copy it again, hidden files included."
             hint = f"Did you mean {inside[0]}?" if inside else hint
             raise UserError(f"{path} is not a zarr replay buffer. {hint}")
-        return LocalStore(path, read_only=True), ""
+        # Absolute, since zarr lists keys wrongly under a short relative path such as `data`.
+        return LocalStore(path.absolute(), read_only=True), ""
     if not is_zipfile(path):
         check_file(path)
         raise UserError(f"{path} is neither a zarr folder nor a whole zip file. Check the path, or copy it again.")
