@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> None:
     except RuntimeError:
         require(
             torch.__version__ >= OLDEST_TORCH,
-            f"torch {torch.__version__} could not export this policy. Upgrade with: pip install 'torch>={OLDEST_TORCH}'",
+            f"torch {torch.__version__} could not export this policy. Run: pip install 'torch>={OLDEST_TORCH}'",
         )
         raise
     for file in files:
