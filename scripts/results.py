@@ -38,7 +38,7 @@ HEADLINE = {
     "keypoints_90": Row("recipe=best task=pusht_keypoints data.max_train_episodes=90"),
     "few_demos_90": Row("recipe=few_demos task=pusht_keypoints data.max_train_episodes=90"),
     "general": Row(GENERAL),
-    "image_best": Row("recipe=best task=pusht_image"),
+    **{f"image_best_{seed}": Row(f"recipe=best task=pusht_image seed={seed}") for seed in range(2)},
 }
 DEFAULTS = {
     "default": Row("task=pusht_state"),
