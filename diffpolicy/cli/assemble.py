@@ -52,6 +52,7 @@ def assemble_trainer(config: TrainConfig, checkpoint: Path | None = None) -> Tra
         check_inputs(spec, source.spec)
     _describe_keys(spec, dataset)
     _warn_about_cameras(spec, device)
+    _warn_about_unused_encoder(spec)
     _warn_about_labels(spec)
     if config.env and config.eval.episodes:
         check_env(spec, config.env)
@@ -154,6 +155,13 @@ def _warn_about_labels(spec: PolicySpec) -> None:
                     f"Frames are mirrored, and the label '{key}' is not. If it is a position, add it to "
                     f"transforms.{label}.points or .poses, or else set transforms.{label}=null."
                 )
+
+
+def _warn_about_unused_encoder(spec: PolicySpec) -> None:
+    image = spec.image
+    is_customised = spec.encoder["name"] != "causal_video" or image.crop or image.shift or image.colour_jitter
+    if spec.locator and not spec.encoded_cameras and is_customised:
+        warn("The locator reads the only camera, so the encoder and the augmentation under `image` go unused.")
 
 
 def _describe_policy(policy: Policy, dtype: torch.dtype) -> None:

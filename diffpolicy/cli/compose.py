@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -65,7 +66,7 @@ class CommandLine:
             search_path(self.config_dir) as own_groups,
             initialize_config_dir(str(CONF_DIR), version_base="1.3"),
         ):
-            known = flatten(cast(Any, OmegaConf.to_container(compose(config_name, own_groups + chosen_groups))))
+            known = _known_settings(config_name, (*own_groups, *chosen_groups))
             for key in [*self.paths, *self.values()]:
                 _check_known(key, known)
             config = compose(config_name, own_groups + self.overrides, return_hydra_config=True)
@@ -133,6 +134,11 @@ def _merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {key: _merged(old.get(key), value) for key, value in new.items()}
     return new
+
+
+@lru_cache(maxsize=64)  # the jobs of a sweep ask again and again; a user's groups have a new folder each time
+def _known_settings(config_name: str, groups: tuple[str, ...]) -> Mapping[str, Any]:
+    return flatten(cast(Any, OmegaConf.to_container(compose(config_name, list(groups)))))
 
 
 def _check_known(key: str, known: Mapping[str, Any]) -> None:

@@ -30,7 +30,7 @@ def spec_for(
         require(
             key in source.keys and source.keys[key].kind == "vector",
             f"This recipe learns from the label '{key}', which is not a vector of {source.path}. "
-            f"{suggest(key, source.keys)} To do without labels, add locator=null 'auxiliary.keys=[]'.",
+            f"{suggest(key, source.keys)} To do without labels, use recipe=default and leave auxiliary.keys empty.",
         )
 
     def of_kind(*kinds: str) -> dict[str, Any]:

@@ -116,3 +116,10 @@ def test_an_encoders_keypoints_are_those_that_it_gives_the_denoiser(robot):
 )
 def test_mistakes_are_named(robot, refused, settings, named):
     assert named in refused("train", "task=custom", f"data.path={robot}", *settings.split())
+
+
+def test_an_encoder_that_the_locator_displaces_is_pointed_out(pusht, capsys):
+    make_trainer(pusht, *BEST)
+    assert "unused" not in capsys.readouterr().out
+    make_trainer(pusht, *BEST, "encoder=small_cnn")
+    assert "unused" in capsys.readouterr().out

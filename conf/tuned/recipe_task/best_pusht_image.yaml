@@ -14,6 +14,9 @@ locator:
   strides: [2, 2, 1, 1, 1]
   every: 16  # one sample in so many brings its frame: seeing costs far more than acting
 
+image:
+  history: null
+
 train:
   batch_size: 256
   noise_draws: 1
