@@ -1,4 +1,4 @@
-"""Imported policies start new runs."""
+"""Imported policies are served, and start new runs."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import torch
 
 import diffpolicy
 from diffpolicy.cli.main import main
+from diffpolicy_client import Client
 from tests.helpers import robot_data
 from tests.interop.foreign import (
     LinearNormalizer,
@@ -19,6 +20,7 @@ from tests.interop.foreign import (
     write_ckpt,
     write_lerobot,
 )
+from tests.serving import serving
 
 
 def fine_tuned(robot, *overrides):
@@ -31,6 +33,15 @@ def assert_trained_from(tuned, source):
     before, after = (torch.cat([p.flatten() for p in policy.parameters()]) for policy in (source, tuned))
     assert 0 < (after - before).abs().max() < 0.01
     assert torch.equal(tuned.action_normalizer.center, source.action_normalizer.center)
+
+
+def test_it_is_served():
+    weights = prefixed("model.", new_unet(3, 12)[1]) | LinearNormalizer(obs=6, action=3).weights()
+    policy = imported(write_ckpt(low_dim_config(6, oa_step_convention=False), model=weights))
+    history = np.random.default_rng(0).normal(size=(2, 6))
+    with serving(policy, seed=3) as address, Client(address) as client:
+        actions = client.infer({"obs": history})["actions"]
+    np.testing.assert_array_equal(actions, policy.predict({"obs": history[None]}, seed=3)[0])
 
 
 @pytest.mark.parametrize("inpainting", [False, True])
