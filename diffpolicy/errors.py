@@ -1,6 +1,7 @@
 """Mistakes that the user can fix, as opposed to bugs of ours."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -20,6 +21,15 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+@contextmanager
+def as_user_errors() -> Iterator[None]:
+    """For calls into the robot-side client, which cannot import `UserError` and raises its base class."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(str(error)) from error
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -6,6 +6,7 @@ from importlib import import_module
 from keyword import iskeyword
 
 from diffpolicy.cli.help import COMMAND_HELP, OVERVIEW
+from diffpolicy.data.wording import printable
 from diffpolicy.errors import UserError, require, suggest
 
 COMMANDS = ("train", "eval", "inspect", "demos", "download", "serve", "export", "import")
@@ -35,4 +36,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _printable(error: Exception) -> str:
     """Messages quote names from users' files, whose control characters must not reach the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+    return "\n".join(map(printable, str(error).split("\n")))

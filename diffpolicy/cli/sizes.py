@@ -8,6 +8,7 @@ import torch
 from diffpolicy.cli.dataset import Dataset
 from diffpolicy.cli.schema import AUTO, TrainConfig
 from diffpolicy.console import say
+from diffpolicy.data.source import joined_width
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 CHANNELS_PER_ACTION = 1.5  # the first level must carry every column's noise, and something besides
@@ -19,7 +20,7 @@ def choose_sizes(config: TrainConfig, dataset: Dataset, device: torch.device) ->
     observed = [keys[key] for key in dataset.obs_keys]
     frames = [info.image_shape[:2] for info in observed if info.kind in ("image", "depth")]
     costly = bool(frames) or any(info.kind == "point_cloud" for info in observed)
-    action_dim = sum(math.prod(keys[key].shape) for key in dataset.action_keys)
+    action_dim = joined_width(dataset.source, dataset.action_keys)
     width = max(32, 16 * math.ceil(CHANNELS_PER_ACTION * action_dim / 16))
     sizes = {
         # A crop was chosen for the frames as they are.

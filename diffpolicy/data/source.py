@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -131,3 +131,8 @@ def episode_numbers(source: EpisodeSource) -> list[int]:
     positions = range(len(source.episode_lengths))
     numbers = [int(found[-1]) for e in positions if (found := re.findall(r"[0-9]{1,18}", source.label(e)))]
     return numbers if len(set(numbers)) == len(positions) else list(positions)
+
+
+def joined_width(source: EpisodeSource, keys: Iterable[str]) -> int:
+    """The columns of these keys, flattened and side by side, as actions are."""
+    return sum(math.prod(source.keys[key].shape) for key in keys)

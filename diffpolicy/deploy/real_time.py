@@ -1,14 +1,13 @@
 """Control without pauses, on the robot's own computer."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from diffpolicy.deploy.session import Session
-from diffpolicy.errors import UserError
+from diffpolicy.errors import as_user_errors
 from diffpolicy.policy import Policy
 from diffpolicy_client import ChunkAgent, Limits
 from diffpolicy_client.schedule import Join
@@ -25,19 +24,10 @@ class RealTimeAgent(ChunkAgent):
         join: Join = "rtc",
         limits: Limits | None = None,
     ) -> None:
-        with _as_user_errors():
+        with as_user_errors():
             super().__init__(Session(policy, seed, limits), seed, latency, join)
 
     def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
         moment = {key: v.detach().cpu() if isinstance(v, Tensor) else v for key, v in observation.items()}
-        with _as_user_errors():
+        with as_user_errors():
             return super().act(moment)
-
-
-@contextmanager
-def _as_user_errors() -> Iterator[None]:
-    """The client cannot import `UserError`, and raises its base class."""
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(str(error)) from error

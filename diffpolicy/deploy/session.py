@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import UserError, require, suggest
+from diffpolicy.errors import UserError, as_user_errors, require, suggest
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
@@ -36,10 +36,8 @@ class Session:
         self, policy: Policy, seed: int | None, limits: Limits | None = None, history: HistoryMode = "requests"
     ) -> None:
         self._policy, self._seed, self._limits, self._history_mode = policy, seed, limits or Limits(), history
-        try:
+        with as_user_errors():
             self._limits.check(policy.spec.action_dim)
-        except ValueError as error:
-            raise UserError(str(error)) from None
         self.metadata: dict[str, Any] = {
             "format_version": protocol.FORMAT_VERSION,
             "observations": {key: _describe(key, policy.spec) for key in policy.spec.obs_shapes},

@@ -12,7 +12,7 @@ import torch
 from diffpolicy.console import progress
 from diffpolicy.envs import Environment
 from diffpolicy.envs.pool import EnvPool, Order, Stretch
-from diffpolicy.errors import UserError, require
+from diffpolicy.errors import as_user_errors, require
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
@@ -112,10 +112,8 @@ def _schedule(policy: Policy, latency: int, join: Join | None) -> Schedule:
 
 
 def check_latency(policy: Policy, latency: int, join: Join | None) -> None:
-    try:
+    with as_user_errors():
         _schedule(policy, latency, join)
-    except ValueError as error:
-        raise UserError(str(error)) from None
 
 
 def check_compatible(spec: PolicySpec, env: Environment) -> None:

@@ -4,7 +4,7 @@ Real-time chunking (Black, Galliker and Levine, 2025) samples a chunk that conti
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -30,22 +30,25 @@ def plan_chunks(
     guided = any(order.committed is not None for order in orders)
     if not guided and all(order.steps == policy.n_action_steps for order in orders):
         return list(policy.plan(obs, generators))
+    draw = partial(policy.draw_noise, generators)
     with torch.inference_mode():
-        situation, draw = policy.perceive(obs), partial(policy.draw_noise, generators)
-        sampling = policy.denoiser, situation.cond, draw(), draw, policy.action_normalizer.limit
-        if guided:
-            rows = zip(*(_commitment(policy, order) for order in orders), strict=True)
-            actions, weights = (torch.stack(values).to(policy.device) for values in rows)
-            # The last chunk was planned in the frame of an older observation.
-            known = policy.encode_actions(actions, situation).where(weights > 0, 0.0)
-            if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
-                free = policy.denoiser.observed
-                weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
-            sample = policy.process.inpaint(*sampling, known, weights)
-        else:
-            sample = policy.process.sample(*sampling)
-        chunks = policy.decode_actions(sample, situation)[:, policy.first_action :].cpu().numpy()
-    return [chunk[: order.steps] for chunk, order in zip(chunks, orders, strict=True)]
+        futures = _continue(policy, obs, draw, orders) if guided else policy.sample_future(obs, draw(), draw)
+    return [chunk[: order.steps] for chunk, order in zip(futures.cpu().numpy(), orders, strict=True)]
+
+
+def _continue(policy: Policy, obs: Observations, draw: Callable[[], Tensor], orders: Sequence[Order]) -> Tensor:
+    """`policy.sample_future`, held to the committed actions."""
+    situation = policy.perceive(obs)
+    rows = zip(*(_commitment(policy, order) for order in orders), strict=True)
+    actions, weights = (torch.stack(values).to(policy.device) for values in rows)
+    # The last chunk was planned in the frame of an older observation.
+    known = policy.encode_actions(actions, situation).where(weights > 0, 0.0)
+    if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
+        free = policy.denoiser.observed
+        weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
+    limit = policy.action_normalizer.limit
+    sample = policy.process.inpaint(policy.denoiser, situation.cond, draw(), draw, limit, known, weights)
+    return policy.decode_actions(sample, situation)[:, policy.first_action :]
 
 
 def _commitment(policy: Policy, order: Order) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Fits a dataset to a policy: the spec that its keys give, and the windows that the policy reads."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +9,7 @@ from torch import Tensor
 from diffpolicy.data.clouds import CloudReader
 from diffpolicy.data.depth import DepthReader, depth_range
 from diffpolicy.data.images import CameraReader
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, joined_width
 from diffpolicy.data.windows import Sighted, Windows, read_sentences
 from diffpolicy.errors import UserError, require, suggest
 from diffpolicy.policy.spec import PolicyDesign, PolicySpec, TextSpec
@@ -43,7 +42,7 @@ def spec_for(
         "clouds": {key: info.shape for key, info in of_kind("point_cloud").items()},
         "texts": {key: _text_spec(design, source, key, obs_keys, episodes) for key in of_kind("text")},
         "labels": {key: source.keys[key].shape for key in design.label_keys},
-        "action_dim": sum(math.prod(source.keys[key].shape) for key in action_keys),
+        "action_dim": joined_width(source, action_keys),
     }
     return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | shapes)
 
@@ -89,7 +88,7 @@ def check_readable(spec: PolicySpec, source: EpisodeSource, action_keys: Sequenc
         )
         stored = source.keys[key].image_shape if key in spec.cameras else source.keys[key].shape
         require(stored == shape, f"'{key}' is {stored} in {source.path}, but the policy was trained on {shape}.")
-    width = sum(math.prod(source.keys[key].shape) for key in action_keys)
+    width = joined_width(source, action_keys)
     require(
         width == spec.action_dim,
         f"{', '.join(action_keys)} has {width} columns, and the policy gives {spec.action_dim}. Set data.action_keys.",

@@ -14,8 +14,8 @@ MOST_KEPT_VALUES = 8_000_000
 class Statistics:
     """The range, mean, deviation and quantiles of rows that arrive in batches."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.count = 0
+    def __init__(self, shape: tuple[int, ...], with_quantiles: bool = True) -> None:
+        self.count, self._with_quantiles = 0, with_quantiles
         self.mean = torch.zeros(shape, dtype=torch.float64)
         self.low, self.high = self.mean + torch.inf, self.mean - torch.inf
         self._squares = torch.zeros_like(self.mean)
@@ -31,6 +31,10 @@ class Statistics:
         self.mean = self.mean.lerp(mean, share)
         self.count += len(rows)
         self.low, self.high = self.low.minimum(rows.amin(0)), self.high.maximum(rows.amax(0))
+        if self._with_quantiles:
+            self._keep_some(rows)
+
+    def _keep_some(self, rows: Tensor) -> None:
         self._kept = torch.cat([self._kept, self._thinned(rows.float(), self._kept_share)])
         if self._kept.numel() > MOST_KEPT_VALUES:
             self._kept, self._kept_share = self._thinned(self._kept, 0.5), self._kept_share / 2

@@ -218,8 +218,9 @@ class Policy(nn.Module):
         """Fit the scaling to training batches, as they are after the transforms."""
         normalizers = self._vector_normalizers | self._cloud_normalizers
         normalizers |= self.auxiliary.normalizers if self.auxiliary else {}
-        observed = {key: Statistics(normalizer.center.shape) for key, normalizer in normalizers.items()}
-        actions = Statistics(self.action_normalizer.center.shape)
+        statistics_of = partial(Statistics, with_quantiles=self.spec.policy.normalize == "quantile")
+        observed = {key: statistics_of(normalizer.center.shape) for key, normalizer in normalizers.items()}
+        actions = statistics_of(self.action_normalizer.center.shape)
         for batch in batches:
             batch = self._transformed(batch, generator)
             actions.add(batch.actions)
