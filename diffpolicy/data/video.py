@@ -21,6 +21,8 @@ SUFFIXES = (".mp4", ".mkv", ".mov", ".webm", ".avi")
 FRAMES_WORTH_A_SEEK = 32
 # FFmpeg goes by content, and would otherwise follow a playlist to other files or to the network.
 ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+# Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise. Since then it has no such option.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 
 
 class Video:
@@ -129,7 +131,7 @@ _decoders: Cursors[_Decoder] = Cursors(THREADS + 2)
 
 
 def _open(path: Path) -> Any:
-    return av.open(str(path.absolute()), container_options=ONLY_PLAIN_FILES, metadata_errors="ignore")
+    return av.open(str(path.absolute()), container_options=ONLY_PLAIN_FILES, **ANY_TAGS)
 
 
 def _packets(container: Any) -> Iterator[tuple[int, int, bool]]:
