@@ -1,3 +1,4 @@
+import math
 from copy import deepcopy
 
 import pytest
@@ -21,6 +22,24 @@ def test_the_originals_weights_give_the_originals_output():
     unet.load_state_dict({k.removeprefix("weights."): v for k, v in golden.items() if k.startswith("weights.")})
     output = unet(golden["sample"], golden["timestep"], golden["global_cond"])
     torch.testing.assert_close(output, golden["output"], rtol=0, atol=1e-5)
+
+
+def wave(*shape, phase):
+    return torch.sin(phase + 1.7 * torch.arange(math.prod(shape), dtype=torch.float64) ** 1.1).view(shape).float()
+
+
+def output_for_fixed_weights(unet):
+    weights = sorted(unet.state_dict().items())
+    unet.load_state_dict({name: 0.3 * wave(*values.shape, phase=n) for n, (name, values) in enumerate(weights)})
+    return unet(wave(2, 4, 2, phase=1), torch.tensor([3, 70]), global_cond=wave(2, 5, phase=2)).flatten().tolist()
+
+
+def test_fixed_weights_give_what_the_original_code_gave_for_them():
+    expected = [
+        *(-0.01437, -0.46913, -0.03692, -0.14377, -0.1047, -0.49477, 0.01168, -0.30051),
+        *(-0.0361, -0.46496, -0.01179, -0.15278, -0.10846, -0.49844, 0.01144, -0.2917),
+    ]
+    assert output_for_fixed_weights(small_unet()) == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_default_size_is_the_papers():

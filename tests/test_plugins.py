@@ -1,0 +1,75 @@
+"""Other packages' components and formats, found through entry points in a fresh process."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, TINY
+from tests.test_docs import PAGES, blocks
+
+
+def install(name, source, group):
+    """As pip would, into the folder `site`."""
+    info = Path(f"site/{name}-1.0.dist-info")
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {name}\n")
+    Path(f"site/{name}.py").write_text(source)
+
+
+def python(*arguments):
+    paths = os.pathsep.join(map(str, [Path("site").absolute(), ROOT, ROOT / "client"]))
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": paths})
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_documented_format_and_denoiser_train_from_another_package():
+    reader, denoiser, *_ = blocks(ROOT / "docs/extending.md", "python")
+    install("own_format", reader, "diffpolicy.formats")
+    install("own_denoiser", denoiser, "diffpolicy.plugins")
+    Path("mine/denoiser").mkdir(parents=True)
+    Path("mine/denoiser/linear.yaml").write_text("name: linear\nbias: true\n")
+    Path("arm").mkdir()
+    for number, values in enumerate(np.random.default_rng(0).normal(size=(3, 9, 5))):
+        np.savez(f"arm/episode_{number}.npz", state=values[:, :3], action=values[:, 3:])
+    python(ROOT / "train.py", "task=custom", "data.path=arm", "run_dir=run", "-cd", "mine", "denoiser=linear", *TINY)
+    config = json.loads(Path("run/checkpoints/step_00000002/policy/config.json").read_text())
+    assert config["denoiser"] == {"name": "linear", "bias": True}
+
+
+RELEASED_IMPORTS = """
+from diffpolicy import UserError, load
+from diffpolicy.core import CausalConv1d, CausalConv3d, FusedConv1d, SafePadder, align, letterbox, masked_mean, pad
+from diffpolicy.core import pad_axes, pad_per_sample, pad_sequences, pad_to_multiple, pad_to_size, random_shift
+from diffpolicy.core import window_indices
+from diffpolicy.data.columns import Column, ColumnSource, Episode, array_column
+from diffpolicy.data.source import KeyInfo
+from diffpolicy.deploy import RealTimeAgent
+from diffpolicy.envs import Environment, Outcome
+from diffpolicy.models import ConditionalUnet1D
+from diffpolicy.models.encoders.camera import CameraEncoder, StreamingEncoder
+from diffpolicy.policy import Agent, Policy
+from diffpolicy.policy.transforms import Transform
+from diffpolicy.processes import Process
+from diffpolicy.registry import DENOISERS, ENCODERS, ENVS, LOGGERS, PROCESSES, TRANSFORMS
+from diffpolicy.training.loggers import Logger
+from diffpolicy_client import Client, Limits
+"""
+
+
+@pytest.mark.parametrize("source", ["released", "manual"])
+def test_public_imports_work(source):
+    manual = "\n".join(page.read_text() for page in PAGES)
+    lines = re.findall(
+        r"^(?:>>> )?(from diffpolicy\S* import .*)", RELEASED_IMPORTS if source == "released" else manual, re.M
+    )
+    assert len(lines) > 5
+    exec("\n".join(lines), {})
