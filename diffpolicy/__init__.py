@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from diffpolicy.errors import UserError
+from diffpolicy.utils.errors import UserError
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -20,6 +20,6 @@ __all__ = ["UserError", "load"]
 
 def load(path: str | Path, device: str = "auto") -> Policy:
     """Load a run folder (its newest checkpoint), a checkpoint, a policy folder, or `hf://owner/name`."""
-    from diffpolicy.policy.storage import load_policy  # here, so that importing the package stays quick
+    from diffpolicy.policy.io.storage import load_policy  # here, so that importing the package stays quick
 
     return load_policy(path, device)

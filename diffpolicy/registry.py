@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from diffpolicy.errors import UserError, require, suggest
+from diffpolicy.utils.errors import UserError, require, suggest
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 Component = dict[str, Any]

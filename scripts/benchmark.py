@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import chunk, data_scale, padding, rollouts, serving, streaming, training
 from benchmarks.timing import Bench
-from diffpolicy.policy.device import choose_device
+from diffpolicy.utils.device import choose_device
 
 CASES = {
     "chunk": chunk.run,

@@ -8,10 +8,10 @@ from argparse import ArgumentParser, RawTextHelpFormatter
 from contextlib import redirect_stdout
 
 import diffpolicy
-from diffpolicy.errors import require
 from diffpolicy.evaluation.rollout import check_latency, roll_out
 from diffpolicy.evaluation.smoothness import jumps
 from diffpolicy.evaluation.statistics import bootstrap_mean, success_rate
+from diffpolicy.utils.errors import require
 from diffpolicy_client.schedule import Join
 
 

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel
 
 from diffpolicy import registry
-from diffpolicy.cli.schema import AUTO, EvalConfig, TrainConfig
+from diffpolicy.config.settings import AUTO, EvalConfig, TrainConfig
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "settings.md"

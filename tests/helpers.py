@@ -10,9 +10,9 @@ import torch
 import zarr
 from safetensors.torch import load_file
 
-from diffpolicy.cli.assemble import assemble_trainer
-from diffpolicy.cli.compose import CommandLine
-from diffpolicy.cli.train_config import new_config
+from diffpolicy.config.compose import CommandLine
+from diffpolicy.training.build import assemble_trainer
+from diffpolicy.training.run_config import new_config
 
 ROOT = Path(__file__).parents[1]
 TINY = ["train.steps=2", "train.batch_size=4", "policy.obs_mlp=[16]", "eval.episodes=0", "device=cpu"]

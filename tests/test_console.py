@@ -1,4 +1,4 @@
-from diffpolicy.console import say
+from diffpolicy.utils.console import say
 
 
 def test_text_from_a_file_cannot_command_the_terminal(capsys):

@@ -5,8 +5,8 @@ import shlex
 
 import torch
 
-from diffpolicy.cli.compose import CommandLine
 from diffpolicy.cli.main import main
+from diffpolicy.config.compose import CommandLine
 from tests.helpers import ROOT, make_policy
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-MOST_ITEMS = 100_000  # in lists and maps, where a byte on the wire can become a hundred in memory
+MAX_ITEMS = 100_000  # in lists and maps, where a byte on the wire can become a hundred in memory
 PLAIN_DTYPE = re.compile(r"[<>|=]?[biufSUmM]\d+(\[\w+\])?")  # no objects, which would be pointers
 
 
@@ -24,13 +24,13 @@ def unpack(data: bytes) -> dict[str, Any]:
     def count(container: Sized) -> Sized:
         nonlocal items
         items += len(container)
-        if items > MOST_ITEMS:
-            raise ValueError(f"over {MOST_ITEMS:,} items in lists and maps; send large values as arrays")
+        if items > MAX_ITEMS:
+            raise ValueError(f"over {MAX_ITEMS:,} items in lists and maps; send large values as arrays")
         return container
 
     try:
         message = msgpack.unpackb(
-            data, object_hook=count, list_hook=count, max_array_len=MOST_ITEMS, max_map_len=MOST_ITEMS
+            data, object_hook=count, list_hook=count, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS
         )
     except (ValueError, OverflowError, msgpack.UnpackException) as error:
         cause = str(error) or type(error).__name__

@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from diffpolicy.cli.help import command_line
-from diffpolicy.console import say
-from diffpolicy.data.zarr_writer import write_replay_buffer
-from diffpolicy.envs import metaworld, metaworld_demos, pusht_demos
-from diffpolicy.errors import require
+from diffpolicy.data.io.zarr_writer import write_replay_buffer
+from diffpolicy.envs.metaworld import demos as metaworld_demos
+from diffpolicy.envs.metaworld import env as metaworld
+from diffpolicy.envs.pusht import demos as pusht_demos
 from diffpolicy.registry import Component
+from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import require
 
 if TYPE_CHECKING:  # it brings torch
-    from diffpolicy.cli.schema import DataSettings
+    from diffpolicy.config.settings import DataSettings
 
 DATA = Path("data")
 PUSHT = "pusht"
-MOST_EPISODES = 50_000
+MAX_EPISODES = 50_000
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -33,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     task, with_images = options.task, options.images
     episodes = (200 if task == PUSHT else 50) if options.episodes is None else options.episodes
-    require(0 < episodes <= MOST_EPISODES, f"--episodes must be 1 to {MOST_EPISODES}: later seeds are for evaluation.")
+    require(0 < episodes <= MAX_EPISODES, f"--episodes must be 1 to {MAX_EPISODES}: later seeds are for evaluation.")
     if options.output:
         path = options.output.expanduser()
         _recorder(task, episodes, with_images)(path)

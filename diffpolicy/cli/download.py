@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from diffpolicy.cli.help import command_line
-from diffpolicy.console import say
-from diffpolicy.data.download import PUSHT_MEMBER, PUSHT_URL, download_dataset
+from diffpolicy.data.io.download import PUSHT_MEMBER, PUSHT_URL, download_dataset
+from diffpolicy.utils.console import say
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -7,19 +7,19 @@ from typing import Any
 
 import yaml
 
-from diffpolicy.cli.compose import CommandLine
-from diffpolicy.cli.eval_offline import open_recordings, score_offline
-from diffpolicy.cli.schema import EvalConfig
-from diffpolicy.console import say
-from diffpolicy.errors import require
+from diffpolicy.config.compose import CommandLine
+from diffpolicy.config.settings import EvalConfig
 from diffpolicy.evaluation.comparison import compare
+from diffpolicy.evaluation.recordings import open_recordings, score_offline
 from diffpolicy.evaluation.report import FORMAT_VERSION, Report, check_env, evaluate
 from diffpolicy.evaluation.rollout import check_latency
-from diffpolicy.files import write_json
 from diffpolicy.policy import Policy
-from diffpolicy.policy.storage import find_policy, load_policy
+from diffpolicy.policy.io.storage import find_policy, load_policy
 from diffpolicy.registry import ENVS, Component, validate
 from diffpolicy.training.run_folder import dated, new_folder
+from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.files import write_json
 
 
 def run(arguments: Sequence[str]) -> None:

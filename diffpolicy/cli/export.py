@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diffpolicy.cli.help import command_line
-from diffpolicy.console import say, warn
-from diffpolicy.errors import import_extra, require
+from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.errors import import_extra, require
 
 if TYPE_CHECKING:
     from diffpolicy.policy import Policy
 
 OLDEST_TORCH = "2.13"  # that exports are tested with; 2.6 fails
-SMALLEST_REPORTED = 1e-6  # the check does not count the actions' own rounding
+MIN_REPORTED = 1e-6  # the check does not count the actions' own rounding
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -35,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
     files = [output, weights_file(output)] if needs_weights_file(policy) else [output]
     _require_free(files[-1], options)
     try:
-        difference = max(export_policy(policy, output, options.tolerance), SMALLEST_REPORTED)
+        difference = max(export_policy(policy, output, options.tolerance), MIN_REPORTED)
     except RuntimeError:
         require(
             torch.__version__ >= OLDEST_TORCH,
@@ -71,7 +71,7 @@ def _require_free(path: Path, options: Namespace) -> None:
 
 
 def _deterministic_policy(options: Namespace) -> Policy:
-    from diffpolicy.policy.storage import find_policy, load_policy, read_spec
+    from diffpolicy.policy.io.storage import find_policy, load_policy, read_spec
 
     folder = find_policy(options.path)
     saved = read_spec(folder).process

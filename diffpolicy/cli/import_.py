@@ -8,16 +8,17 @@ from pathlib import Path
 import torch
 
 from diffpolicy.cli.help import command_line
-from diffpolicy.console import say, warn
-from diffpolicy.errors import UserError, require
-from diffpolicy.files import staged
 from diffpolicy.interop.conversion import ForeignPolicy, convert
 from diffpolicy.interop.lerobot import CONFIG, WEIGHTS, read_lerobot
 from diffpolicy.interop.original import read_original
-from diffpolicy.policy import Policy, hub
-from diffpolicy.policy.storage import save_policy
+from diffpolicy.policy import Policy
+from diffpolicy.policy.io import hub
+from diffpolicy.policy.io.storage import save_policy
+from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import staged
 
-LARGEST_TRIAL = 2**29
+MAX_TRIAL_SIZE = 2**29
 """Numbers in one observation history; eight cameras of 4K over two steps stay below it."""
 
 
@@ -66,8 +67,8 @@ def _read(location: str, ema: bool) -> ForeignPolicy:
 def _try_out(policy: Policy) -> None:
     """Encode one blank observation, for what only shows when frames flow through the encoder."""
     shapes = {key: (1, policy.n_obs_steps, *shape) for key, shape in policy.spec.obs_shapes.items()}
-    require(sum(map(math.prod, shapes.values())) <= LARGEST_TRIAL, f"Its observations are too large: {shapes}.")
-    policy.perceive({key: torch.zeros(shape, dtype=torch.uint8) for key, shape in shapes.items()})
+    require(sum(map(math.prod, shapes.values())) <= MAX_TRIAL_SIZE, f"Its observations are too large: {shapes}.")
+    policy.encode_obs({key: torch.zeros(shape, dtype=torch.uint8) for key, shape in shapes.items()})
 
 
 def _describe(foreign: ForeignPolicy, policy: Policy, output: Path) -> None:

@@ -10,18 +10,18 @@ from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
 from diffpolicy.cli.help import command_line
-from diffpolicy.console import say
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.data.wording import counted, printable
-from diffpolicy.errors import UserError, require
-from diffpolicy.files import write_text
 from diffpolicy.inspection import page, terminal
 from diffpolicy.inspection.problems import Plan, find_problems, plan_training
 from diffpolicy.inspection.summary import as_json
 from diffpolicy.inspection.survey import Survey
+from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import write_text
+from diffpolicy.utils.text import counted, printable
 
-MOST_EPISODES_IN_A_COMMAND = 5000
+MAX_EPISODES_IN_A_COMMAND = 5000
 PLAIN_KEY = re.compile(r"(?!(null|true|false|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
@@ -74,7 +74,7 @@ def _commands(location: str, survey: Survey, plan: Plan) -> dict[str, str]:
     if plan.bad_episodes:
         good = [n for episode, n in enumerate(episode_numbers(survey.source)) if episode not in plan.bad_episodes]
         broken = counted(len(plan.bad_episodes), "broken episode")
-        if len(good) > MOST_EPISODES_IN_A_COMMAND:
+        if len(good) > MAX_EPISODES_IN_A_COMMAND:
             purpose = f"Once you have repaired {broken}, to train on it"
         else:
             settings["data.episodes"] = f"[{','.join(map(str, good))}]"

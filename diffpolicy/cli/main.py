@@ -6,8 +6,8 @@ from importlib import import_module
 from keyword import iskeyword
 
 from diffpolicy.cli.help import COMMAND_HELP, OVERVIEW
-from diffpolicy.data.wording import printable
-from diffpolicy.errors import UserError, require, suggest
+from diffpolicy.utils.errors import UserError, require, suggest
+from diffpolicy.utils.text import printable
 
 COMMANDS = ("train", "eval", "inspect", "demos", "download", "serve", "export", "import")
 

@@ -15,8 +15,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import diffpolicy
-from diffpolicy.console import say, warn
-from diffpolicy.errors import import_extra, require
+from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.errors import import_extra, require
 from diffpolicy_client import Limits
 from diffpolicy_client.protocol import API_KEY_VARIABLE
 

@@ -11,24 +11,24 @@ from shlex import quote
 
 import yaml
 
-from diffpolicy.cli.assemble import assemble_trainer
-from diffpolicy.cli.compose import CommandLine, override
 from diffpolicy.cli.help import command_line
-from diffpolicy.cli.schema import TrainConfig
-from diffpolicy.cli.sweep import SWEEP_FLAGS, sweep
-from diffpolicy.cli.train_config import check_same_policy, new_config, resumed_config, saved_form
-from diffpolicy.console import say
-from diffpolicy.errors import UserError, require
+from diffpolicy.config.compose import CommandLine, override
+from diffpolicy.config.settings import TrainConfig
 from diffpolicy.evaluation.report import Report, evaluate
 from diffpolicy.policy import Policy
-from diffpolicy.policy.model_card import Facts
+from diffpolicy.policy.io.model_card import Facts
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training import requeue, run_folder
+from diffpolicy.training.build import assemble_trainer
 from diffpolicy.training.checkpoints import Checkpoints, newest_intact, step_name
+from diffpolicy.training.distributed import Team, TeamLost, joined_team
 from diffpolicy.training.metrics import MetricsLog, read_metrics
+from diffpolicy.training.run_config import check_same_policy, new_config, resumed_config, saved_form
 from diffpolicy.training.run_folder import OUTPUTS
-from diffpolicy.training.team import Team, TeamLost, joined_team
+from diffpolicy.training.sweep import SWEEP_FLAGS, sweep
 from diffpolicy.training.trainer import Trainer
+from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import UserError, require
 
 
 def run(arguments: Sequence[str]) -> None:

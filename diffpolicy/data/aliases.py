@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from diffpolicy.data.source import EpisodeSource, KeyInfo, View
-from diffpolicy.errors import require
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.utils.errors import require
 
 COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d*):(?P<stop>-?\d*)\]")
 

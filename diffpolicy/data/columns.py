@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data import limits
+from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.selection import actions_by_name
-from diffpolicy.data.source import INTACT, TEXT, EpisodeSource, Fault, KeyInfo
-from diffpolicy.data.wording import episodes_named, listed
-from diffpolicy.errors import UserError, require
+from diffpolicy.data.source import INTACT, EpisodeSource, Fault
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.text import episodes_named, listed
 
 NOT_RECORDED = "The files hold nothing under that name."
 
@@ -67,10 +68,10 @@ class ColumnSource(EpisodeSource):
         self.masks: dict[str, list[int]] = {}
         self.default_actions: list[str] = _action_keys(episodes)
         self._episodes, self.episode_lengths = self._with_actions(episodes, dict(unread))
-        limits.check_limit(path, sum(self.episode_lengths), limits.MOST_FRAMES, "frames")
+        limits.check_limit(path, sum(self.episode_lengths), limits.MAX_FRAMES, "frames")
 
         names = list(dict.fromkeys(key for episode in self._episodes for key in episode.columns))
-        limits.check_limit(path, len(names), limits.MOST_KEYS, "keys")
+        limits.check_limit(path, len(names), limits.MAX_KEYS, "keys")
         self.not_observed: dict[str, str] = {key: reason for key in names if (reason := why_unobserved(key))}
         self.keys: dict[str, KeyInfo] = {}
         self.gaps: dict[str, dict[int, str]] = {}

@@ -4,21 +4,21 @@ import math
 from pathlib import Path
 from zipfile import ZipInfo
 
-from diffpolicy.data.source import KeyInfo
-from diffpolicy.errors import require
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.utils.errors import require
 
-MOST_EPISODES = 1_000_000
-MOST_FRAMES = 50_000_000
-MOST_EPISODE_FRAMES = 5_000_000
-MOST_TABLE_ROWS = 20_000_000
-MOST_KEYS = 2_000
+MAX_EPISODES = 1_000_000
+MAX_FRAMES = 50_000_000
+MAX_EPISODE_FRAMES = 5_000_000
+MAX_TABLE_ROWS = 20_000_000
+MAX_KEYS = 2_000
 FRAME_BYTES = 256 << 20
 BLOCK_BYTES = 2 << 30
 """Whatever is decompressed in one piece: a chunk, a zip member, one episode of a vector."""
 METADATA_BYTES = 256 << 20
 VECTOR_BYTES = 16 << 30
 LARGE_MEMBER_BYTES = 128 << 20
-MOST_EXPANSION = 100
+MAX_EXPANSION = 100
 
 
 def check_limit(subject: object, amount: int, limit: int, unit: str, fix: str = "") -> None:
@@ -31,7 +31,7 @@ def frame_bytes(info: KeyInfo) -> int:
 
 
 def check_array(subject: object, episode_frames: int, info: KeyInfo) -> None:
-    check_limit(subject, episode_frames, MOST_EPISODE_FRAMES, "frames in one episode")
+    check_limit(subject, episode_frames, MAX_EPISODE_FRAMES, "frames in one episode")
     check_limit(subject, frame_bytes(info), FRAME_BYTES, "bytes in one frame")
     if info.kind in ("vector", "text"):  # these are read an episode at a time
         check_limit(subject, episode_frames * frame_bytes(info), BLOCK_BYTES, "bytes in one episode")
@@ -39,6 +39,6 @@ def check_array(subject: object, episode_frames: int, info: KeyInfo) -> None:
 
 def check_member(archive: Path, member: ZipInfo) -> None:
     """A small member may expand any amount; a large one, as much as real data does."""
-    limit = min(BLOCK_BYTES, max(LARGE_MEMBER_BYTES, MOST_EXPANSION * member.compress_size))
+    limit = min(BLOCK_BYTES, max(LARGE_MEMBER_BYTES, MAX_EXPANSION * member.compress_size))
     subject = f"{member.filename} in {archive}"
     check_limit(subject, member.file_size, limit, "bytes once expanded", "If you trust the archive, unzip it.")

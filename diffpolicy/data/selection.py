@@ -7,14 +7,15 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from diffpolicy.data.aliases import AliasedSource
-from diffpolicy.data.source import INTACT, EpisodeSource, Fault, KeyInfo, View
-from diffpolicy.data.wording import listed
-from diffpolicy.errors import UserError, require, suggest
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.source import INTACT, EpisodeSource, Fault, View
+from diffpolicy.utils.errors import UserError, require, suggest
+from diffpolicy.utils.text import listed
 
 __all__ = ["AliasedSource", "actions_by_name", "choose_action_keys", "choose_obs_keys", "episodes_with"]
 
 OBSERVABLE = ("vector", "image", "depth", "point_cloud", "text")
-MOST_COMPARED = 50
+MAX_COMPARED = 50
 """Episodes, evenly spread, in which a key must equal the action to be a copy of it."""
 ACTION_NAMES = ("action", "actions")
 ACTION_PART = re.compile(r"actions?[._/].+")
@@ -158,7 +159,7 @@ def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str],
     if kind == "text" and readable:
         first = frames(key, readable[0])[0]
         return "the same sentence throughout" if all((frames(key, e) == first).all() for e in readable) else ""
-    readable = readable[:: len(readable) // MOST_COMPARED + 1]
+    readable = readable[:: len(readable) // MAX_COMPARED + 1]
     for names in [*([action] for action in action_keys), action_keys] if kind == "vector" and readable else []:
         is_as_wide = math.prod(source.keys[key].shape) == sum(math.prod(source.keys[name].shape) for name in names)
         if is_as_wide and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in readable):

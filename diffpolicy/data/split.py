@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from diffpolicy.data.wording import listed
-from diffpolicy.errors import require
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.text import listed
 
 SPLIT_SEED = 42  # not the run's seed: runs with different seeds should see the same demonstrations
 VALIDATION_MASKS = ("valid", "val", "validation")

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from diffpolicy.core import resize
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
 from diffpolicy.data.pixels import probed_white
-from diffpolicy.data.source import EpisodeSource, KeyInfo, View
+from diffpolicy.data.source import EpisodeSource, View
 
 READ_BYTES = 16 << 20
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from diffpolicy.core import window_indices
-from diffpolicy.data.clouds import CloudReader
-from diffpolicy.data.depth import DepthReader
-from diffpolicy.data.frame_store import open_frame_store
-from diffpolicy.data.images import CameraReader
+from diffpolicy.data.cache.frame_store import open_frame_store
 from diffpolicy.data.source import EpisodeSource, View
-from diffpolicy.errors import require
+from diffpolicy.modalities.cloud import CloudReader
+from diffpolicy.modalities.depth import DepthReader
+from diffpolicy.modalities.image import CameraReader
+from diffpolicy.utils.errors import require
 
 Observations = dict[str, Tensor]
-MOST_REPEATED_WINDOWS = 20_000_000
+MAX_REPEATED_WINDOWS = 20_000_000
 
 
 class Sightings(NamedTuple):
@@ -57,9 +57,9 @@ class Batch:
     """(B, T, 3, H, W) uint8, the newest T of the observation steps."""
     actions: Tensor
     """(B, horizon, A) float32, starting at the oldest observation."""
-    is_real: Tensor
+    action_mask: Tensor
     """(B, horizon), False where an action is padding."""
-    ending: Observations
+    final_obs: Observations
     """(B, 1, ...): the vectors at the last frame of each window's episode. Empty once no transform needs them."""
     clouds: Observations = field(default_factory=dict)
     """(B, n_obs_steps, points, columns) float32."""
@@ -81,7 +81,7 @@ class Windows:
 
     A window may start `n_obs_steps - 1` frames before its episode and end `pad_after` frames after it
     (by default, until the newest observation is the last frame); the nearest real frame fills in.
-    `texts` gives each text key's sentences and their embeddings. An episode's `emphasis` repeats its windows.
+    `texts` gives each text key's sentences and their embeddings. An episode's `episode_weights` repeats its windows.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class Windows:
         clouds: Sequence[CloudReader] = (),
         texts: Mapping[str, tuple[Sequence[str], Tensor]] | None = None,
         sighted: Sighted | None = None,
-        emphasis: Sequence[float] | None = None,
+        episode_weights: Sequence[float] | None = None,
     ) -> None:
         self.horizon, self.n_obs_steps, self.camera_steps = horizon, n_obs_steps, camera_steps or n_obs_steps
         self.vectors = {key: _read_vectors(source, key, episodes) for key in vector_keys}
@@ -116,7 +116,7 @@ class Windows:
             f"Episode {View(source).label(episodes[int(counts.argmin())])} has {int(lengths.min())} frames, too few "
             f"for policy.horizon={horizon}. Set data.pad_after=null, or leave it out with data.episodes.",
         )
-        drawn = _repeated(counts, emphasis) if emphasis else counts
+        drawn = _repeated(counts, episode_weights) if episode_weights else counts
         self._stop = lengths.cumsum(0).repeat_interleave(drawn)
         self._first = self._stop - lengths.repeat_interleave(drawn)
         places = [torch.arange(n) * count // n for count, n in zip(counts.tolist(), drawn.tolist(), strict=True)]
@@ -136,7 +136,7 @@ class Windows:
 
     def batch(self, indices: Tensor, first_row: int = 0) -> Batch:
         """`first_row` is where these rows begin, if they are a share of a larger batch."""
-        rows, is_real = self._rows(indices)
+        rows, action_mask = self._rows(indices)
         observed = rows[:, : self.n_obs_steps]
         filmed = observed[:, -self.camera_steps :]
         texts = {key: embeddings[numbers[observed]] for key, (numbers, embeddings) in self._texts.items()}
@@ -144,8 +144,8 @@ class Windows:
             vectors=_gather(self.vectors, observed) | texts,
             frames={camera.key: self._read(camera.key, filmed).movedim(-1, 2) for camera in self._cameras},
             actions=self.actions[rows],
-            is_real=is_real,
-            ending=_gather(self.vectors, self._stop[indices, None] - 1),
+            action_mask=action_mask,
+            final_obs=_gather(self.vectors, self._stop[indices, None] - 1),
             clouds={cloud.key: self._read(cloud.key, observed) for cloud in self._clouds},
             sightings=self._sighted and self._sightings(self._sighted, observed[:, -1], first_row),
         )
@@ -194,11 +194,11 @@ def _sentence_numbers(source: EpisodeSource, key: str, episodes: Sequence[int], 
     )
 
 
-def _repeated(counts: Tensor, emphasis: Sequence[float]) -> Tensor:
+def _repeated(counts: Tensor, episode_weights: Sequence[float]) -> Tensor:
     """How many windows each episode has with repeats, when the least emphasised ones have each of theirs once."""
-    repeated = counts * torch.tensor(emphasis, dtype=torch.float64) / min(emphasis)
+    repeated = counts * torch.tensor(episode_weights, dtype=torch.float64) / min(episode_weights)
     require(
-        repeated.sum() <= MOST_REPEATED_WINDOWS, "data.weights are too uneven for these datasets. Bring them closer."
+        repeated.sum() <= MAX_REPEATED_WINDOWS, "data.weights are too uneven for these datasets. Bring them closer."
     )
     return repeated.round().long()
 

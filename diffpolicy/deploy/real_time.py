@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from diffpolicy.deploy.session import Session
-from diffpolicy.errors import as_user_errors
 from diffpolicy.policy import Policy
+from diffpolicy.utils.errors import as_user_errors
 from diffpolicy_client import ChunkAgent, Limits
 from diffpolicy_client.schedule import Join
 

@@ -15,9 +15,9 @@ import numpy as np
 from websockets import CloseCode, ConnectionClosed, Request, Response, State
 from websockets.asyncio.server import ServerConnection, serve
 
-from diffpolicy.console import say, warn
 from diffpolicy.deploy.session import Session
-from diffpolicy.errors import UserError
+from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.errors import UserError
 from diffpolicy_client import protocol
 from diffpolicy_client.wire import pack, unpack
 

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import UserError, as_user_errors, require, suggest
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
 from diffpolicy.policy.inputs import checked_observations, new_generator
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.utils.errors import UserError, as_user_errors, require, suggest
 from diffpolicy_client import Limits, protocol
 from diffpolicy_client.schedule import Order
 

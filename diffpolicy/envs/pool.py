@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffpolicy.envs.environment import Environment, Outcome, close_env
-from diffpolicy.errors import UserError
 from diffpolicy.registry import ENVS
+from diffpolicy.utils.errors import UserError
 
 Order = int | np.ndarray
 """A seed to start an episode from, or actions (N,A) to carry out."""

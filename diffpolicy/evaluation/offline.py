@@ -15,18 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.console import progress, warn
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.windows import Batch, Observations, Windows
-from diffpolicy.errors import require
 from diffpolicy.evaluation.offline_plots import Errors, Trace, draw_report
-from diffpolicy.files import write_json
 from diffpolicy.policy import Policy
 from diffpolicy.policy.inputs import new_generator
+from diffpolicy.utils.console import progress, warn
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.files import write_json
 
 FORMAT_VERSION = 1
-MOST_WINDOWS = 1024
-MOST_TRACED_CHUNKS = 100
+MAX_WINDOWS = 1024
+MAX_TRACED_CHUNKS = 100
 WINDOWS_AT_ONCE = 32
 TRACKING = 0.3  # of the actions' own spread: an observation this close to them is what they command
 
@@ -53,17 +53,19 @@ class OfflineReport:
 
 def assess(policy: Policy, windows: Windows, labels: Sequence[str], folder: Path) -> OfflineReport:
     """Write `offline.json` and `report.png`. Every call takes the same windows and the same noise."""
-    chosen = torch.arange(min(len(windows), MOST_WINDOWS)) * len(windows) // min(len(windows), MOST_WINDOWS)
-    traced = torch.arange(0, windows.counts[0], policy.n_action_steps)[:MOST_TRACED_CHUNKS]
-    predicted_WSA, recorded_WSA, is_real_WS = _sample(policy, windows, torch.cat([chosen, traced]))
+    chosen = torch.arange(min(len(windows), MAX_WINDOWS)) * len(windows) // min(len(windows), MAX_WINDOWS)
+    traced = torch.arange(0, windows.counts[0], policy.n_action_steps)[:MAX_TRACED_CHUNKS]
+    predicted_WSA, recorded_WSA, mask_WS = _sample(policy, windows, torch.cat([chosen, traced]))
     require(predicted_WSA.isfinite().all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
     count, steps = len(chosen), policy.n_action_steps
-    errors = partial(_errors, recorded=recorded_WSA[:count], is_real=is_real_WS[:count], executed=steps)
+    errors = partial(_errors, recorded=recorded_WSA[:count], action_mask=mask_WS[:count], executed=steps)
     report = OfflineReport(errors(predicted_WSA[:count]), errors(windows.previous_actions(chosen)[:, None]), labels)
 
     content = {"columns": list(labels), "policy": report.policy._asdict(), "hold_still": report.hold_still._asdict()}
     write_json(folder / "offline.json", {"format_version": FORMAT_VERSION, **report.summary(), **content})
-    shown = (v[count:, :steps].where(is_real_WS[count:, :steps, None], math.nan) for v in (predicted_WSA, recorded_WSA))
+    shown = (
+        v[count:, :steps].where(mask_WS[count:, :steps, None], math.nan) for v in (predicted_WSA, recorded_WSA)
+    )
     trace = Trace(*(values.numpy() for values in shown))
     draw_report(folder / "report.png", report.policy, report.hold_still, trace, labels)
     if report.policy.by_step[-1] > report.hold_still.by_step[-1]:
@@ -91,10 +93,10 @@ def _sample(policy: Policy, windows: Windows, indices: Tensor) -> tuple[Tensor, 
             draw = partial(policy.draw_noise, [new_generator(index) for index in some.tolist()])
             sampled = policy.sample_future(_as_observed(batch), draw(), draw).cpu()
             steps = slice(now, now + sampled.shape[1])
-            parts.append((sampled, batch.actions[:, steps], batch.is_real[:, steps]))
+            parts.append((sampled, batch.actions[:, steps], batch.action_mask[:, steps]))
             advance(len(some))
-    sampled, recorded, is_real = (torch.cat(part) for part in zip(*parts, strict=True))
-    return sampled, recorded, is_real
+    sampled, recorded, action_mask = (torch.cat(part) for part in zip(*parts, strict=True))
+    return sampled, recorded, action_mask
 
 
 def _remedy(policy: Policy, windows: Windows) -> str:
@@ -112,9 +114,9 @@ def _as_observed(batch: Batch) -> Observations:
     return batch.vectors | batch.clouds | {key: frames.movedim(2, -1) for key, frames in batch.frames.items()}
 
 
-def _errors(predicted: Tensor, recorded: Tensor, is_real: Tensor, executed: int) -> Errors:
-    sums_SA = ((predicted - recorded).abs().double() * is_real[..., None]).sum(0).numpy()
-    counts_S = is_real.sum(0).numpy()
+def _errors(predicted: Tensor, recorded: Tensor, action_mask: Tensor, executed: int) -> Errors:
+    sums_SA = ((predicted - recorded).abs().double() * action_mask[..., None]).sum(0).numpy()
+    counts_S = action_mask.sum(0).numpy()
     by_column = sums_SA[:executed].sum(0) / counts_S[:executed].sum()
     table = sums_SA[counts_S > 0] / counts_S[counts_S > 0, None]  # episodes may be shorter than the horizon
     return Errors(float(np.mean(by_column)), by_column.tolist(), table.mean(1).tolist(), table.tolist())

@@ -10,10 +10,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from diffpolicy.files import staged
+from diffpolicy.utils.files import staged
 
-MOST_TRACES = 12
-MOST_NAMED_BARS = 48
+MAX_TRACES = 12
+MAX_NAMED_BARS = 48
 POLICY, HOLD_STILL = "tab:blue", "tab:gray"
 
 
@@ -33,7 +33,7 @@ class Trace(NamedTuple):
 
 def draw_report(path: Path, policy: Errors, hold_still: Errors, trace: Trace, labels: Sequence[str]) -> None:
     spans = np.nanmax(trace.recorded, axis=(0, 1)) - np.nanmin(trace.recorded, axis=(0, 1))
-    columns = sorted(np.argsort(-spans, kind="stable")[:MOST_TRACES])
+    columns = sorted(np.argsort(-spans, kind="stable")[:MAX_TRACES])
     across = min(3, len(columns))
     down = math.ceil(len(columns) / across)
     figure = Figure(figsize=(12, 4 + 1.8 * down), layout="constrained")
@@ -42,7 +42,7 @@ def draw_report(path: Path, policy: Errors, hold_still: Errors, trace: Trace, la
     by_step, by_column = top.subplots(1, 2, width_ratios=[1, 2])
     _draw_by_step(by_step, policy, hold_still, executed=trace.predicted.shape[1])
     _draw_by_column(by_column, policy, hold_still, labels)
-    which = f", in the {MOST_TRACES} columns that move most" if len(labels) > MOST_TRACES else ""
+    which = f", in the {MAX_TRACES} columns that move most" if len(labels) > MAX_TRACES else ""
     bottom.suptitle(f"One episode: sampled chunks (blue) over recorded actions (black){which}")
     for place, column in enumerate(columns, start=1):
         _draw_trace(bottom.add_subplot(down, across, place), trace, column, labels[column])
@@ -64,7 +64,7 @@ def _draw_by_column(axes: Axes, policy: Errors, hold_still: Errors, labels: Sequ
     axes.bar(places - 0.2, policy.by_column, 0.4, color=POLICY)
     axes.bar(places + 0.2, hold_still.by_column, 0.4, color=HOLD_STILL)
     axes.set_title("Mean error by column, over the executed steps")
-    if len(labels) <= MOST_NAMED_BARS:
+    if len(labels) <= MAX_NAMED_BARS:
         axes.set_xticks(places, [label[-24:] for label in labels], rotation=60, ha="right", size=7, parse_math=False)
 
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from diffpolicy.console import warn
 from diffpolicy.envs.environment import Environment, close_env
-from diffpolicy.errors import UserError
 from diffpolicy.evaluation.overlay import annotated_replay
 from diffpolicy.evaluation.rollout import Episode, check_compatible, roll_out
 from diffpolicy.evaluation.smoothness import jumps
 from diffpolicy.evaluation.statistics import Estimate, bootstrap_mean, success_rate
 from diffpolicy.evaluation.video import replay, write_video
-from diffpolicy.files import write_json
 from diffpolicy.policy import Policy
-from diffpolicy.policy.model_card import Facts, add_result
+from diffpolicy.policy.io.model_card import Facts, add_result
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import ENVS
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.files import write_json
 from diffpolicy_client.schedule import Join
 
 FORMAT_VERSION = 1

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from diffpolicy.console import progress
 from diffpolicy.envs import Environment
 from diffpolicy.envs.pool import EnvPool, Order, Stretch
-from diffpolicy.errors import as_user_errors, require
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
 from diffpolicy.policy.inputs import new_generator
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.utils.console import progress
+from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy_client.schedule import Join, Schedule
 
 ENVS_WORTH_A_PROCESS = 16

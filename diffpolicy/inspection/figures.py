@@ -7,7 +7,7 @@ from io import BytesIO
 import numpy as np
 from PIL import Image
 
-from diffpolicy.data.source import KeyInfo
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.inspection.reading import Span
 
 WIDTH, HEIGHT = 600, 200

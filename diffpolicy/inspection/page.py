@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from diffpolicy.console import progress
-from diffpolicy.data.wording import counted, number, printable
 from diffpolicy.inspection import figures
 from diffpolicy.inspection.reading import Span, spread
 from diffpolicy.inspection.summary import key_rows, overview
 from diffpolicy.inspection.survey import PICTURED, Survey
+from diffpolicy.utils.console import progress
+from diffpolicy.utils.text import counted, number, printable
 
 HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="generator" content="diffpolicy inspect">
@@ -21,11 +21,11 @@ HEAD = """<!doctype html>
 CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 EPISODES = 12
 FRAMES = 6
-FEWEST_BARS = 6  # different lengths that are worth a histogram
-MOST_CAMERAS = 8
-MOST_PLOTS = 120  # of an episode
-MOST_TEXTS = 20
-LONGEST_TEXT = 2000
+MIN_BARS = 6  # different lengths that are worth a histogram
+MAX_CAMERAS = 8
+MAX_PLOTS = 120  # of an episode
+MAX_TEXTS = 20
+MAX_TEXT_LENGTH = 2000
 
 
 def is_page(path: Path) -> bool:
@@ -61,7 +61,7 @@ def _facts(survey: Survey) -> Iterator[str]:
     yield '<dl class="facts">'
     for name, fact in overview(survey).items():
         yield f"<div><dt>{name}</dt><dd>{_text(fact)}</dd></div>"
-    if len(set(survey.source.episode_lengths)) >= FEWEST_BARS:
+    if len(set(survey.source.episode_lengths)) >= MIN_BARS:
         yield f"<div><dt>Episode lengths</dt><dd>{figures.histogram(survey.source.episode_lengths)}</dd></div>"
     yield "</dl>"
 
@@ -77,8 +77,8 @@ def _keys(survey: Survey) -> Iterator[str]:
     yield "</table></div>"
     for key, counts in survey.texts.items():
         yield f'<h2>Texts in {_text(key)}</h2><ul class="card texts">'
-        for text, count in counts.most_common(MOST_TEXTS):
-            yield f'<li><q>{_text(text[:LONGEST_TEXT])}</q> <span class="quiet">{counted(count, "episode")}</span>'
+        for text, count in counts.most_common(MAX_TEXTS):
+            yield f'<li><q>{_text(text[:MAX_TEXT_LENGTH])}</q> <span class="quiet">{counted(count, "episode")}</span>'
         yield "</ul>"
 
 
@@ -109,8 +109,8 @@ def _episodes(survey: Survey) -> Iterator[str]:
             yield f'<h3>Episode {label} <span class="quiet">frames {span.start} to {span.stop - 1}</span></h3>'
             for key in survey.texts:
                 if (texts := survey.reader.read(key, span._replace(stop=span.start + 1))) is not None:
-                    yield f"<p><q>{_text(str(texts[0])[:LONGEST_TEXT])}</q></p>"
-            for key in survey.keys_of(*PICTURED)[:MOST_CAMERAS]:
+                    yield f"<p><q>{_text(str(texts[0])[:MAX_TEXT_LENGTH])}</q></p>"
+            for key in survey.keys_of(*PICTURED)[:MAX_CAMERAS]:
                 yield from _frames(survey, key, span)
             yield from _plots(survey, span)
             yield "</section>"
@@ -144,7 +144,7 @@ def _frames(survey: Survey, key: str, span: Span) -> Iterator[str]:
 
 
 def _plots(survey: Survey, span: Span) -> Iterator[str]:
-    keys = [key for key in survey.used_keys or survey.vectors if key in survey.vectors][:MOST_PLOTS]
+    keys = [key for key in survey.used_keys or survey.vectors if key in survey.vectors][:MAX_PLOTS]
     idle = [s for s in survey.idle if s.episode == span.episode and span.start <= s.start < span.stop]
     for key in keys:
         columns, values = survey.vectors[key], survey.reader.columns(key, span)
@@ -152,7 +152,7 @@ def _plots(survey: Survey, span: Span) -> Iterator[str]:
             yield f'<h4>{_text(key)}</h4><p class="quiet">Cannot be read</p>'
             continue
         varying = np.flatnonzero(~columns.constant & ~np.isnan(columns.range))
-        shown = varying[: MOST_PLOTS // len(keys)]
+        shown = varying[: MAX_PLOTS // len(keys)]
         left_out = {"constant": int(columns.constant.sum()), "further": len(varying) - len(shown)}
         note = " and ".join(counted(count, f"{why} column") for why, count in left_out.items() if count)
         yield f'<h4>{_text(key)} <span class="quiet">{note and f"less {note}"}</span></h4>'

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from diffpolicy.data.source import Fault
-from diffpolicy.data.wording import counted, listed, number
 from diffpolicy.inspection.survey import PICTURED, Survey
 from diffpolicy.inspection.vectors import Spot
+from diffpolicy.utils.text import counted, listed, number
 
 SHORT_EPISODE = 16  # the default horizon
 

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.errors import UserError
+from diffpolicy.utils.errors import UserError
 
-MOST_SPANS = 1000
-MOST_NUMBERS = 20_000_000
+MAX_SPANS = 1000
+MAX_NUMBERS = 20_000_000
 NUMBERS_PER_SPAN = 1_000_000
 
 Item = TypeVar("Item")
@@ -61,8 +61,8 @@ def choose_spans(source: EpisodeSource, everything: bool) -> list[Span]:
     ]
     if everything:
         return spans
-    count = MOST_SPANS
-    while sum(span.stop - span.start for span in spread(spans, count)) * width > MOST_NUMBERS:
+    count = MAX_SPANS
+    while sum(span.stop - span.start for span in spread(spans, count)) * width > MAX_NUMBERS:
         count = count * 9 // 10
     return spread(spans, count)
 

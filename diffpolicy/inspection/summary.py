@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffpolicy.data.source import KeyInfo
-from diffpolicy.data.wording import counted, number
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.inspection.survey import Survey
+from diffpolicy.utils.text import counted, number
 
 
 class KeyRow(NamedTuple):

@@ -7,20 +7,20 @@ from contextlib import suppress
 
 import numpy as np
 
-from diffpolicy.console import progress
 from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, white_of
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
 from diffpolicy.data.source import EpisodeSource, View
-from diffpolicy.errors import UserError
 from diffpolicy.inspection.reading import Reader, Span, choose_spans, spread
 from diffpolicy.inspection.vectors import Columns, Spot, idle_stretches
+from diffpolicy.utils.console import progress
+from diffpolicy.utils.errors import UserError
 
 PICTURED = ("image", "depth", "point_cloud")
 CLOCK = re.compile(r"(.*[._/])?timestamps?", re.IGNORECASE)
 LATE = 1.75  # times the usual interval between frames
 PROBED_EPISODES = 6
 IDLE_FRAMES = 20  # stands for a second where the rate is unknown
-MOST_TEXTS = 1000
+MAX_TEXTS = 1000
 
 
 class Survey:
@@ -88,7 +88,7 @@ class Survey:
         for key, counts in self.texts.items():
             if span.start == 0 and (texts := self.reader.read(key, span)) is not None:
                 counts.update(
-                    text for text in dict.fromkeys(texts.tolist()) if text in counts or len(counts) < MOST_TEXTS
+                    text for text in dict.fromkeys(texts.tolist()) if text in counts or len(counts) < MAX_TEXTS
                 )
 
     def _check_clock(self, key: str, span: Span, intervals: np.ndarray) -> None:

@@ -5,12 +5,12 @@ from textwrap import fill
 
 from rich.cells import cell_len
 
-from diffpolicy.console import console, say
-from diffpolicy.data.wording import MOST_LISTED, counted, printable
 from diffpolicy.inspection.summary import key_rows, overview
 from diffpolicy.inspection.survey import Survey
+from diffpolicy.utils.console import console, say
+from diffpolicy.utils.text import MAX_LISTED, counted, printable
 
-LONGEST_TEXT = 200
+MAX_TEXT_LENGTH = 200
 
 
 def show(title: str, survey: Survey, problems: Sequence[str], commands: Mapping[str, str]) -> None:
@@ -27,8 +27,8 @@ def show(title: str, survey: Survey, problems: Sequence[str], commands: Mapping[
 
     for key, counts in survey.texts.items():
         say(f"\nTexts in {printable(key)}", style="bold")
-        for text, count in counts.most_common(MOST_LISTED):
-            shown = text[:LONGEST_TEXT] + "..." * (len(text) > LONGEST_TEXT)
+        for text, count in counts.most_common(MAX_LISTED):
+            shown = text[:MAX_TEXT_LENGTH] + "..." * (len(text) > MAX_TEXT_LENGTH)
             say(f"  {printable(shown)}  ({counted(count, 'episode')})")
 
     say(f"\n{counted(len(problems), 'problem') if problems else 'No problems found'}", style="bold")

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffpolicy.envs.pusht import PushT
-from diffpolicy.errors import UserError, require
+from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.models.weights import first_misfit, first_not_finite, with_batch_counts
 from diffpolicy.policy import Policy
-from diffpolicy.policy.allowance import Allowance
+from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import Component, validate
+from diffpolicy.utils.errors import UserError, require
 
 Weights = dict[str, Tensor]
 Size = tuple[int, int]
@@ -114,7 +114,7 @@ def convert(foreign: ForeignPolicy) -> Policy:
         pixels = {"pixels.mean": camera.scaling.center, "pixels.std": camera.scaling.spread}
         parts[f"encoder.camera_encoders.{number}."] = camera.weights | (pixels if spec.encoder["standardize"] else {})
     weights = {prefix + name: value for prefix, part in parts.items() for name, value in part.items()}
-    with torch.random.fork_rng(devices=[]), Allowance.beside(weights):
+    with torch.random.fork_rng(devices=[]), SizeLimit.beside(weights):
         policy = Policy(spec)
 
     _convert_films(weights, policy, torch.arange(0) if foreign.inpainted else _feature_order(foreign, policy))

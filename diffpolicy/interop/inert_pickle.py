@@ -16,8 +16,8 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile
 import torch
 from torch import Tensor
 
-from diffpolicy.data.damage import LFS_POINTER
-from diffpolicy.errors import UserError, require
+from diffpolicy.data.io.read_errors import LFS_POINTER
+from diffpolicy.utils.errors import UserError, require
 
 ALLOWED = re.compile(
     r"torch\.\w+Storage|torch\.(Size|device)|torch\._utils\._rebuild_(tensor_v2|parameter)"
@@ -35,7 +35,7 @@ DTYPES = {
     "torch.IntStorage": torch.int32,
     "torch.BoolStorage": torch.bool,
 }
-LARGEST_PICKLE_BYTES = 16 * 2**20
+MAX_PICKLE_BYTES = 16 * 2**20
 """Tensors lie outside it, so a real one is below a megabyte."""
 
 
@@ -124,8 +124,8 @@ class Archive:
         found = [entry for entry in self._zip.infolist() if re.fullmatch(r"[^/]*/data\.pkl", entry.filename)]
         require(len(found) == 1, "It is a zip file, but not a checkpoint. Unpack it, and give the checkpoint inside.")
         require(
-            found[0].file_size <= LARGEST_PICKLE_BYTES,
-            f"Apart from tensors it holds over {LARGEST_PICKLE_BYTES >> 20} MiB. "
+            found[0].file_size <= MAX_PICKLE_BYTES,
+            f"Apart from tensors it holds over {MAX_PICKLE_BYTES >> 20} MiB. "
             "Save its `cfg` and `state_dicts` alone and import that.",
         )
         self._folder = found[0].filename.removesuffix("data.pkl")

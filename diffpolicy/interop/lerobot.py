@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from diffpolicy.errors import UserError, require
 from diffpolicy.interop.conversion import (
     Camera,
     ForeignPolicy,
@@ -24,9 +23,10 @@ from diffpolicy.interop.conversion import (
     without_wrappers,
 )
 from diffpolicy.interop.settings import Settings
-from diffpolicy.policy import hub
-from diffpolicy.policy.storage import LARGEST_CONFIG_BYTES
-from diffpolicy.policy.tensor_files import read_tensors
+from diffpolicy.policy.io import hub
+from diffpolicy.policy.io.storage import MAX_CONFIG_BYTES
+from diffpolicy.policy.io.tensor_files import read_tensors
+from diffpolicy.utils.errors import UserError, require
 
 Files = Callable[[str], Path | None]
 """Finds one of a policy's files by name."""
@@ -153,7 +153,7 @@ def _needed(files: Files, name: str) -> Path:
 
 def _settings(files: Files, name: str) -> Settings:
     path = _needed(files, name)
-    require(path.stat().st_size <= LARGEST_CONFIG_BYTES, f"Its {name} is over {LARGEST_CONFIG_BYTES >> 20} MiB.")
+    require(path.stat().st_size <= MAX_CONFIG_BYTES, f"Its {name} is over {MAX_CONFIG_BYTES >> 20} MiB.")
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:

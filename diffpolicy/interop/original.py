@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from diffpolicy.errors import require
 from diffpolicy.interop.conversion import (
     Camera,
     ForeignPolicy,
@@ -23,6 +22,7 @@ from diffpolicy.interop.conversion import (
 from diffpolicy.interop.inert_pickle import Archive, unwrapped
 from diffpolicy.interop.settings import Settings
 from diffpolicy.models.encoders.pixel_scaling import IMAGENET_MEAN, IMAGENET_STD
+from diffpolicy.utils.errors import require
 
 Size = tuple[PositiveInt, PositiveInt]
 LOW_DIM, HYBRID, IMAGE = "DiffusionUnetLowdimPolicy", "DiffusionUnetHybridImagePolicy", "DiffusionUnetImagePolicy"

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from diffpolicy.errors import UserError, require
 from diffpolicy.interop.inert_pickle import unwrapped
+from diffpolicy.utils.errors import UserError, require
 
 REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 SUM = re.compile(r"\$\{eval: ?(['\"]?)(\d{1,9}) ?\+ ?(\d{1,9})\1\}")
 """The one `eval` that the original's configs put in a setting that is needed here. It is matched, never evaluated."""
-MOST_REFERENCES = 100
+MAX_REFERENCES = 100
 REQUIRED: Any = object()
 
 
@@ -71,7 +71,7 @@ class Settings:
         if not (isinstance(value, str) and "${" in value):
             return value, self
         seen.append(value)
-        require(len(seen) <= MOST_REFERENCES, f"{label} refers to itself, or through too many other settings.")
+        require(len(seen) <= MAX_REFERENCES, f"{label} refers to itself, or through too many other settings.")
         if match := REFERENCE.fullmatch(value):
             return self._look_up(match, label, seen)
 

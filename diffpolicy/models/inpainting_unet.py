@@ -6,10 +6,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from diffpolicy.errors import require
 from diffpolicy.models.step_embedding import Timestep
 from diffpolicy.models.unet import ConditionalUnet1D
 from diffpolicy.registry import DENOISERS
+from diffpolicy.utils.errors import require
 
 
 @DENOISERS.register("inpainting_unet")

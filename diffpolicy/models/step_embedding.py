@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from diffpolicy.errors import require
+from diffpolicy.utils.errors import require
 
 Timestep = Tensor | int | float
 

@@ -8,9 +8,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, scaled_dot_product_attention, silu
 
-from diffpolicy.errors import require
 from diffpolicy.models.step_embedding import SinusoidalEmbedding, StepEncoder, Timestep
 from diffpolicy.registry import DENOISERS
+from diffpolicy.utils.errors import require
 
 
 class AdaptiveBranch(nn.Module):

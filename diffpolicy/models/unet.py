@@ -15,9 +15,9 @@ from torch.nn.functional import linear, mish
 
 from diffpolicy.core import FusedConv1d, Padding, PaddingMode, pad_to_multiple
 from diffpolicy.core.fused.replay import join_channels, replayable
-from diffpolicy.errors import require
 from diffpolicy.models.step_embedding import StepEncoder, Timestep
 from diffpolicy.registry import DENOISERS
+from diffpolicy.utils.errors import require
 
 Conv = partial[FusedConv1d]
 """Makes a convolution from its input and output widths."""

@@ -38,17 +38,17 @@ def plan_chunks(
 
 def _continue(policy: Policy, obs: Observations, draw: Callable[[], Tensor], orders: Sequence[Order]) -> Tensor:
     """`policy.sample_future`, held to the committed actions."""
-    situation = policy.perceive(obs)
+    encoded = policy.encode_obs(obs)
     rows = zip(*(_commitment(policy, order) for order in orders), strict=True)
     actions, weights = (torch.stack(values).to(policy.device) for values in rows)
     # The last chunk was planned in the frame of an older observation.
-    known = policy.encode_actions(actions, situation).where(weights > 0, 0.0)
+    known = policy.encode_actions(actions, encoded).where(weights > 0, 0.0)
     if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
         free = policy.denoiser.observed
         weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
     limit = policy.action_normalizer.limit
-    sample = policy.process.inpaint(policy.denoiser, situation.cond, draw(), draw, limit, known, weights)
-    return policy.decode_actions(sample, situation)[:, policy.first_action :]
+    sample = policy.process.inpaint(policy.denoiser, encoded.cond, draw(), draw, limit, known, weights)
+    return policy.decode_actions(sample, encoded)[:, policy.first_action :]
 
 
 def _commitment(policy: Policy, order: Order) -> tuple[Tensor, Tensor]:

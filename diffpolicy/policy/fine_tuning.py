@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from diffpolicy.console import warn
-from diffpolicy.errors import UserError, require
 from diffpolicy.models.weights import first_misfit
-from diffpolicy.policy.normalizer import ROUNDING, SMALLEST_RANGE, Normalizer
+from diffpolicy.policy.normalizer import MIN_RANGE, ROUNDING, Normalizer
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import UserError, require
 
 WELL_OUTSIDE = 2.0
 """In the source's normalised units."""
@@ -114,7 +114,7 @@ def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Te
     offset = (center - old.center).abs()
     reach = offset + spread
     # The old constant stays at zero, which is all that the network has seen of this column.
-    freed = (old.spread == 0) & (reach > SMALLEST_RANGE + ROUNDING * center.abs())
+    freed = (old.spread == 0) & (reach > MIN_RANGE + ROUNDING * center.abs())
     old.spread.copy_(torch.where(freed, reach, old.spread))
 
     unit = torch.where(old.spread == 0, torch.inf, old.spread.abs())

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import ArrayLike
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import UserError, require
+from diffpolicy.modalities.text import embed
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.policy.texts import embed
+from diffpolicy.utils.errors import UserError, require
 
 
 def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, history: bool) -> Observations:

@@ -5,10 +5,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-SMALLEST_RANGE = 1e-6
+MIN_RANGE = 1e-6
 ROUNDING = 4 * torch.finfo(torch.float32).eps
 QUANTILES = (0.01, 0.99)
-MOST_KEPT_VALUES = 8_000_000
+MAX_KEPT_VALUES = 8_000_000
 
 
 class Statistics:
@@ -36,7 +36,7 @@ class Statistics:
 
     def _keep_some(self, rows: Tensor) -> None:
         self._kept = torch.cat([self._kept, self._thinned(rows.float(), self._kept_share)])
-        if self._kept.numel() > MOST_KEPT_VALUES:
+        if self._kept.numel() > MAX_KEPT_VALUES:
             self._kept, self._kept_share = self._thinned(self._kept, 0.5), self._kept_share / 2
 
     def quantiles(self) -> Tensor:
@@ -71,9 +71,9 @@ class Normalizer(nn.Module):
             center, spread = statistics.mean, statistics.std
         elif mode == "quantile":
             lower, upper = statistics.quantiles()
-            moves = upper - lower > SMALLEST_RANGE + ROUNDING * center.abs()  # a gripper may hardly ever
+            moves = upper - lower > MIN_RANGE + ROUNDING * center.abs()  # a gripper may hardly ever
             center, spread = center.where(~moves, (upper + lower) / 2), spread.where(~moves, (upper - lower) / 2)
-        constant = high - low <= SMALLEST_RANGE + ROUNDING * center.abs()
+        constant = high - low <= MIN_RANGE + ROUNDING * center.abs()
         self.center.copy_(center)
         self.spread.copy_(torch.where(constant, 0.0, spread))
         self.limit.copy_(torch.where(constant, 0.0, torch.maximum(high - center, center - low) / spread).max())

@@ -14,24 +14,24 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from diffpolicy.data.clouds import thin_cloud
-from diffpolicy.data.depth import depth_picture
-from diffpolicy.data.images import fit_frames
 from diffpolicy.data.windows import Batch, Observations, Totals
-from diffpolicy.errors import require
-from diffpolicy.models.encoders.point_locator import PointLocator
+from diffpolicy.modalities.cloud import thin_cloud
+from diffpolicy.modalities.depth import depth_picture
+from diffpolicy.modalities.image import fit_frames
 from diffpolicy.policy.agent import Agent
-from diffpolicy.policy.auxiliary import AuxiliaryHead
 from diffpolicy.policy.inputs import checked_observations, new_generator
 from diffpolicy.policy.normalizer import Normalizer, Statistics
-from diffpolicy.policy.parts import observation_encoder, transformed_shapes
+from diffpolicy.policy.objectives.auxiliary import AuxiliaryHead
+from diffpolicy.policy.objectives.locator import PointLocator
+from diffpolicy.policy.preprocessor import observation_encoder, transformed_shapes
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.policy.transforms import Transform
 from diffpolicy.processes import Process
 from diffpolicy.registry import DENOISERS, PROCESSES, TRANSFORMS
+from diffpolicy.utils.errors import require
 
 
-class Situation(NamedTuple):
+class EncodedObs(NamedTuple):
     """What a policy has made of its observations."""
 
     cond: Tensor
@@ -131,16 +131,16 @@ class Policy(nn.Module):
         streamed: Observations | None = None,
     ) -> Tensor:
         """`forward`, to the end of the horizon."""
-        situation = self.perceive(obs, streamed)
-        sample = self.process.sample(self.denoiser, situation.cond, noise, fresh_noise, self.action_normalizer.limit)
-        return self.decode_actions(sample, situation)[:, self.first_action :]
+        encoded = self.encode_obs(obs, streamed)
+        sample = self.process.sample(self.denoiser, encoded.cond, noise, fresh_noise, self.action_normalizer.limit)
+        return self.decode_actions(sample, encoded)[:, self.first_action :]
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""
         rows = [torch.randn(self.horizon, self.sample_dim, generator=g) for g in generators]
         return self.process.noise_scale * torch.stack(rows).to(self.device)
 
-    def perceive(self, obs: Observations, streamed: Observations | None = None) -> Situation:
+    def encode_obs(self, obs: Observations, streamed: Observations | None = None) -> EncodedObs:
         spec = self.spec
         frames = {} if streamed else self.fitted_frames(obs, spec.camera_steps)
         stages = [{key: obs[key].to(self.device) for key in (*spec.vectors, *spec.texts)}]
@@ -149,7 +149,7 @@ class Policy(nn.Module):
         for transform in self.transforms:
             stages.append(transform.observe(stages[-1]))
         clouds = {key: thin_cloud(obs[key], spec.thinned_shape(key)).to(self.device) for key in spec.clouds}
-        return Situation(self.encoder(self._normalized(stages.pop() | clouds) | frames, streamed=streamed), stages)
+        return EncodedObs(self.encoder(self._normalized(stages.pop() | clouds) | frames, streamed=streamed), stages)
 
     def fitted_frames(self, obs: Observations, steps: int) -> Observations:
         """The newest frames of each camera as training saw them: uint8 (B, steps, 3, h, w)."""
@@ -161,16 +161,16 @@ class Policy(nn.Module):
             frames[key] = fit_frames(pictures, self.spec.image.resize, self.spec.image.letterbox).to(self.device)
         return frames
 
-    def encode_actions(self, actions: Tensor, situation: Situation) -> Tensor:
+    def encode_actions(self, actions: Tensor, encoded: EncodedObs) -> Tensor:
         """Actions (B,H,A) in the dataset's units -> as the denoiser sees them."""
-        for transform, vectors in zip(self.transforms, situation.stages, strict=True):
+        for transform, vectors in zip(self.transforms, encoded.stages, strict=True):
             actions = transform.encode(actions, vectors)
         return self.action_normalizer(actions)
 
-    def decode_actions(self, sample: Tensor, situation: Situation) -> Tensor:
+    def decode_actions(self, sample: Tensor, encoded: EncodedObs) -> Tensor:
         """The inverse of `encode_actions`."""
         actions = self.action_normalizer.undo(sample)
-        for transform, vectors in zip(self.transforms[::-1], situation.stages[::-1], strict=True):
+        for transform, vectors in zip(self.transforms[::-1], encoded.stages[::-1], strict=True):
             actions = transform.decode(actions, vectors)
         return actions
 
@@ -194,18 +194,18 @@ class Policy(nn.Module):
         larger batch, the losses of its shares add up to its loss.
         """
         rows = len(batch.actions)
-        steps = int(batch.is_real.sum()) if mask_padding else batch.is_real.numel()
+        steps = int(batch.action_mask.sum()) if mask_padding else batch.action_mask.numel()
         sighted = batch.sightings.rows.tolist() if batch.sightings else []
         totals = totals or Totals(rows, steps, len(sighted))
         batch = self._transformed(batch.to(self.device), generator)
         with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
             obs = self._normalized(batch.vectors | batch.clouds) | batch.frames
             sensed = self.encoder.sense(obs, generator if self.training else None)
-            actions, cond, is_real = (
+            actions, cond, action_mask = (
                 values.repeat_interleave(noise_draws, dim=0) if noise_draws > 1 else values
-                for values in (self.action_normalizer(batch.actions), self.encoder.join(sensed, obs), batch.is_real)
+                for values in (self.action_normalizer(batch.actions), self.encoder.join(sensed, obs), batch.action_mask)
             )
-            loss = self.process.loss(self.denoiser, actions, cond, generator, is_real if mask_padding else None)
+            loss = self.process.loss(self.denoiser, actions, cond, generator, action_mask if mask_padding else None)
             loss = loss * (steps / totals.actions)
             if self.auxiliary:
                 loss = loss + self.auxiliary(sensed, batch.vectors) * (self.spec.auxiliary.weight * rows / totals.rows)
@@ -233,14 +233,14 @@ class Policy(nn.Module):
 
     def _transformed(self, batch: Batch, generator: torch.Generator) -> Batch:
         for position, transform in enumerate(self.transforms):
-            if not any(later.needs_ending for later in self.transforms[position:]):
-                batch = replace(batch, ending={})
+            if not any(later.needs_final_obs for later in self.transforms[position:]):
+                batch = replace(batch, final_obs={})
             batch = transform.augment(batch, generator)
             batch = replace(
                 batch,
                 vectors=transform.observe(batch.vectors),
                 actions=transform.encode(batch.actions, batch.vectors),
-                ending=batch.ending and transform.observe(batch.ending),
+                final_obs=batch.final_obs and transform.observe(batch.final_obs),
             )
         return batch
 

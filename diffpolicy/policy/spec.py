@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from diffpolicy.errors import require
 from diffpolicy.registry import DENOISERS, ENCODERS, PROCESSES, STRICT, TRANSFORMS, Component
+from diffpolicy.utils.errors import require
 
 # Limits far above real use, so that a slip of the finger is refused before it takes all the memory.
 Steps = Annotated[int, Field(ge=1, le=16384)]

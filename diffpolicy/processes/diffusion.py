@@ -8,9 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffpolicy.errors import require
 from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCount, stepper
 from diffpolicy.registry import PROCESSES
+from diffpolicy.utils.errors import require
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 

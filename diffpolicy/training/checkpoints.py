@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from diffpolicy.console import warn
-from diffpolicy.errors import UserError, require
 from diffpolicy.evaluation.report import Report
-from diffpolicy.files import read_versioned_json, remove_folder, staged, write_json
 from diffpolicy.policy import Policy
-from diffpolicy.policy.model_card import Facts, add_result
-from diffpolicy.policy.storage import list_checkpoints, read_tensors, save_policy, write_tensors
+from diffpolicy.policy.io.model_card import Facts, add_result
+from diffpolicy.policy.io.storage import list_checkpoints, read_tensors, save_policy, write_tensors
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import read_versioned_json, remove_folder, staged, write_json
 
 FORMAT_VERSION = 2
 FILES = (

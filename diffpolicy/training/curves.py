@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, NullFormatter
 
-from diffpolicy.files import staged
 from diffpolicy.training.metrics import MetricsLog
+from diffpolicy.utils.files import staged
 
 PANELS = {
     "Loss": ("loss", "val_loss"),

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from diffpolicy.console import warn
-from diffpolicy.errors import UserError
-from diffpolicy.files import write_text
 from diffpolicy.training.loggers import Logger, Record
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.files import write_text
 
 
 class MetricsLog:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from diffpolicy.training.muon import Muon
 
-NARROWEST_INNER_LAYER = 16
+MIN_HIDDEN_WIDTH = 16
 SCALER_STATE = {"scale", "_growth_tracker"}
 
 
@@ -106,4 +106,4 @@ def _pretrained(model: nn.Module) -> set[Tensor]:
 
 def _is_inner(parameter: Tensor) -> bool:
     """Layers that read or write a few raw columns do better under AdamW."""
-    return parameter.ndim >= 2 and min(parameter.shape[:2]) >= NARROWEST_INNER_LAYER
+    return parameter.ndim >= 2 and min(parameter.shape[:2]) >= MIN_HIDDEN_WIDTH

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from diffpolicy.data.windows import Batch, Totals, Windows
 from diffpolicy.policy import Policy
-from diffpolicy.training.team import Team
+from diffpolicy.training.distributed import Team
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ import torch
 from diffpolicy.policy import Policy
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-SMALLEST_TO_GAIN = 10_000_000  # parameters; below this a step is mostly overhead, which casts add to
+MIN_MIXED_PRECISION_PARAMETERS = 10_000_000  # parameters; below this a step is mostly overhead, which casts add to
 
 
 def choose_precision(name: str, policy: Policy) -> torch.dtype:
     if name != "auto":
         return DTYPES[name]
-    if sum(parameter.numel() for parameter in policy.parameters()) < SMALLEST_TO_GAIN:
+    if sum(parameter.numel() for parameter in policy.parameters()) < MIN_MIXED_PRECISION_PARAMETERS:
         return torch.float32
     if policy.device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(policy.device)

@@ -8,7 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.files import write_text
+from diffpolicy.utils.files import write_text
 
 MARKER = ".job"
 

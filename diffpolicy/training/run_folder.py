@@ -12,10 +12,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from diffpolicy.console import warn
-from diffpolicy.errors import UserError, require
-from diffpolicy.files import check_version, write_text
 from diffpolicy.training.requeue import MARKER
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import check_version, write_text
 
 FORMAT_VERSION = 2
 OUTPUTS = Path("outputs")

@@ -11,24 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffpolicy.console import progress, say, warn
 from diffpolicy.data.windows import Batch, Windows
-from diffpolicy.errors import UserError, require
 from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
-from diffpolicy.policy.storage import read_tensors
+from diffpolicy.policy.io.storage import read_tensors
 from diffpolicy.training.batches import Purpose, generator_for, read_ahead, step_indices
 from diffpolicy.training.checkpoints import Checkpoints, read_state, step_name
 from diffpolicy.training.curves import draw_curves
+from diffpolicy.training.distributed import Team
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.interrupts import SIGNALS, deferred_interrupts, raised_interrupts
 from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.training.pieces import Objective, Piece, read_pieces
-from diffpolicy.training.progress import Progress
-from diffpolicy.training.team import Team
+from diffpolicy.training.state import Progress
+from diffpolicy.utils.console import progress, say, warn
+from diffpolicy.utils.errors import UserError, require
 
-MOST_VALIDATION_WINDOWS = 2048
+MAX_VALIDATION_WINDOWS = 2048
 SECONDS_BETWEEN_DRAWINGS = 30
 AFTER_DIVERGING = (
     "Earlier checkpoints are intact. Start a new run with a lower optimizer.lr and optimizer.muon_lr; "
@@ -221,7 +221,7 @@ class Trainer:
     def _validation_loss(self, windows: Windows) -> float:
         """Of the averaged weights, on the same windows and noise every time."""
         generator = generator_for(self.seed, Purpose.VALIDATION)
-        chosen = torch.randperm(len(windows), generator=generator)[:MOST_VALIDATION_WINDOWS]
+        chosen = torch.randperm(len(windows), generator=generator)[:MAX_VALIDATION_WINDOWS]
         objective, total = Objective(self.ema.policy, 1, self.mask_padding, torch.float32), 0.0
         for indices in chosen.split(self.batch_size):
             start = generator.get_state()

@@ -8,7 +8,7 @@ import numpy as np
 
 import diffpolicy
 from benchmarks.timing import Bench, print_table
-from diffpolicy.envs.pusht import start_state
+from diffpolicy.envs.pusht.env import start_state
 from diffpolicy.evaluation.rollout import roll_out
 from diffpolicy.policy import Policy
 

@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks.timing import Bench, Contenders
-from diffpolicy.cli.assemble import assemble_trainer
-from diffpolicy.cli.compose import CommandLine
-from diffpolicy.cli.train_config import new_config
+from diffpolicy.config.compose import CommandLine
 from diffpolicy.policy import Policy
-from diffpolicy.policy.storage import write_tensors
+from diffpolicy.policy.io.storage import write_tensors
+from diffpolicy.training.build import assemble_trainer
+from diffpolicy.training.run_config import new_config
 from diffpolicy.training.trainer import Trainer
 
 PAPER = ("recipe=paper", "task=pusht_keypoints")

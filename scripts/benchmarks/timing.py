@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 Contenders = dict[str, Callable[[], object]]
-FEWEST_ROUNDS = 3
+MIN_ROUNDS = 3
 SECONDS_PER_TURN = 0.005
 
 
@@ -36,7 +36,7 @@ class Bench:
         calls = max(1, round(SECONDS_PER_TURN / min(self.time(work) for work in contenders.values())))
         times: dict[str, list[float]] = {name: [] for name in contenders}
         order, deadline = list(contenders), time.perf_counter() + seconds
-        while len(times[order[0]]) < FEWEST_ROUNDS or time.perf_counter() < deadline:
+        while len(times[order[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:
             for name in order:
                 time.sleep(pause)
                 times[name].append(self.time(contenders[name], calls))

@@ -5,7 +5,7 @@ import pytest
 
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
-from diffpolicy.data.source import KeyInfo
+from diffpolicy.data.keys import KeyInfo
 from tests.data import writers
 from tests.data.reading import dataset, everything, whole
 from tests.data.writers import CAMERA, joined, make_episodes

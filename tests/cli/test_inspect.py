@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from diffpolicy.cli.compose import CommandLine
 from diffpolicy.cli.inspect import _key_list
 from diffpolicy.cli.main import main
+from diffpolicy.config.compose import CommandLine
 from tests.helpers import ROOT, TINY, reference_file, robot_data, write_zarr
 
 

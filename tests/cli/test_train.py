@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import diffpolicy
-from diffpolicy.cli.compose import CONF_DIR, GROUPS
 from diffpolicy.cli.main import main
+from diffpolicy.config.compose import CONF_DIR, GROUPS
 from tests.helpers import TINY, make_policy, newest_checkpoint, random_obs, robot_data, run_script, write_zarr
 
 

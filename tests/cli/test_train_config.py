@@ -6,9 +6,9 @@ import torch
 import yaml
 
 import diffpolicy
-from diffpolicy.cli.compose import CommandLine
 from diffpolicy.cli.main import main
-from diffpolicy.cli.train_config import new_config, saved_form
+from diffpolicy.config.compose import CommandLine
+from diffpolicy.training.run_config import new_config, saved_form
 from tests.helpers import robot_data, write_zarr
 
 SMALL = ["data.val_fraction=0", "train.batch_size=4", "device=cpu", "train.steps=2"]

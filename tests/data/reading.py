@@ -4,10 +4,10 @@ from functools import cache
 
 import numpy as np
 
-from diffpolicy.cli.compose import CommandLine
-from diffpolicy.cli.dataset import open_dataset
-from diffpolicy.cli.schema import DataSettings
-from diffpolicy.cli.train_config import new_config
+from diffpolicy.config.compose import CommandLine
+from diffpolicy.config.settings import DataSettings
+from diffpolicy.data.dataset import open_dataset
+from diffpolicy.training.run_config import new_config
 
 
 @cache

@@ -9,9 +9,9 @@ import torch
 import zarr
 
 from diffpolicy import UserError
-from diffpolicy.data import frame_store
-from diffpolicy.data.images import CameraReader
-from diffpolicy.data.zarr_source import ZarrSource
+from diffpolicy.data.cache import frame_store
+from diffpolicy.data.io.zarr_source import ZarrSource
+from diffpolicy.modalities.image import CameraReader
 from tests.helpers import ROOT, robot_data, write_zarr
 
 FRAMES = robot_data()["wrist.rgb"]

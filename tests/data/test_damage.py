@@ -149,7 +149,7 @@ UNDER_A_CAP = """
 import json, resource, sys
 import h5py, pyarrow.parquet
 from diffpolicy.data.formats import open_source
-from diffpolicy.errors import UserError
+from diffpolicy.utils.errors import UserError
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 def outcome(path):

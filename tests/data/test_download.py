@@ -7,9 +7,9 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import pytest
 
 from diffpolicy.cli.main import main
-from diffpolicy.data import download
-from diffpolicy.data.download import PUSHT_MEMBER
-from diffpolicy.data.zarr_source import ZarrSource
+from diffpolicy.data.io import download
+from diffpolicy.data.io.download import PUSHT_MEMBER
+from diffpolicy.data.io.zarr_source import ZarrSource
 
 
 @pytest.fixture
@@ -68,6 +68,6 @@ def test_a_download_is_ready_to_train_on_and_not_fetched_twice(serve, robot, cap
     ],
 )
 def test_a_failed_download_leaves_nothing(serve, refused, tmp_path, monkeypatch, reply, named):
-    monkeypatch.setattr(download, "LARGEST_BYTES", 1 << 20)
+    monkeypatch.setattr(download, "MAX_BYTES", 1 << 20)
     assert named in refused(*serve(**reply))
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["data", "pusht"]

@@ -13,8 +13,8 @@ from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.data import formats
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.images import CameraReader
 from diffpolicy.data.windows import Windows
+from diffpolicy.modalities.image import CameraReader
 from tests.data import writers
 from tests.data.reading import dataset, everything, problem_with, whole
 from tests.data.writers import FORMATS, joined, make_episodes
@@ -35,7 +35,7 @@ def samples(found, state, camera, cache_dir):
         cache_dir=cache_dir,
     )
     batch = windows.batch(torch.randperm(len(windows), generator=torch.Generator().manual_seed(0)))
-    return batch.actions, batch.vectors[state], batch.frames[camera], batch.is_real
+    return batch.actions, batch.vectors[state], batch.frames[camera], batch.action_mask
 
 
 @pytest.fixture(scope="module")

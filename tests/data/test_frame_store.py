@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from diffpolicy import UserError
-from diffpolicy.data import frame_cache, frame_store
 from diffpolicy.data.aliases import AliasedSource
+from diffpolicy.data.cache import frame_cache, frame_store
+from diffpolicy.data.cache.frame_store import open_frame_store
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.frame_store import open_frame_store
-from diffpolicy.data.images import CameraReader
-from diffpolicy.data.source import KeyInfo
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.views import StridedSource
+from diffpolicy.modalities.image import CameraReader
 from tests.data.writers import CAMERA, joined, make_episodes, write_buffer, write_lerobot, write_video
 
 EPISODES = make_episodes()

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from diffpolicy import UserError
-from diffpolicy.data import video
 from diffpolicy.data.formats import open_source
+from diffpolicy.data.io import video
 from tests.data.reading import dataset, everything, problem_with, whole
 from tests.data.writers import (
     CAMERA,

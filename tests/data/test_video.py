@@ -1,7 +1,7 @@
 import av
 import numpy as np
 
-from diffpolicy.data.video import Video
+from diffpolicy.data.io.video import Video
 
 
 def test_a_video_opens_whatever_the_encoding_of_its_tags(tmp_path):

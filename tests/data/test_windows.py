@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffpolicy import UserError
-from diffpolicy.data.images import CameraReader
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.selection import AliasedSource, choose_action_keys, choose_obs_keys
-from diffpolicy.data.source import KeyInfo
 from diffpolicy.data.split import split_episodes
 from diffpolicy.data.windows import Windows
+from diffpolicy.modalities.image import CameraReader
 from tests.core.strategies import seeded
 
 MORE_BOOKKEEPING = ["is_terminal", "is_last", "episode_id", "step", "timestamp_ns"]
@@ -40,7 +40,7 @@ def test_windows_at_episode_edges():
     batch = windows.batch(torch.arange(len(windows)))
     assert len(windows) == 12
     assert batch.actions[[0, 4, 5], :, 0].tolist() == [[0, 0, 1, 2], [3, 4, 4, 4], [5, 5, 6, 7]]
-    assert batch.is_real[[0, 4]].tolist() == [[False, True, True, True], [True, True, False, False]]
+    assert batch.action_mask[[0, 4]].tolist() == [[False, True, True, True], [True, True, False, False]]
 
 
 @seeded(40)
@@ -51,7 +51,7 @@ def test_every_frame_is_the_newest_once_and_no_window_mixes_episodes(lengths, n_
     episode_of = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     assert batch.vectors["action"][:, -1].tolist() == list(range(sum(lengths)))
     assert (episode_of[batch.actions[..., 0].long()] == episode_of[:, None]).all()
-    assert batch.ending["action"][:, 0].tolist() == (np.cumsum(lengths) - 1)[episode_of.numpy()].tolist()
+    assert batch.final_obs["action"][:, 0].tolist() == (np.cumsum(lengths) - 1)[episode_of.numpy()].tolist()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])

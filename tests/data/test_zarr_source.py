@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from diffpolicy import UserError
-from diffpolicy.data.zarr_source import ZarrSource
+from diffpolicy.data.io.zarr_source import ZarrSource
 from tests.helpers import make_trainer, reference_file, robot_data, write_zarr
 
 

@@ -13,7 +13,7 @@ import torch
 import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.core import resize
-from diffpolicy.policy.storage import load_policy, save_policy
+from diffpolicy.policy.io.storage import load_policy, save_policy
 from diffpolicy.processes.flow import FlowMatching
 from diffpolicy.registry import PROCESSES
 from tests.helpers import ROOT
@@ -185,7 +185,7 @@ def test_ddpm_is_exported_as_ddim_and_says_so(already_traced, tmp_path, capsys):
 
 
 def test_weights_too_large_for_the_file_go_beside_it(already_traced, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "LARGEST_SINGLE_FILE", 0)
+    monkeypatch.setattr(writing, "MAX_SINGLE_FILE_BYTES", 0)
     policy = tiny_policy(**STATE)
     export(policy, tmp_path)
     assert (tmp_path / "policy.onnx.data").stat().st_size > 0

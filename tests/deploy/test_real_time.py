@@ -7,7 +7,7 @@ import torch
 from diffpolicy import UserError
 from diffpolicy.deploy import RealTimeAgent
 from diffpolicy.deploy.session import Session
-from diffpolicy.envs.pusht import PushT
+from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.evaluation.rollout import Episode, roll_out
 from diffpolicy.evaluation.smoothness import jumps
 from diffpolicy_client import ChunkAgent, Client

@@ -16,10 +16,10 @@ import pytest
 import torch
 from websockets.sync.client import connect
 
-from diffpolicy.envs.pusht import PushT
+from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.policy import Policy
+from diffpolicy.policy.io.storage import save_policy
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.policy.storage import save_policy
 from diffpolicy_client import Client, Limits, ServerError
 from diffpolicy_client.wire import pack, unpack
 from tests.helpers import ROOT, make_policy, random_obs

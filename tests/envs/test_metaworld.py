@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from diffpolicy import UserError
-from diffpolicy.cli.compose import CommandLine
 from diffpolicy.cli.main import main
+from diffpolicy.config.compose import CommandLine
 from diffpolicy.data.formats import open_source
-from diffpolicy.envs import metaworld, opengl
-from diffpolicy.envs.gym import GymnasiumEnv
+from diffpolicy.envs.gym import opengl
+from diffpolicy.envs.gym.env import GymnasiumEnv
+from diffpolicy.envs.metaworld import env as metaworld
 from tests.helpers import TINY
 
 pytest.importorskip("metaworld")

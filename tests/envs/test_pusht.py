@@ -2,9 +2,9 @@ import gymnasium
 import numpy as np
 import pytest
 
-from diffpolicy.data.zarr_source import ZarrSource
-from diffpolicy.envs.pusht import PushT, start_state
-from diffpolicy.envs.pusht_expert import expert_action
+from diffpolicy.data.io.zarr_source import ZarrSource
+from diffpolicy.envs.pusht.env import PushT, start_state
+from diffpolicy.envs.pusht.expert import expert_action
 from tests.helpers import reference_file
 
 

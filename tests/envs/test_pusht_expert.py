@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gym_pusht.envs import PushTEnv
 
-from diffpolicy.envs.pusht_expert import expert_action
+from diffpolicy.envs.pusht.expert import expert_action
 
 MAX_STEPS = 300
 

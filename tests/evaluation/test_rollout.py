@@ -5,8 +5,8 @@ import pytest
 
 from diffpolicy import UserError
 from diffpolicy.envs.pool import EnvPool
-from diffpolicy.envs.pusht import PushT
-from diffpolicy.envs.pusht_expert import expert_action
+from diffpolicy.envs.pusht.env import PushT
+from diffpolicy.envs.pusht.expert import expert_action
 from diffpolicy.evaluation.rollout import roll_out
 from tests.helpers import make_policy
 

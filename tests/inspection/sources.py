@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from diffpolicy.data.source import TEXT, EpisodeSource, KeyInfo
+from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.source import EpisodeSource
 
 
 class Arrays(EpisodeSource):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from diffpolicy.cli.main import main
-from diffpolicy.data.source import KeyInfo
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.inspection import figures
 from diffpolicy.inspection.reading import Span
 from tests.inspection.sources import Arrays, moving

@@ -111,7 +111,7 @@ def test_a_key_that_ends_early_is_named_and_left_out():
 
 @pytest.mark.parametrize("size", [(50, 100), (2, 2500)])
 def test_a_large_dataset_is_sampled_and_says_so(size, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_NUMBERS", 6000)
+    monkeypatch.setattr(reading, "MAX_NUMBERS", 6000)
     monkeypatch.setattr(reading, "NUMBERS_PER_SPAN", 600)
     source = Arrays(**moving(*size))
     source.arrays["state"][0, 150 % size[1]] = source.arrays["state"][1, 50] = np.nan

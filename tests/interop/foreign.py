@@ -12,7 +12,7 @@ from diffpolicy.cli.main import main
 from diffpolicy.models import ConditionalUnet1D
 from diffpolicy.models.encoders.camera import group_norm
 from diffpolicy.models.encoders.resnet import ResNet18
-from diffpolicy.policy.storage import load_policy
+from diffpolicy.policy.io.storage import load_policy
 
 UNET = {"diffusion_step_embed_dim": 8, "down_dims": [8, 16], "kernel_size": 3, "n_groups": 4}
 SCHEDULE = {"num_train_timesteps": 20, "beta_schedule": "linear", "beta_start": 0.001, "beta_end": 0.2}

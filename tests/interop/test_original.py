@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 from torch.nn.functional import interpolate
 
 from diffpolicy.cli.main import main
-from diffpolicy.errors import UserError
 from diffpolicy.interop.conversion import convert
 from diffpolicy.interop.original import read_original
+from diffpolicy.utils.errors import UserError
 from tests.interop.foreign import (
     UNET,
     Keypoints,

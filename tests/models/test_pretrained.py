@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import diffpolicy
-from diffpolicy.errors import UserError
 from diffpolicy.models.encoders.dinov2 import Dinov2Encoder
 from diffpolicy.models.encoders.pixel_scaling import IMAGENET_MEAN, IMAGENET_STD
 from diffpolicy.models.encoders.resnet import ResNet18, ResNet34, ResNet50, ResNetEncoder
-from diffpolicy.policy.storage import save_policy
+from diffpolicy.policy.io.storage import save_policy
+from diffpolicy.utils.errors import UserError
 from tests.helpers import make_policy, random_obs
 
 TINY_DINO = {"freeze": True, "keypoints": 4, "width": 16, "depth": 1, "heads": 2}

@@ -88,7 +88,7 @@ def test_committed_actions_do_not_hold_an_inpainting_policys_future_observations
     appended = {"inpainting": {"name": "append_observation", "key": "joints"}}
     policy = tiny_policy(denoiser=UNET | {"name": "inpainting_unet", "observed": 4}, transforms=appended)
     samples, decode = [], policy.decode_actions
-    policy.decode_actions = lambda sample, situation: samples.append(sample) or decode(sample, situation)
+    policy.decode_actions = lambda sample, encoded: samples.append(sample) or decode(sample, encoded)
     committed = np.float32([[1, 2], [3, 4], [5, 6]])
     (chunk,) = plan_chunks(policy, {"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [Order(5, committed, 3)])
     np.testing.assert_allclose(chunk[:3], committed, atol=1e-4)

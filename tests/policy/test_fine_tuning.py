@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from diffpolicy.errors import UserError
 from diffpolicy.policy.fine_tuning import start_from
+from diffpolicy.utils.errors import UserError
 from tests.helpers import make_policy, random_obs, robot_data, write_zarr
 
 STATE = ["data.obs_keys=[joints]", "data.val_fraction=0"]

@@ -14,8 +14,8 @@ from huggingface_hub import constants
 
 import diffpolicy
 from diffpolicy import UserError
-from diffpolicy.policy.model_card import add_result
-from diffpolicy.policy.storage import find_policy, save_policy
+from diffpolicy.policy.io.model_card import add_result
+from diffpolicy.policy.io.storage import find_policy, save_policy
 from tests.helpers import random_obs
 from tests.policies import tiny_policy
 

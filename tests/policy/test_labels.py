@@ -8,7 +8,7 @@ import torch
 import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.evaluation.overlay import camera_keypoints
-from diffpolicy.models.encoders.point_locator import PointLocator, _move
+from diffpolicy.policy.objectives.locator import PointLocator, _move
 from tests.helpers import make_trainer
 
 BEST = ["task=pusht_image", "recipe=best", "locator.every=3"]

@@ -6,8 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from diffpolicy.policy.model_card import add_result, write_card
-from diffpolicy.policy.storage import save_policy
+from diffpolicy.policy.io.model_card import add_result, write_card
+from diffpolicy.policy.io.storage import save_policy
 from tests.policies import tiny_policy
 
 CONDITIONS, MEASURES = {"simulator": "pusht", "seeds": "0 to 9"}, {"score": "0.912", "success": None}

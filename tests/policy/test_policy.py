@@ -9,7 +9,7 @@ import torch
 
 import diffpolicy
 from diffpolicy import UserError
-from diffpolicy.policy.storage import save_policy
+from diffpolicy.policy.io.storage import save_policy
 from tests.helpers import make_policy, make_trainer, random_obs
 
 

@@ -7,18 +7,18 @@ import yaml
 
 import diffpolicy
 from diffpolicy import UserError
-from diffpolicy.cli.compose import CommandLine
-from diffpolicy.cli.train_config import new_config
-from diffpolicy.data.depth import depth_picture, depth_range
+from diffpolicy.config.compose import CommandLine
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.source import TEXT, KeyInfo
+from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.modalities.depth import depth_picture, depth_range
 from diffpolicy.models.encoders import sentences
 from diffpolicy.models.encoders.colour import jitter_colours
 from diffpolicy.policy import Policy
-from diffpolicy.policy.feeding import spec_for, windows_for
+from diffpolicy.policy.datasets import spec_for, windows_for
+from diffpolicy.policy.io.storage import save_policy
 from diffpolicy.policy.normalizer import Normalizer, Statistics
-from diffpolicy.policy.storage import save_policy
 from diffpolicy.training.optimizer import Optimizer
+from diffpolicy.training.run_config import new_config
 from tests.helpers import make_trainer, robot_data, write_zarr
 
 
@@ -149,6 +149,8 @@ def test_sizes_follow_the_data_and_are_saved(train, tmp_path):
 
 def test_emphasis_repeats_an_episodes_windows(robot):
     trainer = make_trainer(robot, "data.obs_keys=[joints]")
-    windows = windows_for(trainer.policy.spec, open_source(robot), [0, 1], ["action"], "loss", None, emphasis=[2, 6])
+    windows = windows_for(
+        trainer.policy.spec, open_source(robot), [0, 1], ["action"], "loss", None, episode_weights=[2, 6]
+    )
     _, counts = windows.batch(torch.arange(len(windows))).vectors["joints"][:, -1].unique(dim=0, return_counts=True)
     assert sorted(counts.tolist()) == [1] * 8 + [3] * 6

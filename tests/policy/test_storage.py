@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import diffpolicy
 from diffpolicy import UserError
-from diffpolicy.policy.storage import read_tensors, save_policy, write_tensors
+from diffpolicy.policy.io.storage import read_tensors, save_policy, write_tensors
 from diffpolicy.registry import DENOISERS
 from tests.helpers import random_obs
 from tests.limits import limited, little_memory

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from diffpolicy import UserError
 from diffpolicy.data.windows import Batch
-from diffpolicy.envs.pusht import PushT
+from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.policy.transforms.goal import Goal
 from diffpolicy.policy.transforms.history_dropout import HistoryDropout
 from diffpolicy.policy.transforms.mirror import Mirror
@@ -28,8 +28,8 @@ def scene(seed):
     return obs, torch.randn(3, 5, 3)
 
 
-def batch_of(obs, actions, frames=None, ending=None):
-    return Batch(obs, frames or {}, actions, torch.ones(actions.shape[:2], dtype=torch.bool), ending or {})
+def batch_of(obs, actions, frames=None, final_obs=None):
+    return Batch(obs, frames or {}, actions, torch.ones(actions.shape[:2], dtype=torch.bool), final_obs or {})
 
 
 @seeded(40)
@@ -56,9 +56,9 @@ def test_the_frame_hides_where_the_scene_lies(seed, angle):
 
 def test_hindsight_aims_at_the_ending_and_prediction_at_the_goal():
     obs, actions = scene(0)
-    goal, ending = Goal("block", "aim", [1, 2, 3], hindsight=True), {"block": torch.randn(3, 1, 3)}
-    trained = goal.observe(goal.augment(batch_of(obs, actions, ending=ending), torch.Generator()).vectors)
-    assert torch.equal(trained["aim"][:, -1], ending["block"][:, 0])
+    goal, final_obs = Goal("block", "aim", [1, 2, 3], hindsight=True), {"block": torch.randn(3, 1, 3)}
+    trained = goal.observe(goal.augment(batch_of(obs, actions, final_obs=final_obs), torch.Generator()).vectors)
+    assert torch.equal(trained["aim"][:, -1], final_obs["block"][:, 0])
     assert goal.observe(obs)["aim"][2, 1].tolist() == [1, 2, 3]
 
 

@@ -15,7 +15,7 @@ import yaml
 from diffpolicy.cli.main import main
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.pool import EnvPool
-from diffpolicy.policy.storage import list_checkpoints
+from diffpolicy.policy.io.storage import list_checkpoints
 from diffpolicy.training import checkpoints, run_folder
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.loggers import Logger

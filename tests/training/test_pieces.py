@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from diffpolicy.training.distributed import Team
 from diffpolicy.training.pieces import RowsOfTheWhole, read_pieces
-from diffpolicy.training.team import Team
 from tests.helpers import make_trainer
 
 DRAWS = [

@@ -17,9 +17,9 @@ from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.data.windows import Windows
 from diffpolicy.training.checkpoints import Checkpoints
+from diffpolicy.training.distributed import Team
 from diffpolicy.training.metrics import read_metrics
 from diffpolicy.training.optimizer import Optimizer
-from diffpolicy.training.team import Team
 from tests.helpers import ROOT, TINY, assert_same_checkpoint, make_trainer, newest_checkpoint, robot_data, write_zarr
 from tests.training.processes import before, command, free_port, needs_posix, run, started
 

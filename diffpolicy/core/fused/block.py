@@ -12,7 +12,7 @@ from diffpolicy.core.fused.native import active_tape, describe_layer, run_block
 from diffpolicy.core.modes import PaddingMode, sequence_mode
 from diffpolicy.core.padding import pad
 
-MOST_PRODUCTS_FOR_ONE_THREAD = 1 << 25
+MAX_PRODUCTS_FOR_ONE_THREAD = 1 << 25
 
 
 class FusedConv1d(nn.Module):
@@ -144,6 +144,6 @@ def _suits_kernel(tensors: tuple[Any, ...]) -> bool:
         ):
             return False
     x, weight = tensors[:2]
-    if not THREADED and x.shape[0] * x.shape[1] * weight.numel() > MOST_PRODUCTS_FOR_ONE_THREAD:
+    if not THREADED and x.shape[0] * x.shape[1] * weight.numel() > MAX_PRODUCTS_FOR_ONE_THREAD:
         return False
     return not torch.is_autocast_enabled("cpu") and load_kernel() is not None

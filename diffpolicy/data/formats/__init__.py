@@ -10,16 +10,16 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
-from diffpolicy.data.damage import check_file
-from diffpolicy.data.hub import download_dataset, is_address
+from diffpolicy.data.io.hub import download_dataset, is_address
+from diffpolicy.data.io.read_errors import check_file
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.data.wording import listed
-from diffpolicy.errors import UserError, require
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.text import listed
 
 SUPPORTED = "a LeRobot folder, a robomimic or ALOHA HDF5 file or folder, a .zarr folder or a .zarr.zip file"
 ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".zst", ".7z", ".rar")
 LEVELS_SEARCHED = 3
-MOST_ENTRIES_SEARCHED = 2_000
+MAX_ENTRIES_SEARCHED = 2_000
 
 
 def open_source(location: str | Path) -> EpisodeSource:
@@ -54,7 +54,7 @@ def _only_dataset_in(path: Path) -> Path:
     level = [path]
     for _ in range(LEVELS_SEARCHED):
         level = [entry for folder in level if folder.is_dir() for entry in sorted(folder.glob("[!._]*"))]
-        del level[MOST_ENTRIES_SEARCHED:]
+        del level[MAX_ENTRIES_SEARCHED:]
         if found := [entry for entry in level if _is_dataset(entry)]:
             require(
                 len(found) == 1,

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from diffpolicy.data import hdf5
 from diffpolicy.data.columns import ColumnSource, Episode
-from diffpolicy.data.parallel import open_all
+from diffpolicy.data.io import hdf5
 from diffpolicy.data.source import EpisodeSource, frame_rate
-from diffpolicy.errors import UserError
+from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.parallel import open_all
 
 BASE_ACTION = "base_action"
 NUMBERED = re.compile(r"episode_?0*(\d+)")

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data.columns import Column, ColumnSource, Episode
-from diffpolicy.data.parallel import open_all
+from diffpolicy.data.io.video import Video
+from diffpolicy.data.io.zarr_source import ZarrSource
 from diffpolicy.data.source import EpisodeSource, Fault
-from diffpolicy.data.video import Video
-from diffpolicy.data.zarr_source import ZarrSource
+from diffpolicy.utils.parallel import open_all
 
-MOST_REPEATS = 10
+MAX_REPEATS = 10
 ROUNDING_SECONDS = 1e-4
 
 
@@ -62,7 +62,7 @@ def _camera(video: Video, length: int, fps: float | None) -> Column | str:
         return f"{video.path} has {len(video)} frames for {length} steps. Store 'timestamp' in float64 seconds."
     frames = np.searchsorted(video.times, np.arange(length) / fps - ROUNDING_SECONDS)
     remark = ""
-    if (missing := int((frames == len(video)).sum())) > MOST_REPEATS:
+    if (missing := int((frames == len(video)).sum())) > MAX_REPEATS:
         remark = Fault(f"{video.path} ends {missing} steps before the episode does. Copy it again.")
     elif video.is_cut_off:
         remark = Fault(f"{video.path} is cut off. Copy it again.")

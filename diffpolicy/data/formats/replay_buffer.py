@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from diffpolicy.data.io.zarr_source import GROUP_MARKERS, ZarrSource
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.selection import actions_by_name
-from diffpolicy.data.source import EpisodeSource, KeyInfo, View
-from diffpolicy.data.zarr_source import GROUP_MARKERS, ZarrSource
+from diffpolicy.data.source import EpisodeSource, View
 
 UMI_ACTION_PARTS = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 UMI_EPISODE_POSES = re.compile(r"robot\d+_demo_(start|end)_pose")

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from diffpolicy.data import hdf5, limits
+from diffpolicy.data import limits
 from diffpolicy.data.columns import ColumnSource, Episode
-from diffpolicy.data.damage import reading
+from diffpolicy.data.io import hdf5
+from diffpolicy.data.io.read_errors import reading
 from diffpolicy.data.source import EpisodeSource, frame_rate
-from diffpolicy.data.wording import episodes_named, listed
-from diffpolicy.errors import UserError, require
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.text import episodes_named, listed
 
 SUCCESSFUL = "successful"
 
@@ -27,7 +28,7 @@ def open_source(path: Path) -> EpisodeSource:
     episodes, unread, failed = [], {}, []
     with hdf5.opened(path) as file:
         data = file["data"]
-        limits.check_limit(path, len(data), limits.MOST_EPISODES, "episodes")
+        limits.check_limit(path, len(data), limits.MAX_EPISODES, "episodes")
         stated = hdf5.attributes(data, "env_args", "problem_info", "total")
         environment = _json(stated.get("env_args"))
         sentence = _json(stated.get("problem_info")).get("language_instruction") or environment.get("lang")

@@ -35,10 +35,10 @@ def largest_difference(policy: Policy, path: Path) -> float:
 @torch.inference_mode()
 def _unit(policy: Policy, inputs: dict[str, np.ndarray]) -> np.ndarray:
     """(B, n_action_steps, A): about how far one normalised unit moves each action, through the transforms too."""
-    situation = policy.perceive({key: torch.from_numpy(values) for key, values in inputs.items()})
+    encoded = policy.encode_obs({key: torch.from_numpy(values) for key, values in inputs.items()})
     shape = (UNIT_SAMPLES, *inputs[NOISE].shape)
     samples = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     samples = (samples - samples.mean(dim=0)) / samples.std(dim=0)
-    spread = torch.stack([policy.decode_actions(sample, situation) for sample in samples]).std(dim=0)
+    spread = torch.stack([policy.decode_actions(sample, encoded) for sample in samples]).std(dim=0)
     executed = spread[:, policy.first_action :][:, : policy.n_action_steps]
     return torch.where(executed > 0, executed, 1.0).numpy()

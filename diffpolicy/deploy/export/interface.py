@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from diffpolicy.errors import require
+from diffpolicy.modalities.text import embed
 from diffpolicy.policy import Policy
-from diffpolicy.policy.model_card import without_folders
-from diffpolicy.policy.texts import embed
+from diffpolicy.policy.io.model_card import without_folders
+from diffpolicy.utils.errors import require
 
 FORMAT_VERSION = 1
 NOISE, BATCH = "noise", "batch"

@@ -16,9 +16,9 @@ from diffpolicy.deploy.export.graph import close_loop, name_values
 from diffpolicy.deploy.export.interface import BATCH, NOISE, example_inputs, metadata, output_name
 from diffpolicy.deploy.export.steps import Steps, steps_of
 from diffpolicy.deploy.export.substitutes import ExactOperations, symbolic_len
-from diffpolicy.errors import require
 from diffpolicy.policy import Policy
 from diffpolicy.processes.process import Denoiser
+from diffpolicy.utils.errors import require
 
 OPSET = 18
 

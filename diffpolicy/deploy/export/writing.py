@@ -4,14 +4,14 @@ from pathlib import Path
 
 from onnxscript import ir
 
-from diffpolicy.console import progress
 from diffpolicy.deploy.export.check import largest_difference
 from diffpolicy.deploy.export.tracing import to_onnx
-from diffpolicy.errors import require
-from diffpolicy.files import staged
 from diffpolicy.policy import Policy
+from diffpolicy.utils.console import progress
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.files import staged
 
-LARGEST_SINGLE_FILE = 1900 * 2**20  # the format's limit is 2 GiB
+MAX_SINGLE_FILE_BYTES = 1900 * 2**20  # the format's limit is 2 GiB
 
 
 def export_policy(policy: Policy, path: Path, tolerance: float) -> float:
@@ -37,7 +37,7 @@ def export_policy(policy: Policy, path: Path, tolerance: float) -> float:
 
 
 def needs_weights_file(policy: Policy) -> bool:
-    return sum(tensor.nbytes for tensor in policy.state_dict().values()) > LARGEST_SINGLE_FILE
+    return sum(tensor.nbytes for tensor in policy.state_dict().values()) > MAX_SINGLE_FILE_BYTES
 
 
 def weights_file(path: Path) -> Path:

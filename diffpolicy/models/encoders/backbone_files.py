@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from diffpolicy.errors import UserError, require
 from diffpolicy.models.weights import first_misfit, first_not_finite, with_batch_counts
+from diffpolicy.utils.errors import UserError, require
 
 WEIGHTS = "model.safetensors"
 

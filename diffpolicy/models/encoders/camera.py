@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffpolicy.errors import require
+from diffpolicy.utils.errors import require
 
 
 class CameraEncoder(nn.Module):

@@ -10,9 +10,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.core import CausalConv3d
-from diffpolicy.errors import require
 from diffpolicy.models.encoders.camera import SpatialSoftmax, StreamingEncoder, group_norm
 from diffpolicy.registry import ENCODERS
+from diffpolicy.utils.errors import require
 
 
 class CausalLayer(nn.Module):

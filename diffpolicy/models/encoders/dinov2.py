@@ -6,11 +6,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.core import pad_to_multiple
-from diffpolicy.errors import import_extra, require
 from diffpolicy.models.encoders.backbone_files import BackboneFiles
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax
 from diffpolicy.models.encoders.pixel_scaling import PixelScaling
 from diffpolicy.registry import ENCODERS
+from diffpolicy.utils.errors import import_extra, require
 
 PATCH, TRAINED_SIZE = 14, 518
 PUBLISHED_NAMES = {

@@ -7,11 +7,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from diffpolicy.errors import require
 from diffpolicy.models.encoders.backbone_files import BackboneFiles
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, group_norm
 from diffpolicy.models.encoders.pixel_scaling import PixelScaling
 from diffpolicy.registry import ENCODERS
+from diffpolicy.utils.errors import require
 
 Norm = Callable[[int], nn.Module]
 Size = tuple[PositiveInt, PositiveInt]

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffpolicy.errors import UserError, import_extra
+from diffpolicy.utils.errors import UserError, import_extra
 
-MOST_TOKENS = 128
+MAX_TOKENS = 128
 SENTENCES_AT_ONCE = 64
 
 
@@ -21,7 +21,7 @@ def embed_sentences(model: str, sentences: Sequence[str]) -> Tensor:
     parts = []
     for start in range(0, len(sentences), SENTENCES_AT_ONCE):
         some = list(sentences[start : start + SENTENCES_AT_ONCE])
-        tokens = tokenizer(some, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
+        tokens = tokenizer(some, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt")
         states = network(**tokens).last_hidden_state.float()
         weights = tokens["attention_mask"][..., None]
         parts.append((states * weights).sum(dim=1))

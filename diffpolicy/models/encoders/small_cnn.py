@@ -6,9 +6,9 @@ from itertools import pairwise
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from diffpolicy.errors import require
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, conv_layer
 from diffpolicy.registry import ENCODERS
+from diffpolicy.utils.errors import require
 
 
 @ENCODERS.register("small_cnn")

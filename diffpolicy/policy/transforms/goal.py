@@ -3,9 +3,9 @@ from dataclasses import replace
 import torch
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.errors import require
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.errors import require
 
 
 @TRANSFORMS.register("goal")
@@ -18,7 +18,7 @@ class Goal(Transform):
 
     def __init__(self, key: str, into: str, value: list[float], hindsight: bool) -> None:
         self.key, self.into, self.value = key, into, torch.tensor(value)
-        self.needs_ending = hindsight
+        self.needs_final_obs = hindsight
 
     def check(self, obs: Observations, action_dim: int) -> None:
         self.require_key(obs, self.key, len(self.value))
@@ -28,9 +28,9 @@ class Goal(Transform):
         )
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
-        if not self.needs_ending:
+        if not self.needs_final_obs:
             return batch
-        goal = batch.ending[self.key].expand_as(batch.vectors[self.key])
+        goal = batch.final_obs[self.key].expand_as(batch.vectors[self.key])
         return replace(batch, vectors=batch.vectors | {self.into: goal})
 
     def observe(self, obs: Observations) -> Observations:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.errors import require
 from diffpolicy.policy.transforms.plane import PlanarTransform, with_xy
 from diffpolicy.policy.transforms.transform import row_chooser
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.errors import require
 
 
 @TRANSFORMS.register("mirror")
@@ -49,7 +49,7 @@ class Mirror(PlanarTransform):
         return replace(
             batch,
             vectors=mirror(batch.vectors),
-            ending=batch.ending and mirror(batch.ending),
+            final_obs=batch.final_obs and mirror(batch.final_obs),
             frames={key: choose(self._frames(frames), frames) for key, frames in batch.frames.items()},
             actions=choose(self._points(batch.actions), batch.actions),
         )

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import require
 from diffpolicy.policy.transforms.transform import Transform
+from diffpolicy.utils.errors import require
 
 
 def rotate(points: Tensor, angle: Tensor) -> Tensor:

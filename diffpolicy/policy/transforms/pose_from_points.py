@@ -1,10 +1,10 @@
 import torch
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import require
 from diffpolicy.policy.transforms.plane import rotate
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.errors import require
 
 
 @TRANSFORMS.register("pose_from_points")

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from diffpolicy.core import pad
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import require
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.errors import require
 
 
 @TRANSFORMS.register("relative_actions")

@@ -3,10 +3,10 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import require
 from diffpolicy.policy.transforms.rotations import from_6d, to_6d
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.errors import require
 
 
 @TRANSFORMS.register("relative_pose")

@@ -5,10 +5,10 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.errors import require
 from diffpolicy.policy.transforms.rotations import WIDTHS, Format, from_6d, from_matrix, to_6d, to_matrix
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.errors import require
 
 
 @TRANSFORMS.register("rotation_6d")

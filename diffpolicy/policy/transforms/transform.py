@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.errors import require, suggest
+from diffpolicy.utils.errors import require, suggest
 
 
 def row_chooser(batch: Batch, probability: float, generator: torch.Generator) -> Callable[[Tensor, Tensor], Tensor]:
@@ -18,8 +18,8 @@ def row_chooser(batch: Batch, probability: float, generator: torch.Generator) ->
 class Transform:
     """Each method does nothing until it is overridden. `obs` holds vectors (B,T,...) as they reach this transform."""
 
-    needs_ending = False
-    """Whether `augment` reads `batch.ending`."""
+    needs_final_obs = False
+    """Whether `augment` reads `batch.final_obs`."""
 
     def check(self, obs: Observations, action_dim: int) -> None:
         """Refuse observations or actions of the wrong keys or shapes."""

@@ -2,9 +2,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.errors import import_extra
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training.loggers.logger import Logger, Record
+from diffpolicy.utils.errors import import_extra
 
 
 @LOGGERS.register("tensorboard")

@@ -4,10 +4,10 @@ from pathlib import Path
 from shlex import quote
 from typing import Any, Literal
 
-from diffpolicy.console import warn
-from diffpolicy.errors import UserError
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training.loggers.logger import Logger, Record
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import UserError
 
 SECONDS_TO_FINISH = 120
 

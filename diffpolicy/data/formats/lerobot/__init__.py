@@ -12,10 +12,11 @@ from diffpolicy.data.columns import NOT_RECORDED, Column, ColumnSource, Episode,
 from diffpolicy.data.formats.lerobot.cameras import video_columns
 from diffpolicy.data.formats.lerobot.metadata import Metadata, whole
 from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes
-from diffpolicy.data.parquet import pyarrow
-from diffpolicy.data.source import TEXT, EpisodeSource, KeyInfo
-from diffpolicy.data.wording import episodes_named
-from diffpolicy.errors import UserError
+from diffpolicy.data.io.parquet import pyarrow
+from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.text import episodes_named
 
 OBSERVED = re.compile(r"observations?[._/].*|task|states?([._/].*)?|(.*[._/])?(images?|depth)([._/].*)?")
 

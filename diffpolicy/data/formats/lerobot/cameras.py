@@ -12,10 +12,10 @@ from diffpolicy.data.columns import Column
 from diffpolicy.data.formats.lerobot.depth_codes import in_depth_units
 from diffpolicy.data.formats.lerobot.metadata import Metadata, whole
 from diffpolicy.data.formats.lerobot.rows import EPISODE_FILE, Rows, column_of, file_numbers, files_under
-from diffpolicy.data.parallel import open_all
+from diffpolicy.data.io.video import SUFFIXES, Video, nearest
 from diffpolicy.data.source import Fault
-from diffpolicy.data.video import SUFFIXES, Video, nearest
-from diffpolicy.errors import UserError
+from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.parallel import open_all
 
 CHUNK_FOLDER = re.compile(r"chunk[_-]?\d+")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from diffpolicy.data.columns import Column
-from diffpolicy.data.source import KeyInfo
+from diffpolicy.data.keys import KeyInfo
 
 CODES = 4096
 NO_SCALE = "Its depth_min, depth_max, shift and use_log in meta/info.json give no scale. Restore them."

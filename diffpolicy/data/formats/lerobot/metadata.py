@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from diffpolicy.data import limits
-from diffpolicy.data.damage import check_file, reading
-from diffpolicy.data.parquet import read_records
+from diffpolicy.data.io.parquet import read_records
+from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.source import frame_rate
-from diffpolicy.errors import UserError, require
+from diffpolicy.utils.errors import UserError, require
 
 PLACEHOLDER = re.compile(r"\{(\w+)(?::0?(\d)?d)?\}")
 

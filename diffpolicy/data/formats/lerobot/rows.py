@@ -12,9 +12,9 @@ import numpy as np
 from diffpolicy.data import limits
 from diffpolicy.data.columns import Column
 from diffpolicy.data.formats.lerobot.metadata import Metadata
-from diffpolicy.data.parallel import open_all
-from diffpolicy.data.parquet import Table
-from diffpolicy.errors import UserError, require
+from diffpolicy.data.io.parquet import Table
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.parallel import open_all
 
 EPISODE_FILE = re.compile(r"episode[_-]?(\d{1,15})")
 
@@ -105,7 +105,7 @@ def _split(table: Table) -> Iterator[tuple[int, Rows]]:
         frames = None
     order = np.argsort(numbers, kind="stable") if frames is None else np.lexsort((frames, numbers))
     starts = np.flatnonzero(np.diff(numbers[order])) + 1
-    limits.check_limit(table.path, len(starts) + 1, limits.MOST_EPISODES, "episodes")
+    limits.check_limit(table.path, len(starts) + 1, limits.MAX_EPISODES, "episodes")
     for rows in np.split(order, starts):
         own = np.arange(len(rows)) if frames is None else frames[rows].astype(np.int64)
         yield int(numbers[rows[0]]), Rows(table, rows, own)

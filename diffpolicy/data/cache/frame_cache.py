@@ -1,0 +1,165 @@
+"""Decoded frames on disk: a folder per camera and setting, a file per piece of an episode.
+
+A file's name is a hash of where its frames came from, and it appears whole or not at all. So an interrupted
+build carries on, a changed source misses, and runs with other splits of the same data share the files.
+"""
+
+import hashlib
+import math
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.limits import frame_bytes
+from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.files import staged
+from diffpolicy.utils.parallel import in_parallel
+
+CACHE_VERSION = 2
+READ_BYTES = 16 << 20
+PIECE_BYTES = 512 << 20
+"""Of frames as the dataset stores them: a few seconds of decoding, which is what an interruption may lose."""
+
+
+class FrameReader(Protocol):
+    """Gives one key in the form that training takes it."""
+
+    @property
+    def source(self) -> EpisodeSource: ...
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def stored(self) -> KeyInfo: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """Whatever else changes the result. Its repr goes into the cache's name."""
+
+    def read(self, episode: int, start: int, stop: int) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Piece:
+    episode: int
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+def cut_into_pieces(reader: FrameReader, episodes: Sequence[int]) -> list[Piece]:
+    lengths, most = reader.source.episode_lengths, max(1, PIECE_BYTES // frame_bytes(reader.stored))
+    return [Piece(e, start, min(start + most, lengths[e])) for e in episodes for start in range(0, lengths[e], most)]
+
+
+def decode(reader: FrameReader, piece: Piece) -> Iterator[np.ndarray]:
+    """A few frames at a time."""
+    at_once = max(1, READ_BYTES // frame_bytes(reader.stored))
+    for start in range(piece.start, piece.stop, at_once):
+        frames = reader.read(piece.episode, start, min(start + at_once, piece.stop))
+        yield np.ascontiguousarray(frames.numpy(), reader.dtype)
+
+
+class FrameCache:
+    def __init__(self, reader: FrameReader, pieces: Sequence[Piece], cache_dir: Path) -> None:
+        self.reader, self._pieces = reader, pieces
+        dtype = np.dtype(reader.dtype)
+        self._frame_bytes = math.prod(reader.shape) * dtype.itemsize
+        settings = CACHE_VERSION, type(reader).__name__, reader.stored, tuple(reader.shape), dtype.str, reader.settings
+        self._folder = cache_dir / f"frames-{_digest(settings)}"
+        source, stamp = View(reader.source), cache(partial(_stamp, cache_dir=cache_dir.resolve()))
+        self._files = []
+        for piece in pieces:
+            files, place = source.origin(reader.key, piece.episode)
+            self._files.append(self._folder / _digest(([*map(stamp, files)], place, piece.start, piece.stop)))
+
+    def missing_bytes(self) -> int:
+        return sum(len(piece) for _, piece in self._missing()) * self._frame_bytes
+
+    def fill(self) -> None:
+        """Of several processes, one decodes while the others wait."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._folder / ".lock")
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            say(f"Waiting   for another process that is filling {self._folder}")
+            lock.acquire()
+        try:
+            for leftover in self._folder.glob(".partial-*"):  # of a process that was killed
+                shutil.rmtree(leftover, ignore_errors=True)
+            if missing := self._missing():
+                say(f"Caching   {self.reader.key}: {self.missing_bytes() / 1e6:,.0f} MB in {self._folder}")
+                in_parallel(f"Decoding {self.reader.key}", lambda item: self._write(*item), missing)
+        finally:
+            lock.release()
+
+    def read_into(self, frames: np.ndarray, piece: int, offset: int) -> None:
+        # Plain reads, not a memory map, whose touched pages would count against a job's memory limit.
+        try:
+            with self._files[piece].open("rb") as file:
+                file.seek(offset * self._frame_bytes)
+                if file.readinto(frames.data.cast("B")) != frames.nbytes:
+                    raise OSError("it was cut short")
+        except OSError as error:
+            raise UserError(
+                f"Cannot read the cache file {self._files[piece]}: {error}. Resume the run to rebuild it."
+            ) from error
+
+    def _missing(self) -> list[tuple[Path, Piece]]:
+        return [
+            (file, piece)
+            for file, piece in dict(zip(self._files, self._pieces, strict=True)).items()
+            if not file.is_file() or file.stat().st_size != len(piece) * self._frame_bytes
+        ]
+
+    def _write(self, path: Path, piece: Piece) -> None:
+        with staged(path) as draft, draft.open("wb") as file:
+            for frames in decode(self.reader, piece):
+                file.write(frames.data)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:24]
+
+
+def _stamp(path: Path, cache_dir: Path) -> str:
+    """Changes when a file, or any file in a folder, is written to or replaced."""
+    path = path.resolve()
+    files = _data_files_in(path, cache_dir) if path.is_dir() else [path]
+    states = ((file, file.stat()) for file in files if file.exists())
+    return _digest([str(path), *((str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states)])
+
+
+def _data_files_in(root: Path, cache_dir: Path) -> Iterator[Path]:
+    """Not the cache, run folders or a tool's hidden folders, which may sit among the data."""
+    for folder, folders, names in os.walk(root):
+        if Path(folder) == cache_dir or ("config.yaml" in names and Path(folder) != root and _is_run(Path(folder))):
+            folders.clear()
+        else:
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            yield from (Path(folder, name) for name in sorted(names))
+
+
+def _is_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("metrics.jsonl", "checkpoints"))

@@ -1,0 +1,186 @@
+"""Opens the data that the settings name, and says what was found."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from diffpolicy.cli.demos import built_in_demonstrations
+from diffpolicy.config.settings import DataSettings
+from diffpolicy.data import limits
+from diffpolicy.data.aliases import AliasedSource
+from diffpolicy.data.formats import open_source
+from diffpolicy.data.selection import ACTION_NAMES, choose_action_keys, choose_obs_keys, episodes_with
+from diffpolicy.data.source import EpisodeSource, episode_numbers
+from diffpolicy.data.split import at_most, choose_episodes, hold_out, own_split
+from diffpolicy.data.views import JoinedSource, StridedSource
+from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.errors import require, suggest
+from diffpolicy.utils.text import counted, episodes_named, listed
+
+EVERY_EPISODE = "all"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: EpisodeSource
+    obs_keys: list[str]
+    action_keys: list[str]
+    training: list[int]
+    validation: list[int]
+    episode_weights: list[float] | None = None
+    """For each training episode, how often its frames are drawn relative to others'. None: all alike."""
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One dataset's episodes in the run, numbered over all datasets. Without `validation`, that is to be drawn."""
+
+    source: EpisodeSource
+    training: set[int]
+    validation: set[int] | None
+
+
+def open_dataset(data: DataSettings) -> Dataset:
+    count = 1 + len(data.more_paths)
+    require(
+        data.weights is None or len(data.weights) == count,
+        f"data.weights has {len(data.weights or ())} numbers for {count} datasets. "
+        "Give one for data.path, then one for each of data.more_paths.",
+    )
+    sources = _open_sources(data)
+    source = sources[0] if count == 1 else _join(sources)
+    action_keys = choose_action_keys(source, data.action_keys)
+    shares = _shares(data, sources, set(choose_episodes(episode_numbers(source), data.episodes)))
+    chosen = sorted(episode for share in shares for episode in share.training | (share.validation or set()))
+    require(chosen, "No episode is left by data.episodes and the masks together. Loosen one of them.")
+    obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys, chosen)
+    usable = set(episodes_with(source, [*action_keys, *obs_keys], chosen))
+    if lost := [episode for episode in chosen if episode not in usable]:
+        lacking = [key for key in (*action_keys, *obs_keys) if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
+        warn(
+            f"Leaving out {episodes_named([source.label(episode) for episode in lost])}, for lack of "
+            f"{listed(lacking)}. To use every episode, leave that out of data.obs_keys."
+        )
+    _check_size(source, [*action_keys, *obs_keys], usable)
+
+    training, validation = [], []
+    for share in shares:
+        own, held_out = sorted(share.training & usable), sorted((share.validation or set()) & usable)
+        if share.validation is None:
+            own, held_out = hold_out(own, data.val_fraction)
+        training += own
+        validation += held_out
+    require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
+    training = at_most(training, data.max_train_episodes)
+    frames = sum(source.episode_lengths[episode] for episode in training)
+    say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
+    _say_ignored(source, skipped)
+    episode_weights = _episode_weights(source, shares, training, data.weights) if data.weights and count > 1 else None
+    return Dataset(source, obs_keys, action_keys, training, validation, episode_weights)
+
+
+def _open_sources(data: DataSettings) -> list[EpisodeSource]:
+    if data.path:
+        first = data.path
+    else:
+        assert data.demos
+        first = str(built_in_demonstrations(data.demos, with_images="image" in (data.obs_keys or ())))
+    sources: list[EpisodeSource] = []
+    wanted = [*(data.obs_keys or ()), *(data.action_keys or ())]
+    for location in (first, *data.more_paths):
+        source = open_source(location)
+        lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
+        origin = "" if data.path or sources else "built-in demonstrations by a scripted expert, "
+        say(f"Data      {origin}{source.path}")
+        say(f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}")
+        for problem in source.problems:
+            warn(problem)
+        source = AliasedSource(source, data.aliases)
+        source = AliasedSource(source, _other_spellings(source, wanted))
+        wanted += [name for name in ACTION_NAMES if name in source.keys]
+        sources.append(source if data.stride == 1 else StridedSource(source, data.stride))
+    if data.stride > 1:
+        rate = f"{sources[0].fps:g} Hz" if sources[0].fps else f"1/{data.stride} of the recorded rate"
+        say(f"Stride    1 frame in {data.stride}: run the policy at {rate}. Actions must be targets, not increments")
+    return sources
+
+
+def _other_spellings(source: EpisodeSource, wanted: Sequence[str]) -> dict[str, str]:
+    """`eef_pos` stands for `obs/eef_pos` if only one observation ends so, and `action` for `actions`."""
+    observed = [key for key in source.keys if key not in source.not_observed]
+    matches = {
+        name: [key for key in source.keys if key in ACTION_NAMES]
+        if name in ACTION_NAMES
+        else [key for key in observed if key.endswith(f"/{name}")]
+        for name in wanted
+    }
+    return {name: keys[0] for name, keys in matches.items() if len(keys) == 1}
+
+
+def _join(sources: Sequence[EpisodeSource]) -> EpisodeSource:
+    joined = JoinedSource(sources)
+    for problem in joined.problems:
+        warn(problem)
+    for key, reason in joined.left_out.items():
+        if key not in (*joined.not_observed, *ACTION_NAMES):
+            say(f"Unshared  {key}: {reason}")
+    return joined
+
+
+def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[int]) -> list[_Share]:
+    known = [EVERY_EPISODE, *(name for source in sources for name in source.masks)]
+    for setting, name in (("train_mask", data.train_mask), ("val_mask", data.val_mask)):
+        require(name in (None, *known), f"data.{setting}={name} is no mask of this data. {suggest(str(name), known)}")
+    shares, first = [], 0
+    for source in sources:
+        names = data.train_mask, data.val_mask
+        every = range(len(source.episode_lengths))
+        if names == (None, None) and data.episodes is None and data.val_fraction and (own := own_split(source.masks)):
+            names = own
+            say(f"Split     by the masks {' and '.join(own)}; data.train_mask={EVERY_EPISODE} draws one instead")
+            if neither := sorted(set(every).difference(*(source.masks[name] for name in own))):
+                warn(f"Leaving out {episodes_named([source.label(e) for e in neither])}, which neither mask has.")
+        training = {first + e for e in source.masks.get(names[0] or "", every)} & chosen
+        validation = None
+        if names[1] in source.masks or names[1] == EVERY_EPISODE:
+            validation = {first + e for e in source.masks.get(names[1] or "", every)} & chosen
+            if names[0] in source.masks and (both := training & validation):
+                warn(f"{len(both)} episodes are in both {names[0]} and {names[1]}. They are only validated on.")
+            training -= validation
+        shares.append(_Share(source, training, validation))
+        first += len(every)
+    return shares
+
+
+def _check_size(source: EpisodeSource, keys: Sequence[str], episodes: set[int]) -> None:
+    width = sum(math.prod(source.keys[key].shape) for key in keys if source.keys[key].kind == "vector")
+    size = 4 * width * sum(source.episode_lengths[episode] for episode in episodes)
+    fix = "They are held in memory: use fewer with data.episodes, data.stride or data.obs_keys."
+    limits.check_limit("This run", size, limits.VECTOR_BYTES, "bytes of vectors", fix)
+
+
+def _say_ignored(source: EpisodeSource, reasons: dict[str, str]) -> None:
+    alike = defaultdict(list)
+    for key, reason in reasons.items():
+        alike[reason].append(key)
+    for reason, keys in alike.items():
+        others = {key.split("/")[0] for key in source.keys if key not in keys}
+        names = dict.fromkeys(key if key.split("/")[0] in others else re.sub(r"/.*", "/*", key) for key in keys)
+        say(f"Ignores   {', '.join(names)}: {reason}")
+
+
+def _episode_weights(
+    source: EpisodeSource, shares: Sequence[_Share], training: Sequence[int], weights: Sequence[float]
+) -> list[float]:
+    """Gives each dataset its weight's share of the frames drawn. The mean over frames is 1."""
+    total = sum(source.episode_lengths[episode] for episode in training)
+    episode_weights: dict[int, float] = {}
+    for share, weight in zip(shares, weights, strict=True):
+        episodes = share.training.intersection(training)
+        require(episodes, f"data.weights gives a share to {share.source.path}, but none of it is trained on. Drop it.")
+        frames = sum(source.episode_lengths[episode] for episode in episodes)
+        episode_weights |= dict.fromkeys(episodes, weight / sum(weights) * total / frames)
+        say(f"Draws     {weight / sum(weights):.0%} from {share.source.path} ({frames / total:.0%} of the frames)")
+    return [episode_weights[episode] for episode in training]

@@ -1,0 +1,80 @@
+"""Addresses on the Hugging Face Hub, `hf://owner/name[@revision][/folder]`, and the datasets that they name."""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote
+
+from diffpolicy.utils.errors import UserError, require
+
+SCHEME = "hf:/"  # what is left of hf:// in a Path
+ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/pr/\d+|[^/]+))?(?P<folder>/.*)?")
+DATASETS_PREFIX = re.compile(r"\Ahf://?datasets/(?=[^/]+/)")
+
+
+def is_address(path: str | Path) -> bool:
+    return _spelt(path).startswith(SCHEME)
+
+
+@dataclass(frozen=True)
+class Address:
+    address: str
+    repo: str
+    revision: str | None
+    parts: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, address: str | Path) -> Self:
+        spelt = _spelt(address)
+        match = ADDRESS.fullmatch(spelt)
+        if not match or ".." in re.split(r"[/\\@]", unquote(spelt)):
+            raise UserError(f"{address} is not a Hub address. Write hf://owner/name[@revision][/folder].")
+        revision = match["revision"] and unquote(match["revision"])
+        parts = tuple(part for part in (match["folder"] or "").split("/") if part not in ("", "."))
+        return cls(f"hf://{spelt[match.start('repo') :]}", match["repo"], revision, parts)
+
+    @contextmanager
+    def downloading(self, what: str, kind: str) -> Iterator[None]:
+        """Explains the failures of the Hub's client. `kind` is `model` or `dataset`."""
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.HFValidationError as error:
+            raise UserError(f"{self.address} is not a Hub address: {error}") from error
+        except errors.RepositoryNotFoundError as error:
+            raise UserError(
+                f"The Hub has no {kind} {self.repo} that you may read. Check the name; if it is private or gated, "
+                "get access and run `hf auth login`, or set HF_TOKEN."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise UserError(f"{self.repo} has no branch, tag or commit '{self.revision}'. Check the name.") from error
+        except errors.LocalEntryNotFoundError as error:
+            raise UserError(
+                f"{what} is not in the cache, and the Hub cannot be reached. "
+                "Check the network, and that HF_HUB_OFFLINE is not set."
+            ) from error
+        except Exception as error:  # the client's releases use different HTTP libraries, whose errors share no base
+            raise UserError(f"Downloading {what} failed: {' '.join(str(error).split())[:300]}. Try again.") from error
+
+
+def download_dataset(location: str | Path) -> Path:
+    """Its place in the Hub's cache, after fetching what is not there yet."""
+    from huggingface_hub import snapshot_download
+
+    place = Address.parse(DATASETS_PREFIX.sub("hf://", _spelt(location)))
+    part = "/".join(place.parts)
+    patterns = [glob.escape(part), f"{glob.escape(part)}/*"] if part else None
+    with place.downloading(place.address, "dataset"):
+        folder = snapshot_download(place.repo, repo_type="dataset", revision=place.revision, allow_patterns=patterns)
+    path = Path(str(folder)) / part
+    require(path.exists(), f"{place.repo} has no file or folder '{part}'. Check the address.")
+    return path
+
+
+def _spelt(path: str | Path) -> str:
+    return path if isinstance(path, str) else path.as_posix()

@@ -1,0 +1,159 @@
+"""Exact frames from a video file."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from diffpolicy.data import limits
+from diffpolicy.data.columns import Column
+from diffpolicy.data.io.cursors import Cursors
+from diffpolicy.data.io.read_errors import check_file, reading
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.parallel import THREADS
+
+SUFFIXES = (".mp4", ".mkv", ".mov", ".webm", ".avi")
+FRAMES_WORTH_A_SEEK = 32
+# FFmpeg goes by content, and would otherwise follow a playlist to other files or to the network.
+ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+# Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise. Since then it has no such option.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+
+
+class Video:
+    """`times` has each frame's seconds since the first; `interval` is the usual step between them.
+
+    A video of more than 8 bits is depth if it is grey or `declared_depth`, and gives its brightness values as stored.
+    """
+
+    def __init__(self, path: Path, declared_depth: bool = False) -> None:
+        self.path = path
+        check_file(path)
+        with reading(path), _open(path) as container:
+            require(container.streams.video, f"{path} has no video stream. Copy it again.")
+            stream = container.streams.video[0]
+            pixels = stream.codec_context.format
+            is_deep = pixels is not None and 8 < pixels.components[0].bits <= 16 and not pixels.is_rgb
+            is_depth = is_deep and (declared_depth or len(pixels.components) == 1)
+            shape = stream.codec_context.height, stream.codec_context.width, 1 if is_depth else 3
+            self.info = KeyInfo(shape, np.dtype(np.uint16 if is_depth else np.uint8))
+            limits.check_array(path, 1, self.info)
+            limits.check_limit(path, stream.frames, limits.MAX_FRAMES, "frames")
+            self.ticks = _ticks_at_a_steady_rate(container, stream)
+            self.is_cut_off = False
+            if not len(self.ticks):
+                with _open(path) as again:
+                    packets = list(_packets(again))
+                self.ticks = np.unique([tick for tick, _, is_shown in packets if is_shown])
+                self.is_cut_off = len(packets) < stream.frames
+            require(len(self.ticks) and all(shape), f"{path} holds no frames. Copy it again.")
+            self.times = (self.ticks - self.ticks[0]) * float(stream.time_base)
+            self.interval = float(np.median(np.diff(self.times)) if len(self) > 1 else 1 / (stream.guessed_rate or 30))
+
+    def __len__(self) -> int:
+        return len(self.ticks)
+
+    def column(self, frames: np.ndarray, remark: str = "") -> Column:
+        """An episode that shows these frames, by number."""
+        place = sha256(frames.astype(np.int64).tobytes()).hexdigest()
+        return Column(self.info, len(frames), lambda a, b: self.read(frames[a:b]), [self.path], place, remark)
+
+    def read(self, frames: np.ndarray) -> np.ndarray:
+        pictures = np.empty((len(frames), *self.info.shape), self.info.dtype)
+        has_more = frames[-1] < len(self) - 1
+        with reading(self.path), _decoders.borrow(self, frames[0], lambda: _Decoder(self), has_more) as decoder:
+            for picture, frame in zip(pictures, frames.tolist(), strict=True):
+                picture[:] = decoder.picture(frame).reshape(picture.shape)
+        return pictures
+
+
+def nearest(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each of `wanted`, the position of the closest of the rising `values`."""
+    after = np.searchsorted(values, wanted).clip(max=len(values) - 1)
+    before = (after - 1).clip(min=0)
+    return np.where(wanted - values[before] <= values[after] - wanted, before, after)
+
+
+class _Decoder:
+    def __init__(self, video: Video) -> None:
+        self._video, self._container = video, _open(video.path)
+        self._stream = self._container.streams.video[0]
+        self._stream.codec_context.thread_count = 1  # episodes are decoded side by side instead
+        self._frames = self._container.decode(self._stream)
+        self._converter = VideoReformatter()
+        self._position = -1
+        self._frame: Any = None
+
+    def reaches(self, position: int) -> bool:
+        return self._position <= position <= self._position + FRAMES_WORTH_A_SEEK
+
+    def close(self) -> None:
+        self._frames.close()
+        self._container.close()
+
+    def picture(self, position: int) -> np.ndarray:
+        if not self.reaches(position):
+            self._seek(position)
+        while self._position < position:
+            self._step()
+        video, frame = self._video, self._frame
+        require(
+            self._position == position and not frame.is_corrupt and (frame.height, frame.width) == video.info.shape[:2],
+            f"Frame {position} of {video.path} is damaged or missing. Copy the file again.",
+        )
+        if video.info.dtype == np.uint8:
+            return self._converter.reformat(frame, format="rgb24").to_ndarray()
+        # A conversion would stretch the values to 16 bits.
+        rows = np.frombuffer(frame.planes[0], ">u2" if frame.format.is_big_endian else "<u2")
+        return rows.reshape(frame.height, -1)[:, : frame.width]
+
+    def _seek(self, position: int) -> None:
+        # A frame may depend on one before the nearest key frame, and then the first seek lands past it.
+        for start in (position, max(0, position - FRAMES_WORTH_A_SEEK), 0):
+            self._frames.close()
+            self._container.seek(int(self._video.ticks[start]), stream=self._stream)
+            self._frames = self._container.decode(self._stream)
+            self._step()
+            if self._position <= position:
+                return
+
+    def _step(self) -> None:
+        self._frame, ticks = next(self._frames, None), self._video.ticks
+        self._position = len(ticks) if self._frame is None else int(nearest(ticks, np.array(self._frame.pts)))
+
+
+_decoders: Cursors[_Decoder] = Cursors(THREADS + 2)
+
+
+def _open(path: Path) -> Any:
+    return av.open(str(path.absolute()), container_options=ONLY_PLAIN_FILES, **ANY_TAGS)
+
+
+def _packets(container: Any) -> Iterator[tuple[int, int, bool]]:
+    """Each whole frame's time and duration in ticks, and whether it is shown, as far as the file goes."""
+    try:
+        for packet in container.demux(video=0):
+            if packet.size and packet.pts is not None and not packet.is_corrupt:
+                yield packet.pts, packet.duration, not packet.is_discard
+    except av.InvalidDataError:
+        return
+
+
+def _ticks_at_a_steady_rate(container: Any, stream: Any) -> np.ndarray:
+    """From the header, if the last frames bear it out; otherwise empty. This saves reading the whole file."""
+    count, first, duration = stream.frames, stream.start_time, stream.duration
+    if count and duration and first is not None and duration % count == 0:
+        ticks = first + np.arange(count) * (duration // count)
+        try:
+            container.seek(int(ticks[-1]), stream=stream)
+        except av.FFmpegError:
+            return np.array([])
+        tail = sorted(_packets(container))
+        if tail and tail == [(tick, duration // count, True) for tick in ticks[-len(tail) :].tolist()]:
+            return ticks
+    return np.array([])

@@ -1,0 +1,214 @@
+"""Diffusion Policy's replay buffer: `data/<key>` holds episodes end to end, `meta/episode_ends` their ends."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile, is_zipfile
+
+import numpy as np
+import zarr
+from zarr.abc.store import Store
+from zarr.core.sync import sync
+from zarr.storage import LocalStore, WrapperStore, ZipStore
+
+from diffpolicy.data import limits
+from diffpolicy.data.io.read_errors import check_file, reading
+from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.source import EpisodeSource, frame_rate
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import UserError, import_extra, require
+from diffpolicy.utils.text import listed
+
+GROUP_MARKERS = (".zgroup", "zarr.json")
+IMAGE_CODEC = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpegls|jpegxr|jpeg|png|webp|avif|qoi|tiff)\b")
+SMALL_ARRAY_BYTES = 32 << 20
+BLOSC_HEADER_BYTES = 16
+
+
+class ZarrSource(EpisodeSource):
+    """Zarr format 2 or 3, as a folder or a zip."""
+
+    format = "zarr"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.problems: list[str] = []  # grows as keys are read: counting the chunks of all of them takes long
+        with self._reading("its layout"):
+            store, group = _open_store(path, self.problems)
+            self._store = _CheckedStore(store)
+            root = zarr.open_group(self._store, path=group, mode="r", use_consolidated=False)
+            for required in ("data", "meta/episode_ends"):
+                require(
+                    required in root,
+                    f"{path} has no '{required}'. A replay buffer holds data/<key> arrays and meta/episode_ends. "
+                    "If this copy is incomplete, copy it again, hidden files included.",
+                )
+            members = dict(_members(root.require_group("data")))
+            self._arrays = {key: array for key in sorted(members) if (array := members[key]) is not None}
+            if strays := [key for key in members if key not in self._arrays]:
+                self.problems.append(
+                    f"Cannot use {listed(strays)} under data/ in {path}: no array is described there. If one should "
+                    "be, copy the dataset again, hidden files included."
+                )
+            ends_array = root["meta/episode_ends"]
+            assert isinstance(ends_array, zarr.Array), "meta/episode_ends is not an array"
+            limits.check_limit(f"{path}: meta/episode_ends", ends_array.size, limits.MAX_EPISODES, "entries")
+            limits.check_limit(f"{path}: meta/episode_ends", ends_array.nbytes, limits.METADATA_BYTES, "bytes")
+            ends = self._checked_ends(np.asarray(self._safe("meta/episode_ends", ends_array)[...]))
+            self.keys = {key: _describe(array) for key, array in self._arrays.items()}
+            self.fps = frame_rate(root.attrs.get("fps"))
+        self._folder = path / "data" if path.is_dir() else None
+        self._starts = [0, *ends[:-1]]
+        self._counted: set[str] = set()
+        self._whole: dict[str, np.ndarray] = {}
+        self.episode_lengths = [end - start for start, end in zip(self._starts, ends, strict=True)]
+        limits.check_limit(path, ends[-1], limits.MAX_FRAMES, "frames")
+        longest = max(self.episode_lengths)
+        for key, array in self._arrays.items():
+            limits.check_array(f"'{key}' in {path}", longest, KeyInfo(array.shape[1:], np.dtype(array.dtype)))
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        values = self._read(key, episode, start, stop)
+        if self.keys[key] != TEXT:
+            return values
+        cells = values.ravel().tolist()
+        return np.array([cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in cells], str)
+
+    def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
+        return [self._folder / key if self._folder else self.path], (key, self._starts[episode])
+
+    def _read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        rows = slice(self._starts[episode] + start, self._starts[episode] + stop)
+        with self._reading(f"'{key}' of episode {episode}"):
+            array = self._safe(key, self._arrays[key])
+            if key not in self._counted:
+                self._counted.add(key)
+                if absent := array.nchunks - array.nchunks_initialized:  # zarr may leave out chunks of zeros
+                    self.problems.append(
+                        f"{absent} of the {array.nchunks} chunks of '{key}' are not in {self.path}, and read as "
+                        f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
+                    )
+                    warn(self.problems[-1])
+            if array.nbytes > SMALL_ARRAY_BYTES:
+                return np.asarray(array[rows])
+            if key not in self._whole:  # one read costs zarr about as much as a thousand rows
+                self._whole[key] = np.asarray(array[...])
+            return self._whole[key][rows].copy()
+
+    def _checked_ends(self, stored: np.ndarray) -> list[int]:
+        name = f"{self.path}: meta/episode_ends"
+        require(
+            stored.ndim == 1 and stored.size,
+            f"{name} must list one end per episode; its shape is {stored.shape}.",
+        )
+        require(np.all(stored % 1 == 0), f"{name} must hold whole numbers.")
+        require(self._arrays, f"{self.path} has no arrays under data/. Copy the dataset again.")
+        ends = [int(end) for end in stored]
+        for episode, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            require(
+                end > start,
+                f"{name}[{episode}] is {end}, which is not past {start}, where that episode starts. "
+                "Ends are cumulative, and no episode may be empty.",
+            )
+        lengths = {key: array.shape[0] if array.shape else 0 for key, array in self._arrays.items()}
+        wrong = ", ".join(f"data/{key} has {length}" for key, length in lengths.items() if length != ends[-1])
+        require(
+            not wrong,
+            f"{name}[{len(ends) - 1}] says there are {ends[-1]} frames, but {wrong}. Make the lengths agree.",
+        )
+        return ends
+
+    def _safe(self, key: str, array: zarr.Array) -> zarr.Array:
+        chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+        limits.check_limit(f"'{key}' in {self.path}", chunk_bytes, limits.BLOCK_BYTES, "bytes in one chunk")
+        limits.check_limit(f"'{key}' in {self.path}", array.nchunks, limits.MAX_FRAMES, "chunks")
+        codecs = [*array.filters, *array.compressors]
+        require(
+            not any("pickle" in type(codec).__name__.lower() for codec in codecs),
+            f"'{key}' in {self.path} is pickled, and reading it could run code. Store it as plain numbers.",
+        )
+        if codecs and "blosc" in type(codecs[-1]).__name__.lower() and not array.shards:
+            self._store.blosc_arrays |= {f"{array.path}/"}
+        return array
+
+    def _reading(self, what: str) -> AbstractContextManager[None]:
+        return reading(
+            f"{what} in {self.path}",
+            "The dataset is damaged or needs a codec that is not installed. "
+            "Copy it again (after a git clone, run `git lfs pull`).",
+        )
+
+
+class _CheckedStore(WrapperStore[Store]):
+    """Blosc takes a chunk's length from its header, and would decode whatever lies in memory past a cut one."""
+
+    blosc_arrays: frozenset[str] = frozenset()
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        chunk = await super().get(key, prototype, byte_range)
+        if chunk is not None and key.startswith(tuple(self.blosc_arrays)):
+            header = chunk[:BLOSC_HEADER_BYTES].to_bytes()
+            if len(header) < BLOSC_HEADER_BYTES or int.from_bytes(header[12:], "little") > len(chunk):
+                raise ValueError(f"{key} is cut short")
+        return chunk
+
+
+def _describe(array: zarr.Array) -> KeyInfo:
+    is_text = array.dtype.kind in "SUT" and math.prod(array.shape[1:]) == 1
+    return TEXT if is_text else KeyInfo(array.shape[1:], np.dtype(array.dtype))
+
+
+def _member(group: zarr.Group, name: str) -> zarr.Array | zarr.Group | None:
+    """Registers an image codec when zarr says that it lacks it, so that other data needs no imagecodecs."""
+    try:
+        return group.get(name)
+    except ValueError as error:
+        if not (codec := IMAGE_CODEC.search(str(error))):
+            raise
+        import_extra("imagecodecs.numcodecs", "umi").register_codecs([codec[0]], verbose=False)
+        return group.get(name)
+
+
+def _members(group: zarr.Group, prefix: str = "") -> Iterator[tuple[str, zarr.Array | None]]:
+    """None for what is neither array nor group. One at a time: zarr's own walk prints tracebacks if several fail."""
+
+    async def names() -> list[str]:
+        return [name async for name in group.store.list_dir(group.path)]
+
+    for name in sorted(sync(names())):
+        if name and not name.startswith(".") and name != "zarr.json":
+            member = _member(group, name)
+            if isinstance(member, zarr.Group):
+                yield from _members(member, f"{prefix}{name}/")
+            else:
+                yield prefix + name, member
+
+
+def _open_store(path: Path, problems: list[str]) -> tuple[Store, str]:
+    """The store, and the path of the dataset's group in it."""
+    if path.is_dir():
+        if not any((path / marker).exists() for marker in GROUP_MARKERS):
+            inside = sorted([*path.glob("*.zarr"), *path.glob("*.zarr.zip")])
+            hint = "It has no .zgroup or zarr.json: copy it again, hidden files included."
+            hint = f"Did you mean {inside[0]}?" if inside else hint
+            raise UserError(f"{path} is not a zarr replay buffer. {hint}")
+        # Absolute, since zarr lists keys wrongly under a short relative path such as `data`.
+        return LocalStore(path.absolute(), read_only=True), ""
+    if not is_zipfile(path):
+        check_file(path)
+        raise UserError(f"{path} is neither a zarr folder nor a whole zip file. Check the path, or copy it again.")
+    # Zipping a folder by hand puts the group one or more levels down.
+    with ZipFile(path) as archive:
+        for member in archive.infolist():
+            limits.check_member(path, member)
+        members = [name.rpartition("/") for name in archive.namelist()]
+    groups = {folder for folder, _, name in members if name in GROUP_MARKERS}
+    roots = sorted(group for group in groups if not group or group.rpartition("/")[0] not in groups)
+    require(roots, f"{path} holds no zarr group. If it is a dataset of another format, unzip it first.")
+    require(len(roots) == 1, f"{path} holds {len(roots)} zarr groups where one is needed. Zip one dataset alone.")
+    if any(name.endswith(".mp4") for _, _, name in members):
+        problems.append(f"The videos in {path} are not read. To use them, unzip it and give the folder.")
+    return ZipStore(path, mode="r"), roots[0]

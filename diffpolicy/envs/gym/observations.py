@@ -1,0 +1,96 @@
+"""A Gymnasium observation under the dataset's keys."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from diffpolicy.utils.errors import require, suggest
+
+RENDER = "render"
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+COLUMNS = re.compile(r"(?P<part>.+)\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\]")
+
+
+class ObservationMap:
+    """Offers each part of an observation by its path, such as `pixels/top`; a bare array is `state` or `image`.
+
+    `names` adds keys. Each is a part, its columns (`state[:3]`), `render`, or a list of vectors to join.
+    """
+
+    def __init__(self, space: spaces.Space, names: Mapping[str, str | list[str]]) -> None:
+        parts = {path or ("image" if _is_image(space) else "state"): part for path, part in leaves(space)}
+        self._space, self._paths = space, list(parts)
+        self._spaces = {path: part for path, part in parts.items() if isinstance(part, ARRAY_SPACES)}
+        self._sources = {path: [(path, slice(None))] for path in self._spaces}
+        self._joined = {key for key, source in names.items() if isinstance(source, list)}
+        for key, source in names.items():
+            require(source, f"env.observations.{key} is empty. {suggest('', self._spaces)}")
+            self._sources[key] = [self._parse(key, text) for text in ([source] if isinstance(source, str) else source)]
+        self.keys = list(self._sources)
+        self.has_images = any(map(_is_image, self._spaces.values()))
+
+    def read(self, observation: Any, keys: Iterable[str], render: Callable[[], np.ndarray]) -> dict[str, np.ndarray]:
+        parts = dict(zip(self._paths, _values(self._space, observation), strict=True))
+
+        def take(path: str, columns: slice) -> np.ndarray:
+            values = _converted(parts[path], self._spaces[path]) if path in self._spaces else render()
+            return (values[..., columns] if values.ndim else values).copy()
+
+        taken = {key: [take(*source) for source in self._sources[key]] for key in keys}
+        return {
+            key: np.concatenate(arrays, axis=None, dtype=np.float32) if key in self._joined else arrays[0]
+            for key, arrays in taken.items()
+        }
+
+    def _parse(self, key: str, text: str) -> tuple[str, slice]:
+        path, columns = text, slice(None)
+        if text not in self._spaces and (match := COLUMNS.fullmatch(text)):
+            path, columns = match["part"], slice(*(end and int(end) for end in match.group("start", "stop")))
+        require(
+            path in self._spaces or path == RENDER,
+            f"env.observations.{key}: the simulator has no '{path}'. {suggest(path, [*self._spaces, RENDER])}",
+        )
+        return path, columns
+
+
+def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested dictionaries, or nested spaces, hold, by path."""
+    if isinstance(tree, Mapping | spaces.Dict | spaces.Tuple):
+        for name, branch in enumerate(tree) if isinstance(tree, spaces.Tuple) else tree.items():
+            yield from leaves(branch, f"{prefix}{name}/")
+    else:
+        yield prefix.removesuffix("/"), tree
+
+
+def _values(space: spaces.Space, observation: Any) -> Iterator[Any]:
+    """In the order of `leaves(space)`."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, branch in enumerate(space) if isinstance(space, spaces.Tuple) else space.items():
+            yield from _values(branch, observation[name])
+    else:
+        yield observation
+
+
+def _is_image(space: spaces.Space) -> bool:
+    """By the rule that datasets are read with: one channel of anything but bytes is depth."""
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3:
+        return False
+    *size, channels = (*space.shape[1:], space.shape[0]) if _channels_first(space) else space.shape
+    return min(size) > 4 and (channels in (3, 4) or (channels == 1 and space.dtype == np.uint8))
+
+
+def _channels_first(space: Any) -> bool:
+    return space.shape[0] <= 4 < space.shape[-1]
+
+
+def _converted(values: Any, space: Any) -> np.ndarray:
+    if not _is_image(space):
+        return np.asarray(values, np.float32)
+    image = np.moveaxis(values, 0, -1) if _channels_first(space) else np.asarray(values)
+    if image.dtype != np.uint8:
+        scale = 255 if space.high.max() <= 1 else 1
+        image = (image * scale).round().clip(0, 255).astype(np.uint8)
+    return image

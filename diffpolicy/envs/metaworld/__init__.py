@@ -1,0 +1,5 @@
+"""Meta-World: its tasks and their scripted demonstrations."""
+
+from diffpolicy.envs.metaworld.env import ID
+
+__all__ = ["ID"]

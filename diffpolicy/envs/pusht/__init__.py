@@ -1,0 +1,5 @@
+"""Push-T: its simulator, scripted expert and demonstrations."""
+
+from diffpolicy.envs.pusht.env import PushT
+
+__all__ = ["PushT"]

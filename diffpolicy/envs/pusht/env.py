@@ -1,0 +1,135 @@
+"""Push-T in gym-pusht, under the protocol of the Diffusion Policy paper."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import shapely
+from pydantic import PositiveInt
+
+from diffpolicy.envs.environment import Outcome
+from diffpolicy.registry import ENVS
+from diffpolicy.utils.errors import UserError
+
+# The official dataset's keypoints in the block's frame. They are not gym-pusht's eight corners.
+KEYPOINTS = np.array(
+    [
+        [9.27, 90.02],
+        [-60.99, -1.19],
+        [60.91, -1.39],
+        [-0.27, 25.54],
+        [-14.06, 122.81],
+        [39.00, 32.86],
+        [-39.96, 32.73],
+        [-16.82, 62.87],
+        [23.54, -1.70],
+    ]
+)
+OUTLINE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-15, 30], [-60, 30]])
+FIELD_SIZE = 512
+VIDEO_SIZE = 384
+LEROBOT_NAMES = {"observation.state": "agent_pos", "observation.image": "image"}
+
+
+def _placed(points: np.ndarray, x: float, y: float, angle: float) -> np.ndarray:
+    """Points (N,2) of the block, in the field."""
+    cos, sin = math.cos(angle), math.sin(angle)
+    return points @ np.array([[cos, sin], [-sin, cos]]) + (x, y)
+
+
+GOAL = shapely.polygons(_placed(OUTLINE, 256, 256, math.pi / 4))
+
+
+def _coverage(x: float, y: float, angle: float) -> float:
+    return float(GOAL.intersection(shapely.polygons(_placed(OUTLINE, x, y, angle))).area / GOAL.area)
+
+
+def start_state(seed: int) -> np.ndarray:
+    """Pusher x, y, block x, y and angle as the paper draws them; gym-pusht's own seeding differs."""
+    random = np.random.RandomState(seed)
+    positions = [random.randint(*bounds) for bounds in [(50, 450)] * 2 + [(100, 400)] * 2]
+    return np.array([*positions, random.randn() * 2 * np.pi - np.pi])
+
+
+@ENVS.register("pusht")
+class PushT:
+    obs_shapes: Mapping[str, tuple[int, ...]] = {
+        "state": (5,),
+        "keypoint": (9, 2),
+        "agent_pos": (2,),
+        "image": (96, 96, 3),
+        "obs": (20,),  # the original's low-dimensional input: the keypoints, then the pusher
+        "observation.state": (2,),
+        "observation.image": (96, 96, 3),
+        "observation.environment_state": (16,),  # gym-pusht's eight corners
+    }
+    action_dim = 2
+    fps = 10
+
+    def __init__(self, max_steps: PositiveInt = 300) -> None:
+        self.max_steps = max_steps
+        self._simulator = _new_simulator()
+
+    def reset(self, seed: int) -> None:
+        self._state, _ = self._simulator.reset(options={"reset_to_state": start_state(seed)})
+        self._steps, self._measured_pose, self._coverage = 0, (0.0, 0.0, math.nan), 0.0
+        self._simulator.collision_handeler.post_solve = lambda *arguments: None  # it only counts contacts
+
+    def step(self, action: np.ndarray) -> Outcome:
+        """gym-pusht's step with the same arithmetic, on plain floats, and measuring only a block that moved."""
+        simulator = self._simulator
+        pusher, dt, k_p, k_v = simulator.agent, simulator.dt, simulator.k_p, simulator.k_v
+        target_x, target_y = action.tolist()
+        velocity_x, velocity_y = pusher.velocity
+        for _ in range(round(1 / (dt * self.fps))):
+            x, y = pusher.position
+            velocity_x += (k_p * (target_x - x) - k_v * velocity_x) * dt
+            velocity_y += (k_p * (target_y - y) - k_v * velocity_y) * dt
+            pusher.velocity = velocity_x, velocity_y
+            simulator.space.step(dt)
+        simulator._last_action = action  # drawn in videos
+        self._steps += 1
+
+        x, y, angle = pose = (*simulator.block.position, simulator.block.angle)
+        self._state = np.array([*pusher.position, x, y, angle % (2 * math.pi)])
+        if pose != self._measured_pose:
+            self._measured_pose, self._coverage = pose, _coverage(*pose)
+        success = self._coverage > simulator.success_threshold
+        score = min(self._coverage / simulator.success_threshold, 1.0)
+        return Outcome(score, success, success or self._steps >= self.max_steps)
+
+    def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
+        return {key: self._observe(LEROBOT_NAMES.get(key, key)) for key in keys}
+
+    def render(self) -> np.ndarray:
+        return self._simulator.render()
+
+    def place_actions(self, actions: np.ndarray) -> np.ndarray:
+        """(N,A) -> (N,2): where they lie in `render`'s picture, from 0 to 1."""
+        return actions / FIELD_SIZE
+
+    def _observe(self, key: str) -> np.ndarray:
+        if key == "image":
+            return self._simulator._render()
+        if key == "obs":
+            return np.concatenate([self._observe("keypoint"), self._observe("agent_pos")], axis=None)
+        if key == "observation.environment_state":
+            return self._simulator.get_keypoints(self._simulator._block_shapes).ravel().astype(np.float32)
+        if key == "keypoint":
+            return _placed(KEYPOINTS, *self._state[2:]).astype(np.float32)
+        return {"state": self._state, "agent_pos": self._state[:2]}[key].astype(np.float32)
+
+
+def _new_simulator() -> Any:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    try:
+        from gym_pusht.envs import PushTEnv
+    except ImportError as error:
+        raise UserError(
+            f"gym-pusht does not import: {error}. On a machine without a display library, run "
+            "`pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless`."
+        ) from error
+
+    return PushTEnv(visualization_width=VIDEO_SIZE, visualization_height=VIDEO_SIZE)

@@ -1,0 +1,1 @@
+"""Kinds of observation, one to a file."""

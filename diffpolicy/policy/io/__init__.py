@@ -1,0 +1,1 @@
+"""Policy folders: saving, loading, the model card and the Hub."""

@@ -1,0 +1,152 @@
+"""The model card of a policy folder: `README.md`, in the form that the Hugging Face Hub shows.
+
+A card is written once and afterwards only gains rows, so whatever its owner adds or edits stays.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath, PureWindowsPath
+
+from diffpolicy.policy.io.hub import is_downloaded
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.files import staged
+
+Facts = Mapping[str, object]
+"""Labels and plain values. Of a path, only the last part is shown."""
+
+RESULTS_HEADER = "| Evaluation | Result |"
+RESULTS_TABLE = re.compile(rf"^{re.escape(RESULTS_HEADER)}[^\r\n]*(\r?\n\|[^\r\n]*)*", re.MULTILINE)
+ABSOLUTE_PATH = re.compile(r"~?/|\\\\|[A-Za-z]:[\\/]")
+
+INTRODUCTION = """\
+---
+library_name: diffpolicy
+pipeline_tag: robotics
+tags:
+- diffusion-policy
+- robotics
+---
+
+# Diffusion Policy
+
+Maps a robot's recent observations to its next actions. Load it with diffpolicy:
+
+```python
+import diffpolicy
+
+agent = diffpolicy.load("path/to/this/folder").agent()  # or "hf://owner/name"
+action = agent.act(observation)  # {key: array} for one moment
+```
+"""
+
+
+def write_card(folder: Path, spec: PolicySpec, facts: Facts) -> None:
+    """Start the card of a new policy folder. `facts` say where the policy came from: its data, its steps."""
+    (folder / "README.md").write_bytes(_new_card(spec, facts).encode())
+
+
+def add_result(folder: Path, spec: PolicySpec, conditions: Facts, measures: Facts) -> None:
+    """Add a row to the card's results, unless it is there already.
+
+    A downloaded policy is left alone, and a card that cannot be changed costs only a warning.
+    """
+    if is_downloaded(folder):
+        return
+    path, row = folder / "README.md", _row(_listed(conditions), _listed(measures))
+    try:
+        card = path.read_bytes().decode() if path.exists() else _new_card(spec, {})
+        if row not in card:
+            with staged(path.resolve()) as draft:
+                draft.write_bytes(_with_result(card, row).encode())
+    except OSError as error:
+        warn(f"The result was not added to {path}: {error.strerror}.")
+    except UnicodeDecodeError:
+        warn(f"The result was not added to {path}. Save that file as UTF-8.")
+
+
+def without_folders(name: str) -> str:
+    """Of an absolute path, the last part, since the rest would tell the public who trained a policy and where."""
+    return PureWindowsPath(name).name if ABSOLUTE_PATH.match(name) else name  # it splits at either kind of slash
+
+
+def _with_result(card: str, row: str) -> str:
+    newline = "\r\n" if "\r\n" in card else "\n"
+    if table := RESULTS_TABLE.search(card):
+        return card[: table.end()] + newline + row + card[table.end() :]
+    section = f"\n## Measured results\n\n{RESULTS_HEADER}\n| --- | --- |\n{row}\n"
+    return card + ("" if card.endswith("\n") else newline) + section.replace("\n", newline)
+
+
+def _new_card(spec: PolicySpec, facts: Facts) -> str:
+    settings = spec.policy
+    keys = [(_code(key), _code(shape), _kind(key, spec)) for key, shape in spec.obs_shapes.items()]
+    parts = {
+        "Denoiser": spec.denoiser,
+        "Camera encoder": spec.encoded_cameras and spec.encoder,
+        "Process": spec.process,
+    }
+    design = [(label, _component(part)) for label, part in (parts | {"Simulator": spec.env}).items() if part]
+    if transforms := [_code(transform["name"]) for transform in spec.transforms.values() if transform]:
+        design.append(("Transforms", ", ".join(transforms)))
+    if spec.labels:
+        design.append(("Labels, needed only in training", ", ".join(map(_code, spec.labels))))
+    sections = [
+        INTRODUCTION,
+        "## Observations and actions\n",
+        _table(("Key", "Shape of one moment", "Values"), keys),
+        f"It sees {settings.n_obs_steps} steps, predicts {settings.horizon} and executes {settings.n_action_steps}. "
+        f"An action is {spec.action_dim} numbers in the dataset's units.\n",
+        "## Design\n",
+        _table(("Part", "Settings"), design),
+    ]
+    if lines := [f"- {_text(label)}: {_text(_shown(value))}\n" for label, value in facts.items() if value is not None]:
+        sections += ["## Data and training\n", "".join(lines)]
+    return "\n".join(sections)
+
+
+def _kind(key: str, spec: PolicySpec) -> str:
+    if key in spec.depth_ranges:
+        return "depth in the dataset's units, with 0 or NaN for holes"
+    if key in spec.cameras:
+        return "uint8 image, height x width x channel"
+    if key in spec.texts:
+        return f"a sentence, embedded by {_code(_shown(spec.text.model))}"
+    return f"{'points' if key in spec.clouds else 'numbers'} in the dataset's units"
+
+
+def _component(component: Mapping[str, object]) -> str:
+    settings = [_code(f"{key}={_shown(value)}") for key, value in component.items() if key != "name"]
+    return " ".join([f"**{_text(component['name'])}**", *settings])
+
+
+def _listed(facts: Facts) -> str:
+    return "; ".join(f"{_text(label)} {_text(_shown(value))}" for label, value in facts.items() if value is not None)
+
+
+def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    return "".join(f"{_row(*cells)}\n" for cells in (header, ("---",) * len(header), *rows))
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, PurePath):
+        return value.name
+    if isinstance(value, Mapping):
+        return f"({', '.join(f'{key}={_shown(item)}' for key, item in value.items())})"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_shown, value))}]"
+    return "null" if value is None else without_folders(str(value))
+
+
+def _code(value: object) -> str:
+    return f"`{value}`" if re.fullmatch(r"[\w ./:=,+()\[\]-]+", str(value)) else _text(value)
+
+
+def _text(value: object) -> str:
+    """One line that Markdown shows as it is, with no markup, HTML, link or formula."""
+    line = "".join(character if character.isprintable() else " " for character in str(value))
+    return re.sub(r"[\\`*\[\]<>|&~$@#]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)

@@ -1,0 +1,154 @@
+"""Policy folders: `config.json` and `model.safetensors`, which load with no dataset, Hydra or pickle."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffpolicy.models.weights import first_misfit, first_not_finite
+from diffpolicy.policy.io import hub
+from diffpolicy.policy.io.model_card import Facts, write_card
+from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
+from diffpolicy.policy.policy import Policy
+from diffpolicy.policy.size_limit import SizeLimit
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.registry import validate
+from diffpolicy.utils.device import choose_device
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import read_versioned_json, write_json
+
+__all__ = [
+    "find_policy",
+    "list_checkpoints",
+    "load_policy",
+    "read_spec",
+    "read_tensors",
+    "save_policy",
+    "write_tensors",
+]
+
+FORMAT_VERSION = 2
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+MAX_CONFIG_BYTES = 16 * 2**20
+SMALL_FRAME_SIDE = 64
+
+
+def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> None:
+    """`facts` go on the model card, as in `{"Dataset": path, "Episodes": 200, "Training steps": 3000}`."""
+    folder.mkdir(parents=True)
+    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **policy.spec.model_dump(mode="json")})
+    write_tensors(folder / WEIGHTS, policy.state_dict())
+    write_card(folder, policy.spec, facts or {})
+
+
+def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, Any]) -> Policy:
+    """`changes` override saved settings by section, as in `process={"inference_steps": 4}`."""
+    target, folder = choose_device(device), find_policy(path)
+    spec = read_spec(folder)
+    if changes:
+        config = spec.model_dump(mode="json")
+        spec = validate(PolicySpec, config | {name: config[name] | dict(new) for name, new in changes.items()})
+    weights = read_tensors(folder / WEIGHTS)
+    try:
+        # Initialising layers must not move the caller's random state.
+        with torch.random.fork_rng(devices=[]), SizeLimit.beside(weights):
+            policy = Policy(spec)
+    except ValueError as error:
+        raise UserError(f"Cannot build the policy of {folder / CONFIG}: {error}") from error
+    _check_weights(weights, policy.state_dict(), folder)
+    policy.load_state_dict(weights)
+    _check_sizes(policy.to(target).eval().requires_grad_(False), folder)
+    return policy
+
+
+def find_policy(path: str | Path) -> Path:
+    """The policy folder in a run folder (its newest checkpoint) or a checkpoint, or `path` itself.
+
+    For `hf://owner/name[@revision][/folder]` it is a folder in the Hub's cache, downloaded if need be.
+    """
+    if hub.is_address(path):
+        return _download(hub.HubFolder.parse(path))
+    path = Path(path).expanduser()
+    require(path.exists(), f"{path} does not exist. Give a run folder, a checkpoint or a policy folder.")
+    newest = [checkpoint / "policy" for checkpoint in list_checkpoints(path).values()][-1:]
+    for folder in (path, path / "policy", *newest):
+        if (folder / CONFIG).is_file():
+            return folder
+    raise UserError(
+        f"{path} holds no policy. Give a run folder that has a checkpoint, a checkpoint or a policy folder."
+    )
+
+
+def list_checkpoints(run_dir: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    found = (re.fullmatch(r"step_(\d+)", path.name) for path in (run_dir / "checkpoints").glob("step_*"))
+    return dict(sorted((int(match[1]), run_dir / "checkpoints" / match[0]) for match in found if match))
+
+
+def read_spec(folder: Path) -> PolicySpec:
+    path = folder / CONFIG
+    require(
+        path.stat().st_size <= MAX_CONFIG_BYTES,
+        f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, which no policy's config is. Restore it from a copy.",
+    )
+    try:
+        config = read_versioned_json(path, FORMAT_VERSION)
+    except RecursionError:
+        raise UserError(f"Cannot read {path}: it is nested too deeply. Restore it from a copy.") from None
+    except UserError as error:
+        if "has no format_version" in str(error):
+            raise UserError(f"{error} A policy of LeRobot's needs `diffpolicy import` first.") from None
+        raise
+    try:
+        return validate(PolicySpec, config)
+    except UserError as error:
+        problems = "\n".join(shorten(line, 300) for line in str(error).splitlines()[:4])
+        raise UserError(
+            f"{path} does not describe a policy. Correct it, or restore it from a copy.\n{problems}"
+        ) from None
+
+
+def _download(given: hub.HubFolder) -> Path:
+    for remote in (given, replace(given, parts=(*given.parts, "policy"))):
+        if config := remote.fetch(CONFIG):
+            read_spec(config.parent)  # before the weights, which may be gigabytes of another kind of model
+            require(remote.pinned_to(config).fetch(WEIGHTS), f"{given.address} has no {WEIGHTS}. Upload it too.")
+            return config.parent
+    raise UserError(
+        f"{given.address} has no {CONFIG}. Name the policy's folder in the repository, "
+        f"as in hf://{given.repo}/checkpoints/step_00003000."
+    )
+
+
+def _check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], folder: Path) -> None:
+    if misfit := first_misfit(weights, expected):
+        raise UserError(
+            f"The weights in {folder} do not fit its {CONFIG}: {misfit.name[:200]!r} is {misfit.given} in one and "
+            f"{misfit.own} in the other. Restore both files."
+        )
+    if name := first_not_finite(weights, expected):
+        raise UserError(f"'{name}' in {folder / WEIGHTS} holds a NaN or an infinity. Use an earlier checkpoint.")
+
+
+@torch.no_grad()
+def _check_sizes(policy: Policy, folder: Path) -> None:
+    """Try the sizes that no weight records: the horizon, and frames that may be too small for their encoder."""
+    spec, zeros = policy.spec, partial(torch.zeros, device=policy.device)
+    try:
+        for key, encoder in policy.encoder.cameras.items():
+            size = spec.image.crop or spec.image.resize or spec.cameras[key][:2]
+            if min(size) < SMALL_FRAME_SIDE:
+                encoder(zeros(1, spec.camera_steps, 3, *size))
+        blank = zeros(1, policy.horizon, policy.sample_dim)
+        noisy, timestep, _ = policy.process.corrupt(blank, blank, torch.Generator())
+        policy.denoiser(noisy, timestep, zeros(1, policy.encoder.output_dim))
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"The horizon or image size in {folder / CONFIG} does not suit its networks. Restore it.\n{error}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Losses besides the denoiser's."""

@@ -1,0 +1,1 @@
+"""Chooses the settings that were left at `auto`."""

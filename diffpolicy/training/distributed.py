@@ -1,0 +1,149 @@
+"""The processes that train one policy together. Without a launcher such as torchrun, a team of one."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from diffpolicy.evaluation.rollout import Episode
+from diffpolicy.utils.console import silenced
+from diffpolicy.utils.errors import UserError, require
+
+# A process that dies closes its sockets, which the others notice at once. These bound the wait for a silent machine.
+STEP_TIMEOUT = timedelta(minutes=10)
+WAIT_TIMEOUT = timedelta(hours=3)  # for whichever is filling the cache, saving or evaluating
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    _messages: Any = None
+
+    @property
+    def is_writer(self) -> bool:
+        """Only this process prints, or touches the run folder."""
+        return self.rank == 0
+
+    def exchange(self, message: Any = None) -> list[Any]:
+        """Every process's message, by rank, once all have got here. Sent as JSON, since torch would pickle it."""
+        if self.size == 1:
+            return [message]
+        content = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
+        lengths = [int(length) for length in self._gather(torch.tensor([len(content)]))]
+        envelope = torch.full((max(lengths),), ord(" "), dtype=torch.uint8)
+        envelope[: len(content)] = content
+        return [json.loads(received.numpy().tobytes()) for received in self._gather(envelope)]
+
+    def sum(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(totals, group=self._messages)
+        return totals.tolist()
+
+    def parallel(self, module: nn.Module, device: torch.device) -> DistributedDataParallel:
+        """`module`, with its gradients averaged over the team while they are computed."""
+        group = dist.new_group(backend="nccl", timeout=STEP_TIMEOUT) if device.type == "cuda" else None
+        # A share of a batch may leave a network out, such as one that learns from a few rows only. When none is
+        # left out, torch prints a warning that cannot be filtered; a parameter that nothing uses prevents it.
+        module.register_parameter("spare", nn.Parameter(torch.zeros(1, device=device)))
+        return DistributedDataParallel(module, process_group=group, find_unused_parameters=True)
+
+    def adopt_buffers(self, module: nn.Module) -> None:
+        """Take the writer's, since BatchNorm's statistics differ with the rows that each process saw."""
+        for buffer in module.buffers() if self.size > 1 else ():
+            shared = buffer.cpu().contiguous()
+            dist.broadcast(shared, 0, group=self._messages)
+            buffer.copy_(shared)
+
+    def share_rollouts(
+        self, roll_out: Callable[[Sequence[int]], list[Episode]], seeds: Sequence[int]
+    ) -> list[Episode] | None:
+        """Each process rolls out some of the seeds. The writer gets all the episodes, in order."""
+        if self.size == 1:
+            return roll_out(seeds)
+        own = roll_out(seeds[self.rank :: self.size]) if self.rank < len(seeds) else []
+        shares = self.exchange([asdict(e) | {"actions": np.asarray(e.actions).tolist()} for e in own])
+        ordered = (shares[number % self.size][number // self.size] for number in range(len(seeds)))
+        episodes = [Episode(**e | {"actions": list(np.array(e["actions"], np.float32))}) for e in ordered]
+        return episodes if self.is_writer else None
+
+    def check_batch(self, batch_size: int) -> None:
+        require(
+            batch_size >= self.size,
+            f"train.batch_size={batch_size} is the batch of all {self.size} processes together. Raise it.",
+        )
+
+    def claim_device(self, name: str) -> None:
+        """Make `cuda` mean this process's own GPU."""
+        if self.size == 1 or name == "cpu":
+            return
+        require(
+            name in ("auto", "cuda") and not torch.backends.mps.is_available(),
+            f"{self.size} processes cannot share device={name}. Use device=cuda, which gives each its own GPU "
+            "(choose them with CUDA_VISIBLE_DEVICES), or device=cpu.",
+        )
+        if gpus := torch.cuda.device_count():
+            here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            bound_by_slurm = gpus == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+            require(here <= gpus or bound_by_slurm, f"This machine has {gpus} GPUs for {here} processes. Start fewer.")
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+
+    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        received = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(received, own, group=self._messages)
+        return received
+
+
+class TeamLost(UserError):
+    """Tearing down a process group whose peer has died can hang, so the process should end without doing so."""
+
+
+@contextmanager
+def joined_team() -> Iterator[Team]:
+    """The team that `WORLD_SIZE`, `RANK`, `MASTER_ADDR` and `MASTER_PORT` describe."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        yield Team()
+        return
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
+    except (ValueError, dist.DistError) as error:
+        raise UserError(
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but the processes could not meet: {_gist(error)}\n"
+            "Start them with torchrun, or unset WORLD_SIZE."
+        ) from error
+    # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
+    store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    is_lost = False
+    try:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
+        team = Team(rank, size, dist.new_group(timeout=WAIT_TIMEOUT))
+        with silenced(not team.is_writer):
+            yield team
+    except RuntimeError as error:
+        is_lost = isinstance(error, dist.DistError) or "gloo" in str(error)  # gloo's errors have no class
+        if not is_lost:
+            raise
+        raise TeamLost(
+            f"Process {rank} of {size} lost touch with another, whose own message, if any, says why. "
+            f"Saved checkpoints are intact.\n({_gist(error)})"
+        ) from error
+    finally:
+        if dist.is_initialized() and not is_lost:
+            dist.destroy_process_group()
+
+
+def _gist(error: Exception) -> str:
+    """Its first sentence, less the C++ source file."""
+    return re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0][:300]

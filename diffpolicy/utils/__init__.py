@@ -1,0 +1,1 @@
+"""Errors, atomic writes, the console and other helpers that know nothing of robots."""

@@ -1,0 +1,41 @@
+"""Work on many files at once. The decoders release the interpreter lock, so threads suffice."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from diffpolicy.utils.console import progress
+from diffpolicy.utils.errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+THREADS = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def in_parallel(title: str, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Results in order. After an error or Ctrl-C, the items under way are finished and no others begun."""
+    results = []
+    with progress(title, len(items)) as advance:
+        pool = ThreadPoolExecutor(THREADS)
+        try:
+            for result in pool.map(work, items):
+                results.append(result)
+                advance()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return results
+
+
+def open_all(title: str, open_file: Callable[[Path], Result], paths: Sequence[Path]) -> dict[Path, Result | str]:
+    """Each file opened, or the reason why it cannot be."""
+
+    def attempt(path: Path) -> Result | str:
+        try:
+            return open_file(path)
+        except UserError as error:
+            return str(error)
+
+    return dict(zip(paths, in_parallel(title, attempt, paths), strict=True))
