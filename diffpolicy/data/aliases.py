@@ -1,13 +1,15 @@
-"""Further names for a dataset's keys."""
+"""Additional names for a dataset's keys."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.problems import Problem
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.utils.errors import require
 
@@ -15,7 +17,7 @@ COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d*):(?P<sto
 
 
 class AliasedSource(View):
-    """A source with further keys: a stored key (`img`), its columns (`state[:2]`), or vectors joined (`a+b[:2]`).
+    """A source with additional keys: a stored key (`img`), its columns (`state[:2]`), or vectors joined (`a+b[:2]`).
 
     A stored key of the same name wins, and an alias of a key that is not stored is left out.
     """
@@ -23,7 +25,7 @@ class AliasedSource(View):
     def __init__(self, source: EpisodeSource, aliases: Mapping[str, str]) -> None:
         super().__init__(source)
         self.keys: dict[str, KeyInfo] = dict(source.keys)
-        self.gaps: dict[str, Mapping[int, str]] = dict(self.gaps)
+        self.gaps: dict[str, Mapping[int, Problem]] = dict(self.gaps)
         self.columns: dict[str, list[str]] = dict(self.columns)
         self._parts: dict[str, list[tuple[str, slice]]] = {}
         for alias, target in aliases.items():
@@ -43,13 +45,13 @@ class AliasedSource(View):
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
         if key not in self._parts:
             return super().origin(key, episode)
-        origins = [View.origin(self, stored, episode) for stored, _ in self._parts[key]]
-        return [file for files, _ in origins for file in files], ([place for _, place in origins], self._parts[key])
+        files, locations = zip(*(View.origin(self, stored, episode) for stored, _ in self._parts[key]), strict=True)
+        return list(chain(*files)), (list(locations), self._parts[key])
 
     def _add(self, alias: str, parts: list[tuple[str, slice]]) -> None:
-        infos = [_narrowed(self.source.keys[key], columns) for key, columns in parts]
+        infos = [_sliced(self.source.keys[key], columns) for key, columns in parts]
         self._parts[alias] = parts
-        self.gaps[alias] = {episode: why for key, _ in parts for episode, why in self.gaps.get(key, {}).items()}
+        self.gaps[alias] = {episode: gap for key, _ in parts for episode, gap in self.gaps.get(key, {}).items()}
         if len(parts) == 1:
             self.keys[alias] = infos[0]
         else:
@@ -67,5 +69,5 @@ def _parse(target: str) -> tuple[str, slice]:
     return target, slice(None)
 
 
-def _narrowed(info: KeyInfo, columns: slice) -> KeyInfo:
+def _sliced(info: KeyInfo, columns: slice) -> KeyInfo:
     return KeyInfo((*info.shape[:-1], len(range(info.shape[-1])[columns])) if info.shape else (), info.dtype)

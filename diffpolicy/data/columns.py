@@ -1,21 +1,27 @@
-"""A source put together from one column per key and episode, which need not agree with each other."""
+"""A source built from one column per key and episode. Columns that disagree are reported as problems."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from statistics import mode
+from typing import Self
 
 import numpy as np
 
 from diffpolicy.data import limits
 from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.problems import Cause, DataError, Fault, Problem, as_problem, attempt, group_by_cause
 from diffpolicy.data.selection import actions_by_name
-from diffpolicy.data.source import INTACT, EpisodeSource, Fault
-from diffpolicy.utils.errors import UserError, require
+from diffpolicy.data.source import INTACT, EpisodeSource
+from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.text import episodes_named, listed
 
-NOT_RECORDED = "The files hold nothing under that name."
+NOT_RECORDED = Problem("The files hold nothing under that name.", Cause.NOT_RECORDED)
+SINGLE_VALUE = Problem("It is a single value, not one per frame.", Cause.LENGTH)
+NO_FRAMES = Problem("It has no frames.", Cause.LENGTH)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,32 +33,61 @@ class Column:
     read: Callable[[int, int], np.ndarray]
     """(start, stop) -> those frames."""
     files: Sequence[Path] = ()
-    place: object = None
+    location: object = None
     """With `files`, the column's `EpisodeSource.origin`."""
-    remark: str = ""
-    """What the user should know about it. A `Fault` makes it unreadable."""
+    problem: Problem | None = None
+    """A warning about it, or a `Fault`, which makes it unreadable."""
+
+    def map(self, convert: Callable[[np.ndarray], np.ndarray], info: KeyInfo) -> Self:
+        """This column with its frames converted as they are read. `info` describes the result."""
+        return replace(self, info=info, read=lambda start, stop: convert(self.read(start, stop)))
 
 
 @dataclass(frozen=True)
 class Episode:
     label: str
-    columns: dict[str, Column | str]
+    columns: Mapping[str, Column | Problem | str]
     """A key that cannot be read has the reason in place of its column."""
 
 
+def describe(shape: Sequence[int], dtype: np.dtype) -> KeyInfo:
+    """One frame of an array with time first."""
+    if dtype.kind in "SUT" and math.prod(shape[1:]) == 1:
+        return TEXT
+    return KeyInfo(tuple(shape[1:]), dtype.newbyteorder("=") if dtype.kind in "iuf" else dtype)
+
+
+def text_of(value: object) -> str:
+    """A stored string, whether as bytes or in an array of one. Empty for anything else."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else value if isinstance(value, str) else ""
+
+
+def as_described(values: np.ndarray, info: KeyInfo) -> np.ndarray:
+    """Stored frames in the form that `describe` promises."""
+    if info.kind == "text" and (values.ndim, values.dtype.kind) != (1, "U"):
+        return np.array([text_of(value) for value in values], str)
+    return values.astype(info.dtype, copy=False)
+
+
 def array_column(values: np.ndarray) -> Column:
-    info = TEXT if values.dtype.kind == "U" else KeyInfo(values.shape[1:], values.dtype)
-    return Column(info, len(values), lambda start, stop: values[start:stop].copy())
+    info = describe(values.shape, values.dtype)
+    return Column(info, len(values), lambda start, stop: as_described(values[start:stop].copy(), info))
 
 
-def sentence_column(sentence: str, length: int) -> Column:
-    return array_column(np.broadcast_to(np.array(sentence), length))
+def sentence_column(sentence: str, beside: Mapping[str, object]) -> Column:
+    """An episode's one sentence, repeated for each action of its other columns."""
+    lengths = {key: column.length for key, column in beside.items() if isinstance(column, Column)}
+    length = mode([lengths[key] for key in actions_by_name(lengths) or lengths] or [0])
+    return Column(TEXT, length, lambda start, stop: np.full(stop - start, sentence))
 
 
 class ColumnSource(EpisodeSource):
-    """The actions decide which episodes exist and how long they are. Whatever disagrees becomes a problem.
+    """The actions decide which episodes exist and how long they are.
 
-    `unread` gives the reason for each episode or file that did not get as far as having columns.
+    `unread` gives the reason for each episode or file that could not be opened. Episodes without usable actions join
+    it. `skip_reason(key)` says why the format does not observe a key, or is empty.
     """
 
     def __init__(
@@ -60,118 +95,102 @@ class ColumnSource(EpisodeSource):
         path: Path,
         format: str,
         episodes: Sequence[Episode],
-        unread: Mapping[str, str],
-        why_unobserved: Callable[[str], str] = lambda key: "",
+        unread: Mapping[str, Problem | str],
+        skip_reason: Callable[[str], str] = lambda key: "",
     ) -> None:
-        self.path, self.format = path, format
-        self.problems: list[str] = []
+        self.path, self.format, self.unread = path, format, dict(unread)
+        self.problems: list[Problem] = []
         self.masks: dict[str, list[int]] = {}
         self.default_actions: list[str] = _action_keys(episodes)
-        self._episodes, self.episode_lengths = self._with_actions(episodes, dict(unread))
+        self._episodes, self.episode_lengths = self._with_actions(episodes)
         limits.check_limit(path, sum(self.episode_lengths), limits.MAX_FRAMES, "frames")
 
         names = list(dict.fromkeys(key for episode in self._episodes for key in episode.columns))
         limits.check_limit(path, len(names), limits.MAX_KEYS, "keys")
-        self.not_observed: dict[str, str] = {key: reason for key in names if (reason := why_unobserved(key))}
+        self.not_observed: dict[str, str] = {key: reason for key in names if (reason := skip_reason(key))}
         self.keys: dict[str, KeyInfo] = {}
-        self.gaps: dict[str, dict[int, str]] = {}
+        self.gaps: dict[str, dict[int, Problem]] = {}
         for key in names:
             self._add_key(key)
         self._report_gaps()
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-        try:
-            if reason := self.gaps.get(key, {}).get(episode):
-                raise UserError(reason)
-            values = _read_checked(self._column(key, episode), start, stop)
-        except UserError as error:
-            raise UserError(f"'{key}' of episode {self.label(episode)}: {error}") from error
-        return values if self.keys[key].kind == "text" else values.astype(self.keys[key].dtype, copy=False)
+        gaps = self.gaps.get(key, {})
+        values = gaps[episode] if episode in gaps else attempt(_read_checked, self._column(key, episode), start, stop)
+        if isinstance(values, Problem):
+            raise DataError(f"'{key}' of episode {self.label(episode)}: {values}", values.cause)
+        return as_described(values, self.keys[key])
 
     def label(self, episode: int) -> str:
         return self._episodes[episode].label
 
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
         column = self._column(key, episode)
-        return column.files or [self.path], column.place or (key, self.label(episode))
+        return column.files or [self.path], column.location or (key, self.label(episode))
 
     def add_mask(self, name: str, labels: Iterable[str]) -> None:
         wanted = set(labels)
         self.masks[name] = [position for position, episode in enumerate(self._episodes) if episode.label in wanted]
+
+    def report(self, message: str, cause: Cause = Cause.OTHER) -> None:
+        self.problems.append(Problem(message, cause))
 
     def _column(self, key: str, episode: int) -> Column:
         column = self._episodes[episode].columns[key]
         assert isinstance(column, Column)
         return column
 
-    def _with_actions(self, episodes: Sequence[Episode], unread: dict[str, str]) -> tuple[list[Episode], list[int]]:
+    def _with_actions(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
         usual = {key: _usual_info(episodes, key) for key in self.default_actions}
         kept, lengths = [], []
         for episode in episodes:
-            try:
-                lengths.append(_action_count(episode, usual))
+            if isinstance(length := attempt(_episode_length, episode, usual), Problem):
+                self.unread[episode.label] = length
+            else:
                 kept.append(episode)
-            except UserError as error:
-                unread[episode.label] = str(error)
-        reason = next(iter(unread.values()), "It holds no episodes. Check the path, or copy the dataset again.")
-        require(kept, f"No episode of {self.path} can be read. {reason}")
-        # Files are named in the reasons, so what tells one cause from another is how a reason ends.
-        by_cause = defaultdict(list)
-        for label, reason in unread.items():
-            by_cause[reason[-24:]].append(label)
-        for labels in by_cause.values():
-            self.problems.append(f"Leaving out {episodes_named(labels)}. {unread[labels[0]]}")
+                lengths.append(length)
+        groups = group_by_cause(self.unread.items())
+        if not kept:
+            reason = next(iter(groups.values()), "It holds no episodes. Check the path, or copy the dataset again.")
+            raise UserError(f"No episode of {self.path} can be read. {reason}")
+        for labels, problem in groups.items():
+            self.report(f"Leaving out {episodes_named(labels)}. {problem}", problem.cause)
         return kept, lengths
 
     def _add_key(self, key: str) -> None:
         usual = _usual_info(self._episodes, key)
-        gaps, dtypes, remarks = {}, set(), {}
+        dtypes, warnings = set(), []
         for position, (episode, length) in enumerate(zip(self._episodes, self.episode_lengths, strict=True)):
-            column = episode.columns.get(key, NOT_RECORDED)
-            if isinstance(column, str):
-                gaps[position] = column
-            elif mismatch := _mismatch(column, length, usual):
-                gaps[position] = mismatch
-            else:
-                limits.check_array(f"'{key}' of episode {episode.label} in {self.path}", length, column.info)
-                dtypes.add(column.info.dtype)
-                if isinstance(column.remark, Fault):
-                    gaps[position] = column.remark
-                elif column.remark:
-                    remarks[episode.label] = column.remark
-                elif column.length > length:
-                    remarks[episode.label] = (
-                        f"It has {column.length} rows for {length} actions. The last is taken for the observation "
-                        "after the last action, and left out."
-                    )
+            column = _checked(episode.columns.get(key, NOT_RECORDED), length, usual)
+            if isinstance(column, Problem):
+                self.gaps.setdefault(key, {})[position] = column
+                continue
+            limits.check_array(f"'{key}' of episode {episode.label} in {self.path}", length, column.info)
+            dtypes.add(column.info.dtype)
+            if isinstance(column.problem, Fault):
+                self.gaps.setdefault(key, {})[position] = column.problem
+            elif column.problem and key not in self.not_observed:
+                warnings.append((episode.label, column.problem))
         if usual and dtypes:
             self.keys[key] = KeyInfo(usual.shape, np.result_type(*dtypes)) if usual.kind == "vector" else usual
-        if gaps:
-            self.gaps[key] = gaps
-        if remarks and key not in self.not_observed:
-            self.problems.append(f"'{key}' in {episodes_named(list(remarks))}: {next(iter(remarks.values()))}")
+        for labels, problem in group_by_cause(warnings).items():
+            self.report(f"'{key}' in {episodes_named(labels)}: {problem}", problem.cause)
 
     def _report_gaps(self) -> None:
-        alike = defaultdict(list)
-        faulty: set[int] = set()
-        for key, gaps in self.gaps.items():
-            if key not in self.not_observed:
-                by_cause = defaultdict(list)
-                for episode, reason in gaps.items():
-                    by_cause[isinstance(reason, Fault), reason[-24:]].append(episode)
-                for episodes in by_cause.values():
-                    alike[tuple(episodes), gaps[episodes[0]], key in self.keys].append(f"'{key}'")
-        for (affected, reason, is_usable), keys in alike.items():
-            where = episodes_named([self.label(episode) for episode in affected])
-            where = "any episode" if len(affected) == len(self._episodes) > 1 else where
-            way_on = "Training goes on without it."
-            if isinstance(reason, Fault):
-                faulty.update(affected)
-                way_on = f"Or train on the other episodes with data.train_mask={INTACT}, or set data.obs_keys."
+        observed = {key: gaps for key, gaps in self.gaps.items() if key not in self.not_observed}
+        keys_by_problem = defaultdict(list)
+        for key, gaps in observed.items():
+            for labels, problem in group_by_cause((self.label(e), gap) for e, gap in gaps.items()).items():
+                keys_by_problem[labels, problem, key in self.keys].append(f"'{key}'")
+        for (labels, problem, is_usable), keys in keys_by_problem.items():
+            where = "any episode" if len(labels) == len(self._episodes) > 1 else episodes_named(labels)
+            advice = "Training goes on without it."
+            if isinstance(problem, Fault):
+                advice = f"Or train on the other episodes with data.train_mask={INTACT}, or set data.obs_keys."
             elif is_usable:
-                way_on = "A run that observes it leaves those episodes out; data.obs_keys decides."
-            self.problems.append(f"Cannot use {listed(keys)} in {where}. {reason} {way_on}")
-        if faulty:
+                advice = "A run that observes it leaves those episodes out; data.obs_keys decides."
+            self.report(f"Cannot use {listed(keys)} in {where}. {problem} {advice}", problem.cause)
+        if faulty := {e for gaps in observed.values() for e, gap in gaps.items() if isinstance(gap, Fault)}:
             self.masks[INTACT] = [episode for episode in range(len(self._episodes)) if episode not in faulty]
 
 
@@ -184,25 +203,44 @@ def _action_keys(episodes: Sequence[Episode]) -> list[str]:
     return [key for key, info in parts.items() if info and info.kind == "vector"]
 
 
-def _action_count(episode: Episode, actions: Mapping[str, KeyInfo | None]) -> int:
-    """Without known actions, the length of most columns."""
+def _episode_length(episode: Episode, actions: Mapping[str, KeyInfo | None]) -> int | Problem:
+    """The number of actions, all of which must be readable. Without known actions, the length of most columns."""
     if not actions:
-        lengths = Counter(c.length for c in episode.columns.values() if isinstance(c, Column) and c.length)
-        require(lengths, "It has no frames.")
-        return lengths.most_common(1)[0][0]
+        lengths = [c.length for c in episode.columns.values() if isinstance(c, Column) and c.length]
+        return mode(lengths) if lengths else NO_FRAMES
     length = 0
     for key, usual in actions.items():
-        column = episode.columns.get(key, f"It has no '{key}'.")
-        if isinstance(column, str):
-            raise UserError(column)
-        require(column.length, "It has no frames.")
+        column = episode.columns.get(key, Problem(f"It has no '{key}'.", Cause.NOT_RECORDED))
+        if not isinstance(column, Column):
+            return as_problem(column)
+        if not column.length:
+            return NO_FRAMES
         length = length or column.length
         limits.check_array(f"'{key}' of episode {episode.label}", length, column.info)
-        if mismatch := _mismatch(column, length, usual):
-            raise UserError(f"Its '{key}' does not fit. {mismatch}")
+        if isinstance(mismatch := _checked(column, length, usual), Problem):
+            return Problem(f"Its '{key}' does not fit. {mismatch}", mismatch.cause)
         if column.info.kind == "vector":
             _read_checked(column, 0, length)
     return length
+
+
+def _checked(column: Column | Problem | str, length: int, usual: KeyInfo | None) -> Column | Problem:
+    """The column, if it fits an episode of this length and the key's usual shape."""
+    if not isinstance(column, Column):
+        return as_problem(column)
+    rows = f"It has {column.length} rows for {length} actions"
+    if usual is None or column.length not in (length, length + 1):
+        return Problem(f"{rows}: store one row per action.", Cause.LENGTH)
+    if _signature(column.info) != _signature(usual):
+        return Problem(
+            f"It is {column.info.dtype} of shape {column.info.shape} where most episodes have {usual.dtype} of "
+            f"shape {usual.shape}: store every episode alike.",
+            Cause.SHAPE,
+        )
+    if column.length > length and not column.problem:
+        message = f"{rows}. The last is taken for the observation after the last action, and left out."
+        return replace(column, problem=Problem(message, Cause.LENGTH))
+    return column
 
 
 def _read_checked(column: Column, start: int, stop: int) -> np.ndarray:
@@ -216,23 +254,12 @@ def _read_checked(column: Column, start: int, stop: int) -> np.ndarray:
 
 
 @cache
-def _form(info: KeyInfo) -> object:
-    """What must be equal between episodes. The type of a picture sets its scale, so it counts."""
+def _signature(info: KeyInfo) -> object:
+    """What must be equal between episodes. The dtype of an image sets its scale, so it counts."""
     return (info.shape, info.kind) if info.kind in ("vector", "text") else info
 
 
 def _usual_info(episodes: Sequence[Episode], key: str) -> KeyInfo | None:
     infos = [column.info for e in episodes if isinstance(column := e.columns.get(key), Column) and column.length]
-    forms = Counter(map(_form, infos)).most_common(1)
-    return next((info for info in infos if _form(info) == forms[0][0]), None)
-
-
-def _mismatch(column: Column, length: int, usual: KeyInfo | None) -> str:
-    if usual is None or column.length not in (length, length + 1):
-        return f"It has {column.length} rows for {length} actions: store one row per action."
-    if _form(column.info) != _form(usual):
-        return (
-            f"It is {column.info.dtype} of shape {column.info.shape} where most episodes have {usual.dtype} of "
-            f"shape {usual.shape}: store every episode alike."
-        )
-    return ""
+    counts = Counter(map(_signature, infos))
+    return max(infos, key=lambda info: counts[_signature(info)], default=None)

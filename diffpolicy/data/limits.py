@@ -5,7 +5,7 @@ from pathlib import Path
 from zipfile import ZipInfo
 
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.utils.errors import require
+from diffpolicy.data.problems import Cause, DataError
 
 MAX_EPISODES = 1_000_000
 MAX_FRAMES = 50_000_000
@@ -22,8 +22,9 @@ MAX_EXPANSION = 100
 
 
 def check_limit(subject: object, amount: int, limit: int, unit: str, fix: str = "") -> None:
-    fix = fix or "Unless the file is damaged, store the data in smaller pieces."
-    require(amount <= limit, f"{subject} has {amount:,} {unit}, past the limit of {limit:,}. {fix}")
+    if amount > limit:
+        fix = fix or "Unless the file is damaged, store the data in smaller pieces."
+        raise DataError(f"{subject} has {amount:,} {unit}, past the limit of {limit:,}. {fix}", Cause.TOO_LARGE)
 
 
 def frame_bytes(info: KeyInfo) -> int:
@@ -37,8 +38,7 @@ def check_array(subject: object, episode_frames: int, info: KeyInfo) -> None:
         check_limit(subject, episode_frames * frame_bytes(info), BLOCK_BYTES, "bytes in one episode")
 
 
-def check_member(archive: Path, member: ZipInfo) -> None:
-    """A small member may expand any amount; a large one, as much as real data does."""
+def check_member(archive: Path, member: ZipInfo, fix: str) -> None:
+    """A small zip member may expand any amount; a large one, as much as real data does."""
     limit = min(BLOCK_BYTES, max(LARGE_MEMBER_BYTES, MAX_EXPANSION * member.compress_size))
-    subject = f"{member.filename} in {archive}"
-    check_limit(subject, member.file_size, limit, "bytes once expanded", "If you trust the archive, unzip it.")
+    check_limit(f"{member.filename} in {archive}", member.file_size, limit, "bytes once expanded", fix)

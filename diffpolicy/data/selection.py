@@ -6,20 +6,18 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.source import INTACT, EpisodeSource, Fault, View
+from diffpolicy.data.problems import Fault, group_by_cause
+from diffpolicy.data.source import INTACT, EpisodeSource, View
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import listed
-
-__all__ = ["AliasedSource", "actions_by_name", "choose_action_keys", "choose_obs_keys", "episodes_with"]
 
 OBSERVABLE = ("vector", "image", "depth", "point_cloud", "text")
 MAX_COMPARED = 50
 """Episodes, evenly spread, in which a key must equal the action to be a copy of it."""
 ACTION_NAMES = ("action", "actions")
 ACTION_PART = re.compile(r"actions?[._/].+")
-ABOUT_THE_ACTION = re.compile(r".*[._/](valid|mask|is_pad|id|(time|stamp|timestamp)s?(_[mnu]?s)?)", re.IGNORECASE)
+ACTION_METADATA = re.compile(r".*[._/](valid|mask|is_pad|id|(time|stamp|timestamp)s?(_[mnu]?s)?)", re.IGNORECASE)
 BOOKKEEPING = re.compile(
     r"(.*[._/])?(time|stamps?|timestamps?|timesteps?|steps?|index|idx|id|episode|rewards?|discount|stage)(_[mnu]?s)?"
     r"|(.*[._/])?(dones?|success|terminals?|terminated|truncated|is_first|is_last)"
@@ -42,7 +40,7 @@ SEGMENTATION = re.compile(r"(.*[._/])?(seg|segmentation|masks?)([._/].*)?", re.I
 
 def actions_by_name(keys: Collection[str]) -> list[str]:
     """`action`; or else its parts, such as `action.joints` and `action.gripper`."""
-    parts = [key for key in keys if ACTION_PART.fullmatch(key) and not ABOUT_THE_ACTION.fullmatch(key)]
+    parts = [key for key in keys if ACTION_PART.fullmatch(key) and not ACTION_METADATA.fullmatch(key)]
     return [name for name in ACTION_NAMES if name in keys][:1] or parts
 
 
@@ -78,27 +76,27 @@ def choose_obs_keys(
     }
 
     # Keys that some episodes lack are taken, fullest first, for as long as most episodes have them all.
-    absent = {key: _absent(source, key) & set(episodes) for key, reason in reasons.items() if not reason}
+    absent = {key: _episodes_without(source, key) & set(episodes) for key, reason in reasons.items() if not reason}
     lost: set[int] = set()
-    can_see = False
+    has_sensor = False
     for key in sorted(absent, key=lambda key: len(absent[key])):
         left = len(episodes) - len(lost | absent[key])
-        if 2 * left > len(episodes) or (left and not can_see):
+        if 2 * left > len(episodes) or (left and not has_sensor):
             lost |= absent[key]
-            can_see = can_see or source.keys[key].kind != "text"
+            has_sensor = has_sensor or source.keys[key].kind != "text"
         else:
             reasons[key] = f"only {len(episodes) - len(absent[key])} of the {len(episodes)} episodes have it"
-    if not can_see:
+    if not has_sensor:
         ignored = listed([f"{key} ({reason})" for key, reason in reasons.items() if reason])
         headline = f"Found no observations in {source.path}. " + f"It has {ignored}. " * bool(ignored)
-        raise UserError("\n".join([f"{headline}Name them with data.obs_keys=[KEY].", *source.problems[-3:]]))
+        raise UserError("\n".join([f"{headline}Name them with data.obs_keys=[KEY].", *map(str, source.problems[-3:])]))
     return [key for key, reason in reasons.items() if not reason], {k: why for k, why in reasons.items() if why}
 
 
 def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> list[int]:
     """Those of `episodes` that have all `keys`. A fault in any of them is refused."""
     source = View(source)
-    lost = set().union(*(_absent(source, key) for key in keys))
+    lost = set().union(*(_episodes_without(source, key) for key in keys))
     kept = [episode for episode in episodes if episode not in lost]
     for key in keys:
         gaps = source.gaps.get(key, {})
@@ -116,11 +114,11 @@ def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence
     return kept
 
 
-def _absent(source: EpisodeSource, key: str) -> set[int]:
+def _episodes_without(source: EpisodeSource, key: str) -> set[int]:
     return {episode for episode, reason in source.gaps.get(key, {}).items() if not isinstance(reason, Fault)}
 
 
-def _reason_in_the_name(key: str, info: KeyInfo) -> str:
+def _reason_from_name(key: str, info: KeyInfo) -> str:
     is_bookkeeping = (
         key in ACTION_NAMES
         or BOOKKEEPING.fullmatch(key)
@@ -142,7 +140,7 @@ def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str],
         return source.not_observed[key]
     if kind not in OBSERVABLE:
         return "not a vector, an image, a depth image, a point cloud or text"
-    if reason := _reason_in_the_name(key, source.keys[key]):
+    if reason := _reason_from_name(key, source.keys[key]):
         return reason
 
     def frames(name: str, episode: int) -> np.ndarray:
@@ -161,8 +159,8 @@ def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str],
         return "the same sentence throughout" if all((frames(key, e) == first).all() for e in readable) else ""
     readable = readable[:: len(readable) // MAX_COMPARED + 1]
     for names in [*([action] for action in action_keys), action_keys] if kind == "vector" and readable else []:
-        is_as_wide = math.prod(source.keys[key].shape) == sum(math.prod(source.keys[name].shape) for name in names)
-        if is_as_wide and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in readable):
+        same_width = math.prod(source.keys[key].shape) == sum(math.prod(source.keys[name].shape) for name in names)
+        if same_width and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in readable):
             return f"a copy of {', '.join(names)}"
     return ""
 
@@ -171,7 +169,8 @@ def _check_keys(source: EpisodeSource, keys: Sequence[str], setting: str, kinds:
     require(len(set(keys)) == len(keys), f"{setting} names a key twice: {list(keys)}.")
     for key in keys:
         if key not in source.keys and (gaps := source.gaps.get(key)):
-            raise UserError(f"Cannot use '{key}', which {setting} asks for. {next(iter(gaps.values()))}")
+            problem, *_ = group_by_cause((source.label(episode), gap) for episode, gap in gaps.items()).values()
+            raise UserError(f"Cannot use '{key}', which {setting} asks for. {problem}")
         require(
             key in source.keys,
             f"{source.path} has no key '{key}', which {setting} asks for. {suggest(key, source.keys)} "

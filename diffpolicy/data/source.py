@@ -10,20 +10,17 @@ from typing import Protocol
 import numpy as np
 
 from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.problems import Problem
 
 INTACT = "intact"
 """The mask of the episodes that have no `Fault`."""
-
-
-class Fault(str):
-    """The reason for a gap that casts doubt on the recording, such as a short video. It stops a run that uses it."""
 
 
 class EpisodeSource(Protocol):
     """A dataset, read-only and lazy. Episodes are counted from 0, over those whose actions are readable.
 
     A reader must give `path`, `keys`, `episode_lengths` and `read`. A subclass inherits defaults for the rest,
-    and `View` lends them to any other object.
+    and `View` supplies them for any other object.
     """
 
     path: Path
@@ -32,13 +29,14 @@ class EpisodeSource(Protocol):
 
     format: str = "custom"
     fps: float | None = None
-    problems: Sequence[str] = ()
-    """Each names what is missing or wrong, and the way to go on."""
+    in_memory: bool = False
+    """Whether any episode has no file behind it. Then `path` and `origin` do not identify its frames."""
+    problems: Sequence[Problem] = ()
     masks: Mapping[str, list[int]] = MappingProxyType({})
     """Sets of episodes that the dataset defines, such as `train`."""
     columns: Mapping[str, list[str]] = MappingProxyType({})
     """For vectors whose columns have names, one name per number."""
-    gaps: Mapping[str, Mapping[int, str]] = MappingProxyType({})
+    gaps: Mapping[str, Mapping[int, Problem]] = MappingProxyType({})
     """Key -> episode -> why `read` refuses it. A key that no episode has is here, and not in `keys`."""
     default_actions: Sequence[str] = ()
     """The action keys, where the format knows better than detection by name."""
@@ -78,7 +76,7 @@ class View(EpisodeSource):
 
 
 def frame_rate(value: object) -> float | None:
-    """A rate from a file's metadata, if it is a believable one."""
+    """A rate from a file's metadata, if it is a plausible one."""
     is_number = isinstance(value, int | float | np.integer | np.floating)
     return float(value) if is_number and 1e-3 < value < 1e6 else None  # type: ignore[arg-type, operator]
 

@@ -11,14 +11,6 @@ SPLIT_SEED = 42  # not the run's seed: runs with different seeds should see the 
 VALIDATION_MASKS = ("valid", "val", "validation")
 
 
-def split_episodes(
-    count: int, chosen: Sequence[int] | int | None, val_fraction: float, max_train_episodes: int | None
-) -> tuple[list[int], list[int]]:
-    """Training and validation episodes out of `chosen`: a list, the first so many, or all `count`."""
-    training, validation = hold_out(choose_episodes(range(count), chosen), val_fraction)
-    return at_most(training, max_train_episodes), validation
-
-
 def choose_episodes(numbers: Sequence[int], chosen: Sequence[int] | int | None) -> list[int]:
     """The positions in `numbers` that `data.episodes` asks for."""
     count = len(numbers)
@@ -38,12 +30,12 @@ def choose_episodes(numbers: Sequence[int], chosen: Sequence[int] | int | None) 
 
 def hold_out(episodes: Sequence[int], val_fraction: float) -> tuple[list[int], list[int]]:
     held_out = min(max(1, round(len(episodes) * val_fraction)), len(episodes) - 1) if val_fraction else 0
-    validation = _draw(episodes, held_out) if episodes else []
+    validation = _sample(episodes, held_out) if episodes else []
     return sorted(set(episodes) - set(validation)), validation
 
 
 def at_most(episodes: Sequence[int], count: int | None) -> list[int]:
-    return _draw(episodes, count) if count is not None and count < len(episodes) else list(episodes)
+    return _sample(episodes, count) if count is not None and count < len(episodes) else list(episodes)
 
 
 def own_split(masks: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:
@@ -54,5 +46,5 @@ def own_split(masks: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:
     return None
 
 
-def _draw(episodes: Sequence[int], count: int) -> list[int]:
+def _sample(episodes: Sequence[int], count: int) -> list[int]:
     return sorted(episodes[i] for i in np.random.default_rng(SPLIT_SEED).choice(len(episodes), count, replace=False))

@@ -1,7 +1,6 @@
 """Datasets made from others: every Nth frame of one, or several end to end."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from diffpolicy.core import resize
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
 from diffpolicy.data.pixels import probed_white
+from diffpolicy.data.problems import Cause, Problem
 from diffpolicy.data.source import EpisodeSource, View
 
 READ_BYTES = 16 << 20
@@ -27,8 +27,8 @@ class StridedSource(View):
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         stride = self._stride
-        at_once = max(1, READ_BYTES // max(1, stride * frame_bytes(self.keys[key])))
-        spans = [(first, min(first + at_once, stop) - 1) for first in range(start, stop, at_once)]
+        per_read = max(1, READ_BYTES // max(1, stride * frame_bytes(self.keys[key])))
+        spans = [(first, min(first + per_read, stop) - 1) for first in range(start, stop, per_read)]
         return np.concatenate(
             [
                 self.source.read(key, episode, first * stride, last * stride + 1)[::stride].copy()
@@ -37,52 +37,50 @@ class StridedSource(View):
         )
 
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
-        files, place = super().origin(key, episode)
-        return files, (place, "stride", self._stride)
+        files, location = super().origin(key, episode)
+        return files, (location, "stride", self._stride)
 
 
 class JoinedSource(EpisodeSource):
     """The episodes of several sources, numbered on from one to the next, with the keys that all of them have.
 
-    `spans` has each source's episodes, and `left_out` the reason for each key that is not shared.
+    `left_out` has the reason for each key that is not shared.
     A camera that differs only in size is resized to the first source's, and named columns are put in its order.
     """
 
     def __init__(self, sources: Sequence[EpisodeSource]) -> None:
         self.sources = [View(source) for source in sources]
         first = self.sources[0]
-        ends = list(accumulate(len(source.episode_lengths) for source in sources))
-        self.spans = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         self._episodes = [(source, e) for source in self.sources for e in range(len(source.episode_lengths))]
         self.path, self.columns, self.default_actions = first.path, first.columns, first.default_actions
         self.format = " + ".join(dict.fromkeys(source.format for source in self.sources))
         self.episode_lengths = [source.episode_lengths[episode] for source, episode in self._episodes]
         self.not_observed = {key: why for source in self.sources for key, why in source.not_observed.items()}
-        self.problems: list[str] = []
+        self.in_memory = any(source.in_memory for source in self.sources)
+        self.problems: list[Problem] = []
         self.keys: dict[str, KeyInfo] = {}
+        self.gaps: dict[str, dict[int, Problem]] = {}
         self.left_out: dict[str, str] = {}
         self._orders: dict[tuple[View, str], list[int]] = {}
         for key in dict.fromkeys(key for source in sources for key in source.keys):
             self._add_key(key)
 
-        self.gaps: dict[str, dict[int, str]] = {
-            key: dict.fromkeys(range(ends[-1]), reason) for key, reason in self.left_out.items()
-        }
-        for source, span in zip(self.sources, self.spans, strict=True):
-            for key in self.keys.keys() & source.gaps.keys():
-                self.gaps.setdefault(key, {}).update({span[e]: reason for e, reason in source.gaps[key].items()})
+        for number, (source, index) in enumerate(self._episodes):
+            for key, gaps in source.gaps.items():
+                if key in self.keys and index in gaps:
+                    self.gaps.setdefault(key, {})[number] = gaps[index]
+        self.gaps |= {key: dict.fromkeys(range(len(self._episodes)), Problem(r)) for key, r in self.left_out.items()}
         rates = sorted({source.fps for source in self.sources if source.fps})
         if rates and rates[-1] > 1.01 * rates[0]:
-            self.problems.append(
-                f"The datasets were recorded at {' and '.join(f'{rate:g}' for rate in rates)} frames a second, so "
-                "one step means different times. Resample them to one rate."
-            )
+            found = " and ".join(f"{rate:g}" for rate in rates)
+            message = f"The datasets were recorded at {found} frames a second, so their time steps differ."
+            self.problems.append(Problem(f"{message} Resample them to one rate."))
         else:
             self.fps = rates[0] if rates else None
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-        source, own = self._episodes[episode]
-        values, info = source.read(key, own, start, stop), self.keys[key]
+        source, index = self._episodes[episode]
+        values, info = source.read(key, index, start, stop), self.keys[key]
         if info.kind == "vector":
             if order := self._orders.get((source, key)):
                 values = values.reshape(len(values), -1)[:, order]
@@ -93,12 +91,12 @@ class JoinedSource(EpisodeSource):
         return values
 
     def label(self, episode: int) -> str:
-        source, own = self._episodes[episode]
-        return f"{source.label(own)} of {source.path.name} (number {episode})"
+        source, index = self._episodes[episode]
+        return f"{source.label(index)} of {source.path.name} (number {episode})"
 
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
-        source, own = self._episodes[episode]
-        return source.origin(key, own)
+        source, index = self._episodes[episode]
+        return source.origin(key, index)
 
     def _add_key(self, key: str) -> None:
         if lacking := [source for source in self.sources if key not in source.keys]:
@@ -114,7 +112,8 @@ class JoinedSource(EpisodeSource):
             self.keys[key] = first
         elif all(info.kind == "image" and (info.dtype, info.shape[-1]) == (np.uint8, 3) for info in infos):
             self.keys[key] = first
-            self.problems.append(f"'{key}' differs in size between the datasets. All is resized to {first.shape[:2]}.")
+            message = f"'{key}' differs in size between the datasets. All is resized to {first.shape[:2]}."
+            self.problems.append(Problem(message, Cause.SHAPE))
         else:
             source, info = next((s, i) for s, i in zip(self.sources, infos, strict=True) if i != first)
             self.left_out[key] = (
@@ -128,6 +127,5 @@ class JoinedSource(EpisodeSource):
             names = source.columns.get(key, [])
             if names != wanted and sorted(names) == sorted(set(wanted)) and len(names) == len(wanted):
                 self._orders[source, key] = [names.index(name) for name in wanted]
-                self.problems.append(
-                    f"{source.path} names the columns of '{key}' in another order. They are put in that of {self.path}."
-                )
+                message = f"{source.path} names the columns of '{key}' in another order."
+                self.problems.append(Problem(f"{message} They are put in that of {self.path}."))

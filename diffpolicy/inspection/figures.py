@@ -1,4 +1,4 @@
-"""The page's pictures: plots as SVG, and frames as JPEG inside the page."""
+"""The page's figures: plots as SVG, and frames as JPEG inside the page."""
 
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.inspection.reading import Span
+from diffpolicy.inspection.sampling import Span
 
 WIDTH, HEIGHT = 600, 200
 BUCKETS = 120
@@ -17,7 +17,7 @@ HISTOGRAM_BARS = 30
 
 
 def trace(span: Span, values: np.ndarray, low: float, high: float, idle: Iterable[Span], jumps: Iterable[int]) -> str:
-    """One column (frames,) between the dataset's `low` and `high`, over its idle stretches and faults."""
+    """One column (frames,) between the dataset's `low` and `high`, over its idle spans and faults."""
     per_frame = WIDTH / max(1, len(values) - 1)
     marks = [
         f'<rect class="idle" x="{(s.start - span.start) * per_frame:.0f}" '
@@ -48,14 +48,14 @@ def histogram(lengths: Sequence[int]) -> str:
 
 
 def thumbnail(frame: np.ndarray, info: KeyInfo, low: float, high: float) -> str:
-    """A `data:` address. `low` and `high` are the key's range."""
+    """A `data:` URL. `low` and `high` are the key's range."""
     if info.kind == "point_cloud":
         pixels = _from_above(frame)
     else:
         frame = np.moveaxis(frame, 0, -1) if info.channels_first else frame.reshape(info.image_shape)
         if info.kind == "image":
             low, high = 0, 1 if frame.dtype.kind == "f" and high < 1.5 else 255
-        pixels = _bytes((frame[..., :3].astype(np.float32) - low) / (high - low or 1))
+        pixels = _to_uint8((frame[..., :3].astype(np.float32) - low) / (high - low or 1))
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     image.thumbnail((THUMBNAIL, THUMBNAIL))
     image.save(buffer := BytesIO(), "JPEG", quality=80)
@@ -79,14 +79,14 @@ def _from_above(points: np.ndarray) -> np.ndarray:
         xyz = xyz[xyz[:, 2].argsort()] - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
         x, y = ((xyz[:, :2] / (np.ptp(xyz[:, :2]) or 1) * 0.9 + 0.5) * THUMBNAIL).astype(int).T
         height = xyz[:, 2:] / (np.ptp(xyz[:, 2]) or 1) + 0.5
-        colours = _bytes((1 - height) * [0.2, 0.4, 0.9] + height * [1.0, 0.9, 0.4])
+        colours = _to_uint8((1 - height) * [0.2, 0.4, 0.9] + height * [1.0, 0.9, 0.4])
         for down, right in np.ndindex(2, 2):
             pixels[THUMBNAIL - y - down, x + right] = colours
     return pixels
 
 
-def _bytes(shares: np.ndarray) -> np.ndarray:
-    return np.rint(np.nan_to_num(shares).clip(0, 1) * 255).astype(np.uint8)
+def _to_uint8(values: np.ndarray) -> np.ndarray:
+    return np.rint(np.nan_to_num(values).clip(0, 1) * 255).astype(np.uint8)
 
 
 def _svg(content: str) -> str:

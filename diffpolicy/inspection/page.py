@@ -1,6 +1,6 @@
-"""A survey as one HTML file. It has no script and may load nothing, so it is safe to open and to pass on."""
+"""The report as one HTML file. It has no script and may load nothing, so it is safe to open and to pass on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from html import escape
 from importlib.resources import files
 from itertools import zip_longest
@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.inspection import figures
-from diffpolicy.inspection.reading import Span, spread
-from diffpolicy.inspection.summary import key_rows, overview
-from diffpolicy.inspection.survey import PICTURED, Survey
+from diffpolicy.inspection.report import Report, key_rows, overview
+from diffpolicy.inspection.sampling import Span, spread
+from diffpolicy.inspection.scan import VISUAL_KINDS, Scan
 from diffpolicy.utils.console import progress
+from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted, number, printable
 
 HEAD = """<!doctype html>
@@ -28,25 +29,27 @@ MAX_TEXTS = 20
 MAX_TEXT_LENGTH = 2000
 
 
-def is_page(path: Path) -> bool:
-    """Whether we wrote it."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.read(len(HEAD)) == HEAD
+def check_target(path: Path) -> None:
+    """A page may replace an earlier page, and no other file."""
+    if path.exists():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            require(file.read(len(HEAD)) == HEAD, f"{path} already exists. Choose another --html file.")
 
 
-def render(title: str, survey: Survey, problems: Sequence[str], commands: Mapping[str, str]) -> str:
+def render(report: Report) -> str:
+    scan, problems = report.scan, report.problems
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     parts = [
         f'{HEAD}<meta http-equiv="Content-Security-Policy" content="{CONTENT_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{_text(title)}</title><style>{style}</style></head><body><main>",
-        f'<p class="quiet">diffpolicy inspect</p><h1>{_text(title)}</h1>',
-        *_facts(survey),
+        f"<title>{_text(report.title)}</title><style>{style}</style></head><body><main>",
+        f'<p class="quiet">diffpolicy inspect</p><h1>{_text(report.title)}</h1>',
+        *_facts(scan),
         f"<h2>{counted(len(problems), 'problem') if problems else 'No problems found'}</h2>",
         '<ul class="problems">' + "".join(f"<li>{_text(problem)}</li>" for problem in problems) + "</ul>",
-        *(f"<h2>{_text(purpose)}</h2><pre>{_text(command)}</pre>" for purpose, command in commands.items()),
-        *_keys(survey),
-        *_episodes(survey),
+        *(f"<h2>{_text(caption)}</h2><pre>{_text(command)}</pre>" for caption, command in report.commands.items()),
+        *_keys(scan),
+        *_episodes(scan),
         "</main></body></html>\n",
     ]
     return "\n".join(parts)
@@ -57,97 +60,94 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _facts(survey: Survey) -> Iterator[str]:
+def _facts(scan: Scan) -> Iterator[str]:
     yield '<dl class="facts">'
-    for name, fact in overview(survey).items():
+    for name, fact in overview(scan).items():
         yield f"<div><dt>{name}</dt><dd>{_text(fact)}</dd></div>"
-    if len(set(survey.source.episode_lengths)) >= MIN_BARS:
-        yield f"<div><dt>Episode lengths</dt><dd>{figures.histogram(survey.source.episode_lengths)}</dd></div>"
+    if len(set(scan.source.episode_lengths)) >= MIN_BARS:
+        yield f"<div><dt>Episode lengths</dt><dd>{figures.histogram(scan.source.episode_lengths)}</dd></div>"
     yield "</dl>"
 
 
-def _keys(survey: Survey) -> Iterator[str]:
+def _keys(scan: Scan) -> Iterator[str]:
     yield '<h2>Keys</h2><div class="card"><table><tr><th>Key<th>Kind<th>Shape<th>Type<th>Range<th>Used in training</tr>'
-    for row in key_rows(survey):
-        use = row.use if row.key in survey.used_keys else "unused"
+    for row in key_rows(scan):
+        use = row.use if row.key in scan.used_keys else "unused"
         yield (
             f'<tr class="{use}"><td><code>{_text(row.key)}</code><td>{row.kind}<td>{row.shape}<td>{_text(row.dtype)}'
-            f"<td>{_ranges(survey, row.key, row.range)}<td><span>{_text(row.use)}</span></tr>"
+            f"<td>{_ranges(scan, row.key, row.range)}<td><span>{_text(row.use)}</span></tr>"
         )
     yield "</table></div>"
-    for key, counts in survey.texts.items():
+    for key, counts in scan.texts.items():
         yield f'<h2>Texts in {_text(key)}</h2><ul class="card texts">'
         for text, count in counts.most_common(MAX_TEXTS):
             yield f'<li><q>{_text(text[:MAX_TEXT_LENGTH])}</q> <span class="quiet">{counted(count, "episode")}</span>'
         yield "</ul>"
 
 
-def _ranges(survey: Survey, key: str, whole: str) -> str:
-    columns = survey.vectors.get(key)
+def _ranges(scan: Scan, key: str, whole: str) -> str:
+    columns = scan.vectors.get(key)
     if not columns or len(columns.low) == 1:
         return whole
     lines = (
-        f"<div>{_text(survey.column_name(key, column))}: {number(low)} to {number(high)}</div>"
+        f"<div>{_text(scan.column_name(key, column))}: {number(low)} to {number(high)}</div>"
         for column, (low, high) in enumerate(zip(columns.low, columns.high, strict=True))
     )
     return f"<details><summary>{whole}</summary>{''.join(lines)}</details>"
 
 
-def _episodes(survey: Survey) -> Iterator[str]:
-    flagged = _flagged_spans(survey)
-    spans = sorted({*flagged, *spread([span for span in survey.spans if span not in flagged], EPISODES - len(flagged))})
+def _episodes(scan: Scan) -> Iterator[str]:
+    flagged = _flagged_spans(scan)
+    spans = sorted({*flagged, *spread([span for span in scan.spans if span not in flagged], EPISODES - len(flagged))})
     yield (
         f'<h2>Episodes</h2><p class="quiet">{len({span.episode for span in spans})} of '
-        f"{len(survey.source.episode_lengths):,}. Each plot spans its column's range in the whole dataset. "
+        f"{len(scan.source.episode_lengths):,}. Each plot spans its column's range in the whole dataset. "
         '<span class="swatch idle"></span> idle <span class="swatch fault"></span> jump or NaN</p><div class="tabs">'
     )
     with progress("Drawing episodes", len(spans)) as advance:
         for n, span in enumerate(spans):
-            label = _text(survey.source.label(span.episode)) + (f" from {span.start:,}" if span.start else "")
+            label = _text(scan.source.label(span.episode)) + (f" from {span.start:,}" if span.start else "")
             yield f'<input type="radio" name="episode" id="tab{n}"{" checked" * (n == 0)}>'
             yield f'<label for="tab{n}">{label}</label><section class="card">'
             yield f'<h3>Episode {label} <span class="quiet">frames {span.start} to {span.stop - 1}</span></h3>'
-            for key in survey.texts:
-                if (texts := survey.reader.read(key, span._replace(stop=span.start + 1))) is not None:
+            for key in scan.texts:
+                if (texts := scan.reader.read(key, span._replace(stop=span.start + 1))) is not None:
                     yield f"<p><q>{_text(str(texts[0])[:MAX_TEXT_LENGTH])}</q></p>"
-            for key in survey.keys_of(*PICTURED)[:MAX_CAMERAS]:
-                yield from _frames(survey, key, span)
-            yield from _plots(survey, span)
+            for key in scan.keys_of(*VISUAL_KINDS)[:MAX_CAMERAS]:
+                yield from _frames(scan, key, span)
+            yield from _plots(scan, span)
             yield "</section>"
             advance()
     yield "</div>"
 
 
-def _flagged_spans(survey: Survey) -> set[Span]:
+def _flagged_spans(scan: Scan) -> set[Span]:
     """Up to half of those shown are chosen for a finding, taking each kind in turn."""
-    kinds = [[(s.episode, s.frame) for s in columns.not_finite.values()] for columns in survey.vectors.values()]
-    for columns in survey.vectors.values():
-        kinds.append(
-            [(s.episode, s.frame) for s in sorted(columns.jumps, key=lambda s: -s.size / columns.range[s.column])]
-        )
-    kinds.append([(s.episode, s.start) for s in sorted(survey.idle, key=lambda s: s.start - s.stop)])
-    kinds += [[(episode, 0) for episode in episodes] for episodes in survey.faulty_pictures.values()]
-    places = [place for turn in zip_longest(*kinds) for place in turn if place][: EPISODES // 2]
-    return {s for s in survey.spans for episode, frame in places if s.episode == episode and s.start <= frame < s.stop}
+    kinds = [[(s.episode, s.frame) for s in columns.not_finite.values()] for columns in scan.vectors.values()]
+    kinds += [[(s.episode, s.frame) for s in columns.largest_jumps()] for columns in scan.vectors.values()]
+    kinds.append([(s.episode, s.start) for s in sorted(scan.idle, key=lambda s: s.start - s.stop)])
+    kinds += [[(episode, 0) for episode in episodes] for episodes in scan.dead_sensors.values()]
+    positions = [position for turn in zip_longest(*kinds) for position in turn if position][: EPISODES // 2]
+    return {s for s in scan.spans for episode, frame in positions if s.episode == episode and s.start <= frame < s.stop}
 
 
-def _frames(survey: Survey, key: str, span: Span) -> Iterator[str]:
+def _frames(scan: Scan, key: str, span: Span) -> Iterator[str]:
     yield f'<h4>{_text(key)}</h4><div class="frames">'
     for n in spread(range(span.start, span.stop), FRAMES):
-        if (frames := survey.reader.read(key, Span(span.episode, n, n + 1))) is None:
-            picture = '<p class="quiet">Cannot be read</p>'
+        if (frames := scan.reader.read(key, Span(span.episode, n, n + 1))) is None:
+            content = '<p class="quiet">Cannot be read</p>'
         else:
-            address = figures.thumbnail(frames[0], survey.source.keys[key], *survey.picture_ranges.get(key, (0, 255)))
-            picture = f'<img alt="{_text(key)}, frame {n}" src="{address}">'
-        yield f"<figure>{picture}<figcaption>{n}</figcaption></figure>"
+            url = figures.thumbnail(frames[0], scan.source.keys[key], *scan.frame_ranges.get(key, (0, 255)))
+            content = f'<img alt="{_text(key)}, frame {n}" src="{url}">'
+        yield f"<figure>{content}<figcaption>{n}</figcaption></figure>"
     yield "</div>"
 
 
-def _plots(survey: Survey, span: Span) -> Iterator[str]:
-    keys = [key for key in survey.used_keys or survey.vectors if key in survey.vectors][:MAX_PLOTS]
-    idle = [s for s in survey.idle if s.episode == span.episode and span.start <= s.start < span.stop]
+def _plots(scan: Scan, span: Span) -> Iterator[str]:
+    keys = [key for key in scan.used_keys or scan.vectors if key in scan.vectors][:MAX_PLOTS]
+    idle = [s for s in scan.idle if s.episode == span.episode and span.start <= s.start < span.stop]
     for key in keys:
-        columns, values = survey.vectors[key], survey.reader.columns(key, span)
+        columns, values = scan.vectors[key], scan.reader.columns(key, span)
         if values is None:
             yield f'<h4>{_text(key)}</h4><p class="quiet">Cannot be read</p>'
             continue
@@ -156,16 +156,16 @@ def _plots(survey: Survey, span: Span) -> Iterator[str]:
         left_out = {"constant": int(columns.constant.sum()), "further": len(varying) - len(shown)}
         note = " and ".join(counted(count, f"{why} column") for why, count in left_out.items() if count)
         yield f'<h4>{_text(key)} <span class="quiet">{note and f"less {note}"}</span></h4>'
-        yield f'<div class="plots {"action" if key in survey.action_keys else "observation"}">'
+        yield f'<div class="plots {"action" if key in scan.action_keys else "observation"}">'
         for column in shown:
             low, high = columns.low[column], columns.high[column]
             jumps = [
-                spot.frame
-                for spot in columns.jumps
-                if (spot.episode, spot.column) == (span.episode, column) and span.start <= spot.frame < span.stop
+                jump.frame
+                for jump in columns.jumps
+                if (jump.episode, jump.column) == (span.episode, column) and span.start <= jump.frame < span.stop
             ]
             yield (
-                f"<figure><figcaption><b>{_text(survey.column_name(key, column))}</b>"
+                f"<figure><figcaption><b>{_text(scan.column_name(key, column))}</b>"
                 f"<span>{number(low)} to {number(high)}</span></figcaption>"
                 f"{figures.trace(span, values[:, column], low, high, idle, jumps)}</figure>"
             )

@@ -1,4 +1,4 @@
-"""Numbers, lists and other people's text, as people read them."""
+"""Formats numbers, lists and untrusted text for messages."""
 
 from collections.abc import Sequence
 

@@ -2,13 +2,16 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from diffpolicy.cli.inspect import _key_list
+from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import CommandLine
+from diffpolicy.inspection import inspect
+from diffpolicy.inspection.train_command import _key_list
 from tests.helpers import ROOT, TINY, reference_file, robot_data, write_zarr
 
 
@@ -56,6 +59,23 @@ def test_what_cannot_be_trained_on_fails_with_json_too(arrays, episodes, cause, 
     report = json.loads(capsys.readouterr().out)
     assert (report["episodes"], cause in report["problems"][0]) == (episodes, True)
     assert cause in refused("inspect", "data.zarr")
+
+
+def test_the_function_returns_what_the_command_prints(capsys):
+    path = write_zarr("data.zarr", robot_data(), [20])
+    assert inspect([robot_data()]) == inspect(path) | {"format": "arrays"}
+    Path("data.zarr/data/action/0.0").unlink()  # which the reader warns about
+    report = inspect(path)
+    assert capsys.readouterr().out == ""
+    assert main(["inspect", "data.zarr", "--json"]) == 0
+    assert report == json.loads(capsys.readouterr().out)
+    assert any("chunks of 'action'" in problem for problem in report["problems"])
+
+
+def test_the_function_raises_only_for_data_that_does_not_open():
+    assert "no observations" in inspect([{"action": np.eye(20)}])["problems"][0]
+    with pytest.raises(UserError, match="does not exist"):
+        inspect("nowhere")
 
 
 def test_an_action_under_another_name_can_still_be_trained_on(capsys):

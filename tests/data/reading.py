@@ -29,5 +29,5 @@ def everything(source, key):
 
 def problem_with(source, *words):
     """The one problem that has all these words."""
-    (problem,) = [problem for problem in source.problems if all(word in problem for word in words)]
+    (problem,) = [problem for problem in source.problems if all(word in str(problem) for word in words)]
     return problem

@@ -85,7 +85,7 @@ def test_an_array_that_lost_its_description_is_named(tmp_path):
     (path / "data/camera/.zarray").unlink()
     (path / "data/.DS_Store").touch()
     (problem,) = open_source(path).problems
-    assert "Cannot use camera under" in problem
+    assert "Cannot use camera under" in str(problem)
 
 
 def huge_zarr(path, array, **metadata):
@@ -131,7 +131,7 @@ def zip_bomb(path):
     return path
 
 
-def huge_picture(root):
+def huge_image(root):
     jpeg = bytearray(writers.encoded(EPISODES[0]["camera"][0], "JPEG"))
     size = jpeg.index(b"\xff\xc0") + 5
     jpeg[size : size + 4] = b"\x30\x00\x30\x00"
@@ -157,7 +157,7 @@ def outcome(path):
         source = open_source(path)
         for key in source.keys:
             source.read(key, 0, 0, source.episode_lengths[0])
-        return " ".join(source.problems)
+        return " ".join(map(str, source.problems))
     except UserError as error:
         return str(error)
 print(json.dumps([outcome(path) for path in sys.argv[1:]]))
@@ -177,7 +177,7 @@ def test_data_past_a_limit_is_refused_in_a_gigabyte_and_seconds(tmp_path):
         huge_hdf5(tmp_path / "h.hdf5", (4_000_000, 1000)): "bytes in one episode",
         huge_hdf5(tmp_path / "i.hdf5", (4_000_000, 200), chunks=(4_000_000, 200)): "bytes in one chunk",
         looping_hdf5(tmp_path / "j.hdf5"): "arrays and groups",
-        huge_picture(tmp_path / "k"): "bytes in one frame",
+        huge_image(tmp_path / "k"): "bytes in one frame",
         endless_table(tmp_path / "l"): "rows",
     }
     command = [sys.executable, "-c", UNDER_A_CAP, zeroed_heap(tmp_path / "m.hdf5"), *cases]

@@ -155,13 +155,13 @@ def test_aloha_joins_the_base_action_and_names_unreadable_episodes(tmp_path):
     assert found.source.problems == [problem_with(found.source, "episode_0.hdf5", "copy it again")]
 
 
-def test_hdf5_pictures_and_text_of_varying_length_behind_a_link(tmp_path):
+def test_hdf5_images_and_text_of_varying_length_behind_a_link(tmp_path):
     path = writers.write_robomimic(tmp_path / "real.hdf5", EPISODES[:1])
     with h5py.File(path, "a") as file:
         demo = file["data/demo_0"]
-        pictures = demo.create_dataset("obs/packed", (7,), h5py.vlen_dtype(np.uint8))
+        images = demo.create_dataset("obs/packed", (7,), h5py.vlen_dtype(np.uint8))
         for row, frame in enumerate(EPISODES[0]["camera"]):
-            pictures[row] = np.frombuffer(writers.encoded(frame), np.uint8)
+            images[row] = np.frombuffer(writers.encoded(frame), np.uint8)
         demo["obs/said"], demo["language_instruction"] = list("abcdefü"), "pour"
     with h5py.File(tmp_path / "links.hdf5", "w") as file:
         file["data/demo_4"] = h5py.ExternalLink("real.hdf5", "data/demo_0")

@@ -121,7 +121,7 @@ def test_rows_find_their_frames(v2, frames, fps, times, shown, remark):
     edit_table(v2 / V2_ROWS, lambda rows: [row | {"timestamp": t} for row, t in zip(rows, times, strict=True)])
     source = open_source(v2)
     assert numbers_shown(whole(source, CAMERA, 1)) == list(shown)
-    assert any("stands in" in problem for problem in source.problems) == remark
+    assert any("stands in" in str(problem) for problem in source.problems) == remark
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_the_task_is_observed_only_when_it_varies(tmp_path, v3):
 
 def test_every_kind_of_column(tmp_path):
     depth, cloud = np.arange(2 * 1600, dtype=np.uint16).reshape(2, 40, 40), np.ones((2, 512, 3), np.float32)
-    picture = EPISODES[0]["camera"][0]
+    image = EPISODES[0]["camera"][0]
     columns = {
         "action.arm": [[1.0, 2.0], [3.0, 4.0]],
         "action.gripper": [0.0, 1.0],
@@ -249,7 +249,7 @@ def test_every_kind_of_column(tmp_path):
     write_table(tmp_path / V2_ROWS, pa.table(columns))
     for folder in ("images", "meta"):
         (tmp_path / folder).mkdir()
-    (tmp_path / "images/0.png").write_bytes(encoded(picture))
+    (tmp_path / "images/0.png").write_bytes(encoded(image))
     features = {"observation.flat_depth": {"shape": [40, 40]}, "observation.width": {"shape": [1]}}
     (tmp_path / "meta/info.json").write_text(json.dumps({"features": features}))
     found = dataset(tmp_path)
@@ -262,7 +262,7 @@ def test_every_kind_of_column(tmp_path):
     for how in ("nested", "flat", "png"):
         np.testing.assert_array_equal(whole(found.source, f"observation.{how}_depth", 0).squeeze(), depth)
     np.testing.assert_array_equal(whole(found.source, "observation.width", 0), [[0.5], [np.nan]])
-    np.testing.assert_array_equal(whole(found.source, "observation.linked", 0)[1], picture)
+    np.testing.assert_array_equal(whole(found.source, "observation.linked", 0)[1], image)
 
 
 def test_a_folder_inside_a_dataset_points_to_it(v2):
@@ -302,7 +302,7 @@ def test_a_depth_video_gives_the_depths_that_the_robot_measured(tmp_path, pixels
         np.testing.assert_allclose(whole(source, CAMERA, 0).T, np.broadcast_to(depths, (1, 42, 40, 3)), rtol=1e-4)
 
 
-def test_states_are_observed_beside_embedded_pictures(tmp_path):
+def test_states_are_observed_beside_embedded_images(tmp_path):
     root = write_lerobot(tmp_path / "d", EPISODES[:1], embedded=True)
     edit_table(next(root.rglob("*.parquet")), lambda rows: [row | {"states.arm.position": [1.0, 2.0]} for row in rows])
     assert "states.arm.position" in dataset(root).obs_keys

@@ -214,14 +214,23 @@ def write_buffer(path, episodes):
     return write_zarr(path, {key: joined(episodes, key) for key in episodes[0]}, ends_of(episodes))
 
 
+def write_npz(folder, episodes, save=np.savez):
+    folder.mkdir()
+    for number, episode in enumerate(episodes):
+        save(folder / f"episode_{number}.npz", **episode)
+    return folder
+
+
 LEROBOT_KEYS = "observation.state", CAMERA
 ALOHA_KEYS = "observations/qpos", "observations/images/top"
 FORMATS = {
     "zarr": (lambda to, e: write_buffer(to / "d.zarr", e), ("state", "camera")),
+    "npz": (lambda to, e: write_npz(to / "d", e), ("state", "camera")),
+    "npz, compressed": (lambda to, e: write_npz(to / "d", e, np.savez_compressed), ("state", "camera")),
     "lerobot v2.0": (lambda to, e: write_lerobot(to / "d", e, "v2.0"), LEROBOT_KEYS),
-    "lerobot v2.1, pictures": (lambda to, e: write_lerobot(to / "d", e, embedded=True), LEROBOT_KEYS),
+    "lerobot v2.1, images": (lambda to, e: write_lerobot(to / "d", e, embedded=True), LEROBOT_KEYS),
     "lerobot v3.0": (lambda to, e: write_lerobot(to / "d", e, "v3.0"), LEROBOT_KEYS),
-    "lerobot v3.0, pictures": (lambda to, e: write_lerobot(to / "d", e, "v3.0", embedded=True), LEROBOT_KEYS),
+    "lerobot v3.0, images": (lambda to, e: write_lerobot(to / "d", e, "v3.0", embedded=True), LEROBOT_KEYS),
     "robomimic": (lambda to, e: write_robomimic(to / "d.hdf5", e), ("obs/arm/joints", "obs/agentview_image")),
     "aloha": (lambda to, e: write_aloha(to / "d", e), ALOHA_KEYS),
     "aloha, compressed": (lambda to, e: write_aloha(to / "d", e, "PNG"), ALOHA_KEYS),

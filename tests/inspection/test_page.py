@@ -9,7 +9,7 @@ from PIL import Image
 from diffpolicy.cli.main import main
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.inspection import figures
-from diffpolicy.inspection.reading import Span
+from diffpolicy.inspection.sampling import Span
 from tests.inspection.sources import Arrays, moving
 
 MARKUP = "\"'><img src=x onerror=document.title=1><script>document.title=1<!--&amp;[bold]"
@@ -30,7 +30,7 @@ def written(monkeypatch, tmp_path):
     source = Arrays(**arrays)
     source.label = lambda episode: f"{text} {episode}"
     source.format, source.problems, source.masks, source.columns = text, [text], {text: [0]}, {"action": [text] * 3}
-    monkeypatch.setattr("diffpolicy.cli.inspect.open_source", lambda location: source)
+    monkeypatch.setattr("diffpolicy.inspection.report.open_source", lambda location: source)
     assert main(["inspect", f"</title>{text}", "--html", "page.html"]) == 0
     return tmp_path / "page.html"
 

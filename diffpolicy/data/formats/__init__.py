@@ -10,21 +10,24 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
+from diffpolicy.data.arrays import Episodes, open_arrays
 from diffpolicy.data.io.hub import download_dataset, is_address
 from diffpolicy.data.io.read_errors import check_file
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.text import listed
 
-SUPPORTED = "a LeRobot folder, a robomimic or ALOHA HDF5 file or folder, a .zarr folder or a .zarr.zip file"
+SUPPORTED = "a LeRobot folder, robomimic or ALOHA HDF5 files, a folder of .npz episodes, a .zarr or a .zarr.zip"
 ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".zst", ".7z", ".rar")
 LEVELS_SEARCHED = 3
 MAX_ENTRIES_SEARCHED = 2_000
 
 
-def open_source(location: str | Path) -> EpisodeSource:
-    """Open a folder, a file or `hf://owner/name[@revision]`, in whichever format it is."""
-    path = download_dataset(location) if is_address(location) else Path(location).expanduser()
+def open_source(data: str | Path | Episodes) -> EpisodeSource:
+    """Open a folder, a file or `hf://owner/name[@revision]` in whichever format it is, or a list of episodes."""
+    if not isinstance(data, str | Path):
+        return open_arrays(data)
+    path = download_dataset(data) if is_address(data) else Path(data).expanduser()
     try:
         require(
             path.exists() or path.is_symlink(),

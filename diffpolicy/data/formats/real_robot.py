@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data.columns import Column, ColumnSource, Episode
+from diffpolicy.data.io.episode_files import open_all
 from diffpolicy.data.io.video import Video
 from diffpolicy.data.io.zarr_source import ZarrSource
-from diffpolicy.data.source import EpisodeSource, Fault
-from diffpolicy.utils.parallel import open_all
+from diffpolicy.data.problems import Cause, Problem
+from diffpolicy.data.source import EpisodeSource
 
 MAX_REPEATS = 10
 ROUNDING_SECONDS = 1e-4
@@ -28,20 +29,20 @@ def open_source(path: Path) -> EpisodeSource:
 
     episodes = []
     for episode, length in enumerate(buffer.episode_lengths):
-        columns: dict[str, Column | str] = {
+        columns: dict[str, Column | Problem] = {
             key: Column(info, length, partial(buffer.read, key, episode), *buffer.origin(key, episode))
             for key, info in buffer.keys.items()
         }
         for camera in cameras:
             video = videos[files[episode, camera]]
-            columns.setdefault(f"camera_{camera}", video if isinstance(video, str) else _camera(video, length, fps))
+            columns.setdefault(f"camera_{camera}", _camera(video, length, fps) if isinstance(video, Video) else video)
         episodes.append(Episode(str(episode), columns))
     source = ColumnSource(path, "real_robot", episodes, {})
     source.fps = fps
     buffer.problems += source.problems
     source.problems = buffer.problems  # the same list, since the buffer adds to it later
     if not cameras and all(info.kind != "image" for info in buffer.keys.values()):
-        source.problems.append(f"{path / 'videos'} is missing or empty. Copy it, or train without cameras.")
+        source.report(f"{path / 'videos'} is missing or empty. Copy it, or train without cameras.", Cause.MISSING)
     return source
 
 
@@ -54,16 +55,15 @@ def _control_rate(buffer: ZarrSource) -> float | None:
     return round(1 / (second - first), 3) if 1e-4 < second - first < 100 else None
 
 
-def _camera(video: Video, length: int, fps: float | None) -> Column | str:
+def _camera(video: Video, length: int, fps: float | None) -> Column | Problem:
     """Step i shows the first frame at or after i / fps. The last frame stands in for a few that are missing."""
     if fps is None:
-        if len(video) == length:
-            return video.column(np.arange(length))
-        return f"{video.path} has {len(video)} frames for {length} steps. Store 'timestamp' in float64 seconds."
+        message = f"{video.path} has {len(video)} frames for {length} steps. Store 'timestamp' in float64 seconds."
+        return video.column(np.arange(length)) if len(video) == length else Problem(message, Cause.LENGTH)
     frames = np.searchsorted(video.times, np.arange(length) / fps - ROUNDING_SECONDS)
-    remark = ""
+    fault = None
     if (missing := int((frames == len(video)).sum())) > MAX_REPEATS:
-        remark = Fault(f"{video.path} ends {missing} steps before the episode does. Copy it again.")
+        fault = video.fault(f"ends {missing} steps before the episode does")
     elif video.is_cut_off:
-        remark = Fault(f"{video.path} is cut off. Copy it again.")
-    return video.column(frames.clip(max=len(video) - 1), remark)
+        fault = video.fault("is cut off")
+    return video.column(frames.clip(max=len(video) - 1), fault)

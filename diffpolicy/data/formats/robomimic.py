@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from diffpolicy.data import limits
-from diffpolicy.data.columns import ColumnSource, Episode
+from diffpolicy.data.columns import ColumnSource, Episode, text_of
 from diffpolicy.data.io import hdf5
+from diffpolicy.data.io.episode_files import natural_order
 from diffpolicy.data.io.read_errors import reading
+from diffpolicy.data.problems import as_problem, attempt
 from diffpolicy.data.source import EpisodeSource, frame_rate
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.text import episodes_named, listed
@@ -18,10 +18,8 @@ SUCCESSFUL = "successful"
 
 
 def recognises(path: Path) -> bool:
-    try:
-        return hdf5.is_hdf5(path) and hdf5.holds_demos(path)
-    except UserError:
-        return True  # opening it says what is wrong
+    """Also a file that does not open, so that `open_source` says why."""
+    return hdf5.is_hdf5(path) and attempt(hdf5.holds_demos, path) is not False
 
 
 def open_source(path: Path) -> EpisodeSource:
@@ -29,52 +27,45 @@ def open_source(path: Path) -> EpisodeSource:
     with hdf5.opened(path) as file:
         data = file["data"]
         limits.check_limit(path, len(data), limits.MAX_EPISODES, "episodes")
-        stated = hdf5.attributes(data, "env_args", "problem_info", "total")
+        stated = hdf5.attributes(data, "env_args", "problem_info")
         environment = _json(stated.get("env_args"))
         sentence = _json(stated.get("problem_info")).get("language_instruction") or environment.get("lang")
-        for name in sorted(data, key=hdf5.natural_order):
-            label = hdf5.text_of(name)
+        for name in sorted(data, key=natural_order):
+            label = text_of(name)
             try:
                 with reading(f"data/{label} in {path}"):
                     demo = data[name]
                     require(isinstance(demo, hdf5.h5py().Group), f"data/{label} in {path} is no group of arrays.")
                     own = hdf5.attributes(demo, "ep_meta", "success")
                     own_sentence = _json(own.get("ep_meta")).get("lang")
-                    episodes.append(Episode(label, hdf5.columns_of(demo, hdf5.text_of(own_sentence or sentence))))
+                    episodes.append(Episode(label, hdf5.columns_of(demo, text_of(own_sentence or sentence))))
                     if not own.get("success", True):
                         failed.append(label)
             except UserError as error:
-                unread[label] = str(error)
+                unread[label] = as_problem(error)
         masks = _masks(file)
 
-    source = ColumnSource(path, "robomimic", episodes, unread, _why_unobserved)
+    source = ColumnSource(path, "robomimic", episodes, unread, _skip_reason)
     source.fps = _control_rate(environment)
     labels = {episode.label for episode in episodes}
     for mask, members in masks.items():
         source.add_mask(mask, members)
         if unknown := [member for member in members if member not in labels and member not in unread]:
-            source.problems.append(
-                f"mask/{mask} names {listed(unknown)}, which the file lacks. The rest of it is used."
-            )
+            source.report(f"mask/{mask} names {listed(unknown)}, which the file lacks. The rest of it is used.")
     if failed:
         source.add_mask(SUCCESSFUL, labels - set(failed))
-        source.problems.append(
+        source.report(
             f"Marked as failed: {episodes_named(failed)}. To leave those out, set data.train_mask={SUCCESSFUL}."
         )
-    if "total" in stated and not np.array_equal(stated["total"], sum(source.episode_lengths)):
-        source.problems.append(
-            f"The attribute 'total' says {stated['total']} frames, but the demos have {sum(source.episode_lengths)}, "
-            "which are used."
-        )
     if not any(key.startswith("obs") for key in source.keys):
-        source.problems.append(
+        source.report(
             f"{path} has no 'obs' group, as a raw simulator recording has none. Add the observations with "
             "robomimic's dataset_states_to_obs.py, or learn from the simulator's state with data.obs_keys=[states]."
         )
     return source
 
 
-def _why_unobserved(key: str) -> str:
+def _skip_reason(key: str) -> str:
     if key.startswith("obs/datagen_info/"):
         return "an annotation for generating data"
     return "" if key.split("/")[0] in ("obs", "observation", "observations", "task") else "not under obs/"
@@ -85,15 +76,13 @@ def _masks(file: Any) -> dict[str, list[str]]:
     for name in group if isinstance(group, hdf5.h5py().Group) else ():
         if isinstance(members := group.get(name), hdf5.h5py().Dataset) and members.shape:
             limits.check_limit(f"mask/{name} in {file.filename}", members.nbytes, limits.METADATA_BYTES, "bytes")
-            masks[hdf5.text_of(name)] = [
-                hdf5.text_of(member) or f"demo_{member}" for member in hdf5.values_of(members).flat
-            ]
+            masks[text_of(name)] = [text_of(member) or f"demo_{member}" for member in hdf5.values_of(members).flat]
     return masks
 
 
 def _json(attribute: object) -> dict[str, Any]:
     try:
-        content = json.loads(hdf5.text_of(attribute))
+        content = json.loads(text_of(attribute))
     except ValueError:
         return {}
     return content if isinstance(content, dict) else {}

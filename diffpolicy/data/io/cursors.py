@@ -13,18 +13,20 @@ class Cursor(Protocol):
     def close(self) -> None: ...
 
 
-Kind = TypeVar("Kind", bound=Cursor)
+CursorType = TypeVar("CursorType", bound=Cursor)
 
 
-class Cursors(Generic[Kind]):
+class CursorPool(Generic[CursorType]):
     """Keeps the `size` most recently used. Each is lent to one thread at a time."""
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, Lock()
-        self._idle: list[tuple[object, Kind]] = []
+        self._idle: list[tuple[object, CursorType]] = []
 
     @contextmanager
-    def borrow(self, stream: object, position: int, create: Callable[[], Kind], keep: bool) -> Iterator[Kind]:
+    def borrow(
+        self, stream: object, position: int, create: Callable[[], CursorType], keep: bool
+    ) -> Iterator[CursorType]:
         cursor = self._take(stream, position) or create()
         try:
             yield cursor
@@ -39,10 +41,10 @@ class Cursors(Generic[Kind]):
             if len(self._idle) > self._size:
                 self._idle.pop(0)[1].close()
 
-    def _take(self, stream: object, position: int) -> Kind | None:
+    def _take(self, stream: object, position: int) -> CursorType | None:
         with self._lock:
-            same = [place for place, (other, _) in enumerate(self._idle) if other == stream]
-            near = [place for place in same if self._idle[place][1].reaches(position)]
+            same = [index for index, (other, _) in enumerate(self._idle) if other == stream]
+            near = [index for index in same if self._idle[index][1].reaches(position)]
             if near:
                 return self._idle.pop(near[-1])[1]
             # Only the one about to be closed is sent elsewhere: another thread may be coming back for the rest.

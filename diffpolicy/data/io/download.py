@@ -1,8 +1,7 @@
 """Fetches a published dataset."""
 
-import shutil
 from http.client import HTTPException
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 from urllib.request import urlopen
@@ -30,7 +29,7 @@ def download_dataset(url: str, member: str, folder: Path) -> Path:
             try:
                 _unpack(ZipFile(archive), member, draft)
             except (BadZipFile, ZlibError) as error:
-                raise UserError(f"{url} did not give a sound zip file ({error}). Try again.") from error
+                raise UserError(f"{url} did not give a valid zip file ({error}). Try again.") from error
             ZarrSource(draft)
     return target
 
@@ -47,10 +46,7 @@ def _fetch(url: str, file: IO[bytes]) -> None:
         raise UserError(
             f"Cannot download {url}: {error}. Check the connection, or give a mirror with --url."
         ) from error
-    require(
-        expected in (None, file.tell()),
-        f"The download stopped at {file.tell()} of {expected} bytes. Try again.",
-    )
+    require(expected in (None, file.tell()), f"The download stopped at {file.tell()} of {expected} bytes. Try again.")
 
 
 def _unpack(archive: ZipFile, member: str, target: Path) -> None:
@@ -61,11 +57,8 @@ def _unpack(archive: ZipFile, member: str, target: Path) -> None:
     require(wanted, f"The archive has no {member}. Check the address.")
     require(sum(entry.file_size for entry in wanted) <= MAX_BYTES, _too_large("The unpacked archive"))
     for entry in wanted:
-        # Bytes only, so that a link in the archive cannot become a link on disk.
-        path = target / PurePosixPath(entry.filename).relative_to(member)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with archive.open(entry) as packed, path.open("wb") as unpacked:
-            shutil.copyfileobj(packed, unpacked)
+        entry.filename = entry.filename.removeprefix(f"{member}/")
+        archive.extract(entry, target)  # writes plain files only, never links
 
 
 def _too_large(what: str) -> str:

@@ -17,7 +17,7 @@ DATASETS_PREFIX = re.compile(r"\Ahf://?datasets/(?=[^/]+/)")
 
 
 def is_address(path: str | Path) -> bool:
-    return _spelt(path).startswith(SCHEME)
+    return _as_text(path).startswith(SCHEME)
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Address:
 
     @classmethod
     def parse(cls, address: str | Path) -> Self:
-        spelt = _spelt(address)
-        match = ADDRESS.fullmatch(spelt)
-        if not match or ".." in re.split(r"[/\\@]", unquote(spelt)):
+        text = _as_text(address)
+        match = ADDRESS.fullmatch(text)
+        if not match or ".." in re.split(r"[/\\@]", unquote(text)):
             raise UserError(f"{address} is not a Hub address. Write hf://owner/name[@revision][/folder].")
         revision = match["revision"] and unquote(match["revision"])
         parts = tuple(part for part in (match["folder"] or "").split("/") if part not in ("", "."))
-        return cls(f"hf://{spelt[match.start('repo') :]}", match["repo"], revision, parts)
+        return cls(f"hf://{text[match.start('repo') :]}", match["repo"], revision, parts)
 
     @contextmanager
     def downloading(self, what: str, kind: str) -> Iterator[None]:
@@ -63,18 +63,18 @@ class Address:
 
 
 def download_dataset(location: str | Path) -> Path:
-    """Its place in the Hub's cache, after fetching what is not there yet."""
+    """Its path in the Hub's cache, after fetching what is not there yet."""
     from huggingface_hub import snapshot_download
 
-    place = Address.parse(DATASETS_PREFIX.sub("hf://", _spelt(location)))
-    part = "/".join(place.parts)
+    hub = Address.parse(DATASETS_PREFIX.sub("hf://", _as_text(location)))
+    part = "/".join(hub.parts)
     patterns = [glob.escape(part), f"{glob.escape(part)}/*"] if part else None
-    with place.downloading(place.address, "dataset"):
-        folder = snapshot_download(place.repo, repo_type="dataset", revision=place.revision, allow_patterns=patterns)
+    with hub.downloading(hub.address, "dataset"):
+        folder = snapshot_download(hub.repo, repo_type="dataset", revision=hub.revision, allow_patterns=patterns)
     path = Path(str(folder)) / part
-    require(path.exists(), f"{place.repo} has no file or folder '{part}'. Check the address.")
+    require(path.exists(), f"{hub.repo} has no file or folder '{part}'. Check the address.")
     return path
 
 
-def _spelt(path: str | Path) -> str:
+def _as_text(path: str | Path) -> str:
     return path if isinstance(path, str) else path.as_posix()

@@ -1,4 +1,4 @@
-"""Columns of a parquet file, streamed so that a file of pictures is never in memory whole."""
+"""Columns of a parquet file, streamed so that a file of images is never in memory whole."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import Column
-from diffpolicy.data.io.cursors import Cursors
-from diffpolicy.data.io.image_files import decode_pictures, describe_picture, is_picture
+from diffpolicy.data.columns import Column, describe
+from diffpolicy.data.io.cursors import CursorPool
+from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
 from diffpolicy.data.io.read_errors import check_file, reading
-from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.problems import Problem, attempt
 from diffpolicy.utils.errors import UserError, import_extra, require
 from diffpolicy.utils.parallel import THREADS
 
@@ -37,11 +38,11 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 
 
 class Table:
-    """`infos` has each column's description, or the reason why it has none. Pictures may be files under `root`."""
+    """`infos` has each column's description, or the reason why it has none. Images may be files under `root`."""
 
     def __init__(self, path: Path, root: Path) -> None:
         self.path, self._root = path, root
-        self._pictures: set[str] = set()
+        self._image_columns: set[str] = set()
         check_file(path)
         with reading(path), _open(path) as file:
             self.metadata = file.metadata
@@ -52,14 +53,14 @@ class Table:
             limits.check_limit(path, self.rows, limits.MAX_TABLE_ROWS, "rows")
             limits.check_limit(path, self.metadata.num_columns, limits.MAX_KEYS, "columns")
             # A column chunk's own metadata is left alone: asking for a damaged one aborts the process.
-            self.infos = {name: self._describe(file, name) for name in file.schema_arrow.names}
+            self.infos = {name: attempt(self._describe, file, name) for name in file.schema_arrow.names}
 
-    def column(self, name: str, rows: np.ndarray) -> Column | str:
+    def column(self, name: str, rows: np.ndarray) -> Column | Problem:
         info = self.infos[name]
-        if isinstance(info, str):
+        if isinstance(info, Problem):
             return info
-        place = name, int(rows[0]), int(rows[-1])
-        return Column(info, len(rows), lambda start, stop: self.read(name, rows[start:stop]), [self.path], place)
+        location = name, int(rows[0]), int(rows[-1])
+        return Column(info, len(rows), lambda start, stop: self.read(name, rows[start:stop]), [self.path], location)
 
     def scalars(self, name: str) -> np.ndarray | None:
         """All of a column that has one number a row; None if there is no such column."""
@@ -71,47 +72,39 @@ class Table:
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         info, order = self.infos[name], np.argsort(rows)
         assert isinstance(info, KeyInfo)
-        cursors = _small if info.kind in ("vector", "text") else _large
+        cursors = _vector_cursors if info.kind in ("vector", "text") else _image_cursors
         create = partial(_Cursor, self, name, min(1 << 16, max(1, BATCH_BYTES // max(1, limits.frame_bytes(info)))))
         has_more = rows.max() < self.rows - 1
         with reading(f"'{name}' in {self.path}"):
             with cursors.borrow((self, name), rows.min(), create, has_more) as cursor:
                 array = pyarrow().concat_arrays(list(cursor.take(rows[order])))
-            if name in self._pictures:
-                values = decode_pictures([self._picture(cell) for cell in array.to_pylist()], self.path)
+            if name in self._image_columns:
+                values = decode_images([self._image_bytes(cell) for cell in array.to_pylist()], self.path)
             else:
                 values = _to_numpy(array, f"'{name}' in {self.path}")
         return values if (np.diff(order) == 1).all() else values[np.argsort(order)]
 
-    def _describe(self, file: Any, name: str) -> KeyInfo | str:
-        subject = f"'{name}' in {self.path}"
-        try:
-            with reading(subject):
-                head = next(file.iter_batches(PROBED_ROWS, columns=[name], use_threads=False)).column(name)
-                first = head.drop_null()[:1] if head.null_count < len(head) else head[:1]
-                if first.type.num_fields and not hasattr(first.type, "value_type"):  # a struct or a map
-                    if "bytes" not in [first.type.field(n).name for n in range(first.type.num_fields)]:
-                        return OPAQUE
-                elif "binary" not in str(first.type) or not is_picture(first[0].as_py() or b""):
-                    values = _to_numpy(first, subject)
-                    return (
-                        TEXT
-                        if values.dtype.kind == "U" and values.ndim == 1
-                        else KeyInfo(values.shape[1:], values.dtype)
-                    )
-                self._pictures.add(name)
-                return describe_picture(self._picture(first[0].as_py()), self.path)
-        except UserError as error:
-            return str(error)
+    def _describe(self, file: Any, name: str) -> KeyInfo:
+        with reading(subject := f"'{name}' in {self.path}"):
+            head = next(file.iter_batches(PROBED_ROWS, columns=[name], use_threads=False)).column(name)
+            first = head.drop_null()[:1] if head.null_count < len(head) else head[:1]
+            if first.type.num_fields and not hasattr(first.type, "value_type"):  # a struct or a map
+                if "bytes" not in [first.type.field(n).name for n in range(first.type.num_fields)]:
+                    return OPAQUE
+            elif "binary" not in str(first.type) or not is_image(first[0].as_py() or b""):
+                values = _to_numpy(first, subject)
+                return describe(values.shape, values.dtype)
+            self._image_columns.add(name)
+            return describe_image(self._image_bytes(first[0].as_py()), self.path)
 
-    def _picture(self, cell: bytes | dict[str, Any] | None) -> bytes:
+    def _image_bytes(self, cell: bytes | dict[str, Any] | None) -> bytes:
         fields: dict[str, Any] = cell if isinstance(cell, dict) else {"bytes": cell}
         if fields["bytes"]:
             return fields["bytes"]
         name = PurePosixPath(fields.get("path") or "")
         require(
             name.parts and not name.is_absolute() and ".." not in name.parts,
-            f"A row of {self.path} has no picture, nor the path of one inside the dataset. Embed the pictures.",
+            f"A row of {self.path} has no image, nor the path of one inside the dataset. Embed the images.",
         )
         check_file(self._root / name)
         limits.check_limit(self._root / name, (self._root / name).stat().st_size, limits.FRAME_BYTES, "bytes")
@@ -134,7 +127,7 @@ class _Cursor:
         self._file.close()
 
     def take(self, rows: np.ndarray) -> Iterator[Any]:
-        """These rising rows, as a few arrays."""
+        """These rows, in ascending order, as a few arrays."""
         while len(rows):
             if self._batches is None or not self.reaches(rows[0]):
                 groups = range(self._group_of(rows[0]), len(self._table.group_starts) - 1)
@@ -153,8 +146,8 @@ class _Cursor:
         return int(np.searchsorted(self._table.group_starts, row, side="right")) - 1
 
 
-_small: Cursors[_Cursor] = Cursors(64)
-_large: Cursors[_Cursor] = Cursors(THREADS + 2)
+_vector_cursors: CursorPool[_Cursor] = CursorPool(64)
+_image_cursors: CursorPool[_Cursor] = CursorPool(THREADS + 2)
 
 
 def _open(path: Path, metadata: Any = None) -> Any:

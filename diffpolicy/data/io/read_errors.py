@@ -4,22 +4,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from diffpolicy.utils.errors import UserError, require
+from diffpolicy.data.problems import Cause, DataError
+from diffpolicy.utils.errors import UserError
 
 LFS_POINTER = b"version https://git-lfs"
 
 
+def starts_with(path: Path, signature: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(signature)) == signature
+
+
 def check_file(path: Path) -> None:
     with reading(path):
-        require(
-            path.exists() or not path.is_symlink(),
-            f"{path} is a link to a file that is missing. Fetch it (with git-annex: `git annex get`).",
-        )
-        require(path.is_file(), f"{path} is missing. Copy or download it.")
-        with path.open("rb") as file:
-            head = file.read(len(LFS_POINTER))
-    require(head, f"{path} is empty. Copy or download it again.")
-    require(head != LFS_POINTER, f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in that repository.")
+        if path.is_symlink() and not path.exists():
+            fix = "Fetch it (with git-annex: `git annex get`)."
+            raise DataError(f"{path} is a link to a file that is missing. {fix}", Cause.MISSING)
+        if not path.is_file():
+            raise DataError(f"{path} is missing. Copy or download it.", Cause.MISSING)
+        if not path.stat().st_size:
+            raise DataError(f"{path} is empty. Copy or download it again.", Cause.DAMAGED)
+        if starts_with(path, LFS_POINTER):
+            fix = "Run `git lfs pull` in that repository."
+            raise DataError(f"{path} is a Git LFS pointer, not the data. {fix}", Cause.LFS_POINTER)
 
 
 @contextmanager
@@ -32,5 +41,5 @@ def reading(what: object, advice: str = "It is damaged or incomplete: copy it ag
     except PermissionError as error:
         raise UserError(f"Cannot read {what}: permission denied. Make it readable.") from error
     except Exception as error:
-        cause = " ".join(str(error).split())[:200].rstrip(".")
-        raise UserError(f"Cannot read {what} ({type(error).__name__}: {cause}). {advice}") from error
+        detail = " ".join(str(error).split())[:200].rstrip(".")
+        raise DataError(f"Cannot read {what} ({type(error).__name__}: {detail}). {advice}", Cause.DAMAGED) from error

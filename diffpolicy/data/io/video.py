@@ -11,14 +11,15 @@ from av.video.reformatter import VideoReformatter
 
 from diffpolicy.data import limits
 from diffpolicy.data.columns import Column
-from diffpolicy.data.io.cursors import Cursors
+from diffpolicy.data.io.cursors import CursorPool
 from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.problems import Cause, Fault, Problem
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.parallel import THREADS
 
 SUFFIXES = (".mp4", ".mkv", ".mov", ".webm", ".avi")
-FRAMES_WORTH_A_SEEK = 32
+MAX_FRAMES_WITHOUT_SEEK = 32
 # FFmpeg goes by content, and would otherwise follow a playlist to other files or to the network.
 ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
 # Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise. Since then it has no such option.
@@ -44,7 +45,7 @@ class Video:
             self.info = KeyInfo(shape, np.dtype(np.uint16 if is_depth else np.uint8))
             limits.check_array(path, 1, self.info)
             limits.check_limit(path, stream.frames, limits.MAX_FRAMES, "frames")
-            self.ticks = _ticks_at_a_steady_rate(container, stream)
+            self.ticks = _ticks_from_header(container, stream)
             self.is_cut_off = False
             if not len(self.ticks):
                 with _open(path) as again:
@@ -58,22 +59,25 @@ class Video:
     def __len__(self) -> int:
         return len(self.ticks)
 
-    def column(self, frames: np.ndarray, remark: str = "") -> Column:
+    def column(self, frames: np.ndarray, problem: Problem | None = None) -> Column:
         """An episode that shows these frames, by number."""
-        place = sha256(frames.astype(np.int64).tobytes()).hexdigest()
-        return Column(self.info, len(frames), lambda a, b: self.read(frames[a:b]), [self.path], place, remark)
+        location = sha256(frames.astype(np.int64).tobytes()).hexdigest()
+        return Column(self.info, len(frames), lambda a, b: self.read(frames[a:b]), [self.path], location, problem)
+
+    def fault(self, what: str) -> Fault:
+        return Fault(f"{self.path} {what}. Copy it again.", Cause.SHORT_VIDEO)
 
     def read(self, frames: np.ndarray) -> np.ndarray:
-        pictures = np.empty((len(frames), *self.info.shape), self.info.dtype)
+        images = np.empty((len(frames), *self.info.shape), self.info.dtype)
         has_more = frames[-1] < len(self) - 1
         with reading(self.path), _decoders.borrow(self, frames[0], lambda: _Decoder(self), has_more) as decoder:
-            for picture, frame in zip(pictures, frames.tolist(), strict=True):
-                picture[:] = decoder.picture(frame).reshape(picture.shape)
-        return pictures
+            for image, frame in zip(images, frames.tolist(), strict=True):
+                image[:] = decoder.decode(frame).reshape(image.shape)
+        return images
 
 
 def nearest(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each of `wanted`, the position of the closest of the rising `values`."""
+    """For each of `wanted`, the position of the closest of the sorted `values`."""
     after = np.searchsorted(values, wanted).clip(max=len(values) - 1)
     before = (after - 1).clip(min=0)
     return np.where(wanted - values[before] <= values[after] - wanted, before, after)
@@ -90,13 +94,13 @@ class _Decoder:
         self._frame: Any = None
 
     def reaches(self, position: int) -> bool:
-        return self._position <= position <= self._position + FRAMES_WORTH_A_SEEK
+        return self._position <= position <= self._position + MAX_FRAMES_WITHOUT_SEEK
 
     def close(self) -> None:
         self._frames.close()
         self._container.close()
 
-    def picture(self, position: int) -> np.ndarray:
+    def decode(self, position: int) -> np.ndarray:
         if not self.reaches(position):
             self._seek(position)
         while self._position < position:
@@ -114,7 +118,7 @@ class _Decoder:
 
     def _seek(self, position: int) -> None:
         # A frame may depend on one before the nearest key frame, and then the first seek lands past it.
-        for start in (position, max(0, position - FRAMES_WORTH_A_SEEK), 0):
+        for start in (position, max(0, position - MAX_FRAMES_WITHOUT_SEEK), 0):
             self._frames.close()
             self._container.seek(int(self._video.ticks[start]), stream=self._stream)
             self._frames = self._container.decode(self._stream)
@@ -127,7 +131,7 @@ class _Decoder:
         self._position = len(ticks) if self._frame is None else int(nearest(ticks, np.array(self._frame.pts)))
 
 
-_decoders: Cursors[_Decoder] = Cursors(THREADS + 2)
+_decoders: CursorPool[_Decoder] = CursorPool(THREADS + 2)
 
 
 def _open(path: Path) -> Any:
@@ -144,8 +148,8 @@ def _packets(container: Any) -> Iterator[tuple[int, int, bool]]:
         return
 
 
-def _ticks_at_a_steady_rate(container: Any, stream: Any) -> np.ndarray:
-    """From the header, if the last frames bear it out; otherwise empty. This saves reading the whole file."""
+def _ticks_from_header(container: Any, stream: Any) -> np.ndarray:
+    """Empty unless the last frames confirm a constant frame rate. This saves reading the whole file."""
     count, first, duration = stream.frames, stream.start_time, stream.duration
     if count and duration and first is not None and duration % count == 0:
         ticks = first + np.arange(count) * (duration // count)

@@ -15,8 +15,10 @@ from zarr.core.sync import sync
 from zarr.storage import LocalStore, WrapperStore, ZipStore
 
 from diffpolicy.data import limits
+from diffpolicy.data.columns import as_described, describe
 from diffpolicy.data.io.read_errors import check_file, reading
-from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.problems import Cause, Problem
 from diffpolicy.data.source import EpisodeSource, frame_rate
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError, import_extra, require
@@ -24,6 +26,7 @@ from diffpolicy.utils.text import listed
 
 GROUP_MARKERS = (".zgroup", "zarr.json")
 IMAGE_CODEC = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpegls|jpegxr|jpeg|png|webp|avif|qoi|tiff)\b")
+COPY_AGAIN = "copy the dataset again, hidden files included"
 SMALL_ARRAY_BYTES = 32 << 20
 BLOSC_HEADER_BYTES = 16
 
@@ -35,7 +38,7 @@ class ZarrSource(EpisodeSource):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.problems: list[str] = []  # grows as keys are read: counting the chunks of all of them takes long
+        self.problems: list[Problem] = []  # grows as keys are read: counting the chunks of all of them takes long
         with self._reading("its layout"):
             store, group = _open_store(path, self.problems)
             self._store = _CheckedStore(store)
@@ -44,21 +47,19 @@ class ZarrSource(EpisodeSource):
                 require(
                     required in root,
                     f"{path} has no '{required}'. A replay buffer holds data/<key> arrays and meta/episode_ends. "
-                    "If this copy is incomplete, copy it again, hidden files included.",
+                    f"If this copy is incomplete, {COPY_AGAIN}.",
                 )
             members = dict(_members(root.require_group("data")))
             self._arrays = {key: array for key in sorted(members) if (array := members[key]) is not None}
             if strays := [key for key in members if key not in self._arrays]:
-                self.problems.append(
-                    f"Cannot use {listed(strays)} under data/ in {path}: no array is described there. If one should "
-                    "be, copy the dataset again, hidden files included."
-                )
+                found = f"Cannot use {listed(strays)} under data/ in {path}: no array is described there."
+                self.problems.append(Problem(f"{found} If one should be, {COPY_AGAIN}.", Cause.MISSING))
             ends_array = root["meta/episode_ends"]
             assert isinstance(ends_array, zarr.Array), "meta/episode_ends is not an array"
             limits.check_limit(f"{path}: meta/episode_ends", ends_array.size, limits.MAX_EPISODES, "entries")
             limits.check_limit(f"{path}: meta/episode_ends", ends_array.nbytes, limits.METADATA_BYTES, "bytes")
             ends = self._checked_ends(np.asarray(self._safe("meta/episode_ends", ends_array)[...]))
-            self.keys = {key: _describe(array) for key, array in self._arrays.items()}
+            self.keys = {key: describe(array.shape, np.dtype(array.dtype)) for key, array in self._arrays.items()}
             self.fps = frame_rate(root.attrs.get("fps"))
         self._folder = path / "data" if path.is_dir() else None
         self._starts = [0, *ends[:-1]]
@@ -70,40 +71,30 @@ class ZarrSource(EpisodeSource):
         for key, array in self._arrays.items():
             limits.check_array(f"'{key}' in {path}", longest, KeyInfo(array.shape[1:], np.dtype(array.dtype)))
 
-    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-        values = self._read(key, episode, start, stop)
-        if self.keys[key] != TEXT:
-            return values
-        cells = values.ravel().tolist()
-        return np.array([cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in cells], str)
-
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
         return [self._folder / key if self._folder else self.path], (key, self._starts[episode])
 
-    def _read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         rows = slice(self._starts[episode] + start, self._starts[episode] + stop)
         with self._reading(f"'{key}' of episode {episode}"):
             array = self._safe(key, self._arrays[key])
             if key not in self._counted:
                 self._counted.add(key)
                 if absent := array.nchunks - array.nchunks_initialized:  # zarr may leave out chunks of zeros
-                    self.problems.append(
+                    message = (
                         f"{absent} of the {array.nchunks} chunks of '{key}' are not in {self.path}, and read as "
                         f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
                     )
-                    warn(self.problems[-1])
-            if array.nbytes > SMALL_ARRAY_BYTES:
-                return np.asarray(array[rows])
-            if key not in self._whole:  # one read costs zarr about as much as a thousand rows
+                    self.problems.append(Problem(message, Cause.MISSING))
+                    warn(message)
+            if key not in self._whole and array.nbytes <= SMALL_ARRAY_BYTES:  # a read costs as much as 1,000 rows
                 self._whole[key] = np.asarray(array[...])
-            return self._whole[key][rows].copy()
+            values = self._whole[key][rows].copy() if key in self._whole else np.asarray(array[rows])
+        return as_described(values, self.keys[key])
 
     def _checked_ends(self, stored: np.ndarray) -> list[int]:
         name = f"{self.path}: meta/episode_ends"
-        require(
-            stored.ndim == 1 and stored.size,
-            f"{name} must list one end per episode; its shape is {stored.shape}.",
-        )
+        require(stored.ndim == 1 and stored.size, f"{name} must list one end per episode; its shape is {stored.shape}.")
         require(np.all(stored % 1 == 0), f"{name} must hold whole numbers.")
         require(self._arrays, f"{self.path} has no arrays under data/. Copy the dataset again.")
         ends = [int(end) for end in stored]
@@ -156,11 +147,6 @@ class _CheckedStore(WrapperStore[Store]):
         return chunk
 
 
-def _describe(array: zarr.Array) -> KeyInfo:
-    is_text = array.dtype.kind in "SUT" and math.prod(array.shape[1:]) == 1
-    return TEXT if is_text else KeyInfo(array.shape[1:], np.dtype(array.dtype))
-
-
 def _member(group: zarr.Group, name: str) -> zarr.Array | zarr.Group | None:
     """Registers an image codec when zarr says that it lacks it, so that other data needs no imagecodecs."""
     try:
@@ -187,7 +173,7 @@ def _members(group: zarr.Group, prefix: str = "") -> Iterator[tuple[str, zarr.Ar
                 yield prefix + name, member
 
 
-def _open_store(path: Path, problems: list[str]) -> tuple[Store, str]:
+def _open_store(path: Path, problems: list[Problem]) -> tuple[Store, str]:
     """The store, and the path of the dataset's group in it."""
     if path.is_dir():
         if not any((path / marker).exists() for marker in GROUP_MARKERS):
@@ -203,12 +189,12 @@ def _open_store(path: Path, problems: list[str]) -> tuple[Store, str]:
     # Zipping a folder by hand puts the group one or more levels down.
     with ZipFile(path) as archive:
         for member in archive.infolist():
-            limits.check_member(path, member)
+            limits.check_member(path, member, "If you trust the archive, unzip it.")
         members = [name.rpartition("/") for name in archive.namelist()]
     groups = {folder for folder, _, name in members if name in GROUP_MARKERS}
     roots = sorted(group for group in groups if not group or group.rpartition("/")[0] not in groups)
     require(roots, f"{path} holds no zarr group. If it is a dataset of another format, unzip it first.")
     require(len(roots) == 1, f"{path} holds {len(roots)} zarr groups where one is needed. Zip one dataset alone.")
     if any(name.endswith(".mp4") for _, _, name in members):
-        problems.append(f"The videos in {path} are not read. To use them, unzip it and give the folder.")
+        problems.append(Problem(f"The videos in {path} are not read. To use them, unzip it and give the folder."))
     return ZipStore(path, mode="r"), roots[0]

@@ -1,24 +1,24 @@
-"""LeRobot v2.0, v2.1 and v3.0: parquet rows, with cameras as videos or as pictures in the rows."""
+"""LeRobot v2.0, v2.1 and v3.0: parquet rows, with cameras as videos or as images in the rows."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from diffpolicy.data.columns import NOT_RECORDED, Column, ColumnSource, Episode, sentence_column
 from diffpolicy.data.formats.lerobot.cameras import video_columns
-from diffpolicy.data.formats.lerobot.metadata import Metadata, whole
-from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes
+from diffpolicy.data.formats.lerobot.metadata import Metadata, as_int
+from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes, scalars_of
 from diffpolicy.data.io.parquet import pyarrow
 from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.problems import Cause, Problem
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.text import episodes_named
 
 OBSERVED = re.compile(r"observations?[._/].*|task|states?([._/].*)?|(.*[._/])?(images?|depth)([._/].*)?")
+UNKNOWN_TASK = Problem("Its 'task_index' is not in the list of tasks under meta/. Add it there.", Cause.METADATA)
 
 
 def recognises(path: Path) -> bool:
@@ -41,14 +41,14 @@ def open_source(path: Path) -> EpisodeSource:
         isinstance(c, Column) for key in videos if key in meta.features for c in videos[key].values()
     )
 
-    def why_unobserved(key: str) -> str:
+    def skip_reason(key: str) -> str:
         if key in videos:
             return "not declared in meta/info.json" if has_declared_video and key not in meta.features else ""
         if key.startswith("annotation") or (uses_prefix and not OBSERVED.fullmatch(key)):
             return "not an observation, by its name"
         return ""
 
-    source = ColumnSource(path, f"lerobot {meta.version}".strip(), episodes, unread, why_unobserved)
+    source = ColumnSource(path, f"lerobot {meta.version}".strip(), episodes, unread, skip_reason)
     source.fps = meta.fps
     numbers = [int(source.label(episode)) for episode in range(len(source.episode_lengths))]
     for name, span in meta.splits().items():
@@ -58,87 +58,68 @@ def open_source(path: Path) -> EpisodeSource:
         for key, info in source.keys.items()
         if info.kind == "vector" and len(names := meta.names(key)) == math.prod(info.shape)
     }
-    source.problems += meta.problems + _disagreements(meta, source, rows, unread)
+    for message in (*meta.warnings, *_disagreements(meta, source, rows)):
+        source.report(message, Cause.METADATA)
     return source
 
 
-def _columns(meta: Metadata, number: int, parts: Sequence[Rows]) -> dict[str, Column | str]:
-    columns: dict[str, Column | str] = dict.fromkeys(meta.features, NOT_RECORDED)
+def _columns(meta: Metadata, number: int, parts: Sequence[Rows]) -> dict[str, Column | Problem]:
+    columns: dict[str, Column | Problem] = dict.fromkeys(meta.features, NOT_RECORDED)
     for key in parts[0].table.infos:
         column = column_of(parts, key)
-        columns[key] = _shaped(column, meta.shape(key)) if isinstance(column, Column) else column
-    if not isinstance(columns.get("task"), Column) and (task := _task(meta, number, parts)):
+        columns[key] = _reshaped(column, meta.shape(key)) if isinstance(column, Column) else column
+    if not isinstance(columns.get("task"), Column) and (task := _task(meta, number, parts, columns)):
         columns["task"] = task
     # A declared name for the action that holds nothing must not hide the one that does.
     return {key: column for key, column in columns.items() if column != NOT_RECORDED or not key.startswith("action")}
 
 
-def _shaped(column: Column, declared: tuple[int, ...] | None) -> Column:
+def _reshaped(column: Column, declared: tuple[int, ...]) -> Column:
     """Parquet keeps one number as a scalar, and some writers flatten matrices."""
     stored = column.info.shape
-    if not declared or column.info.dtype.kind not in "biuf" or len(stored) >= len(declared):
+    is_flattened = len(stored) < len(declared) and math.prod(stored) == math.prod(declared)
+    if not is_flattened or column.info.dtype.kind not in "biuf":
         return column
-    if math.prod(stored) != math.prod(declared):
-        return column
-
-    def read(start: int, stop: int) -> np.ndarray:
-        values = column.read(start, stop)
-        return values.reshape(-1, *declared) if values.shape[1:] == stored else values
-
-    return replace(column, info=KeyInfo(declared, column.info.dtype), read=read)
+    info = KeyInfo(declared, column.info.dtype)
+    return column.map(lambda values: values.reshape(-1, *declared) if values.shape[1:] == stored else values, info)
 
 
-def _task(meta: Metadata, number: int, parts: Sequence[Rows]) -> Column | str | None:
+def _task(meta: Metadata, number: int, parts: Sequence[Rows], beside: Mapping[str, object]) -> Column | Problem | None:
     """Each row's sentence by its `task_index`, or else the first that the episode lists."""
-    indices = column_of(parts, "task_index")
-    if meta.tasks and isinstance(indices, Column) and indices.info.kind == "vector":
-        try:
-            values = indices.read(0, indices.length).reshape(indices.length, -1)[:, 0]
-        except UserError as error:
-            return str(error)
-        distinct, choice = np.unique(values, return_inverse=True)
-        if all(whole(index) in meta.tasks for index in distinct.tolist()):
-            sentences = np.array([meta.tasks[whole(index)] for index in distinct.tolist()])
+    indices = scalars_of(parts, "task_index") if meta.tasks else None
+    if isinstance(indices, Problem):
+        return indices
+    if indices is not None:
+        distinct, choice = np.unique(indices, return_inverse=True)
+        if all(as_int(index) in meta.tasks for index in distinct.tolist()):
+            sentences = np.array([meta.tasks[as_int(index)] for index in distinct.tolist()])
             return Column(TEXT, len(choice), lambda start, stop: sentences[choice[start:stop]])
     match meta.episodes.get(number, {}).get("tasks"):
         case [str(sentence), *_] | str(sentence):
-            return sentence_column(sentence, sum(len(part.rows) for part in parts))
-    return "Its 'task_index' is not in the list of tasks under meta/. Add it there." if meta.tasks else None
+            return sentence_column(sentence, beside)
+    return UNKNOWN_TASK if meta.tasks else None
 
 
-def _disagreements(
-    meta: Metadata, source: EpisodeSource, rows: Mapping[int, Sequence[Rows]], unread: Mapping[str, str]
-) -> list[str]:
-    problems = []
-    missing = [number for number in sorted(meta.episodes) if number not in rows and str(number) not in unread]
-    totals = [whole(meta.info.get(name)) for name in ("total_episodes", "total_frames")]
+def _disagreements(meta: Metadata, source: ColumnSource, rows: Mapping[int, Sequence[Rows]]) -> Iterator[str]:
+    missing = [number for number in sorted(meta.episodes) if number not in rows and str(number) not in source.unread]
+    totals = [as_int(meta.info.get(name)) for name in ("total_episodes", "total_frames")]
     counted = [len(source.episode_lengths), sum(source.episode_lengths)]
     if missing:
-        problems.append(
+        yield (
             f"{len(missing)} of the {len(meta.episodes)} episodes that meta/ lists are missing from data/ "
             f"({episodes_named(missing)}), as after a partial download. Download them, or go on with the "
             f"{counted[0]} here."
         )
-    elif not unread and None not in totals and totals != counted:
-        problems.append(
+    elif not source.unread and None not in totals and totals != counted:
+        yield (
             f"meta/info.json says {totals[0]} episodes and {totals[1]} frames, but the files hold {counted[0]} and "
             f"{counted[1]}, which are used. If you expected more, download the rest."
         )
     frames = {number: np.concatenate([part.frames for part in parts]) for number, parts in rows.items()}
-    if uneven := [n for n in rows if whole(meta.episodes.get(n, {}).get("length")) not in (None, len(frames[n]))]:
-        problems.append(
-            f"The length that meta/ lists is wrong for {episodes_named(uneven)}. The rows are used as found."
-        )
+    if uneven := [n for n in rows if as_int(meta.episodes.get(n, {}).get("length")) not in (None, len(frames[n]))]:
+        yield f"The length that meta/ lists is wrong for {episodes_named(uneven)}. The rows are used as found."
     if skipping := [number for number in rows if (np.diff(frames[number]) > 1).any()]:
-        problems.append(
+        yield (
             f"'frame_index' skips frames in {episodes_named(skipping)}, so the motion may jump there. "
             "data.episodes can leave them out."
         )
-    for key, info in source.keys.items():
-        declared = meta.shape(key)
-        if info.kind == "vector" and declared is not None and math.prod(declared) != math.prod(info.shape):
-            problems.append(
-                f"meta/info.json gives '{key}' the shape {list(declared)}, but its rows have {list(info.shape)}, "
-                "which is used."
-            )
-    return problems

@@ -10,12 +10,11 @@ import numpy as np
 
 from diffpolicy.data.columns import Column
 from diffpolicy.data.formats.lerobot.depth_codes import in_depth_units
-from diffpolicy.data.formats.lerobot.metadata import Metadata, whole
-from diffpolicy.data.formats.lerobot.rows import EPISODE_FILE, Rows, column_of, file_numbers, files_under
+from diffpolicy.data.formats.lerobot.metadata import Metadata, as_int
+from diffpolicy.data.formats.lerobot.rows import EPISODE_FILE, Rows, file_numbers, files_under, scalars_of
+from diffpolicy.data.io.episode_files import open_all
 from diffpolicy.data.io.video import SUFFIXES, Video, nearest
-from diffpolicy.data.source import Fault
-from diffpolicy.utils.errors import UserError
-from diffpolicy.utils.parallel import open_all
+from diffpolicy.data.problems import Cause, Problem
 
 CHUNK_FOLDER = re.compile(r"chunk[_-]?\d+")
 
@@ -31,7 +30,7 @@ class _Clip:
 
 def video_columns(
     meta: Metadata, episodes: Mapping[int, Sequence[Rows]], embedded: set[str]
-) -> dict[str, dict[int, Column | str]]:
+) -> dict[str, dict[int, Column | Problem]]:
     """For each camera that is declared as video or has a folder of videos, less those `embedded` in the rows."""
     on_disk: dict[str, dict[object, Path]] = defaultdict(dict)
     for file in files_under(meta.root / "videos", SUFFIXES):
@@ -48,14 +47,14 @@ def video_columns(
     uses = Counter(clip.path for camera in clips.values() for clip in camera.values())
     depth = {c.path for key in clips if meta.video_settings(key).get("is_depth_map") for c in clips[key].values()}
     videos = open_all("Opening videos", lambda path: Video(path, path in depth), list(uses))
-    columns: dict[str, dict[int, Column | str]] = {key: {} for key in clips}
+    columns: dict[str, dict[int, Column | Problem]] = {key: {} for key in clips}
     for number, parts in episodes.items() if clips else ():
         times = _row_times(parts, meta.fps)
         for key, camera in clips.items():
             clip = camera[number]
             video = videos[clip.path]
             is_alone = uses[clip.path] == 1
-            columns[key][number] = video if isinstance(video, str) else _column(video, clip, parts, times, is_alone)
+            columns[key][number] = _column(video, clip, parts, times, is_alone) if isinstance(video, Video) else video
     return {key: in_depth_units(camera, meta.video_settings(key)) for key, camera in columns.items()}
 
 
@@ -65,7 +64,7 @@ def _find_clip(meta: Metadata, key: str, number: int, parts: Sequence[Rows], on_
     chunk, file = stated or file_numbers(data_file)
     has_own_file = not stated and EPISODE_FILE.fullmatch(data_file.stem)
     if has_own_file:
-        chunk = number // (whole(meta.info.get("chunks_size")) or 1000)
+        chunk = number // (as_int(meta.info.get("chunks_size")) or 1000)
     numbers = {"episode_chunk": chunk, "chunk_index": chunk, "episode_file": file, "file_index": file}
     path = meta.fill("video_path", video_key=key, episode_index=number, **numbers)
     if not (path and path.exists()):
@@ -78,18 +77,15 @@ def _find_clip(meta: Metadata, key: str, number: int, parts: Sequence[Rows], on_
 
 def _row_times(parts: Sequence[Rows], fps: float | None) -> np.ndarray | None:
     """Seconds into the episode."""
-    column = column_of(parts, "timestamp")
-    if isinstance(column, Column) and column.info.kind == "vector":
-        try:
-            times = column.read(0, column.length).astype(float).reshape(column.length, -1)[:, 0]
-            if np.isfinite(times).all() and (np.diff(times) > 0).all():
-                return times
-        except UserError:
-            pass  # the frame numbers will do
+    times = scalars_of(parts, "timestamp")
+    if isinstance(times, np.ndarray) and np.isfinite(times).all() and (np.diff(times.astype(float)) > 0).all():
+        return times.astype(float)
     return np.concatenate([part.frames for part in parts]) / fps if fps else None
 
 
-def _column(video: Video, clip: _Clip, parts: Sequence[Rows], times: np.ndarray | None, is_alone: bool) -> Column | str:
+def _column(
+    video: Video, clip: _Clip, parts: Sequence[Rows], times: np.ndarray | None, is_alone: bool
+) -> Column | Problem:
     """Frames pair with rows one to one where they are as many, since clocks are often off. Otherwise, by time."""
     count, table, half = sum(len(part.rows) for part in parts), parts[0].table, video.interval / 2
     if is_alone and len(video) == count:
@@ -97,7 +93,7 @@ def _column(video: Video, clip: _Clip, parts: Sequence[Rows], times: np.ndarray 
     if clip.start is None and len(parts) == 1 and len(video) == table.rows:
         return video.column(parts[0].rows)
     if clip.start is None and count != table.rows:
-        return f"Nothing says where the episode starts in {video.path}. Restore meta/episodes."
+        return Problem(f"Nothing says where the episode starts in {video.path}. Restore meta/episodes.", Cause.METADATA)
 
     start = clip.start or 0
     end = clip.end if clip.end is not None and clip.end > start else np.inf
@@ -105,7 +101,7 @@ def _column(video: Video, clip: _Clip, parts: Sequence[Rows], times: np.ndarray 
     if stop - first == count:
         return video.column(np.arange(first, stop))
     if first == stop:
-        fault = Fault(f"{video.path} ends at {video.times[-1]:.2f} s, before the episode starts. Copy it again.")
+        fault = video.fault(f"ends at {video.times[-1]:.2f} s, before the episode starts")
         return video.column(np.zeros(count, int), fault)
     shown = video.times[first:stop] - video.times[first]
     times = np.arange(count) * video.interval if times is None else times
@@ -113,12 +109,11 @@ def _column(video: Video, clip: _Clip, parts: Sequence[Rows], times: np.ndarray 
         times = times - times[0]
     frames = nearest(shown, times)
     off_by = np.abs(shown[frames] - times) / video.interval
-    remark = ""
+    missing = np.flatnonzero(off_by > 0.75)
+    problem: Problem | None = None
     if off_by.max() > (0.75 if video.is_cut_off else 1.5):
-        remark = Fault(
-            f"{video.path} lacks {int((off_by > 0.75).sum())} of the episode's {count} frames, from frame "
-            f"{int((off_by > 0.75).argmax())} on. Copy it again."
-        )
-    elif off_by.max() > 0.75:
-        remark = f"{video.path} lacks frame {int(off_by.argmax())} of the episode, so its neighbour stands in."
-    return video.column(first + frames, remark)
+        problem = video.fault(f"lacks {len(missing)} of the episode's {count} frames, from frame {missing[0]} on")
+    elif len(missing):
+        message = f"{video.path} lacks frame {off_by.argmax()} of the episode, so its neighbour stands in."
+        problem = Problem(message, Cause.SHORT_VIDEO)
+    return video.column(first + frames, problem)

@@ -1,6 +1,6 @@
 """LeRobot's depth videos hold 12-bit codes, evenly spaced in depth or in its logarithm. A robot sends the depth."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -10,30 +10,31 @@ import numpy as np
 
 from diffpolicy.data.columns import Column
 from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.problems import Cause, Problem
 
 CODES = 4096
 NO_SCALE = "Its depth_min, depth_max, shift and use_log in meta/info.json give no scale. Restore them."
 
 
-def in_depth_units(camera: dict[int, Column | str], settings: Mapping[str, Any]) -> dict[int, Column | str]:
+def in_depth_units(camera: dict[int, Column | Problem], settings: Mapping[str, Any]) -> dict[int, Column | Problem]:
     """In millimetres, or in metres if `depth_unit` says so. A camera without a scale stays as it is stored."""
     if "depth_min" not in settings:
         return camera
     depths = _depths(settings)
 
-    def convert(column: Column | str) -> Column | str:
-        if isinstance(column, str) or column.info.dtype != np.uint16:
+    def convert(column: Column | Problem) -> Column | Problem:
+        if isinstance(column, Problem) or column.info.dtype != np.uint16:
             return column
         if depths is None:
-            return NO_SCALE
-        info, place = KeyInfo(column.info.shape, depths.dtype), (column.place, sha256(depths.tobytes()).hexdigest())
-        return replace(column, info=info, read=partial(_read, column.read, depths), place=place)
+            return Problem(NO_SCALE, Cause.METADATA)
+        converted = column.map(partial(depths.take, mode="clip"), KeyInfo(column.info.shape, depths.dtype))
+        return replace(converted, location=(column.location, sha256(depths.tobytes()).hexdigest()))
 
     return {number: convert(column) for number, column in camera.items()}
 
 
 def _depths(settings: Mapping[str, Any]) -> np.ndarray | None:
-    """What each code stands for."""
+    """The depth for each code."""
     match [settings.get(name) for name in ("use_log", "depth_min", "depth_max", "shift")]:
         case [True, float() | int() as near, float() | int() as far, float() | int() as shift] if -shift < near < far:
             metres = np.geomspace(near + shift, far + shift, CODES) - shift
@@ -43,7 +44,3 @@ def _depths(settings: Mapping[str, Any]) -> np.ndarray | None:
             return None
     metres[0] = 0  # a sensor's holes are clipped to the first code
     return (metres if settings.get("depth_unit") == "m" else 1000 * metres).astype(np.float32)
-
-
-def _read(read_codes: Callable[[int, int], np.ndarray], depths: np.ndarray, start: int, stop: int) -> np.ndarray:
-    return depths.take(read_codes(start, stop), mode="clip")

@@ -19,10 +19,10 @@ PLACEHOLDER = re.compile(r"\{(\w+)(?::0?(\d)?d)?\}")
 class Metadata:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.problems: list[str] = []
+        self.warnings: list[str] = []
         self.info = next(self._records("info.json"), {})
         if not (root / "meta/info.json").exists():
-            self.problems.append(f"{root / 'meta/info.json'} is missing, so the data files alone are read.")
+            self.warnings.append(f"{root / 'meta/info.json'} is missing, so the data files alone are read.")
         self.version = str(self.info.get("codebase_version", ""))[:8]
         require(
             not self.version.startswith("v1"),
@@ -34,18 +34,19 @@ class Metadata:
         self.episodes = {
             number: record
             for record in self._records("episodes.jsonl", "episodes/*.parquet", "episodes/*/*.parquet")
-            if (number := whole(record.get("episode_index"))) is not None
+            if (number := as_int(record.get("episode_index"))) is not None
         }
         self.tasks: dict[int | None, str] = {}
         for position, record in enumerate(self._records("tasks.jsonl", "tasks.parquet")):
             texts = [value for value in (record.get("task"), *record.values()) if isinstance(value, str)]
             if texts:
-                self.tasks[whole(record.get("task_index", position))] = texts[0]
+                self.tasks[as_int(record.get("task_index", position))] = texts[0]
 
-    def shape(self, key: str) -> tuple[int, ...] | None:
+    def shape(self, key: str) -> tuple[int, ...]:
+        """Empty if none is declared."""
         declared = self.features.get(key, {}).get("shape")
-        sizes = [whole(size) for size in declared] if isinstance(declared, list) else [None]
-        return tuple(size for size in sizes if size) if all(sizes) else None
+        sizes = [as_int(size) for size in declared] if isinstance(declared, list) else [None]
+        return tuple(size for size in sizes if size) if all(sizes) else ()
 
     def names(self, key: str) -> list[str]:
         """They come as a list, as a list in a list, in groups such as `motors`, or as name -> position."""
@@ -65,7 +66,7 @@ class Metadata:
 
     def file_numbers(self, episode: int, prefix: str) -> tuple[int, int] | None:
         """The chunk and file of an episode's `data` or `videos/<key>`."""
-        chunk, file = (whole(self.field(episode, prefix, name)) for name in ("chunk_index", "file_index"))
+        chunk, file = (as_int(self.field(episode, prefix, name)) for name in ("chunk_index", "file_index"))
         return None if file is None else (chunk or 0, file)
 
     def seconds(self, episode: int, key: str, name: str) -> float | None:
@@ -92,10 +93,10 @@ class Metadata:
                 if not file.name.startswith("."):
                     yield from read_records(file) if file.suffix == ".parquet" else _json_records(file)
             except UserError as error:
-                self.problems.append(f"{error} Until then, what it describes is taken from the other files.")
+                self.warnings.append(f"{error} Until then, what it describes is taken from the other files.")
 
 
-def whole(value: object) -> int | None:
+def as_int(value: object) -> int | None:
     """Some writers store every number as a double."""
     is_whole = isinstance(value, int | float) and 0 <= value < 2**53 and value == math.floor(value)
     return int(value) if is_whole else None  # type: ignore[call-overload]

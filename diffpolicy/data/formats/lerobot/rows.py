@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import Column
+from diffpolicy.data.columns import NOT_RECORDED, Column
 from diffpolicy.data.formats.lerobot.metadata import Metadata
+from diffpolicy.data.io.episode_files import open_all
 from diffpolicy.data.io.parquet import Table
+from diffpolicy.data.problems import Cause, Problem, attempt
 from diffpolicy.utils.errors import UserError, require
-from diffpolicy.utils.parallel import open_all
 
 EPISODE_FILE = re.compile(r"episode[_-]?(\d{1,15})")
 
@@ -39,7 +40,7 @@ def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     return sorted(file for file in files if file.suffix in suffixes)
 
 
-def find_episodes(meta: Metadata) -> tuple[dict[int, list[Rows]], dict[str, str]]:
+def find_episodes(meta: Metadata) -> tuple[dict[int, list[Rows]], dict[str, Problem]]:
     """The episodes by number, and the reason for each episode or file that cannot be read."""
     declared = meta.fill(
         "data_path", **dict.fromkeys(("episode_chunk", "episode_index", "chunk_index", "file_index"), 0)
@@ -52,7 +53,7 @@ def find_episodes(meta: Metadata) -> tuple[dict[int, list[Rows]], dict[str, str]
     found: dict[int, list[Rows]] = defaultdict(list)
     unread = {}
     for file, parts in open_all("Opening episodes", lambda file: list(_split(Table(file, meta.root))), files).items():
-        if not isinstance(parts, str):
+        if not isinstance(parts, Problem):
             for number, rows in parts:
                 found[number].append(rows)
         elif match := EPISODE_FILE.fullmatch(file.stem):
@@ -63,25 +64,32 @@ def find_episodes(meta: Metadata) -> tuple[dict[int, list[Rows]], dict[str, str]
 
     episodes = {}
     for number in sorted(found):
-        try:
-            episodes[number] = _one_recording(number, found[number], meta)
-        except UserError as error:
-            unread[str(number)] = str(error)
-    return episodes, {
-        label: reason for label, reason in unread.items() if not (label.isdigit() and int(label) in episodes)
-    }
+        if isinstance(recording := attempt(_deduplicate, number, found[number], meta), Problem):
+            unread[str(number)] = recording
+        else:
+            episodes[number] = recording
+            unread.pop(str(number), None)
+    return episodes, unread
 
 
-def column_of(parts: Sequence[Rows], name: str) -> Column | str:
-    columns = [part.table.column(name, part.rows) if name in part.table.infos else "" for part in parts]
-    whole = [column for column in columns if isinstance(column, Column)]
+def column_of(parts: Sequence[Rows], name: str) -> Column | Problem:
+    columns = [part.table.column(name, part.rows) if name in part.table.infos else NOT_RECORDED for part in parts]
+    readable = [column for column in columns if isinstance(column, Column)]
     if len(parts) == 1:
         return columns[0]
-    if len(whole) < len(parts) or len({column.info for column in whole}) > 1:
-        return f"It differs between {parts[0].table.path} and the next file, which share an episode."
-    files, places = [part.table.path for part in parts], [column.place for column in whole]
-    length = sum(column.length for column in whole)
-    return replace(whole[0], length=length, read=partial(_read_across, whole), files=files, place=places)
+    if len(readable) < len(parts) or len({column.info for column in readable}) > 1:
+        return Problem(f"It differs between {parts[0].table.path} and the next file of its episode.", Cause.SHAPE)
+    files, locations = [part.table.path for part in parts], [column.location for column in readable]
+    length = sum(column.length for column in readable)
+    return replace(readable[0], length=length, read=partial(_read_across, readable), files=files, location=locations)
+
+
+def scalars_of(parts: Sequence[Rows], name: str) -> np.ndarray | Problem | None:
+    """The first number of each row. None if there is no such column of numbers."""
+    column = column_of(parts, name)
+    if not isinstance(column, Column) or column.info.kind != "vector":
+        return None
+    return attempt(lambda: column.read(0, column.length).reshape(column.length, -1)[:, 0])
 
 
 def _read_across(columns: Sequence[Column], start: int, stop: int) -> np.ndarray:
@@ -100,24 +108,24 @@ def _split(table: Table) -> Iterator[tuple[int, Rows]]:
     if named and (numbers is None or (numbers == numbers[0]).all()):
         numbers = np.full(table.rows, int(named[1]))  # merging by hand renames files, as it does their videos
     if numbers is None or not (np.isfinite(numbers) & (numbers >= 0) & (numbers == np.floor(numbers))).all():
-        raise UserError(f"{table.path} does not give each row a whole 'episode_index'. Write it again.")
+        raise UserError(f"{table.path} does not give each row a readable 'episode_index'. Write it again.")
     if frames is not None and not (np.isfinite(frames).all() and np.ptp(frames.astype(float))):
         frames = None
     order = np.argsort(numbers, kind="stable") if frames is None else np.lexsort((frames, numbers))
     starts = np.flatnonzero(np.diff(numbers[order])) + 1
     limits.check_limit(table.path, len(starts) + 1, limits.MAX_EPISODES, "episodes")
     for rows in np.split(order, starts):
-        own = np.arange(len(rows)) if frames is None else frames[rows].astype(np.int64)
-        yield int(numbers[rows[0]]), Rows(table, rows, own)
+        indices = np.arange(len(rows)) if frames is None else frames[rows].astype(np.int64)
+        yield int(numbers[rows[0]]), Rows(table, rows, indices)
 
 
-def _one_recording(number: int, parts: list[Rows], meta: Metadata) -> list[Rows]:
+def _deduplicate(number: int, parts: list[Rows], meta: Metadata) -> list[Rows]:
     """An episode may run on into the next file. If instead it is there twice, the metadata picks the copy."""
     parts = sorted(parts, key=lambda part: part.frames[0])
     if len(parts) > 1 and not (np.diff(np.concatenate([part.frames for part in parts])) > 0).all():
         used = next((p for p in parts if file_numbers(p.table.path) == meta.file_numbers(number, "data")), parts[0])
         others = ", ".join(str(part.table.path) for part in parts if part is not used)
-        meta.problems.append(f"Episode {number} is read from {used.table.path}. Its copy in {others} is left out.")
+        meta.warnings.append(f"Episode {number} is read from {used.table.path}. Its copy in {others} is left out.")
         parts = [used]
     steps = np.diff(np.concatenate([part.frames for part in parts]))
     require(

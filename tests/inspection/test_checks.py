@@ -3,40 +3,41 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diffpolicy.data.source import Fault
-from diffpolicy.inspection import reading
-from diffpolicy.inspection.problems import find_problems, plan_training
-from diffpolicy.inspection.summary import overview
-from diffpolicy.inspection.survey import Survey
+from diffpolicy.data.problems import Fault
+from diffpolicy.inspection import sampling
+from diffpolicy.inspection.checks import find_problems
+from diffpolicy.inspection.report import overview
+from diffpolicy.inspection.scan import Scan
+from diffpolicy.inspection.train_command import plan_training
 from tests.inspection.sources import Arrays, moving
 
 
 def only_problem(arrays):
-    (problem,) = find_problems(Survey(Arrays(**arrays)))
+    (problem,) = find_problems(Scan(Arrays(**arrays)))
     return problem
 
 
 def test_sound_data_has_no_problems():
     noise = np.random.default_rng(0).normal(size=(3, 100, 4))
     clock = np.tile(np.arange(100) / 30, (3, 1))
-    assert find_problems(Survey(Arrays(**moving(), force=noise, timestamp=clock))) == []
+    assert find_problems(Scan(Arrays(**moving(), force=noise, timestamp=clock))) == []
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
 def test_a_value_that_is_not_finite_is_placed_and_kept_out_of_the_range(value):
     arrays = moving()
     arrays["state"][2, 3, 1] = value
-    survey = Survey(Arrays(**arrays))
-    assert ["episode demo_2, frame 3, column 1" in problem for problem in find_problems(survey)] == [True]
-    assert survey.vectors["state"].range == pytest.approx([1.8, 1.8, 0.9], abs=0.01)
-    assert plan_training(survey).bad_episodes == {2}
+    scan = Scan(Arrays(**arrays))
+    assert ["episode demo_2, frame 3, column 1" in problem for problem in find_problems(scan)] == [True]
+    assert scan.vectors["state"].range == pytest.approx([1.8, 1.8, 0.9], abs=0.01)
+    assert plan_training(scan).bad_episodes == {2}
 
 
 def test_a_constant_column_goes_by_its_name():
     source = Arrays(**moving())
     source.arrays["action"][..., 2] = 0.5
     source.columns = {"action": ["pan", "tilt", "grip"]}
-    assert "'action' is constant in 1 of its 3 columns (grip)" in find_problems(Survey(source))[0]
+    assert "'action' is constant in 1 of its 3 columns (grip)" in find_problems(Scan(source))[0]
 
 
 def test_a_jump_is_placed():
@@ -56,7 +57,7 @@ def test_a_resting_joint_that_settles_does_not_jump():
     arrays = moving()
     arrays["state"][..., 2] = np.random.default_rng(0).normal(scale=1e-5, size=(3, 100))
     arrays["state"][:, 0, 2] = 0.002
-    assert find_problems(Survey(Arrays(**arrays))) == []
+    assert find_problems(Scan(Arrays(**arrays))) == []
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_a_resting_joint_that_settles_does_not_jump():
 def test_the_plan_steps_round_the_faults_that_a_reader_declares(gaps, obs_keys, bad_episodes):
     source = Arrays(**moving(), force=moving()["state"] ** 2)
     source.gaps = {"force": gaps}
-    plan = plan_training(Survey(source))
+    plan = plan_training(Scan(source))
     assert (plan.obs_keys, plan.bad_episodes) == (obs_keys, bad_episodes)
 
 
@@ -81,13 +82,13 @@ def test_a_pause_is_found_exactly_when_it_is_long_enough(start, length):
     for values in arrays.values():
         values[1, start : start + length] = values[1, start]
     noise = np.random.default_rng(0).normal(size=(3, 100, 2))
-    assert Survey(Arrays(**arrays, force=noise)).idle == [(1, start, start + length)] * (length >= 20)
+    assert Scan(Arrays(**arrays, force=noise)).idle == [(1, start, start + length)] * (length >= 20)
 
 
 def test_a_steady_velocity_is_not_idle():
     arrays = moving()
     arrays["action"][1] = 0.5
-    assert Survey(Arrays(**arrays)).idle == []
+    assert Scan(Arrays(**arrays)).idle == []
 
 
 def test_dropped_frames_show_in_the_clock():
@@ -104,30 +105,30 @@ def test_a_dead_camera_is_named(frames, fault):
 
 
 def test_a_key_that_ends_early_is_named_and_left_out():
-    survey = Survey(Arrays(**moving(), top=np.random.default_rng(0).random((3, 90, 6, 6, 3))))
-    assert "'top' cannot be read in 3 episodes" in find_problems(survey)[0]
-    assert (plan_training(survey).obs_keys, plan_training(survey).bad_episodes) == (["state"], set())
+    scan = Scan(Arrays(**moving(), top=np.random.default_rng(0).random((3, 90, 6, 6, 3))))
+    assert "'top' cannot be read in 3 episodes" in find_problems(scan)[0]
+    assert (plan_training(scan).obs_keys, plan_training(scan).bad_episodes) == (["state"], set())
 
 
 @pytest.mark.parametrize("size", [(50, 100), (2, 2500)])
 def test_a_large_dataset_is_sampled_and_says_so(size, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_NUMBERS", 6000)
-    monkeypatch.setattr(reading, "NUMBERS_PER_SPAN", 600)
+    monkeypatch.setattr(sampling, "MAX_NUMBERS", 6000)
+    monkeypatch.setattr(sampling, "NUMBERS_PER_SPAN", 600)
     source = Arrays(**moving(*size))
     source.arrays["state"][0, 150 % size[1]] = source.arrays["state"][1, 50] = np.nan
-    some, whole = Survey(source), Survey(source, everything=True)
+    some, whole = Scan(source), Scan(source, all_episodes=True)
     assert (some.frames, whole.frames_read) == (5000, 5000) and 500 < some.frames_read <= 1000
     assert some.spans[-1] == (size[0] - 1, size[1] - 100, size[1])
     assert "--all" in overview(some)["Checked"] and "Checked" not in overview(whole)
     assert [spot[:2] for spot in whole.vectors["state"].not_finite.values()] == [(0, 150 % size[1]), (1, 50)]
 
 
-def test_the_plan_leaves_out_the_pictures_that_training_refuses_and_keeps_depth_with_holes():
+def test_the_plan_leaves_out_the_frames_that_training_refuses_and_keeps_depth_with_holes():
     random = np.random.default_rng(0)
     cloud, depth = random.random((3, 20, 400, 3)), random.random((3, 20, 40, 40))
     cloud[1, 0, 5], depth[:, :, 0] = np.nan, np.inf
     normals = random.uniform(-1, 1, (3, 20, 6, 6, 3))
-    survey = Survey(Arrays(**moving(3, 20), cloud=cloud, depth=depth, normals=normals))
-    plan = plan_training(survey)
+    scan = Scan(Arrays(**moving(3, 20), cloud=cloud, depth=depth, normals=normals))
+    plan = plan_training(scan)
     assert (plan.obs_keys, plan.bad_episodes) == (["state", "cloud", "depth"], {1})
-    assert {problem.split()[0] for problem in find_problems(survey)} == {"'cloud'", "'normals'"}
+    assert {problem.split()[0] for problem in find_problems(scan)} == {"'cloud'", "'normals'"}

@@ -1,4 +1,4 @@
-"""Reads a bounded, evenly spread share of a dataset, and goes on past what cannot be read."""
+"""Reads a bounded, evenly spread sample of a dataset, and records read errors instead of raising them."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from diffpolicy.data.problems import Cause, Problem, as_problem
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError
 
@@ -24,11 +25,11 @@ class Span(NamedTuple):
     stop: int
 
 
-class Reader:
+class SafeReader:
     def __init__(self, source: EpisodeSource) -> None:
         self.source = source
-        self.failures: dict[str, dict[int, str]] = {}
-        """Key -> episode -> why, beyond the gaps that the source declares."""
+        self.failures: dict[str, dict[int, Problem]] = {}
+        """Key -> episode -> problem, beyond the gaps that the source declares."""
 
     def read(self, key: str, span: Span) -> np.ndarray | None:
         if span.episode in self.source.gaps.get(key, ()):
@@ -37,9 +38,9 @@ class Reader:
             values = self.source.read(key, *span)
             if values.shape == (expected := (span.stop - span.start, *self.source.keys[key].shape)):
                 return values
-            reason = f"Its shape is {values.shape} where {expected} is expected."
+            reason = Problem(f"Its shape is {values.shape} where {expected} is expected.", Cause.SHAPE)
         except UserError as error:
-            reason = str(error)
+            reason = as_problem(error)
         self.failures.setdefault(key, {}).setdefault(span.episode, reason)
         return None
 
@@ -51,7 +52,7 @@ class Reader:
         return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
 
 
-def choose_spans(source: EpisodeSource, everything: bool) -> list[Span]:
+def choose_spans(source: EpisodeSource, all_episodes: bool) -> list[Span]:
     width = max(1, sum(math.prod(info.shape) for info in source.keys.values() if info.kind == "vector"))
     longest = max(1, NUMBERS_PER_SPAN // width)
     spans = [
@@ -59,7 +60,7 @@ def choose_spans(source: EpisodeSource, everything: bool) -> list[Span]:
         for episode, length in enumerate(source.episode_lengths)
         for start in range(0, length, longest)
     ]
-    if everything:
+    if all_episodes:
         return spans
     count = MAX_SPANS
     while sum(span.stop - span.start for span in spread(spans, count)) * width > MAX_NUMBERS:

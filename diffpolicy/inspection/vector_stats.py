@@ -5,46 +5,46 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffpolicy.inspection.reading import Span
+from diffpolicy.inspection.sampling import Span
 
 CONSTANT_RANGE = 1e-6  # as for the normaliser
 JUMP_SHARE = 0.25  # of the column's range
-TREMOR = 0.1  # a step below this, and below this share of the key's wider ranges, is a resting joint's and no jump
+JITTER = 0.1  # a step below this, and below this share of the key's wider ranges, is a resting joint's and no jump
 JUMP_FACTOR = 10  # times the episode's usual step
 USUAL_STEP = 0.9  # a quantile of the steps that are not zero
-IDLE_SHARE = 0.01  # of the column's range, within the shortest idle stretch
+IDLE_SHARE = 0.01  # of the column's range, within the shortest idle span
 NOISE_SHARE = 0.05  # a column whose mean step is this much of its range tells nothing about standing still
 
 
-class Spot(NamedTuple):
+class Anomaly(NamedTuple):
     episode: int
     frame: int
     column: int
     size: float = 0.0
 
 
-class Columns:
+class VectorStats:
     """Statistics of the finite values in each column of one key."""
 
     def __init__(self, width: int) -> None:
         self.low, self.high = np.full(width, np.nan), np.full(width, np.nan)
         self.frames = self.bad_frames = 0
-        self.not_finite: dict[int, Spot] = {}
+        self.not_finite: dict[int, Anomaly] = {}
         """The first in each episode."""
-        self.jumps: list[Spot] = []
+        self.jumps: list[Anomaly] = []
         """The largest in each span."""
-        self._travel = np.zeros(width)
+        self._path_length = np.zeros(width)
 
     def add(self, span: Span, values: np.ndarray) -> None:
         """`values` (frames, columns)."""
         self.low = np.fmin(self.low, np.fmin.reduce(values))
         self.high = np.fmax(self.high, np.fmax.reduce(values))
-        self._travel += np.nansum(np.abs(np.diff(values, axis=0)), axis=0)
+        self._path_length += np.nansum(np.abs(np.diff(values, axis=0)), axis=0)
         self.frames += len(values)
         if (bad := np.isnan(values)).any():
             self.bad_frames += int(bad.any(axis=1).sum())
             frame, column = divmod(int(bad.argmax()), bad.shape[1])
-            self.not_finite.setdefault(span.episode, Spot(span.episode, span.start + frame, column))
+            self.not_finite.setdefault(span.episode, Anomaly(span.episode, span.start + frame, column))
 
     @property
     def range(self) -> np.ndarray:
@@ -56,25 +56,28 @@ class Columns:
 
     @property
     def smooth(self) -> np.ndarray:
-        return ~self.constant & (self._travel <= NOISE_SHARE * self.range * self.frames)
+        return ~self.constant & (self._path_length <= NOISE_SHARE * self.range * self.frames)
 
-    def look_for_jumps(self, span: Span, values: np.ndarray) -> None:
+    def largest_jumps(self) -> list[Anomaly]:
+        return sorted(self.jumps, key=lambda jump: -jump.size / self.range[jump.column])
+
+    def find_jumps(self, span: Span, values: np.ndarray) -> None:
         """Once the ranges are known. A column that only ever switches, as a gripper's command does, has none."""
         if len(values) < 3 or not (varying := self.range > CONSTANT_RANGE).any():
             return
         steps = np.nan_to_num(np.abs(np.diff(values, axis=0)))
         largest = steps.max(axis=0)
-        floor = TREMOR * min(1.0, np.quantile(self.range[varying], 0.75, method="lower"))
+        floor = JITTER * min(1.0, np.quantile(self.range[varying], 0.75, method="lower"))
         suspects = np.flatnonzero(varying & (largest > np.maximum(JUMP_SHARE * self.range, floor)))
         for column in sorted(suspects, key=lambda column: -largest[column] / self.range[column]):
             moves = steps[steps[:, column] > 0, column]
             if largest[column] > JUMP_FACTOR * np.quantile(moves, USUAL_STEP, method="lower"):
                 frame = span.start + int(steps[:, column].argmax()) + 1
-                self.jumps.append(Spot(span.episode, frame, int(column), float(largest[column])))
+                self.jumps.append(Anomaly(span.episode, frame, int(column), float(largest[column])))
                 return
 
 
-def idle_stretches(span: Span, keys: Sequence[tuple[Columns, np.ndarray]], shortest: int) -> list[Span]:
+def idle_spans(span: Span, keys: Sequence[tuple[VectorStats, np.ndarray]], shortest: int) -> list[Span]:
     """Where nothing in `keys`, each with its values in the span, moves for at least `shortest` frames."""
     if not any(columns.smooth.any() for columns, _ in keys) or span.stop - span.start < shortest:
         return []

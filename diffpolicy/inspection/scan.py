@@ -1,4 +1,4 @@
-"""One look through a dataset, which the terminal, the JSON and the page all report."""
+"""One pass over a dataset, which collects its statistics and anomalies."""
 
 import math
 import re
@@ -8,59 +8,61 @@ from contextlib import suppress
 import numpy as np
 
 from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, white_of
+from diffpolicy.data.problems import Problem
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
 from diffpolicy.data.source import EpisodeSource, View
-from diffpolicy.inspection.reading import Reader, Span, choose_spans, spread
-from diffpolicy.inspection.vectors import Columns, Spot, idle_stretches
+from diffpolicy.inspection.sampling import SafeReader, Span, choose_spans, spread
+from diffpolicy.inspection.vector_stats import Anomaly, VectorStats, idle_spans
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import UserError
 
-PICTURED = ("image", "depth", "point_cloud")
-CLOCK = re.compile(r"(.*[._/])?timestamps?", re.IGNORECASE)
-LATE = 1.75  # times the usual interval between frames
+VISUAL_KINDS = ("image", "depth", "point_cloud")
+TIMESTAMP = re.compile(r"(.*[._/])?timestamps?", re.IGNORECASE)
+MAX_INTERVAL = 1.75  # times the usual interval between frames
 PROBED_EPISODES = 6
 IDLE_FRAMES = 20  # stands for a second where the rate is unknown
 MAX_TEXTS = 1000
 
 
-class Survey:
+class Scan:
     """Counts cover the whole dataset. Ranges and findings cover `spans`, which is all of it unless it is huge."""
 
-    def __init__(self, source: EpisodeSource, everything: bool = False) -> None:
+    def __init__(self, source: EpisodeSource, all_episodes: bool = False) -> None:
         self.source = source = View(source)
-        self.reader = Reader(source)
+        self.reader = SafeReader(source)
         self.frames = int(sum(source.episode_lengths))
-        self.spans = choose_spans(source, everything)
+        self.spans = choose_spans(source, all_episodes)
         self.frames_read = sum(span.stop - span.start for span in self.spans)
 
         self.action_keys: list[str] = []
         self.obs_keys: list[str] = []
         self.skipped: dict[str, str] = {}
-        self.refusal = ""
+        self.selection_error = ""
         """Why training finds no action or no observation by itself."""
         try:
             self.action_keys = choose_action_keys(source, None)
             self.obs_keys, self.skipped = choose_obs_keys(source, None, self.action_keys)
         except UserError as error:
-            self.refusal = str(error)
+            self.selection_error = str(error)
 
-        self.vectors = {key: Columns(math.prod(source.keys[key].shape)) for key in self.keys_of("vector")}
+        self.vectors = {key: VectorStats(math.prod(source.keys[key].shape)) for key in self.keys_of("vector")}
         self.texts: dict[str, Counter[str]] = {key: Counter() for key in self.keys_of("text")}
         self.idle: list[Span] = []
-        self.late: dict[str, list[Spot]] = {}
-        """For each clock, the first frame of a span that comes late, or no later than the one before."""
-        self.picture_ranges: dict[str, tuple[float, float]] = {}
-        self.faulty_pictures: dict[tuple[str, str], list[int]] = {}
+        self.uneven_timestamps: dict[str, list[Anomaly]] = {}
+        """For each timestamp key, the first frame of a span that comes late, or no later than the one before."""
+        self.frame_ranges: dict[str, tuple[float, float]] = {}
+        self.dead_sensors: dict[tuple[str, str], list[int]] = {}
         """(Key, what is wrong) -> episodes."""
-        self.probed = range(len(source.episode_lengths)) if everything else self._some_episodes()
+        episodes = range(len(source.episode_lengths))
+        self.probed = episodes if all_episodes else spread(episodes, PROBED_EPISODES)
 
         with progress("Inspecting", 2 * len(self.spans) + len(self.probed)) as advance:
-            for look in (self._measure, self._search):  # the search needs the ranges
+            for visit in (self._measure, self._find_anomalies):  # the second pass needs the ranges
                 for span in self.spans:
-                    look(span)
+                    visit(span)
                     advance()
             for episode in self.probed:
-                for key in self.keys_of(*PICTURED):
+                for key in self.keys_of(*VISUAL_KINDS):
                     self._probe(key, episode)
                 advance()
 
@@ -76,34 +78,33 @@ class Survey:
             return str(self.source.columns[key][column])
         return str(column)
 
-    def _some_episodes(self) -> list[int]:
-        return spread(range(len(self.source.episode_lengths)), PROBED_EPISODES)
-
     def _measure(self, span: Span) -> None:
         for key, columns in self.vectors.items():
             if (values := self.reader.columns(key, span)) is not None:
                 columns.add(span, values)
-                if CLOCK.fullmatch(key) and values.shape[1] == 1 and len(values) > 2:
-                    self._check_clock(key, span, np.diff(values[:, 0]))
+                if TIMESTAMP.fullmatch(key) and values.shape[1] == 1 and len(values) > 2:
+                    self._check_timestamps(key, span, np.diff(values[:, 0]))
         for key, counts in self.texts.items():
             if span.start == 0 and (texts := self.reader.read(key, span)) is not None:
                 counts.update(
                     text for text in dict.fromkeys(texts.tolist()) if text in counts or len(counts) < MAX_TEXTS
                 )
 
-    def _check_clock(self, key: str, span: Span, intervals: np.ndarray) -> None:
+    def _check_timestamps(self, key: str, span: Span, intervals: np.ndarray) -> None:
         usual = np.median(intervals)
-        if usual > 0 and (wrong := (intervals <= 0) | (intervals > LATE * usual)).any():
+        if usual > 0 and (wrong := (intervals <= 0) | (intervals > MAX_INTERVAL * usual)).any():
             step = int(wrong.argmax())
-            self.late.setdefault(key, []).append(Spot(span.episode, span.start + step + 1, 0, intervals[step] / usual))
+            self.uneven_timestamps.setdefault(key, []).append(
+                Anomaly(span.episode, span.start + step + 1, 0, intervals[step] / usual)
+            )
 
-    def _search(self, span: Span) -> None:
+    def _find_anomalies(self, span: Span) -> None:
         read = [(self.vectors[key], self.reader.columns(key, span)) for key in self.used_keys if key in self.vectors]
         whole = [(columns, values) for columns, values in read if values is not None]
         for columns, values in whole:
-            columns.look_for_jumps(span, values)
+            columns.find_jumps(span, values)
         if len(whole) == len(read):
-            self.idle += idle_stretches(span, whole, max(8, round(self.source.fps or IDLE_FRAMES)))
+            self.idle += idle_spans(span, whole, max(8, round(self.source.fps or IDLE_FRAMES)))
 
     def _probe(self, key: str, episode: int) -> None:
         """The first, middle and last frame: a video that is cut short fails on the last."""
@@ -111,20 +112,20 @@ class Survey:
         frames = [f[0] for n in numbers if (f := self.reader.read(key, Span(episode, n, n + 1))) is not None]
         finite = [values for frame in frames if (values := frame[np.isfinite(frame)]).size]
         for values in finite:
-            low, high = self.picture_ranges.get(key, (math.inf, -math.inf))
-            self.picture_ranges[key] = min(low, float(values.min())), max(high, float(values.max()))
-        if frames and (reason := _why_refused(self.source.keys[key].kind, np.stack(frames))):
-            self.reader.failures.setdefault(key, {}).setdefault(episode, reason)
+            low, high = self.frame_ranges.get(key, (math.inf, -math.inf))
+            self.frame_ranges[key] = min(low, float(values.min())), max(high, float(values.max()))
+        if frames and (reason := _invalid_values(self.source.keys[key].kind, np.stack(frames))):
+            self.reader.failures.setdefault(key, {}).setdefault(episode, Problem(reason))
             return
         faults = {
             "has a blank frame": len(finite) < len(frames) or any(values.min() == values.max() for values in finite),
             "never changes": len(frames) == 3 and all(np.array_equal(frames[0], frame) for frame in frames[1:]),
         }
         if fault := next((name for name, found in faults.items() if found), None):
-            self.faulty_pictures.setdefault((key, fault), []).append(episode)
+            self.dead_sensors.setdefault((key, fault), []).append(episode)
 
 
-def _why_refused(kind: str, frames: np.ndarray) -> str:
+def _invalid_values(kind: str, frames: np.ndarray) -> str:
     """What training would stop at. In depth, NaN and infinity only mark holes."""
     if kind == "image" and not are_pixels(frames, white := white_of(frames)).all():
         return f"Its values are not within 0 to {white}. {PIXELS_ADVICE}"

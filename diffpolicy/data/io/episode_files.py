@@ -1,0 +1,33 @@
+"""Datasets that are spread over many files."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from diffpolicy.data.columns import Column, Episode
+from diffpolicy.data.problems import Problem, Result, attempt
+from diffpolicy.utils.parallel import in_parallel
+
+NUMBERED = re.compile(r"episode_?0*(\d+)")
+
+
+def natural_order(name: object) -> list[str]:
+    """Sorts demo_2 before demo_10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(name))]
+
+
+def open_all(title: str, open_file: Callable[[Path], Result], paths: Sequence[Path]) -> dict[Path, Result | Problem]:
+    return dict(zip(paths, in_parallel(title, partial(attempt, open_file), paths), strict=True))
+
+
+def open_episodes(
+    folder: Path, files: Sequence[Path], columns_in: Callable[[Path], Mapping[str, Column | Problem]]
+) -> tuple[list[Episode], dict[str, Problem]]:
+    """An episode per file, and those that do not open. `episode_7` is labelled 7 if all names go like that."""
+    labels = {file: match[1] for file in files if (match := NUMBERED.fullmatch(file.stem))}
+    if len(set(labels.values())) < len(files):
+        labels = {file: file.relative_to(folder).with_suffix("").as_posix() for file in files}
+    opened = open_all("Opening episodes", columns_in, sorted(files, key=natural_order)).items()
+    episodes = [Episode(labels[file], columns) for file, columns in opened if not isinstance(columns, Problem)]
+    return episodes, {labels[file]: problem for file, problem in opened if isinstance(problem, Problem)}

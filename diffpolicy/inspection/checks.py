@@ -1,0 +1,114 @@
+"""The problems that a scan found, as messages."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from diffpolicy.data.problems import group_by_cause
+from diffpolicy.inspection.scan import Scan
+from diffpolicy.inspection.vector_stats import Anomaly
+from diffpolicy.utils.text import counted, listed, number
+
+SHORT_EPISODE = 16  # the default horizon
+
+
+def find_problems(scan: Scan) -> list[str]:
+    """The most serious first."""
+    checks = (_unreadable, _not_finite, _dead_sensors, _timestamps, _jumps, _idle, _constant, _short)
+    return [*map(str, scan.source.problems), *(problem for check in checks for problem in check(scan))]
+
+
+def _unreadable(scan: Scan) -> Iterator[str]:
+    for key, reasons in scan.reader.failures.items():
+        for labels, problem in group_by_cause((scan.source.label(e), reasons[e]) for e in sorted(reasons)).items():
+            yield f"'{key}' cannot be read in {_counted_labels(labels)}. {problem}"
+
+
+def _not_finite(scan: Scan) -> Iterator[str]:
+    for key, columns in scan.vectors.items():
+        if anomalies := columns.not_finite:
+            yield (
+                f"'{key}' has a NaN or an infinity in {counted(columns.bad_frames, 'frame')} of "
+                f"{_episodes(scan, anomalies)}; the first is at {_position(scan, key, anomalies[min(anomalies)])}. "
+                + ("Repair it, or leave it out." if key in scan.used_keys else "Training does not read this key.")
+            )
+
+
+def _dead_sensors(scan: Scan) -> Iterator[str]:
+    for (key, fault), episodes in scan.dead_sensors.items():
+        yield (
+            f"'{key}' {fault} in {_episodes(scan, episodes)}, of the {len(scan.probed)} whose first, middle and "
+            "last frames were read. Check the sensor, or leave the key out of data.obs_keys."
+        )
+
+
+def _timestamps(scan: Scan) -> Iterator[str]:
+    for key, anomalies in scan.uneven_timestamps.items():
+        first, episodes = anomalies[0], [anomaly.episode for anomaly in anomalies]
+        yield (
+            f"'{key}' is uneven in {_episodes(scan, episodes)}: frame {first.frame} of "
+            f"episode {scan.source.label(first.episode)} comes after {first.size:.1f} times the usual interval. "
+            "Frames may have been dropped; training assumes even steps."
+        )
+
+
+def _jumps(scan: Scan) -> Iterator[str]:
+    for key, columns in scan.vectors.items():
+        if columns.jumps:
+            worst = columns.largest_jumps()[0]
+            wraps = any(math.isclose(worst.size, turn, rel_tol=0.03) for turn in (math.tau, 360))
+            hint = "That looks like an angle wrapping round." if wraps else "Look for a glitch, a reset or a sign flip."
+            yield (
+                f"'{key}' jumps in {_episodes(scan, (jump.episode for jump in columns.jumps))}. The largest is at "
+                f"{_position(scan, key, worst)}: {number(worst.size)} in one step, "
+                f"{worst.size / columns.range[worst.column]:.0%} of its range. {hint}"
+            )
+
+
+def _idle(scan: Scan) -> Iterator[str]:
+    if scan.idle:
+        longest = max(scan.idle, key=lambda span: span.stop - span.start)
+        share = sum(span.stop - span.start for span in scan.idle) / scan.frames_read
+        yield (
+            f"The robot is idle for {share:.1%} of the frames, in {_episodes(scan, (s.episode for s in scan.idle))}"
+            f"; longest in episode {scan.source.label(longest.episode)}, frames {longest.start} to "
+            f"{longest.stop - 1}. A policy that learns to wait can get stuck: trim pauses that the task does not need."
+        )
+
+
+def _constant(scan: Scan) -> Iterator[str]:
+    for key, columns in scan.vectors.items():
+        names = [scan.column_name(key, column) for column in np.flatnonzero(columns.constant).tolist()]
+        if names and key in scan.used_keys and columns.frames > 1:
+            effect = "will never change" if key in scan.action_keys else "learns nothing from"
+            width = len(columns.low)
+            where = f" in {len(names)} of its {width} columns ({listed(names)})" if width > 1 else ""
+            yield (
+                f"'{key}' is constant{where}. "
+                f"Training works, and the policy {effect} {'them' if len(names) > 1 else 'it'}."
+            )
+
+
+def _short(scan: Scan) -> Iterator[str]:
+    lengths = scan.source.episode_lengths
+    if short := [episode for episode, length in enumerate(lengths) if length < SHORT_EPISODE]:
+        yield (
+            f"There are fewer than {SHORT_EPISODE} frames, the default horizon, in {_episodes(scan, short)}. "
+            "If recording was cut off, choose the others with data.episodes."
+        )
+    if len(lengths) == 1:
+        yield "There is only one episode, so none can be held out to judge a policy on. Record more."
+
+
+def _episodes(scan: Scan, episodes: Iterable[int]) -> str:
+    return _counted_labels([scan.source.label(episode) for episode in sorted(set(episodes))])
+
+
+def _counted_labels(labels: Sequence[str]) -> str:
+    return f"episode {labels[0]}" if len(labels) == 1 else f"{len(labels):,} episodes ({listed(labels)})"
+
+
+def _position(scan: Scan, key: str, anomaly: Anomaly) -> str:
+    label, column = scan.source.label(anomaly.episode), scan.column_name(key, anomaly.column)
+    return f"episode {label}, frame {anomaly.frame}, column {column}"

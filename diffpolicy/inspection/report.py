@@ -1,0 +1,102 @@
+"""What `inspect` reports, whether in the terminal, as JSON or as a page."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diffpolicy.data.arrays import Episodes
+from diffpolicy.data.formats import open_source
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.inspection.checks import find_problems
+from diffpolicy.inspection.scan import Scan
+from diffpolicy.inspection.train_command import plan_training, train_commands
+from diffpolicy.utils.text import counted, number
+
+
+class KeyRow(NamedTuple):
+    key: str
+    kind: str
+    shape: str
+    dtype: str
+    range: str
+    use: str
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    scan: Scan
+    problems: list[str]
+    commands: dict[str, str]
+    error: str
+    """Why nothing can be trained on, or empty."""
+
+    def as_json(self) -> dict[str, Any]:
+        source = self.scan.source
+        return {
+            "format": source.format,
+            "episodes": len(source.episode_lengths),
+            "frames": self.scan.frames,
+            "keys": {
+                key: {"shape": [int(side) for side in info.shape], "dtype": _dtype(info), "kind": info.kind}
+                for key, info in source.keys.items()
+            },
+            "problems": self.problems,
+        }
+
+
+def make_report(data: str | Path | Episodes, all_episodes: bool = False) -> Report:
+    scan = Scan(open_source(data), all_episodes)
+    plan = plan_training(scan)
+    errors = f"{plan.error}\n{scan.selection_error}".split("\n")
+    problems = list(dict.fromkeys(filter(None, [*errors, *find_problems(scan)])))
+    if scan.source.in_memory:
+        return Report(str(scan.source.path), scan, problems, {}, plan.error)
+    return Report(str(data), scan, problems, train_commands(str(data), scan, plan), plan.error)
+
+
+def overview(scan: Scan) -> dict[str, str]:
+    source, lengths = scan.source, scan.source.episode_lengths
+    shortest, longest = min(lengths, default=0), max(lengths, default=0)
+    each = f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+    facts = {"Format": source.format, "Episodes": f"{len(lengths):,}, of {each} frames", "Frames": f"{scan.frames:,}"}
+    if source.fps:
+        facts["Frames"] += f" at {source.fps:.4g} fps, {_duration(scan.frames / source.fps)}"
+    if source.masks:
+        facts["Masks"] = ", ".join(f"{name} ({len(episodes)})" for name, episodes in source.masks.items())
+    if scan.frames_read < scan.frames:
+        facts["Checked"] = f"{scan.frames_read:,} frames, evenly spread; --all reads every one"
+    return facts
+
+
+def key_rows(scan: Scan) -> list[KeyRow]:
+    """Actions, then observations, then the rest."""
+    uses = dict.fromkeys(scan.action_keys, "action") | dict.fromkeys(scan.obs_keys, "observation")
+    uses |= {key: f"no: {reason}" for key, reason in scan.skipped.items()}
+    infos = {key: scan.source.keys[key] for key in [*uses, *scan.source.keys]}
+    return [
+        KeyRow(
+            key, info.kind, "x".join(map(str, info.shape)) or "1", _dtype(info), _range(scan, key), uses.get(key, "")
+        )
+        for key, info in infos.items()
+    ]
+
+
+def _dtype(info: KeyInfo) -> str:
+    return "str" if info.kind == "text" else info.dtype.name
+
+
+def _range(scan: Scan, key: str) -> str:
+    if key in scan.texts:
+        return counted(len(scan.texts[key]), "text")
+    low, high = scan.frame_ranges.get(key, (np.nan, np.nan))
+    if columns := scan.vectors.get(key):
+        low, high = np.fmin.reduce(columns.low), np.fmax.reduce(columns.high)
+    return "" if np.isnan(low) else f"{number(low)} to {number(high)}"
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 60 else (1, "s")
+    return f"{seconds / size:.1f} {unit}"

@@ -1,0 +1,100 @@
+"""The command to train on a dataset, leaving out what is broken."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from diffpolicy.cli.help import command_line
+from diffpolicy.data.problems import Fault
+from diffpolicy.data.source import episode_numbers
+from diffpolicy.inspection.scan import VISUAL_KINDS, Scan
+from diffpolicy.utils.text import counted, printable
+
+MAX_EPISODES_IN_A_COMMAND = 5000
+PLAIN_KEY = re.compile(r"(?!(null|true|false|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """What can be trained on."""
+
+    obs_keys: list[str] = field(default_factory=list)
+    bad_episodes: set[int] = field(default_factory=set)
+    error: str = ""
+    """Why nothing can be trained on, or empty."""
+
+
+def plan_training(scan: Scan) -> TrainingPlan:
+    """Leaves out an observation that is broken in most episodes, and otherwise the episodes that are broken."""
+    if scan.selection_error:
+        usable = scan.keys_of("vector", "image", "depth", "point_cloud")
+        action_can_be_named = not scan.action_keys and scan.vectors and len(usable) > 1
+        return TrainingPlan(error="" if action_can_be_named else scan.selection_error)
+    count, gaps = len(scan.source.episode_lengths), scan.source.gaps
+    broken, usable_keys = {}, []
+    for key in scan.used_keys:
+        declared = {episode for episode, reason in gaps.get(key, {}).items() if isinstance(reason, Fault)}
+        found = {
+            *scan.reader.failures.get(key, ()),
+            *(scan.vectors[key].not_finite if key in scan.vectors else ()),
+        }
+        checked = scan.probed if key in scan.keys_of(*VISUAL_KINDS) else {span.episode for span in scan.spans}
+        broken[key] = declared | found
+        if key in scan.obs_keys and len(declared) / count + len(found) / len(checked) <= 0.5:
+            usable_keys.append(key)
+    obs_keys = usable_keys if set(usable_keys) - scan.texts.keys() else scan.obs_keys
+    bad_episodes = set().union(*(broken[key] for key in scan.action_keys + obs_keys))
+    if len(bad_episodes.union(*(gaps.get(key, ()) for key in scan.action_keys + obs_keys))) == count:
+        return TrainingPlan(
+            error="Every episode has an action or observation that is unreadable or not finite. Repair them."
+        )
+    return TrainingPlan(obs_keys, bad_episodes)
+
+
+def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, str]:
+    """Caption -> command."""
+    if plan.error:
+        return {}
+    # The command line reads null as no path, and takes quotes off.
+    settings = {"data.path": f"./{location}" if location == "null" or location.startswith(("'", '"')) else location}
+    if not scan.action_keys:
+        return {
+            "To train on it, with the action's key for KEY": _shell_command(settings | {"data.action_keys": "[KEY]"})
+        }
+    keys = {"data.obs_keys": _key_list(plan.obs_keys), "data.action_keys": _key_list(scan.action_keys)}
+    left_out = [f"'{printable(key)}'" for key in scan.obs_keys if key not in plan.obs_keys]
+    if left_out:
+        settings["data.obs_keys"] = keys["data.obs_keys"]
+    caption = "To train on it"
+    if plan.bad_episodes:
+        good = [n for episode, n in enumerate(episode_numbers(scan.source)) if episode not in plan.bad_episodes]
+        broken = counted(len(plan.bad_episodes), "broken episode")
+        if len(good) > MAX_EPISODES_IN_A_COMMAND:
+            caption = f"Once you have repaired {broken}, to train on it"
+        else:
+            settings["data.episodes"] = f"[{','.join(map(str, good))}]"
+            left_out.append(broken)
+    caption += f", without {' and '.join(left_out)}" if left_out else ""
+    return {
+        caption: _shell_command(settings),
+        "The same, with the keys spelt out to edit": _shell_command(settings | keys),
+    }
+
+
+def _shell_command(settings: dict[str, str]) -> str:
+    """A character that cannot be shown stands inside single quotes here, and becomes the shell's escape for it."""
+    return "".join(
+        c if c.isprintable() else "'$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(c)) + "''"
+        for c in command_line("train", task="custom", **settings)
+    )
+
+
+def _key_list(keys: Sequence[str]) -> str:
+    """In Hydra's grammar, where backslashes are doubled before an interpolation, and again before a quote."""
+
+    def quoted(key: str) -> str:
+        key = re.sub(r"(\\*)\$\{", r"\1\1\\${", key)
+        return '"' + re.sub(r'(\\*)("|\Z)', lambda m: 2 * m[1] + (m[2] and '\\"'), key) + '"'
+
+    return f"[{','.join(key if PLAIN_KEY.fullmatch(key) else quoted(key) for key in keys)}]"
