@@ -19,7 +19,7 @@ from diffpolicy.data.source import INTACT, EpisodeSource
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.text import episodes_named, listed
 
-NOT_RECORDED = Problem("The files hold nothing under that name.", Cause.NOT_RECORDED)
+NOT_RECORDED = Problem("Nothing is stored under that name.", Cause.NOT_RECORDED)
 SINGLE_VALUE = Problem("It is a single value, not one per frame.", Cause.LENGTH)
 NO_FRAMES = Problem("It has no frames.", Cause.LENGTH)
 

@@ -71,7 +71,9 @@ def group_by_cause(reasons: Iterable[tuple[str, Problem | str]]) -> dict[tuple[s
     merged = {}
     for group in groups.values():
         labels, problems = zip(*group, strict=True)
-        distinct = list(dict.fromkeys(problems))[:MAX_EXAMPLES]
-        examples = " ".join(f"Episode {labels[problems.index(problem)]}: {problem}" for problem in distinct)
+        distinct = list(dict.fromkeys(problems))
+        only_paths_differ = problems[0].cause in (Cause.MISSING, Cause.LFS_POINTER)
+        quoted = distinct[: 1 if only_paths_differ else MAX_EXAMPLES]
+        examples = " ".join(f"Episode {labels[problems.index(problem)]}: {problem}" for problem in quoted)
         merged[labels] = replace(problems[0], message=examples) if len(distinct) > 1 else problems[0]
     return merged
