@@ -49,13 +49,13 @@ class ChunkAgent:
         self._schedule = Schedule(metadata["n_action_steps"], metadata["max_action_steps"], self._latency, self._join)
         self._history: deque[dict[str, Any]] = deque(maxlen=metadata["n_obs_steps"])
         self._last_action = None if last_action is None else np.array(last_action, np.float32)
-        self._opening = {protocol.RESET: True, protocol.SEED: seed}
+        self._reset_fields = {protocol.RESET: True, protocol.SEED: seed}
         self._reply = None
         self.pauses = 0
         """How often in this episode, after its first step, `act` has had to wait for the policy."""
 
     def act(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """{key: array} for one moment -> the action (A,). Once a request has failed, it raises until `reset`."""
+        """{key: array} for one time step -> the action (A,). Once a request has failed, it raises until `reset`."""
         self._history.append(self._copied(observation))
         self._take_reply()
         if self._schedule.should_ask:
@@ -76,24 +76,24 @@ class ChunkAgent:
 
     def _request(self) -> dict[str, Any]:
         """It holds the whole history, in which the first observation stands in for those before it."""
-        moments = [self._history[0]] * (self._planner.metadata["n_obs_steps"] - len(self._history)) + [*self._history]
+        history = [self._history[0]] * (self._planner.metadata["n_obs_steps"] - len(self._history)) + [*self._history]
         request = {
-            key: newest if isinstance(newest, str) else np.stack([moment[key] for moment in moments])
-            for key, newest in moments[-1].items()
+            key: newest if isinstance(newest, str) else np.stack([obs[key] for obs in history])
+            for key, newest in history[-1].items()
         }
-        order, opening, self._opening = self._schedule.ask(), self._opening, {}
+        chunk, reset, self._reset_fields = self._schedule.ask(), self._reset_fields, {}
         return {
             **request,
-            **opening,
-            protocol.STEPS: order.steps,
-            protocol.COMMITTED: order.committed,
-            protocol.LATENCY: order.latency,
+            **reset,
+            protocol.STEPS: chunk.steps,
+            protocol.COMMITTED: chunk.committed,
+            protocol.LATENCY: chunk.latency,
             protocol.LAST_ACTION: self._last_action,
         }
 
     def _copied(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """The keys that the policy uses. Drivers often write each frame into the same buffer."""
-        expected, moment = self._planner.metadata["observations"], {}
+        expected, copied = self._planner.metadata["observations"], {}
         for key, description in expected.items():
             is_text, shape = description["kind"] == "text", tuple(description["shape"])
             name = "prompt" if is_text and key not in observation and "prompt" in observation else key
@@ -103,8 +103,8 @@ class ChunkAgent:
             if description["kind"] == "depth" and values.shape in (shape[:2], (1, *shape[:2])):
                 values = values.reshape(shape)
             if values.shape != shape:
-                raise ValueError(f"'{name}' has shape {values.shape}; one moment of it is {shape}.")
+                raise ValueError(f"'{name}' has shape {values.shape}; one time step of it is {shape}.")
             if values.dtype.kind not in ("U" if is_text else "biuf"):
                 raise ValueError(f"'{name}' is {values.dtype}; give it as {description['dtype']}.")
-            moment[name] = values.item() if is_text else values
-        return moment
+            copied[name] = values.item() if is_text else values
+        return copied

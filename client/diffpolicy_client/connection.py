@@ -30,7 +30,7 @@ class Client:
 
     def __init__(self, address: str = "ws://127.0.0.1:8000", api_key: str | None = None, timeout: float = 30) -> None:
         self._address, self._timeout = address if "://" in address else f"ws://{address}", timeout
-        self._turn, self._resources = threading.Lock(), ExitStack()
+        self._lock, self._resources = threading.Lock(), ExitStack()
         api_key = api_key or os.environ.get(protocol.API_KEY_VARIABLE)
         try:
             self._socket = self._resources.enter_context(
@@ -78,7 +78,7 @@ class Client:
         self.close()
 
     def _exchange(self, request: bytes | None) -> dict[str, Any]:
-        with self._turn:
+        with self._lock:
             try:
                 if request is not None:
                     self._socket.send(request)

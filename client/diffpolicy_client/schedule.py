@@ -11,10 +11,10 @@ import numpy as np
 Join = Literal["plain", "blend", "rtc"]
 """Switch at once; fade from the old chunk to the new; or real-time chunking, which samples a continuation."""
 
-REMEMBERED_DELAYS = 8
+DELAY_WINDOW = 8
 
 
-class Order(NamedTuple):
+class ChunkRequest(NamedTuple):
     """What to ask the policy for."""
 
     steps: int
@@ -34,10 +34,10 @@ class Schedule:
     def __init__(self, n_action_steps: int, max_action_steps: int, latency: int | None, join: Join) -> None:
         if join not in get_args(Join):
             raise ValueError(f"There is no join {join!r}. Choose from: {', '.join(get_args(Join))}.")
-        self._longest_latency = max_action_steps // 2  # a chunk must outlast its own latency and the next one's
-        if latency is not None and not (isinstance(latency, Integral) and 0 <= latency <= self._longest_latency):
+        self._max_latency = max_action_steps // 2  # a chunk must outlast its own latency and the next one's
+        if latency is not None and not (isinstance(latency, Integral) and 0 <= latency <= self._max_latency):
             raise ValueError(
-                f"The latency must be 0 to {self._longest_latency} steps, not {latency!r}: this policy plans "
+                f"The latency must be 0 to {self._max_latency} steps, not {latency!r}: this policy plans "
                 f"{max_action_steps} steps ahead. For more, train with a longer policy.horizon."
             )
         self._n_action_steps, self._latency, self._join = n_action_steps, latency, join
@@ -46,12 +46,12 @@ class Schedule:
         self.steps_per_chunk = n_action_steps if latency == 0 and join == "plain" else max_action_steps
         self.chunk_starts: list[int] = []
         self._queue = np.empty((0, 0), np.float32)
-        self._delays: deque[int] = deque(maxlen=REMEMBERED_DELAYS)
+        self._delays: deque[int] = deque(maxlen=DELAY_WINDOW)
         self._step, self._age, self._in_flight = 0, 0, False  # the age of the newest request
 
     @property
     def expected_latency(self) -> int:
-        return max(self._delays, default=self._longest_latency) if self._latency is None else self._latency
+        return max(self._delays, default=self._max_latency) if self._latency is None else self._latency
 
     @property
     def should_ask(self) -> bool:
@@ -69,12 +69,12 @@ class Schedule:
         """Whether this step's action has to come from the chunk in flight, even if that means waiting."""
         return self._in_flight and (not len(self._queue) or self._age == self._latency)
 
-    def ask(self) -> Order:
+    def ask(self) -> ChunkRequest:
         self._age, self._in_flight = 0, True
         if self._join != "rtc" or not len(self._queue):
-            return Order(self.steps_per_chunk)
+            return ChunkRequest(self.steps_per_chunk)
         latency = min(self.expected_latency, len(self._queue))
-        return Order(self.steps_per_chunk, self._queue[: latency + self._fade], latency)
+        return ChunkRequest(self.steps_per_chunk, self._queue[: latency + self._fade], latency)
 
     def receive(self, chunk: np.ndarray, waited: bool = False) -> None:
         """Take `chunk` (N,A) over, without the actions whose steps have passed since it was asked for."""

@@ -130,8 +130,8 @@ def pad_per_sample(
         positions_BT = torch.arange(length, device=x.device) - before_B[:, None]
         sources_BT = source_indices(positions_BT, x.shape[axis], mode_for_axis(mode, axis, pairs, x.ndim))
         x = x.movedim(axis, 1)[samples_B1, sources_BT].movedim(1, axis)
-        action_mask_BT = (positions_BT >= 0) & (positions_BT < size)
-        mask = mask & _with_trailing_axes(action_mask_BT, x.ndim).movedim(1, axis)
+        is_data_BT = (positions_BT >= 0) & (positions_BT < size)
+        mask = mask & _with_trailing_axes(is_data_BT, x.ndim).movedim(1, axis)
 
     if mode == "constant":
         x = fill_outside(x, mask, value)

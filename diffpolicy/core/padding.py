@@ -96,17 +96,17 @@ def checked_fill(value: Fill, dtype: torch.dtype, mode: PaddingMode) -> Fill:
     return as_fill(value, dtype)
 
 
-def fill_outside(x: Tensor, action_mask: Tensor, value: Fill) -> Tensor:
-    """Put a checked `value` wherever `action_mask`, which broadcasts to `x`, is False."""
+def fill_outside(x: Tensor, is_data: Tensor, value: Fill) -> Tensor:
+    """Put a checked `value` wherever `is_data`, which broadcasts to `x`, is False."""
     if not isinstance(value, Tensor):
-        return torch.where(action_mask, x, x.new_full((), value))
+        return torch.where(is_data, x, x.new_full((), value))
     sizes = zip(reversed(value.shape), reversed(x.shape), strict=False)
     if value.ndim > x.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
         raise ValueError(
             f"A value of shape {tuple(value.shape)} does not broadcast to the padded shape "
             f"{tuple(x.shape)}. Give it length 1 on the axes that share it, as in (C, 1, 1) for images."
         )
-    return torch.where(action_mask, x, value.to(x.device))
+    return torch.where(is_data, x, value.to(x.device))
 
 
 def check_copyable(x: Tensor, axis: int, mode: PaddingMode) -> None:
@@ -149,8 +149,8 @@ def _pad_constant(x: Tensor, widths: Widths, value: Fill) -> Tensor:
     if not isinstance(value, Tensor):
         # F.pad would pass the value through a double, losing large integers and complex numbers.
         return torch.constant_pad_nd(x, flat_widths, value)
-    action_mask = torch.constant_pad_nd(torch.ones_like(x, dtype=torch.bool), flat_widths)
-    return fill_outside(torch.constant_pad_nd(x, flat_widths), action_mask, value)
+    is_data = torch.constant_pad_nd(torch.ones_like(x, dtype=torch.bool), flat_widths)
+    return fill_outside(torch.constant_pad_nd(x, flat_widths), is_data, value)
 
 
 def _wrap_channels_last(x: Tensor, widths: Widths) -> Tensor:

@@ -14,7 +14,7 @@ from diffpolicy.policy.inputs import checked_observations, new_generator
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.errors import UserError, as_user_errors, require, suggest
 from diffpolicy_client import Limits, protocol
-from diffpolicy_client.schedule import Order
+from diffpolicy_client.schedule import ChunkRequest
 
 HistoryMode = Literal["requests", "repeat"]
 HISTORY_NOTES = {
@@ -115,14 +115,14 @@ class Session:
             for step in range(steps)
         ]
 
-    def _order(self, request: Mapping[str, Any]) -> Order:
+    def _order(self, request: Mapping[str, Any]) -> ChunkRequest:
         policy, most = self._policy, max_action_steps(self._policy)
         steps = _whole_number(request, protocol.STEPS, range(1, most + 1), policy.n_action_steps)
         committed = _actions(request, protocol.COMMITTED, (None, policy.spec.action_dim))
         count = 0 if committed is None else len(committed)
         require(count <= most, f"'{protocol.COMMITTED}' holds {count} actions; this policy plans {most} at most.")
         latency = _whole_number(request, protocol.LATENCY, range(count + 1), count)
-        return Order(steps, committed if count else None, latency)
+        return ChunkRequest(steps, committed if count else None, latency)
 
 
 def _describe(key: str, spec: PolicySpec) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
 from diffpolicy.models.inpainting_unet import InpaintingUnet1D
 from diffpolicy.policy.policy import Policy
-from diffpolicy_client.schedule import Order
+from diffpolicy_client.schedule import ChunkRequest
 
 
 def max_action_steps(policy: Policy) -> int:
@@ -24,7 +24,7 @@ def max_action_steps(policy: Policy) -> int:
 
 
 def plan_chunks(
-    policy: Policy, obs: Observations, generators: Sequence[torch.Generator], orders: Sequence[Order]
+    policy: Policy, obs: Observations, generators: Sequence[torch.Generator], orders: Sequence[ChunkRequest]
 ) -> list[np.ndarray]:
     """`policy.plan`, with each row as long as its order says, and a continuation of what that has committed."""
     guided = any(order.committed is not None for order in orders)
@@ -36,7 +36,7 @@ def plan_chunks(
     return [chunk[: order.steps] for chunk, order in zip(futures.cpu().numpy(), orders, strict=True)]
 
 
-def _continue(policy: Policy, obs: Observations, draw: Callable[[], Tensor], orders: Sequence[Order]) -> Tensor:
+def _continue(policy: Policy, obs: Observations, draw: Callable[[], Tensor], orders: Sequence[ChunkRequest]) -> Tensor:
     """`policy.sample_future`, held to the committed actions."""
     encoded = policy.encode_obs(obs)
     rows = zip(*(_commitment(policy, order) for order in orders), strict=True)
@@ -51,7 +51,7 @@ def _continue(policy: Policy, obs: Observations, draw: Callable[[], Tensor], ord
     return policy.decode_actions(sample, encoded)[:, policy.first_action :]
 
 
-def _commitment(policy: Policy, order: Order) -> tuple[Tensor, Tensor]:
+def _commitment(policy: Policy, order: ChunkRequest) -> tuple[Tensor, Tensor]:
     """The committed actions at their places in the horizon (H,A), and how much each place counts (H,1)."""
     if order.committed is None:
         return torch.zeros(policy.horizon, policy.spec.action_dim), torch.zeros(policy.horizon, 1)

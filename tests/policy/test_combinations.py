@@ -10,7 +10,7 @@ from diffpolicy.data.windows import Batch, Sightings
 from diffpolicy.deploy import RealTimeAgent
 from diffpolicy.deploy.session import Session
 from diffpolicy.policy.chunking import plan_chunks
-from diffpolicy_client.schedule import Order
+from diffpolicy_client.schedule import ChunkRequest
 from tests.helpers import needs_cuda
 from tests.policies import CNN, DDIM, IMAGE, POLICY, UNET, tiny_policy
 
@@ -90,7 +90,7 @@ def test_committed_actions_do_not_hold_an_inpainting_policys_future_observations
     samples, decode = [], policy.decode_actions
     policy.decode_actions = lambda sample, encoded: samples.append(sample) or decode(sample, encoded)
     committed = np.float32([[1, 2], [3, 4], [5, 6]])
-    (chunk,) = plan_chunks(policy, {"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [Order(5, committed, 3)])
+    (chunk,) = plan_chunks(policy, {"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [ChunkRequest(5, committed, 3)])
     np.testing.assert_allclose(chunk[:3], committed, atol=1e-4)
     foreseen = samples[0][0, 2:4, 2:]
     assert (foreseen[0] - foreseen[1]).abs().max() > 0.01
