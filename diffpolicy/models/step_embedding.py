@@ -33,5 +33,5 @@ class StepEncoder(nn.Sequential):
 
     def condition(self, sample: Tensor, timestep: Timestep, global_cond: Tensor | None) -> Tensor:
         """(B, dim + G): the embedded step, then `global_cond` (B,G). One step may serve the whole batch."""
-        embedded = self(torch.as_tensor(timestep, device=sample.device).reshape(-1)).expand(len(sample), -1)
+        embedded = self(torch.as_tensor(timestep, device=sample.device).reshape(-1)).expand(sample.shape[0], -1)
         return embedded if global_cond is None else torch.cat([embedded, global_cond], dim=-1)

@@ -15,7 +15,7 @@ from diffpolicy.cli.main import main
 from diffpolicy.core import resize
 from diffpolicy.policy.io.storage import load_policy, save_policy
 from diffpolicy.processes.flow import FlowMatching
-from diffpolicy.registry import PROCESSES
+from diffpolicy.registry import DENOISERS, PROCESSES
 from tests.helpers import ROOT
 from tests.policies import CNN, DDIM, FLOW, IMAGE, POLICY, UNET, tiny_policy
 
@@ -203,6 +203,23 @@ def test_a_plugins_process_is_traced_whole_unless_it_draws_noise(tmp_path, monke
     assert "fresh noise" in refused("export", "noisy")
     policy = tiny_policy(process=process | {"noise_scale": 0.0})
     assert_same_actions(policy, export(policy, tmp_path) / "policy.onnx", 4)
+
+
+def test_a_plugins_denoiser_may_call_len_but_never_fixes_the_batch_size(tmp_path, monkeypatch, refused):
+    class Linear(torch.nn.Module):
+        def __init__(self, input_dim: int, global_cond_dim: int, row_by_row: bool):
+            super().__init__()
+            self.layer, self.row_by_row = torch.nn.Linear(global_cond_dim, 6 * input_dim), row_by_row
+
+        def forward(self, sample, timestep, cond):
+            shift = torch.stack([self.layer(row) for row in cond]) if self.row_by_row else self.layer(cond)
+            return sample / 2 + shift.view(len(sample), 6, 2)
+
+    monkeypatch.setitem(DENOISERS._factories, "linear", Linear)
+    policy = tiny_policy(**SENSORS, process=DDIM, denoiser={"name": "linear", "row_by_row": False})
+    assert_same_actions(policy, export(policy, tmp_path) / "policy.onnx", 4)
+    save_policy(tiny_policy(denoiser={"name": "linear", "row_by_row": True}), tmp_path / "looping")
+    assert "x.shape[0]" in refused("export", "looping", "--output", "looping.onnx")
 
 
 @pytest.mark.parametrize(

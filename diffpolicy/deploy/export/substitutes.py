@@ -1,16 +1,12 @@
 """Stand-ins, used only while tracing, for operations that torch would export wrongly."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
-
-from diffpolicy.policy import Policy
 
 
 class ExactOperations(TorchFunctionMode):
@@ -28,6 +24,8 @@ class ExactOperations(TorchFunctionMode):
             return self._resize(args[0], kwargs["size"], kwargs["mode"])
         if func in (torch.atan2, torch.arctan2, Tensor.atan2, Tensor.arctan2):
             return _atan2(*args, **kwargs)
+        if func is Tensor.unflatten:  # strict export cannot follow the method from inside a mode
+            return torch.unflatten(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _resize(self, images: Tensor, size: int | Sequence[int], mode: str) -> Tensor:
@@ -52,27 +50,3 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 def _has_minus(values: Tensor) -> Tensor:
     return (values < 0) | (values.reciprocal() < 0)  # the second is for -0.0
-
-
-@contextmanager
-def symbolic_len(policy: Policy) -> Iterator[None]:
-    """Let this package and the policy's components call `len` on a tensor without fixing the batch size.
-
-    Python's own must return an int, so the graph would work for the traced size alone.
-    """
-    plugins = {type(part).__module__ for part in (*policy.modules(), *policy.transforms, policy.process)}
-    names = {name for name in plugins if not name.startswith("torch.")}
-    names |= {name for name in sys.modules if name.startswith("diffpolicy.")} - {__name__}
-    namespaces = [vars(sys.modules[name]) for name in names if name in sys.modules]
-    namespaces = [namespace for namespace in namespaces if "len" not in namespace]
-    for namespace in namespaces:
-        namespace["len"] = _length
-    try:
-        yield
-    finally:
-        for namespace in namespaces:
-            del namespace["len"]
-
-
-def _length(values: Sized) -> int:
-    return values.shape[0] if isinstance(values, Tensor) else len(values)

@@ -1,12 +1,10 @@
-"""Turns `Policy.forward` into an ONNX model. Axes: B batch, H horizon, A action."""
+"""Turns `Policy.forward` into an ONNX model."""
 
-import copy
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
+from functools import partial
 
 import torch
 from onnxscript import ir
@@ -15,92 +13,94 @@ from torch import Tensor, nn
 from diffpolicy.deploy.export.graph import close_loop, name_values
 from diffpolicy.deploy.export.interface import BATCH, NOISE, example_inputs, metadata, output_name
 from diffpolicy.deploy.export.steps import Steps, steps_of
-from diffpolicy.deploy.export.substitutes import ExactOperations, symbolic_len
+from diffpolicy.deploy.export.substitutes import ExactOperations
 from diffpolicy.policy import Policy
-from diffpolicy.processes.process import Denoiser
-from diffpolicy.utils.errors import require
+from diffpolicy.utils.errors import UserError, require
 
 OPSET = 18
+MIN_TORCH = "2.13"  # that exports are tested with; 2.6 fails
 
 
-class WholeSampler(nn.Module):
-    """(*observations, noise) -> actions, with every sampling step in the trace."""
+class Sampler(nn.Module):
+    """What is traced: (*observations, noise) -> actions, through every sampling step.
 
-    def __init__(self, policy: Policy, keys: list[str]) -> None:
-        super().__init__()
-        self.policy, self.keys, self.operations = policy, keys, ExactOperations()
-
-    def forward(self, *inputs: Tensor) -> Any:
-        obs = dict(zip(self.keys, inputs, strict=True))
-        noise = obs.pop(NOISE)
-
-        def fresh_noise() -> Tensor:
-            require(
-                self.policy.process.noise_scale == 0,
-                "This policy draws fresh noise as it samples, and the graph takes only the starting noise. "
-                "Choose a deterministic sampler, or a noise scale of 0.",
-            )
-            return torch.zeros_like(noise)
-
-        with self.operations:
-            return self.policy(obs, noise, fresh_noise)
-
-
-class OneStep(WholeSampler):
-    """(*observations, noise, x, row, last) -> (x after the step in `row`, the actions for the sample `last`).
-
-    Tracing takes seconds a step, so the loop is cut open here, and `close_loop` joins its ends in the graph.
+    That takes seconds a step, so given `steps` the loop is cut open, for `close_loop` to join its ends in the graph:
+    (*observations, noise, x, row, last) -> (x after the step in `row`, the actions for the sample `last`).
     """
 
-    def __init__(self, policy: Policy, keys: list[str], steps: Steps) -> None:
-        super().__init__(copy.copy(policy), keys)
-        self.steps = steps
+    def __init__(self, policy: Policy, steps: Steps | None) -> None:
+        super().__init__()
+        self.policy, self.steps, self.operations = policy, steps, ExactOperations()
 
-    def forward(self, *inputs: Tensor) -> Any:
-        *given, x, row, last = inputs
-        advanced = []
+    def forward(self, obs: dict[str, Tensor], noise: Tensor, *loop: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        policy = self.policy
+        with self.operations:
+            if not self.steps:
+                return policy(obs, noise, partial(self._no_fresh_noise, noise))
+            (x, row, last), encoded = loop, policy.encode_obs(obs)
+            prediction = policy.denoiser(x, row[0], encoded.cond)
+            actions = policy.decode_actions(last, encoded)[:, policy.first_action :][:, : policy.n_action_steps]
+            return self.steps.advance(x, prediction, row[1:], policy.action_normalizer.limit), actions
 
-        def sample(
-            denoiser: Denoiser, cond: Tensor, noise: Tensor, fresh_noise: Callable[[], Tensor], limit: Tensor, *_: Any
-        ) -> Tensor:
-            advanced.append(self.steps.advance(x, denoiser(x, row[0], cond), row[1:], limit))
-            return last
-
-        self.policy.process = SimpleNamespace(sample=sample)  # type: ignore[assignment]
-        actions = super().forward(*given)
-        return advanced[0], actions
+    def _no_fresh_noise(self, noise: Tensor) -> Tensor:
+        require(
+            self.policy.process.noise_scale == 0,
+            "This policy draws fresh noise as it samples, and the graph takes only the starting noise. "
+            "Choose a deterministic sampler, or a noise scale of 0.",
+        )
+        return torch.zeros_like(noise)
 
 
 def to_onnx(policy: Policy) -> ir.Model:
     """The model of a policy on the CPU whose sampler draws no fresh noise."""
-    examples = {key: torch.from_numpy(values) for key, values in example_inputs(policy, 2).items()}
-    inputs, steps = list(examples.values()), steps_of(policy.process)
-    module = OneStep(policy, list(examples), steps) if steps else WholeSampler(policy, list(examples))
-    if steps:
-        inputs += [examples[NOISE].clone(), steps.table[0], examples[NOISE].clone()]
-    batched = tuple({0: torch.export.Dim.DYNAMIC} if values.ndim > 1 else None for values in inputs)
-
-    with torch.enable_grad(), symbolic_len(policy), _quiet():  # without gradients, denoisers would sample in place
-        module.eval()(*inputs)
-        program = torch.export.export(module, tuple(inputs), dynamic_shapes=(batched,), strict=False)
+    obs = {key: torch.from_numpy(values) for key, values in example_inputs(policy, 2).items()}
+    noise, steps = obs.pop(NOISE), steps_of(policy.process)
+    loop = (noise.clone(), steps.table[0], noise.clone()) if steps else ()
+    with torch.enable_grad(), _quiet():  # without gradients, denoisers would sample in place
+        program = _trace(Sampler(policy, steps).eval(), obs, noise, loop)
         exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=True, verbose=False)
     assert exported is not None
     model = exported.model
     if steps:
         close_loop(model.graph, steps.table.numpy())
-    name_values(model.graph, [*examples, output_name(policy)], BATCH)
+    name_values(model.graph, [*obs, NOISE, output_name(policy)], BATCH)
     model.producer_name, model.producer_version = "diffpolicy", None
     model.metadata_props.clear()
     model.metadata_props.update(metadata(policy))
     return model
 
 
+def _trace(
+    sampler: Sampler, obs: dict[str, Tensor], noise: Tensor, loop: Sequence[Tensor]
+) -> torch.export.ExportedProgram:
+    """With a free batch size. If the code would fix it, torch raises instead."""
+    inputs, shapes = (obs, noise, *loop), torch.export.ShapesCollection()
+    for batched in (*obs.values(), noise, *loop[::2]):
+        shapes[batched] = {0: torch.export.Dim.DYNAMIC}
+    sampler(*inputs)  # for ExactOperations to work out its constants
+    trace = partial(torch.export.export, sampler, inputs, dynamic_shapes=shapes)
+    try:
+        return trace(strict=False)
+    except (RuntimeError, ValueError) as error:
+        require(torch.__version__ >= MIN_TORCH, f"Exporting failed. Run: pip install 'torch>={MIN_TORCH}'")
+        if "specialized" not in str(error):
+            raise
+    try:
+        return trace(strict=True)  # slower, and follows less of Python, but it keeps len(tensor) symbolic
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            "One of this policy's components turns the batch size into a Python int, so the graph would work for one "
+            "batch size alone. In it, write x.shape[0] instead of len(x) or int(x.shape[0]), and do not loop over rows."
+        ) from error
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter warns of its own internals, and of packages that are not needed."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

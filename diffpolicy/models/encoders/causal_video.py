@@ -43,7 +43,7 @@ class CausalLayer(nn.Module):
 
     def _activate(self, x_BCTHW: Tensor) -> Tensor:
         frames = x_BCTHW.transpose(1, 2).flatten(0, 1)  # normalised one by one, or time would leak
-        return self.norm(frames).relu_().unflatten(0, (len(x_BCTHW), -1)).transpose(1, 2)
+        return self.norm(frames).relu_().unflatten(0, (x_BCTHW.shape[0], -1)).transpose(1, 2)
 
 
 @ENCODERS.register("causal_video")

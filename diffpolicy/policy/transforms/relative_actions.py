@@ -43,7 +43,7 @@ class RelativeActions(Transform):
         return actions + self._offset(actions, obs)
 
     def _offset(self, actions: Tensor, obs: Observations) -> Tensor:
-        anchor_B1W = obs[self.anchor][:, -1].reshape(len(actions), 1, -1)[..., : self.columns]
+        anchor_B1W = obs[self.anchor][:, -1].reshape(actions.shape[0], 1, -1)[..., : self.columns]
         if self.absolute:
             anchor_B1W = anchor_B1W * actions.new_tensor([n not in self.absolute for n in range(anchor_B1W.shape[-1])])
         return pad(anchor_B1W, right=actions.shape[-1] - anchor_B1W.shape[-1])
