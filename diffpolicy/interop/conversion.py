@@ -20,6 +20,7 @@ from diffpolicy.utils.errors import UserError, require
 Weights = dict[str, Tensor]
 Size = tuple[int, int]
 UNKNOWN_LIMIT = 1000.0
+MAX_TRIAL_SIZE = 2**29  # numbers in one observation history; eight 4K cameras over two steps stay below it
 BACKBONE_LAYERS = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
 
 
@@ -123,7 +124,8 @@ def convert(foreign: ForeignPolicy) -> Policy:
         weights |= {f"{name}.{part}": values.reshape(vector.shape) for part, values in vector.scaling._asdict().items()}
         weights[f"{name}.limit"] = torch.tensor(vector.limit)
     _load(policy, weights)
-    return policy.eval().requires_grad_(False)
+    _try_out(policy.eval().requires_grad_(False))
+    return policy
 
 
 def _sample(foreign: ForeignPolicy) -> Vector:
@@ -257,3 +259,10 @@ def _load(policy: Policy, weights: Mapping[str, Tensor]) -> None:
     if name := first_not_finite(weights, own):
         raise UserError(f"{name} holds a NaN or an infinity. Use an earlier checkpoint.")
     policy.load_state_dict(weights)
+
+
+def _try_out(policy: Policy) -> None:
+    """Encode one blank observation, for what only shows when images flow through the encoder."""
+    shapes = {key: (1, policy.n_obs_steps, *shape) for key, shape in policy.spec.obs_shapes.items()}
+    require(sum(map(math.prod, shapes.values())) <= MAX_TRIAL_SIZE, f"Its observations are too large: {shapes}.")
+    policy.encode_obs({key: torch.zeros(shape, dtype=torch.uint8) for key, shape in shapes.items()})
