@@ -1,72 +1,50 @@
 """`diffpolicy serve`"""
 
-from __future__ import annotations
-
-import asyncio
-import ipaddress
 import math
 import os
 import re
-import signal
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import diffpolicy
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy_client import Limits
 from diffpolicy_client.protocol import API_KEY_VARIABLE
-
-if TYPE_CHECKING:
-    from diffpolicy.deploy.server import Server
 
 
 def run(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     for module in ("websockets.asyncio.server", "msgpack"):
         import_extra(module, "serve")
-    from diffpolicy.deploy.server import Server
-    from diffpolicy.deploy.session import Session
+    from diffpolicy.deploy.serving import serve
 
-    policy = diffpolicy.load(options.path, options.device)
     limits = Limits(options.low, options.high, options.max_step)
-    server = Server(
-        partial(Session, policy, options.seed, limits, options.history),
-        options.api_key,
-        options.max_connections,
-        options.max_message_mb and math.ceil(options.max_message_mb * 2**20),
+    serve(
+        diffpolicy.load(options.path, options.device),
+        options.host,
+        options.port,
+        on_ready=partial(_announce, options),
+        session_options={"seed": options.seed, "limits": limits, "history": options.history},
+        api_key=options.api_key,
+        max_connections=options.max_connections,
+        max_message_bytes=options.max_message_mb and math.ceil(options.max_message_mb * 2**20),
     )
-    asyncio.run(_serve_until_stopped(server, options))
 
 
-async def _serve_until_stopped(server: Server, options: Namespace) -> None:
-    stopped = asyncio.Event()
-    with suppress(NotImplementedError):  # on Windows
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
-    async with server.listen(options.host, options.port) as port:
-        if not options.api_key and not _is_loopback(options.host):
-            warn(f"Anyone who can reach this port can use the policy. Set {API_KEY_VARIABLE} to require a key.")
-        for key, seen in server.metadata["observations"].items():
-            say(f"Takes     {key}: {seen['dtype']} {tuple(seen['shape'])}")
-        say(f"Gives     actions: float32 {server.metadata['n_action_steps'], server.metadata['action_dim']}")
-        if (steps := server.metadata["n_obs_steps"]) > 1 and options.history == "requests":
-            say(
-                f"History   {steps} consecutive steps. A client that sends one observation per chunk, as openpi's "
-                f"broker does, should stack its last {steps}, or else be served with --history repeat."
-            )
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        say(f"Serving   ws://{host}:{port} until Ctrl-C", style="bold")
-        await stopped.wait()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _announce(options: Namespace, metadata: dict[str, Any], port: int) -> None:
+    for key, entry in metadata["observations"].items():
+        say(f"Takes     {key}: {entry['dtype']} {tuple(entry['shape'])}")
+    say(f"Gives     actions: float32 {metadata['n_action_steps'], metadata['action_dim']}")
+    if (steps := metadata["n_obs_steps"]) > 1 and options.history == "requests":
+        say(
+            f"History   {steps} consecutive steps. A client that sends one observation per chunk, as openpi's "
+            f"broker does, should stack its last {steps}, or else be served with --history repeat."
+        )
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    say(f"Serving   ws://{host}:{port} until Ctrl-C", style="bold")
 
 
 def _parse(arguments: Sequence[str]) -> Namespace:
@@ -84,19 +62,11 @@ def _parse(arguments: Sequence[str]) -> Namespace:
         default="requests",
         help="what comes before a request's single observation: the earlier requests' (default), or itself",
     )
-    add(
-        "--api-key",
-        default=os.environ.get(API_KEY_VARIABLE),
-        help=f"for clients to show (default: ${API_KEY_VARIABLE})",
-    )
+    add("--api-key", default=os.getenv(API_KEY_VARIABLE), help=f"for clients to show (default: ${API_KEY_VARIABLE})")
     add("--max-connections", type=int, default=16, metavar="N", help="default: %(default)s")
     add("--max-message-mb", type=float, metavar="MB", help="default: a whole history and 16 MB")
-    limit = partial(
-        parser.add_argument_group("limits on actions", "One number, or one a column; inf frees a column.").add_argument,
-        type=float,
-        nargs="+",
-        metavar="X",
-    )
+    limits = parser.add_argument_group("limits on actions", "One number, or one a column; inf frees a column.")
+    limit = partial(limits.add_argument, type=float, nargs="+", metavar="X")
     limit("--low", default=-math.inf, help="the lower bound")
     limit("--high", default=math.inf, help="the upper bound")
     limit("--max-step", default=math.inf, help="the largest change from one action to the next")
