@@ -1,15 +1,15 @@
 """What the two trainers' policies have in common, and how it becomes one of ours."""
 
 import math
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
 from diffpolicy.envs.pusht.env import PushT
+from diffpolicy.interop.state_dicts import Weights
 from diffpolicy.models.weights import first_misfit, first_not_finite, with_batch_counts
 from diffpolicy.policy import Policy
 from diffpolicy.policy.size_limit import SizeLimit
@@ -17,11 +17,9 @@ from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import Component, validate
 from diffpolicy.utils.errors import UserError, require
 
-Weights = dict[str, Tensor]
-Size = tuple[int, int]
+Size = tuple[PositiveInt, PositiveInt]
 UNKNOWN_LIMIT = 1000.0
 MAX_TRIAL_SIZE = 2**29  # numbers in one observation history; eight 4K cameras over two steps stay below it
-BACKBONE_LAYERS = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
 
 
 class Scaling(NamedTuple):
@@ -85,26 +83,6 @@ class ForeignPolicy:
     @property
     def vectors(self) -> dict[str, Vector]:
         return {key: value for key, value in self.inputs.items() if isinstance(value, Vector)}
-
-
-def take(weights: Weights, prefix: str) -> Weights:
-    """Remove the weights under `prefix`, and return them without it."""
-    return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
-
-
-def without_wrappers(weights: Weights) -> Weights:
-    """Less the names that `torch.compile` and data parallelism insert."""
-    return {re.sub(r"(?<![^.])_orig_mod\.", "", name).removeprefix("module."): value for name, value in weights.items()}
-
-
-def named_backbone(numbered: Weights) -> Weights:
-    """A ResNet whose children were put in a Sequential, under their names again."""
-    split = ((*name.partition("."), value) for name, value in numbered.items())
-    return {f"backbone.{BACKBONE_LAYERS.get(first, first)}.{rest}": value for first, _, rest, value in split}
-
-
-def refuse_leftovers(weights: Weights) -> None:
-    require(not weights, f"It has weights that no supported policy has, such as {next(iter(weights), '')!r:.200}.")
 
 
 def convert(foreign: ForeignPolicy) -> Policy:
@@ -249,7 +227,7 @@ def _convert_films(weights: Weights, policy: Policy, order: Tensor) -> None:
             weights[bias_name] = torch.cat([torch.ones_like(bias), bias])
 
 
-def _load(policy: Policy, weights: Mapping[str, Tensor]) -> None:
+def _load(policy: Policy, weights: Weights) -> None:
     own = policy.state_dict()
     weights = with_batch_counts(weights, own)
     if misfit := first_misfit(weights, own):

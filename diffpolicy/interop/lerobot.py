@@ -11,18 +11,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from diffpolicy.interop.conversion import (
-    Camera,
-    ForeignPolicy,
-    Scaling,
-    Vector,
-    Weights,
-    named_backbone,
-    refuse_leftovers,
-    take,
-    without_wrappers,
-)
+from diffpolicy.interop.conversion import Camera, ForeignPolicy, Scaling, Size, Vector
 from diffpolicy.interop.settings import Settings
+from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
 from diffpolicy.policy.io import hub
 from diffpolicy.policy.io.storage import MAX_CONFIG_BYTES
 from diffpolicy.policy.io.tensor_files import read_tensors
@@ -30,7 +21,6 @@ from diffpolicy.utils.errors import UserError, require
 
 Files = Callable[[str], Path | None]
 """Finds one of a policy's files by name."""
-Size = tuple[PositiveInt, PositiveInt]
 CONFIG, WEIGHTS, LIVE, AVERAGED = "config.json", "model.safetensors", "pretrained_model", "pretrained_model_ema"
 STATE, ACTION = "observation.state", "action"
 STATISTICS = {
@@ -43,7 +33,7 @@ NEUTRAL_STEPS = {"to_batch_processor", "device_processor"}
 
 
 class Normalization(NamedTuple):
-    """One direction of LeRobot's scaling."""
+    """One direction of LeRobot's normalisation."""
 
     modes: Settings
     """By the type of a feature."""
@@ -69,15 +59,15 @@ def read_lerobot(path: str | Path, ema: bool = True) -> ForeignPolicy:
     config.expect({"use_peft": [False]})
 
     weights = without_wrappers(read_tensors(_needed(files, WEIGHTS)))
-    inward, outward, old_names = _normalizations(files, config, weights)
-    inputs = _inputs(config, weights, inward)
+    inputs_norm, action_norm, old_names = _normalizations(files, config, weights)
+    inputs = _inputs(config, weights, inputs_norm)
     action_shape = config.section("output_features").section(ACTION).get("shape", tuple[PositiveInt])
     levels = config.get("num_train_timesteps", PositiveInt)
     resize, crop = _resize_and_crop(config)
     foreign = ForeignPolicy(
         origin=f"LeRobot's diffusion policy in {place}",
         inputs={old_names.get(key, key): value for key, value in inputs.items()},
-        action=_vector(outward, ACTION, "ACTION", action_shape),
+        action=_vector(action_norm, ACTION, "ACTION", action_shape),
         unet={_unet_name(name): value for name, value in take(weights, "diffusion.unet.").items()},
         n_groups=config.get("n_groups", PositiveInt),
         horizon=config.get("horizon", PositiveInt),
@@ -168,8 +158,8 @@ def _normalizations(
     inputs, outputs = take(weights, "normalize_inputs.buffer_"), take(weights, "unnormalize_outputs.buffer_")
     take(weights, "normalize_targets.buffer_")
     if files("policy_preprocessor.json"):
-        inward, old_names = _processor(files, "policy_preprocessor.json", "normalizer_processor")
-        return inward, _processor(files, "policy_postprocessor.json", "unnormalizer_processor")[0], old_names
+        inputs_norm, old_names = _processor(files, "policy_preprocessor.json", "normalizer_processor")
+        return inputs_norm, _processor(files, "policy_postprocessor.json", "unnormalizer_processor")[0], old_names
     modes = config.section("normalization_mapping")
     return (
         Normalization(modes, lambda key: take(dict(inputs), f"{key.replace('.', '_')}."), eps_widens_ranges=True),

@@ -8,23 +8,13 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from diffpolicy.interop.conversion import (
-    Camera,
-    ForeignPolicy,
-    Scaling,
-    Vector,
-    Weights,
-    named_backbone,
-    refuse_leftovers,
-    take,
-    without_wrappers,
-)
+from diffpolicy.interop.conversion import Camera, ForeignPolicy, Scaling, Size, Vector
 from diffpolicy.interop.inert_pickle import Archive, unwrapped
 from diffpolicy.interop.settings import Settings
+from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
 from diffpolicy.models.encoders.pixel_scaling import IMAGENET_MEAN, IMAGENET_STD
 from diffpolicy.utils.errors import require
 
-Size = tuple[PositiveInt, PositiveInt]
 LOW_DIM, HYBRID, IMAGE = "DiffusionUnetLowdimPolicy", "DiffusionUnetHybridImagePolicy", "DiffusionUnetImagePolicy"
 COMMON = {"noise_scheduler", "horizon", "n_obs_steps", "n_action_steps", "num_inference_steps", "obs_as_global_cond"}
 UNET = {"diffusion_step_embed_dim", "down_dims", "kernel_size", "n_groups", "cond_predict_scale"}

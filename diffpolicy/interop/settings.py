@@ -75,11 +75,11 @@ class Settings:
         if match := REFERENCE.fullmatch(value):
             return self._look_up(match, label, seen)
 
-        def spelt(match: re.Match[str]) -> str:
+        def substitute(match: re.Match[str]) -> str:
             found = self._look_up(match, label, seen)[0]
             return str(found) if isinstance(found, int) else match[0]
 
-        if len(value) < 200 and (match := SUM.fullmatch(REFERENCE.sub(spelt, value))):
+        if len(value) < 200 and (match := SUM.fullmatch(REFERENCE.sub(substitute, value))):
             return int(match[2]) + int(match[3]), self
         raise UserError(
             f"{label} is {value!r:.100}, and expressions are never evaluated. "
