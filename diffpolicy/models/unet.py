@@ -105,7 +105,7 @@ class ConditionalUnet1D(nn.Module):
             ConvBlock(down_dims[0], down_dims[0], self.final_groups, conv),
             FusedConv1d(down_dims[0], input_dim, 1),
         )
-        self._as_built = [(module, dict(module._modules)) for module in self.modules()]
+        self._as_built = list(self.modules())
 
     def forward(self, sample: Tensor, timestep: Timestep, global_cond: Tensor | None = None) -> Tensor:
         """`sample` (B,T,C), `timestep` a number, () or (B,), `global_cond` (B,G) -> (B,T,C)."""
@@ -147,10 +147,10 @@ class ConditionalUnet1D(nn.Module):
 
     def _is_customised(self) -> bool:
         """Whether an override, a hook or a swapped layer needs Python to run at every step."""
-        return type(self).forward is not ConditionalUnet1D.forward or any(
-            module._forward_hooks or module._forward_pre_hooks or module._modules != children
-            for module, children in self._as_built
-        )
+        if type(self).forward is not ConditionalUnet1D.forward or list(self.modules()) != self._as_built:
+            return True
+        # torch has no public way to ask this, and a hook that only looks leaves no trace in a recording.
+        return any(module._forward_hooks or module._forward_pre_hooks for module in self._as_built)
 
     def _padded(self, sample: Tensor) -> tuple[Tensor, Padding]:
         return pad_to_multiple(sample, self.length_multiple, axes=(1,), mode=self.padding_mode)

@@ -129,3 +129,15 @@ def test_the_sampling_path_honours_a_users_changes(change):
     step = unet.for_sampling(samples[0], timesteps, cond)
     for index, sample in enumerate(samples):
         torch.testing.assert_close(step(sample, index), unet(sample, timesteps[index], cond))
+
+
+@pytest.mark.parametrize("layer", ["", "mid_modules.0", "mid_modules.0.cond_encoder.1", "final_conv.1"])
+@torch.no_grad()
+def test_a_hook_that_only_looks_sees_every_sampling_step(layer):
+    unet, sample, outputs = small_unet(), torch.randn(1, 8, 2), []
+    with unet.get_submodule(layer).register_forward_hook(lambda module, inputs, output: outputs.append(output)):
+        step = unet.for_sampling(sample, torch.tensor([9, 6, 3]), torch.randn(1, 5))
+        for index in range(3):
+            step(sample, index)
+    assert len(outputs) == 3
+    assert not unet._is_customised()
