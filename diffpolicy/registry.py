@@ -51,6 +51,9 @@ class Registry:
         require(name in self.names(), f"There is no {self.kind} named '{name}'. {suggest(name, self.names())}")
         return _schema(name, self._factories[name], self.supplied)
 
+    def factory(self, name: str) -> Callable[..., Any]:
+        return self._factories[name]
+
     def build(self, component: Mapping[str, Any], *supplied: Any) -> Any:
         settings = self.check(component)
         return self._factories[settings.pop("name")](*supplied, **settings)

@@ -1,7 +1,6 @@
 """Additional names for a dataset's keys."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,8 +11,7 @@ from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.utils.errors import require
-
-COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d*):(?P<stop>-?\d*)\]")
+from diffpolicy.utils.text import split_columns
 
 
 class AliasedSource(View):
@@ -29,9 +27,9 @@ class AliasedSource(View):
         self.columns: dict[str, list[str]] = dict(self.columns)
         self._parts: dict[str, list[tuple[str, slice]]] = {}
         for alias, target in aliases.items():
-            parts = [_parse(target)]
+            parts = [split_columns(target)]
             if parts[0][0] not in source.keys:
-                parts = [_parse(part.strip()) for part in target.split("+")]
+                parts = [split_columns(part.strip()) for part in target.split("+")]
             if alias not in source.keys and all(key in source.keys for key, _ in parts):
                 self._add(alias, parts)
 
@@ -61,12 +59,6 @@ class AliasedSource(View):
         names = [name for key, columns in parts for name in self.columns.get(key, [])[columns]]
         if names and len(names) == math.prod(self.keys[alias].shape):
             self.columns[alias] = names
-
-
-def _parse(target: str) -> tuple[str, slice]:
-    if match := COLUMNS.fullmatch(target):
-        return match["key"], slice(*(int(end) if end else None for end in match.groups()[1:]))
-    return target, slice(None)
 
 
 def _sliced(info: KeyInfo, columns: slice) -> KeyInfo:

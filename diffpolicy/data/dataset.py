@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from diffpolicy.cli.demos import built_in_demonstrations
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
 from diffpolicy.data.aliases import AliasedSource
@@ -82,18 +81,13 @@ def open_dataset(data: DataSettings) -> Dataset:
 
 
 def _open_sources(data: DataSettings) -> list[EpisodeSource]:
-    if data.path:
-        first = data.path
-    else:
-        assert data.demos
-        first = str(built_in_demonstrations(data.demos, with_images="image" in (data.obs_keys or ())))
+    assert data.path
     sources: list[EpisodeSource] = []
     wanted = [*(data.obs_keys or ()), *(data.action_keys or ())]
-    for location in (first, *data.more_paths):
+    for location in (data.path, *data.more_paths):
         source = open_source(location)
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
-        origin = "" if data.path or sources else "built-in demonstrations by a scripted expert, "
-        say(f"Data      {origin}{source.path}")
+        say(f"Data      {source.path}")
         say(f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}")
         for problem in source.problems:
             warn(problem)

@@ -14,7 +14,7 @@ class Outcome(NamedTuple):
 
 
 class Environment(Protocol):
-    """Deterministic given the seed and the actions. Observing is apart from stepping, since rendering is slow.
+    """Deterministic given the seed and the actions. Observing is separate from stepping, since rendering is slow.
 
     It may also have a `close()`, and a `place_actions(actions)` with which videos show the plan (see `PushT`).
     """
@@ -31,7 +31,7 @@ class Environment(Protocol):
         """New arrays: uint8 for cameras, float32 for the rest."""
 
     def render(self) -> np.ndarray:
-        """A picture for people: (H,W,3) uint8. Where there can be none, a `UserError` says why."""
+        """A frame for videos: (H,W,3) uint8. Where there can be none, a `UserError` says why."""
 
 
 def close_env(env: Environment) -> None:

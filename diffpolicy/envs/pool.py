@@ -1,102 +1,139 @@
-"""Many simulators, shared among processes. Workers import no torch, so they start quickly and stay small."""
+"""Many simulators, shared among processes. Workers import no torch, so they start quickly and stay small.
 
-import multiprocessing
-import signal
-from collections.abc import Mapping
+They are plain subprocesses: a fork would inherit torch's thread pools, and multiprocessing's `spawn` would run the
+caller's script again. cloudpickle carries over a simulator that was defined in that script, or in a notebook.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from functools import partial
+from typing import IO, Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from diffpolicy.envs.environment import Environment, Outcome, close_env
+from diffpolicy.envs.gym.registry import portable_spec, register_spec
 from diffpolicy.registry import ENVS
+from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError
 
-Order = int | np.ndarray
-"""A seed to start an episode from, or actions (N,A) to carry out."""
+# Ctrl-C is the parent's to handle. Replies take over stdout, so what a simulator prints goes to stderr.
+WORKER = """
+import os, signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+replies = open(os.dup(1), "wb")
+os.dup2(2, 1)
+from diffpolicy.envs.pool import run_worker
+run_worker(open(0, "rb"), replies)
+"""
 
 
-class Stretch(NamedTuple):
-    """What came of an order."""
+class Transitions(NamedTuple):
+    """The outcome of each action that was run, and the observations that the policy will see."""
 
     outcomes: list[Outcome]
     observations: list[dict[str, np.ndarray]]
 
 
 class EnvPool:
-    """Simulators in numbered slots. Of each key, only the last `key_steps[key]` steps of an order are observed."""
+    """Simulators in numbered slots. Each key is observed only at the last `obs_steps[key]` steps of a chunk."""
 
-    def __init__(self, env: Mapping[str, Any], key_steps: Mapping[str, int], processes: int) -> None:
-        self._own = _Simulators(env, key_steps)
-        self._workers = []
-        context = multiprocessing.get_context("spawn")  # a fork would inherit torch's thread pools
-        for _ in range(processes - 1):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, dict(env), dict(key_steps)), daemon=True)
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
-
-    def carry_out(self, orders: Mapping[int, Order]) -> dict[int, Stretch]:
-        count = len(self._workers) + 1
-        own, *shares = [{slot: orders[slot] for slot in orders if slot % count == n} for n in range(count)]
+    def __init__(self, env: Mapping[str, Any], obs_steps: Mapping[str, int], processes: int) -> None:
+        settings = ENVS.check(env)
+        make_env = partial(ENVS.factory(settings.pop("name")), **settings)
+        self._local = _Simulators(make_env, dict(obs_steps))
         try:
-            for (_, pipe), share in zip(self._workers, shares, strict=True):
-                pipe.send(share)
-            stretches = self._own.carry_out(own)
-            for _, pipe in self._workers:
-                if isinstance(reply := pipe.recv(), UserError):
+            self._setup = cloudpickle.dumps((self._local, portable_spec(env))) if processes > 1 else b""
+        except Exception as error:  # whatever the user's class refers to decides
+            warn(f"Rollouts run in one process, since the simulator cannot be sent to others: {error}")
+            self._setup, processes = b"", 1
+        command, variables = [sys.executable, "-P", "-c", WORKER], {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        self._workers: list[Any] = [
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | variables)
+            for _ in range(processes - 1)
+        ]
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, dict[str, np.ndarray]]:
+        """Start an episode in each given slot, and return its first observation."""
+        return self._call("reset", seeds) if seeds else {}
+
+    def step(self, actions: Mapping[int, np.ndarray]) -> dict[int, Transitions]:
+        """Run each given slot's actions (N,A), or as many as its episode lasts."""
+        return self._call("step", actions)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            with suppress(ConnectionError), worker:  # which closes its pipes and waits
+                worker.kill()
+        self._local.close()
+
+    def _call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
+        count = len(self._workers) + 1
+        local, *shares = [{slot: arguments[slot] for slot in arguments if slot % count == n} for n in range(count)]
+        setup, self._setup = self._setup, b""  # it goes ahead of the first request
+        try:
+            for worker, share in zip(self._workers, shares, strict=True):
+                _send(worker.stdin, setup + pickle.dumps((method, share)))
+            results = self._local.call(method, local)
+            for worker in self._workers:
+                if isinstance(reply := pickle.load(worker.stdout), UserError):
                     raise reply
-                stretches |= reply
-        except (EOFError, ConnectionError) as error:
+                results |= reply
+        except (EOFError, ConnectionError, pickle.UnpicklingError) as error:
             raise UserError(
                 "A simulator process died, with the error above or else for lack of memory. Try eval.processes=1."
             ) from error
-        return stretches
-
-    def close(self) -> None:
-        for process, pipe in self._workers:
-            process.kill()
-            process.join()
-            pipe.close()
-        self._own.close()
+        return results
 
 
 class _Simulators:
-    def __init__(self, env: Mapping[str, Any], key_steps: Mapping[str, int]) -> None:
-        self._env, self._key_steps = env, key_steps
-        self._slots: dict[int, Environment] = {}
+    """The slots of one process."""
 
-    def carry_out(self, orders: Mapping[int, Order]) -> dict[int, Stretch]:
-        for slot in orders.keys() - self._slots.keys():
-            self._slots[slot] = ENVS.build(self._env)
-        return {slot: self._stretch(self._slots[slot], order) for slot, order in orders.items()}
+    def __init__(self, make_env: Callable[[], Environment], obs_steps: Mapping[str, int]) -> None:
+        self._envs: dict[int, Environment] = defaultdict(make_env)
+        self._obs_steps = obs_steps
+
+    def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
+        return {slot: getattr(self, method)(self._envs[slot], argument) for slot, argument in arguments.items()}
+
+    def reset(self, env: Environment, seed: int) -> dict[str, np.ndarray]:
+        env.reset(seed)
+        return env.observe(self._obs_steps)
+
+    def step(self, env: Environment, actions: np.ndarray) -> Transitions:
+        outcomes, observations = [], []
+        for number, action in enumerate(actions, start=1):
+            outcomes.append(env.step(action))
+            if outcomes[-1].done:
+                break
+            if keys := [key for key, steps in self._obs_steps.items() if len(actions) - number < steps]:
+                observations.append(env.observe(keys))
+        return Transitions(outcomes, observations)
 
     def close(self) -> None:
-        while self._slots:
-            close_env(self._slots.popitem()[1])
-
-    def _stretch(self, env: Environment, order: Order) -> Stretch:
-        if not isinstance(order, np.ndarray):
-            env.reset(order)
-            return Stretch([], [env.observe(self._key_steps)])
-        stretch = Stretch([], [])
-        for number, action in enumerate(order, start=1):
-            stretch.outcomes.append(env.step(action))
-            if stretch.outcomes[-1].done:
-                break
-            if keys := [key for key, steps in self._key_steps.items() if len(order) - number < steps]:
-                stretch.observations.append(env.observe(keys))
-        return stretch
+        while self._envs:
+            close_env(self._envs.popitem()[1])
 
 
-def _serve(pipe: Connection, env: Mapping[str, Any], key_steps: Mapping[str, int]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    simulators = _Simulators(env, key_steps)
+def run_worker(requests: IO[bytes], replies: IO[bytes]) -> None:
     with suppress(EOFError, ConnectionError):  # the parent has gone
+        simulators, spec = pickle.load(requests)
+        if spec:
+            register_spec(spec)
         while True:
             try:
-                pipe.send(simulators.carry_out(pipe.recv()))
+                reply = simulators.call(*pickle.load(requests))
             except UserError as error:
-                pipe.send(error)
+                reply = error
+            _send(replies, cloudpickle.dumps(reply))
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(message)
+    pipe.flush()

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from diffpolicy.cli.demos import with_demonstrations
 from diffpolicy.config.compose import CommandLine
 from diffpolicy.config.settings import DataSettings, RecordingSettings
 from diffpolicy.data.dataset import Dataset, open_dataset
+from diffpolicy.envs.demos import with_demonstrations
 from diffpolicy.evaluation.offline import action_labels, assess
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import check_readable, windows_for

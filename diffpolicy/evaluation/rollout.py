@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from diffpolicy.envs import Environment
-from diffpolicy.envs.pool import EnvPool, Order, Stretch
+from diffpolicy.envs.pool import EnvPool, Transitions
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
@@ -33,7 +33,7 @@ class Episode:
     """The step at which each chunk took over."""
 
 
-class _Run:
+class _Rollout:
     """An episode in progress."""
 
     def __init__(self, episode: Episode, n_obs_steps: int, schedule: Schedule) -> None:
@@ -50,15 +50,18 @@ class _Run:
                 actions.append(self.schedule.pop())
         return np.stack(actions)
 
-    def note(self, order: Order, stretch: Stretch) -> None:
-        if isinstance(order, np.ndarray):
-            self.episode.actions.extend(order[: len(stretch.outcomes)])
-            self.episode.chunk_starts = [s for s in self.schedule.chunk_starts if s < len(self.episode.actions)]
-        for outcome in stretch.outcomes:
-            self.episode.score = max(self.episode.score, outcome.score)
-            self.episode.success |= outcome.success
-        for moment in stretch.observations:
-            self.history.push({key: torch.from_numpy(values) for key, values in moment.items()})
+    def observe(self, observation: Mapping[str, np.ndarray]) -> None:
+        self.history.push({key: torch.from_numpy(values) for key, values in observation.items()})
+
+    def record(self, actions: np.ndarray, transitions: Transitions) -> None:
+        episode = self.episode
+        episode.actions.extend(actions[: len(transitions.outcomes)])
+        episode.chunk_starts = [start for start in self.schedule.chunk_starts if start < len(episode.actions)]
+        for outcome in transitions.outcomes:
+            episode.score = max(episode.score, outcome.score)
+            episode.success |= outcome.success
+        for observation in transitions.observations:
+            self.observe(observation)
 
 
 def roll_out(
@@ -79,32 +82,31 @@ def roll_out(
     episodes = [Episode(seed) for seed in seeds]
     waiting, free = deque(episodes), list(range(min(n_envs, len(episodes))))
     processes = processes or max(1, min(torch.get_num_threads(), len(free) // ENVS_WORTH_A_PROCESS))
-    running: dict[int, _Run] = {}
+    running: dict[int, _Rollout] = {}
     pool = EnvPool(env, policy.spec.obs_steps, processes)
     with closing(pool), progress("Rolling out", len(episodes)) as advance:
         while running or waiting:
-            orders: dict[int, Order] = dict(zip(running, _plan(policy, list(running.values())), strict=True))
-            while free and waiting:
-                slot = free.pop()
-                running[slot] = _Run(waiting.popleft(), policy.n_obs_steps, _schedule(policy, latency, join))
-                orders[slot] = running[slot].episode.seed
-            for slot, stretch in pool.carry_out(orders).items():
-                running[slot].note(orders[slot], stretch)
-                if stretch.outcomes and stretch.outcomes[-1].done:
+            starting = {free.pop(): waiting.popleft() for _ in range(min(len(free), len(waiting)))}
+            for slot, observation in pool.reset({slot: episode.seed for slot, episode in starting.items()}).items():
+                running[slot] = _Rollout(starting[slot], policy.n_obs_steps, _schedule(policy, latency, join))
+                running[slot].observe(observation)
+            actions = dict(zip(running, _plan(policy, list(running.values())), strict=True))
+            for slot, transitions in pool.step(actions).items():
+                running[slot].record(actions[slot], transitions)
+                if transitions.outcomes[-1].done:
                     del running[slot]
                     free.append(slot)
                     advance()
     return episodes
 
 
-def _plan(policy: Policy, runs: Sequence[_Run]) -> list[np.ndarray]:
-    if not runs:
-        return []
-    windows = [run.history.window() for run in runs]
+def _plan(policy: Policy, rollouts: Sequence[_Rollout]) -> list[np.ndarray]:
+    windows = [rollout.history.window() for rollout in rollouts]
     obs = {key: torch.cat([window[key] for window in windows]) for key in windows[0]}
-    chunks = plan_chunks(policy, obs, [run.generator for run in runs], [run.schedule.ask() for run in runs])
+    requests = [rollout.schedule.ask() for rollout in rollouts]
+    chunks = plan_chunks(policy, obs, [rollout.generator for rollout in rollouts], requests)
     require(np.isfinite(chunks).all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
-    return [run.actions_until_next_request(chunk) for run, chunk in zip(runs, chunks, strict=True)]
+    return [rollout.actions_until_next_request(chunk) for rollout, chunk in zip(rollouts, chunks, strict=True)]
 
 
 def _schedule(policy: Policy, latency: int, join: Join | None) -> Schedule:

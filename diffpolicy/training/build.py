@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from diffpolicy.cli.demos import with_demonstrations
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset, open_dataset
 from diffpolicy.data.windows import Windows
+from diffpolicy.envs.demos import with_demonstrations
 from diffpolicy.evaluation.offline import action_labels, assess
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy

@@ -1,8 +1,17 @@
 """Formats numbers, lists and untrusted text for messages."""
 
+import re
 from collections.abc import Sequence
 
 MAX_LISTED = 6
+COLUMNS = re.compile(r"(?P<key>.+)\[(?:(?::|\.\.\.), ?)?(?P<start>-?\d+)?:(?P<stop>-?\d+)?\]")
+
+
+def split_columns(text: str) -> tuple[str, slice]:
+    """`state[:2]` -> the key and its columns. A bare key has all of them."""
+    if match := COLUMNS.fullmatch(text):
+        return match["key"], slice(*(end and int(end) for end in match.group("start", "stop")))
+    return text, slice(None)
 
 
 def printable(text: str) -> str:

@@ -108,7 +108,7 @@ def test_success_and_score_are_read_as_the_settings_say(settings, moves, outcome
         ({"success": "score"}, "needs env.score"),
         ({"score_range": [1, 1]}, "two different"),
         ({"observations": {"state": "arm/y"}}, "Did you mean 'arm/x'"),
-        ({"observations": {"image": "render"}}, "gives no pictures"),
+        ({"observations": {"image": "render"}}, "gives no images"),
     ],
 )
 def test_mistakes_are_refused_when_it_is_built(settings, message):
@@ -162,4 +162,4 @@ def test_only_the_user_decides_what_is_imported(tmp_path, monkeypatch, refused):
 def test_a_workers_refusal_reaches_the_caller():
     with closing(EnvPool({"name": "gymnasium", "id": "Absent-v0"}, {}, 2)) as pool:  # noqa: SIM117
         with pytest.raises(UserError, match="no environment 'Absent-v0'"):
-            pool.carry_out({1: 0})
+            pool.reset({1: 0})

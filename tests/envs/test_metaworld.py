@@ -93,7 +93,7 @@ def test_unknown_names_are_refused(refused):
 
 
 @pytest.mark.usefixtures("backend_variable")
-def test_a_driver_that_aborts_costs_only_the_pictures(monkeypatch):
+def test_a_driver_that_aborts_costs_only_the_images(monkeypatch):
     env = arm()
     monkeypatch.setattr(opengl, "PROBE", "import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
     monkeypatch.setattr(opengl, "_works", opengl._works.__wrapped__)
@@ -103,15 +103,15 @@ def test_a_driver_that_aborts_costs_only_the_pictures(monkeypatch):
 
 
 @pytest.mark.usefixtures("backend_variable")
-def test_simulators_side_by_side_draw_their_own_pictures():
+def test_simulators_side_by_side_draw_their_own_images():
     first, second = arm(size=48), arm("assembly-v3", size=64)
     try:
-        picture = first.render()
+        image = first.render()
     except UserError as error:
         pytest.skip(str(error))
-    assert picture.shape == (48, 48, 3) and picture.std() > 10
+    assert image.shape == (48, 48, 3) and image.std() > 10
     second.render()
-    np.testing.assert_array_equal(first.render(), picture)
+    np.testing.assert_array_equal(first.render(), image)
     second.close()
-    np.testing.assert_array_equal(first.render(), picture)
+    np.testing.assert_array_equal(first.render(), image)
     first.close()

@@ -43,13 +43,13 @@ def test_an_episode_goes_as_a_lone_agent_with_its_seed_would_drive_it(pusht, opt
 
 def test_a_dead_worker_is_reported():
     with closing(EnvPool({"name": "pusht"}, {"state": 1}, processes=2)) as pool:
-        pool._workers[0][0].kill()
+        pool._workers[0].kill()
         with pytest.raises(UserError, match="process died"):
-            pool.carry_out({0: 5, 1: 6})
+            pool.reset({0: 5, 1: 6})
 
 
 def test_only_frames_that_the_policy_sees_are_rendered():
     with closing(EnvPool({"name": "pusht"}, {"state": 2, "image": 1}, processes=1)) as pool:
-        pool.carry_out({0: 5})
-        stretch = pool.carry_out({0: np.full((8, 2), 256.0)})[0]
-    assert [list(moment) for moment in stretch.observations] == [["state"], ["state", "image"]]
+        pool.reset({0: 5})
+        transitions = pool.step({0: np.full((8, 2), 256.0)})[0]
+    assert [list(obs) for obs in transitions.observations] == [["state"], ["state", "image"]]

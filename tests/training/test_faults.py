@@ -172,12 +172,10 @@ def test_a_loader_thread_that_fails_stops_the_run(train, unbroken, refused, monk
 
 
 def test_a_dead_rollout_worker_costs_no_step(pusht, refused, monkeypatch):
-    carry_out = EnvPool.carry_out
+    step = EnvPool.step
     options = ["task=pusht_state", "eval.episodes=2", "eval.processes=2", "env.max_steps=8", "eval.videos=0"]
     with monkeypatch.context() as patch:
-        patch.setattr(
-            EnvPool, "carry_out", lambda pool, orders: (pool._workers[0][0].kill(), carry_out(pool, orders))[1]
-        )
+        patch.setattr(EnvPool, "step", lambda pool, actions: (pool._workers[0].kill(), step(pool, actions))[1])
         assert "simulator process died" in refused("train", *command(pusht, *options))
     assert main(["train", "resume=run", "eval.processes=1"]) == 0
     assert "score" in json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])

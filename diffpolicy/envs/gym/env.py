@@ -8,14 +8,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import load_env_creator
 from pydantic import JsonValue, PositiveInt
 
 from diffpolicy.envs.environment import Outcome
 from diffpolicy.envs.gym import opengl
 from diffpolicy.envs.gym.observations import ObservationMap, leaves
-from diffpolicy.envs.gym.registry import find_spec
+from diffpolicy.envs.gym.registry import did_you_mean, find_spec
 from diffpolicy.registry import ENVS
-from diffpolicy.utils.errors import UserError, require, suggest
+from diffpolicy.utils.errors import UserError, require
 
 INFO = "info/"
 USUAL_SUCCESS = ("info/is_success", "info/success")
@@ -39,8 +40,6 @@ class GymnasiumEnv:
         score_range: tuple[float, float] = (0.0, 1.0),
         stop_on_success: bool = True,
     ) -> None:
-        _check_signal("success", success or USUAL_SUCCESS[0], SUCCESS_SIGNALS)
-        _check_signal("score", score, SCORE_SIGNALS)
         require(
             (success, score) != ("score", "success"), "env.success=score needs env.score=reward, return or info/KEY."
         )
@@ -50,7 +49,7 @@ class GymnasiumEnv:
         self._stop_on_success = stop_on_success
 
         spec = find_spec(id, kwargs or {})
-        with self._blamed("could not be made"):
+        with self._as_user_error("could not be made"):
             self._env = _make(spec, kwargs or {})
         self.max_steps = max_steps or spec.max_episode_steps or 0
         require(self.max_steps, f"{id} has no step limit of its own. Set env.max_steps.")
@@ -60,7 +59,7 @@ class GymnasiumEnv:
         self._map = ObservationMap(self._env.observation_space, observations or {})
         if self._map.has_images:
             opengl.prepare(self._env)
-        with self._blamed("failed in a trial episode"):
+        with self._as_user_error("failed in a trial episode"):
             self.reset(0)
             self.obs_shapes: Mapping[str, tuple[int, ...]] = {
                 key: values.shape for key, values in self.observe(self._map.keys).items()
@@ -93,15 +92,15 @@ class GymnasiumEnv:
     def render(self) -> np.ndarray:
         require(
             self._env.render_mode == "rgb_array",
-            f"{self.id} gives no pictures: its render_mode is {self._env.render_mode}, not rgb_array.",
+            f"{self.id} gives no images: its render_mode is {self._env.render_mode}, not rgb_array.",
         )
         opengl.prepare(self._env)
         opengl.take_context(self._env)
-        with self._blamed("cannot render"):
+        with self._as_user_error("cannot render"):
             frame = np.array(self._env.render())
         require(
             frame.ndim == 3 and frame.shape[-1] in (3, 4) and frame.dtype == np.uint8,
-            f"{self.id} rendered {frame.dtype} of shape {frame.shape}, which is no (H, W, 3) uint8 picture.",
+            f"{self.id} rendered {frame.dtype} of shape {frame.shape}, which is no (H, W, 3) uint8 image.",
         )
         return frame[..., :3]
 
@@ -125,24 +124,24 @@ class GymnasiumEnv:
     def _find_signals(self) -> None:
         """Step until the named entries of `info` have shown up, since some appear only in an episode's last step."""
         wanted = {"success": (self._success,) if self._success else USUAL_SUCCESS, "score": (self._score,)}
-        seen = {"success", "score"}
+        offered = {"success": set(SUCCESS_SIGNALS), "score": set(SCORE_SIGNALS)}
         while True:
             signals = self._advance(np.zeros(self.action_dim, np.float32))
-            seen |= signals.keys()
-            missing = [setting for setting, names in wanted.items() if seen.isdisjoint(names)]
+            for names in offered.values():
+                names.update(name for name in signals if name.startswith(INFO))
+            missing = [setting for setting, names in wanted.items() if offered[setting].isdisjoint(names)]
             if not missing or signals["terminated"] or signals["truncated"]:
                 break
         for setting in missing:
-            choices = [*(name for name in seen if name.startswith(INFO))]
-            choices += SUCCESS_SIGNALS if setting == "success" else SCORE_SIGNALS
             raise UserError(
                 f"{self.id} reported no {' or '.join(wanted[setting])} in a whole episode. "
-                f"Set env.{setting} to one of: {', '.join(sorted(choices))}."
+                f"Set env.{setting} to one of: {', '.join(sorted(offered[setting]))}."
+                + did_you_mean(wanted[setting][0], offered[setting])
             )
-        self._success = next(name for name in wanted["success"] if name in seen)
+        self._success = next(name for name in wanted["success"] if name in offered["success"])
 
     @contextmanager
-    def _blamed(self, what: str) -> Iterator[None]:
+    def _as_user_error(self, what: str) -> Iterator[None]:
         try:
             yield
         except UserError:
@@ -152,11 +151,10 @@ class GymnasiumEnv:
 
 
 def _make(spec: Any, kwargs: Mapping[str, Any]) -> gymnasium.Env:
-    """With pictures if it offers them, and without Gymnasium's own step limit, which could cut ours short."""
+    """With images if it offers them, and without Gymnasium's own step limit, which could cut ours short."""
     options: dict[str, Any] = {"max_episode_steps": -1, "disable_env_checker": True}
     require(options.keys().isdisjoint(kwargs), f"env.kwargs cannot set {' or '.join(options)}. Use env.max_steps.")
-    creator = spec.entry_point
-    creator = gymnasium.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator
+    creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     metadata = getattr(creator, "metadata", None)
     if "render_mode" not in kwargs and (
         not isinstance(metadata, dict) or "rgb_array" in metadata.get("render_modes", ())
@@ -174,14 +172,6 @@ def _continuous(space: spaces.Space, name: str) -> spaces.Box:
     flat = spaces.flatten_space(space)
     assert isinstance(flat, spaces.Box)
     return flat
-
-
-def _check_signal(setting: str, name: str, choices: tuple[str, ...]) -> None:
-    require(
-        name in choices or name.startswith(INFO),
-        f"env.{setting}={name} is unknown. {suggest(name, [*choices, f'{INFO}KEY'])} "
-        f"An entry of a step's info is written {INFO}{name}.",
-    )
 
 
 def _number(value: Any) -> float:

@@ -1,17 +1,17 @@
 """A Gymnasium observation under the dataset's keys."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from diffpolicy.data.keys import COLOUR_CHANNELS, KeyInfo
 from diffpolicy.utils.errors import require, suggest
+from diffpolicy.utils.text import split_columns
 
 RENDER = "render"
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-COLUMNS = re.compile(r"(?P<part>.+)\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\]")
 
 
 class ObservationMap:
@@ -46,9 +46,7 @@ class ObservationMap:
         }
 
     def _parse(self, key: str, text: str) -> tuple[str, slice]:
-        path, columns = text, slice(None)
-        if text not in self._spaces and (match := COLUMNS.fullmatch(text)):
-            path, columns = match["part"], slice(*(end and int(end) for end in match.group("start", "stop")))
+        path, columns = (text, slice(None)) if text in self._spaces else split_columns(text)
         require(
             path in self._spaces or path == RENDER,
             f"env.observations.{key}: the simulator has no '{path}'. {suggest(path, [*self._spaces, RENDER])}",
@@ -74,22 +72,18 @@ def _values(space: spaces.Space, observation: Any) -> Iterator[Any]:
         yield observation
 
 
-def _is_image(space: spaces.Space) -> bool:
+def _is_image(space: Any) -> bool:
     """By the rule that datasets are read with: one channel of anything but bytes is depth."""
     if not isinstance(space, spaces.Box) or len(space.shape) != 3:
         return False
-    *size, channels = (*space.shape[1:], space.shape[0]) if _channels_first(space) else space.shape
-    return min(size) > 4 and (channels in (3, 4) or (channels == 1 and space.dtype == np.uint8))
-
-
-def _channels_first(space: Any) -> bool:
-    return space.shape[0] <= 4 < space.shape[-1]
+    *size, channels = KeyInfo(space.shape, space.dtype).image_shape
+    return min(size) > 4 and (channels in COLOUR_CHANNELS or (channels == 1 and space.dtype == np.uint8))
 
 
 def _converted(values: Any, space: Any) -> np.ndarray:
     if not _is_image(space):
         return np.asarray(values, np.float32)
-    image = np.moveaxis(values, 0, -1) if _channels_first(space) else np.asarray(values)
+    image = np.moveaxis(values, 0, -1) if KeyInfo(space.shape, space.dtype).channels_first else np.asarray(values)
     if image.dtype != np.uint8:
         scale = 255 if space.high.max() <= 1 else 1
         image = (image * scale).round().clip(0, 255).astype(np.uint8)

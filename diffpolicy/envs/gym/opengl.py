@@ -1,4 +1,4 @@
-"""MuJoCo's pictures on machines with and without a display."""
+"""MuJoCo's images on machines with and without a display."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ context.free()
 
 
 def prepare(env: Any) -> None:
-    """Before a MuJoCo environment draws: choose a backend that works, or say that there is none."""
+    """Before a MuJoCo environment renders: choose a backend that works, or say that there is none."""
     if not hasattr(env.unwrapped, "mujoco_renderer"):
         return
     chosen = os.environ.get("MUJOCO_GL")
@@ -28,7 +28,7 @@ def prepare(env: Any) -> None:
     backend = next(filter(_works, backends), None)
     require(
         backend,
-        f"MuJoCo cannot draw here: OpenGL does not start through {', '.join(backends)}. "
+        f"MuJoCo cannot render here: OpenGL does not start through {', '.join(backends)}. "
         + ("Unset MUJOCO_GL, or install" if chosen else "Install")
         + " a driver (Debian, Ubuntu: apt-get install libegl1 libgl1 libgl1-mesa-dri).",
     )
@@ -36,7 +36,7 @@ def prepare(env: Any) -> None:
 
 
 def take_context(env: Any) -> None:
-    """Gymnasium draws in whichever context was made last, which with several environments is another's."""
+    """Gymnasium renders in whichever context was made last, which with several environments is another's."""
     if viewer := getattr(getattr(env.unwrapped, "mujoco_renderer", None), "viewer", None):
         viewer.make_context_current()
 

@@ -1,57 +1,55 @@
 """Records Meta-World's scripted experts."""
 
+import json
 import warnings
-from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from diffpolicy.envs.demos import Expert
 from diffpolicy.envs.gym.env import GymnasiumEnv
 from diffpolicy.envs.metaworld import env as metaworld
-from diffpolicy.utils.console import progress
+from diffpolicy.registry import Component
 from diffpolicy.utils.errors import import_extra, require
 
-DEMOS_VERSION = 1  # names the cached recordings: raise it when they change
 IMAGE_SIZE = 96
-FIRST_TEST_SEED = 100_000
-MAX_FAILURES_IN_A_ROW = 30
 
 
-def record_demonstrations(task: str, episodes: int, with_images: bool) -> Iterator[dict[str, np.ndarray]]:
-    """Successful episodes from seed 0 upwards, each {key: (T, ...)}."""
-    new_expert = import_extra("metaworld.policies", "metaworld").ENV_POLICY_MAP[task]
-    cameras: dict[str, Any] = {"image": "render"} if with_images else {}
-    env = GymnasiumEnv(metaworld.ID, {"task": task, "size": IMAGE_SIZE}, observations=cameras)
-    seeds = iter(range(FIRST_TEST_SEED))
-    with closing(env), progress("Recording demonstrations", episodes) as advance:
-        for _ in range(episodes):
-            attempts = ((seed, _attempt(env, new_expert(), seed)) for seed in islice(seeds, MAX_FAILURES_IN_A_ROW))
-            seed, episode = next(((seed, episode) for seed, episode in attempts if episode), (0, {}))
-            require(episode, f"Meta-World's expert for {task} keeps failing. Choose another task, or fewer episodes.")
-            if with_images:  # by replay, so that no failure is drawn
-                episode["image"] = np.stack(list(_pictures(env, seed, episode["action"])))
-            yield episode
-            advance()
+class MetaWorldExpert(Expert):
+    simulator, description, default_episodes = "metaworld", "Meta-World's scripted expert", 50
 
+    def __init__(self, task: str) -> None:
+        super().__init__(task)
+        self.attributes["metaworld_task"] = task
 
-def _attempt(env: GymnasiumEnv, expert: Any, seed: int) -> dict[str, np.ndarray]:
-    """Empty if the expert fails."""
-    env.reset(seed)
-    states, actions = [], []
-    while True:
-        states.append(env.observe(["state"])["state"])
+    @classmethod
+    def tasks(cls) -> Collection[str]:
+        return metaworld.task_classes()
+
+    @classmethod
+    def task_of(cls, env: Component) -> str | None:
+        return (env.get("kwargs") or {}).get("task", metaworld.DEFAULT_TASK) if env.get("id") == metaworld.ID else None
+
+    def make_env(self, with_images: bool) -> GymnasiumEnv:
+        kwargs: dict[str, Any] = {"task": self.task, "size": IMAGE_SIZE}
+        return GymnasiumEnv(metaworld.ID, kwargs, observations={"image": "render"} if with_images else {})
+
+    def act(self, state: np.ndarray) -> np.ndarray:
+        policy = import_extra("metaworld.policies", "metaworld").ENV_POLICY_MAP[self.task]()
         with warnings.catch_warnings(action="ignore"):  # that its actions exceed the range
-            wanted = expert.get_action(states[-1].astype(np.float64))
-        actions.append(np.clip(wanted, -1, 1).astype(np.float32))  # what the arm really does
-        outcome = env.step(actions[-1])
-        if outcome.done:
-            return {"state": np.stack(states), "action": np.stack(actions)} if outcome.success else {}
+            return np.clip(policy.get_action(state), -1, 1)  # what the arm really does
 
+    def train_settings(self, with_images: bool) -> dict[str, str]:
+        return {"task": "metaworld_image" if with_images else "metaworld", "env.kwargs.task": self.task}
 
-def _pictures(env: GymnasiumEnv, seed: int, actions: np.ndarray) -> Iterator[np.ndarray]:
-    env.reset(seed)
-    for action in actions:
-        yield env.render()
-        env.step(action)
+    def check_dataset(self, path: Path) -> None:
+        try:
+            recorded = json.loads((path / ".zattrs").read_bytes())["metaworld_task"]
+        except (OSError, ValueError, LookupError, TypeError):  # not recorded by us
+            return
+        require(
+            recorded == self.task,
+            f"{path} shows {recorded}, but rollouts would be of {self.task}. Add env.kwargs.task={recorded}.",
+        )

@@ -17,9 +17,8 @@ MAX_STEPS = 500
 UPSIDE_DOWN_CAMERAS = ("corner", "corner2", "corner3", "corner4")
 
 
-def check_task(task: str) -> None:
-    tasks = import_extra("metaworld", "metaworld").ALL_V3_ENVIRONMENTS
-    require(task in tasks, f"Meta-World has no task '{task}'. {suggest(task, tasks)}")
+def task_classes() -> dict[str, Any]:
+    return import_extra("metaworld", "metaworld").ALL_V3_ENVIRONMENTS
 
 
 class SeededGoals(gymnasium.Wrapper):
@@ -50,12 +49,12 @@ class SeededGoals(gymnasium.Wrapper):
 def make(
     task: str = DEFAULT_TASK, camera: str = "corner4", size: int = 256, render_mode: str | None = None
 ) -> SeededGoals:
-    check_task(task)
-    task_class = import_extra("metaworld", "metaworld").ALL_V3_ENVIRONMENTS[task]
-    arm = task_class(render_mode=render_mode, camera_name=camera, width=size, height=size)
+    tasks = task_classes()
+    require(task in tasks, f"Meta-World has no task '{task}'. {suggest(task, tasks)}")
+    arm = tasks[task](render_mode=render_mode, camera_name=camera, width=size, height=size)
     cameras = [arm.model.camera(number).name for number in range(arm.model.ncam)]
     require(camera in cameras, f"Meta-World has no camera '{camera}'. {suggest(camera, cameras)}")
-    arm.model.light_castshadow[:] = arm.model.mat_reflectance[:] = 0  # most of the cost of drawing without a GPU
+    arm.model.light_castshadow[:] = arm.model.mat_reflectance[:] = 0  # most of the cost of rendering without a GPU
     return SeededGoals(arm)
 
 

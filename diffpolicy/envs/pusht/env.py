@@ -107,7 +107,7 @@ class PushT:
         return self._simulator.render()
 
     def place_actions(self, actions: np.ndarray) -> np.ndarray:
-        """(N,A) -> (N,2): where they lie in `render`'s picture, from 0 to 1."""
+        """(N,A) -> (N,2): where they lie in `render`'s image, from 0 to 1."""
         return actions / FIELD_SIZE
 
     def _observe(self, key: str) -> np.ndarray:

@@ -1,0 +1,146 @@
+"""Built-in demonstrations. A simulator's package offers them by defining a subclass of `Expert`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from filelock import FileLock
+
+from diffpolicy.envs.environment import Environment, Outcome, close_env
+from diffpolicy.registry import ENVS, Component
+from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.errors import UserError, require, suggest
+
+DATA = Path("data")
+MAX_EPISODES = 50_000
+FIRST_TEST_SEED = 100_000
+MAX_FAILURES_IN_A_ROW = 30
+
+
+class Expert(ABC):
+    """The scripted expert for one task."""
+
+    simulator: ClassVar[str]
+    description: ClassVar[str]
+    default_episodes: ClassVar[int]
+    version = 1  # names the cached recordings: raise it when they change
+    vector_keys: ClassVar[tuple[str, ...]] = ("state",)
+    image_key = "image"  # under which the simulator's `image` is stored
+    keeps_final_obs = False  # as a last step that repeats the action
+
+    def __init__(self, task: str) -> None:
+        self.task, self.attributes = task, {"recorded_by": self.description}
+
+    @classmethod
+    def tasks(cls) -> Collection[str]:
+        return [cls.simulator]
+
+    @classmethod
+    def task_of(cls, env: Component) -> str | None:
+        """The task that a config's `env` describes, or None if that is another simulator."""
+        return cls.simulator if env.get("name") == cls.simulator else None
+
+    @abstractmethod
+    def make_env(self, with_images: bool) -> Environment: ...
+
+    @abstractmethod
+    def act(self, state: np.ndarray) -> np.ndarray:
+        """The action for the simulator's `state`, which comes as float64."""
+
+    @abstractmethod
+    def train_settings(self, with_images: bool) -> dict[str, str]:
+        """The settings that train on its demonstrations."""
+
+    def check_dataset(self, path: Path) -> None:  # noqa: B027 (a simulator with one task has nothing to check)
+        """Refuse a recording of another of the simulator's tasks."""
+
+    def record(self, episodes: int, with_images: bool, path: Path | None = None) -> Path:
+        """Write successful episodes, from seed 0 upwards, to a new `path`; or else once, under `data/`."""
+        from diffpolicy.data.io.zarr_writer import write_replay_buffer  # rollout workers have no need of zarr
+
+        require(0 < episodes <= MAX_EPISODES, f"--episodes must be 1 to {MAX_EPISODES}: later seeds are for tests.")
+        recording, attributes = self._successes(episodes, with_images), {"format_version": 1, **self.attributes}
+        if path:
+            write_replay_buffer(path, recording, attributes)
+            return path
+        path = DATA / f"{self.task}_scripted_v{self.version}_{episodes}{'_images' * with_images}.zarr"
+        if not path.exists():
+            DATA.mkdir(exist_ok=True)
+            with FileLock(DATA / ".lock"):  # runs that start together record once
+                if not path.exists():
+                    say(f"Recording {episodes} {self.task} demonstrations. Later runs reuse them.")
+                    write_replay_buffer(path, recording, attributes)
+        return path
+
+    def _successes(self, episodes: int, with_images: bool) -> Iterator[dict[str, np.ndarray]]:
+        env = self.make_env(with_images)
+        attempts = (self._attempt(env, seed, with_images) for seed in range(FIRST_TEST_SEED))
+        with ExitStack() as stack, progress("Recording demonstrations", episodes) as advance:
+            stack.callback(close_env, env)
+            for _ in range(episodes):
+                if not (episode := next(filter(None, islice(attempts, MAX_FAILURES_IN_A_ROW)), None)):
+                    raise UserError(f"The {self.task} expert keeps failing. Choose another task, or fewer episodes.")
+                yield episode
+                advance()
+
+    def _attempt(self, env: Environment, seed: int, with_images: bool) -> dict[str, np.ndarray] | None:
+        env.reset(seed)
+        steps, outcome = [], Outcome(0.0, success=False, done=False)
+        while not outcome.done:
+            obs = env.observe(self.vector_keys)
+            steps.append(obs | {"action": self.act(obs["state"].astype(np.float64)).astype(np.float32)})
+            outcome = env.step(steps[-1]["action"])
+        if not outcome.success:
+            return None
+        if self.keeps_final_obs:
+            steps.append(steps[-1] | env.observe(self.vector_keys))
+        if with_images:  # by replay, so that no failure is rendered
+            env.reset(seed)
+            for step in steps:
+                step[self.image_key] = env.observe(["image"])["image"]
+                env.step(step["action"])
+        return {key: np.stack([step[key] for step in steps]) for key in steps[0]}
+
+
+def built_in_demonstrations(env: Component | None, episodes: int, with_images: bool) -> Path:
+    """Recorded on first use, and kept under `data/`."""
+    if expert := _expert_for_env(env):
+        say(f"Demos     {episodes} built-in demonstrations by a scripted expert")
+        return expert.record(episodes, with_images)
+    raise UserError("This task has no simulator with a scripted expert to record demonstrations. Add data.path=PATH.")
+
+
+def check_demonstrations(env: Component | None, path: str) -> None:
+    """Refuse a dataset that was recorded for another task than the one that `env` rolls out."""
+    if expert := _expert_for_env(env):
+        expert.check_dataset(Path(path))
+
+
+def with_demonstrations(data: Any, env: Component | None) -> Any:
+    """The data settings, with the built-in demonstrations if they name no path."""
+    if data.path:
+        check_demonstrations(env, data.path)
+        return data
+    path = built_in_demonstrations(env, data.demos, "image" in (data.obs_keys or ()))
+    return data.model_copy(update={"path": str(path)})
+
+
+def expert_for_task(task: str) -> Expert:
+    experts = _experts()
+    if task not in experts:  # only now, since listing a suite's tasks imports it
+        experts = {name: expert for expert in experts.values() for name in expert.tasks()}
+    require(task in experts, f"There is no scripted expert for '{task}'. {suggest(task, experts)}")
+    return experts[task](task)
+
+
+def _expert_for_env(env: Component | None) -> Expert | None:
+    return next((expert(task) for expert in _experts().values() if env and (task := expert.task_of(env))), None)
+
+
+def _experts() -> dict[str, type[Expert]]:
+    ENVS.names()  # imports the simulators' packages and the plugins
+    return {expert.simulator: expert for expert in Expert.__subclasses__()}
