@@ -33,7 +33,8 @@ class Expert(ABC):
     keeps_final_obs = False  # as a last step that repeats the action
 
     def __init__(self, task: str) -> None:
-        self.task, self.attributes = task, {"recorded_by": self.description}
+        self.task = task
+        self.attributes: dict[str, str | int] = {"format_version": 1, "recorded_by": self.description}
 
     @classmethod
     def tasks(cls) -> Collection[str]:
@@ -63,9 +64,9 @@ class Expert(ABC):
         from diffpolicy.data.io.zarr_writer import write_replay_buffer  # rollout workers have no need of zarr
 
         require(0 < episodes <= MAX_EPISODES, f"--episodes must be 1 to {MAX_EPISODES}: later seeds are for tests.")
-        recording, attributes = self._successes(episodes, with_images), {"format_version": 1, **self.attributes}
+        recording = self._successes(episodes, with_images)
         if path:
-            write_replay_buffer(path, recording, attributes)
+            write_replay_buffer(path, recording, self.attributes)
             return path
         path = DATA / f"{self.task}_scripted_v{self.version}_{episodes}{'_images' * with_images}.zarr"
         if not path.exists():
@@ -73,7 +74,7 @@ class Expert(ABC):
             with FileLock(DATA / ".lock"):  # runs that start together record once
                 if not path.exists():
                     say(f"Recording {episodes} {self.task} demonstrations. Later runs reuse them.")
-                    write_replay_buffer(path, recording, attributes)
+                    write_replay_buffer(path, recording, self.attributes)
         return path
 
     def _successes(self, episodes: int, with_images: bool) -> Iterator[dict[str, np.ndarray]]:

@@ -22,17 +22,17 @@ MIN_TORCH = "2.13"  # that exports are tested with; 2.6 fails
 
 
 class Sampler(nn.Module):
-    """What is traced: (*observations, noise) -> actions, through every sampling step.
+    """What is traced: (obs, noise, ()) -> actions, through every sampling step.
 
     That takes seconds a step, so given `steps` the loop is cut open, for `close_loop` to join its ends in the graph:
-    (*observations, noise, x, row, last) -> (x after the step in `row`, the actions for the sample `last`).
+    (obs, noise, (x, row, last)) -> (x after the step in `row`, the actions for the sample `last`).
     """
 
     def __init__(self, policy: Policy, steps: Steps | None) -> None:
         super().__init__()
         self.policy, self.steps, self.operations = policy, steps, ExactOperations()
 
-    def forward(self, obs: dict[str, Tensor], noise: Tensor, *loop: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, obs: dict[str, Tensor], noise: Tensor, loop: Sequence[Tensor]) -> Tensor | tuple[Tensor, Tensor]:
         policy = self.policy
         with self.operations:
             if not self.steps:
@@ -74,9 +74,8 @@ def _trace(
     sampler: Sampler, obs: dict[str, Tensor], noise: Tensor, loop: Sequence[Tensor]
 ) -> torch.export.ExportedProgram:
     """With a free batch size. If the code would fix it, torch raises instead."""
-    inputs, shapes = (obs, noise, *loop), torch.export.ShapesCollection()
-    for batched in (*obs.values(), noise, *loop[::2]):
-        shapes[batched] = {0: torch.export.Dim.DYNAMIC}
+    inputs, batched = (obs, noise, loop), {0: torch.export.Dim.DYNAMIC}
+    shapes = (dict.fromkeys(obs, batched), batched, (batched, None, batched) if loop else ())
     sampler(*inputs)  # for ExactOperations to work out its constants
     trace = partial(torch.export.export, sampler, inputs, dynamic_shapes=shapes)
     try:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -9,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from diffpolicy.registry import ENVS
 from diffpolicy.utils.errors import UserError, require
@@ -50,7 +51,7 @@ def portable_spec(env: Mapping[str, Any]) -> EnvSpec | None:
     """What Gymnasium has under `env`'s id, in a form that does not need this process's `__main__`."""
     spec = gymnasium.registry.get(str(env.get("id")))
     if spec and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return replace(spec, entry_point=load_env_creator(spec.entry_point))
+        return replace(spec, entry_point=getattr(sys.modules["__main__"], spec.entry_point.partition(":")[2]))
     return spec
 
 
