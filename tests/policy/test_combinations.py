@@ -90,7 +90,9 @@ def test_committed_actions_do_not_hold_an_inpainting_policys_future_observations
     samples, decode = [], policy.decode_actions
     policy.decode_actions = lambda sample, encoded: samples.append(sample) or decode(sample, encoded)
     committed = np.float32([[1, 2], [3, 4], [5, 6]])
-    (chunk,) = plan_chunks(policy, {"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [ChunkRequest(5, committed, 3)])
+    (chunk,) = plan_chunks(
+        policy, {"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [ChunkRequest(5, committed, 3)]
+    )
     np.testing.assert_allclose(chunk[:3], committed, atol=1e-4)
     foreseen = samples[0][0, 2:4, 2:]
     assert (foreseen[0] - foreseen[1]).abs().max() > 0.01
