@@ -1,25 +1,80 @@
 """Train Diffusion Policies on robot demonstrations, and run them.
 
-policy = diffpolicy.load("outputs/my_run")
-chunk = policy.predict(obs, seed=0)
+    policy = diffpolicy.train(episodes, {"train.steps": 500}, run_dir="outputs/arm")
+    action = policy.agent(seed=0).act(observation)
+
+`data` is a dataset's path, or a list of episodes, each {key: array with time first}. `settings` have the command
+line's names. A mistake raises `UserError`. The functions import what they need, so that importing this is quick.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.errors import UserError, file_errors_as_user_errors
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from diffpolicy.policy import Policy
 
-__all__ = ["UserError", "load"]
+__all__ = ["UserError", "evaluate", "inspect", "load", "train"]
+
+Data = str | Path | Sequence[Mapping[str, Any]]
 
 
+@file_errors_as_user_errors()
 def load(path: str | Path, device: str = "auto") -> Policy:
     """Load a run folder (its newest checkpoint), a checkpoint, a policy folder, or `hf://owner/name`."""
-    from diffpolicy.policy.io.storage import load_policy  # here, so that importing the package stays quick
+    from diffpolicy.policy.io.storage import load_policy
 
     return load_policy(path, device)
+
+
+@file_errors_as_user_errors()
+def train(
+    data: Data | None = None,
+    settings: Mapping[str, Any] | None = None,
+    run_dir: str | Path | None = None,
+    config_dir: str | Path | None = None,
+) -> Policy:
+    """Train as `train.py` does, and return what `load(run_dir)` would. `{"resume": run_dir}` continues a run."""
+    from diffpolicy.config.compose import Overrides
+    from diffpolicy.training import run
+
+    settings, arrays = _split(data, settings)
+    overrides = Overrides.from_dict(settings | ({"run_dir": run_dir} if run_dir else {}), config_dir)
+    finished = run.train(replace(overrides, default_task="custom"), arrays)
+    return load(finished.folder, finished.config.device)
+
+
+@file_errors_as_user_errors()
+def evaluate(
+    checkpoint: str | Path, settings: Mapping[str, Any] | None = None, data: Data | None = None
+) -> dict[str, Any]:
+    """Evaluate as `eval.py` does, and return the results that it writes. With `data`, against those recordings."""
+    from diffpolicy.config.compose import Overrides
+    from diffpolicy.evaluation import run
+
+    settings, arrays = _split(data, settings)
+    return run.evaluate(run.eval_config(Overrides.from_dict(settings | {"checkpoint": checkpoint})), arrays)
+
+
+@file_errors_as_user_errors()
+def inspect(data: Data) -> dict[str, Any]:
+    """A dataset's counts, keys and problems, as `diffpolicy inspect --json` prints them."""
+    from diffpolicy import inspection
+
+    return inspection.inspect(data)
+
+
+def _split(data: Any, settings: Mapping[str, Any] | None) -> tuple[dict[str, Any], Any]:
+    """A path goes among the settings, and arrays stay apart."""
+    if not isinstance(settings, Mapping | None):
+        raise UserError('Give the settings as a dict, such as {"train.steps": 500}.')
+    settings = dict(settings or {})
+    if data is None:
+        data = settings.pop("data.path", None)
+    return (settings | {"data.path": fspath(data)}, None) if isinstance(data, str | PathLike) else (settings, data)

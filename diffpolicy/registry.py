@@ -6,17 +6,28 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, ValidationError, WrapSerializer, WrapValidator, create_model
 
-from diffpolicy.utils.errors import UserError, require, suggest
+from diffpolicy.utils.errors import UserError, suggest
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 Component = dict[str, Any]
 """A component's `name` and its settings, as they stand in YAML."""
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+AUTO: Any = "auto"
+
+
+def _keep_auto(value: Any, otherwise: Callable[[Any], Any]) -> Any:
+    return value if isinstance(value, str) and value == AUTO else otherwise(value)
+
+
+_OR_AUTO = WrapValidator(_keep_auto), WrapSerializer(_keep_auto)
+T = TypeVar("T")
+OrAuto = Annotated[T, _OR_AUTO[0], _OR_AUTO[1]]
+"""A setting that may be `auto` until `recipe.resolve` has seen the data. Nothing else reads it before then."""
 
 
 class Registry:
@@ -41,22 +52,28 @@ class Registry:
         _import_components(self.package)
         return sorted(self._factories)
 
-    def check(self, component: Mapping[str, Any]) -> Component:
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.names():
+            raise UserError(
+                f"There is no {self.kind} named '{name}'. {suggest(name, self.names())} If it is your own, first "
+                f"import the module that calls register({name!r}) for it, or name that module in the entry point "
+                "group diffpolicy.plugins."
+            )
+        return self._factories[name]
+
+    def schema(self, name: str, may_be_auto: bool = False) -> type[BaseModel]:
+        return _schema(name, self[name], self.supplied, may_be_auto)
+
+    def check(self, component: Mapping[str, Any], prefix: str = "", may_be_auto: bool = False) -> Component:
         """Validate the settings and spell out every default, so that a saved copy outlives changed defaults."""
         settings = dict(component)
         name = str(settings.pop("name", ""))
-        return {"name": name, **validate(self.schema(name), settings, self.kind).model_dump(mode="json")}
-
-    def schema(self, name: str) -> type[BaseModel]:
-        require(name in self.names(), f"There is no {self.kind} named '{name}'. {suggest(name, self.names())}")
-        return _schema(name, self._factories[name], self.supplied)
-
-    def factory(self, name: str) -> Callable[..., Any]:
-        return self._factories[name]
+        checked = validate(self.schema(name, may_be_auto), settings, prefix or self.kind)
+        return {"name": name, **checked.model_dump(mode="json")}
 
     def build(self, component: Mapping[str, Any], *supplied: Any) -> Any:
         settings = self.check(component)
-        return self._factories[settings.pop("name")](*supplied, **settings)
+        return self[settings.pop("name")](*supplied, **settings)
 
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -83,9 +100,12 @@ def validate(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") 
 
 
 @cache
-def _schema(name: str, factory: Callable[..., Any], supplied: int) -> type[BaseModel]:
-    parameters = list(inspect.signature(factory, eval_str=True).parameters.values())[supplied:]
-    fields: dict[str, Any] = {p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters}
+def _schema(name: str, factory: Callable[..., Any], supplied: int, may_be_auto: bool) -> type[BaseModel]:
+    fields: dict[str, Any] = {}
+    for parameter in list(inspect.signature(factory, eval_str=True).parameters.values())[supplied:]:
+        kind: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[parameter.name] = Annotated[kind, *_OR_AUTO] if may_be_auto else kind, default
     return create_model(name, __config__=STRICT, **fields)
 
 
@@ -99,6 +119,8 @@ def _import_components(package: str) -> None:
 
 DENOISERS = Registry("denoiser", "diffpolicy.models", supplied=2)  # action size, condition size
 ENCODERS = Registry("encoder", "diffpolicy.models.encoders", supplied=1)  # frames of history
+MODALITIES = Registry("modality", "diffpolicy.modalities", supplied=2)  # key, policy design
+OBJECTIVES = Registry("objective", "diffpolicy.policy.objectives", supplied=0)
 PROCESSES = Registry("process", "diffpolicy.processes", supplied=0)
 TRANSFORMS = Registry("transform", "diffpolicy.policy.transforms", supplied=0)
 ENVS = Registry("env", "diffpolicy.envs", supplied=0)

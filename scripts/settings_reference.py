@@ -1,23 +1,25 @@
-"""Write docs/settings.md: types from the schemas, and defaults and meanings from the YAML files."""
+"""Write docs/settings.md: each setting's type, default and comment, from where it is defined."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel
+from pydantic import BaseModel, WrapValidator
+from pydantic_core import to_jsonable_python
 
 from diffpolicy import registry
-from diffpolicy.config.settings import AUTO, EvalConfig, TrainConfig
+from diffpolicy.config.settings import EvalConfig, TrainConfig
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "settings.md"
-SETTING = re.compile(r"(?P<indent> *)(?P<name>\w+):(?P<value>.*?)(?:  # (?P<meaning>.*))?")
+COMMENTED = re.compile(r"^ *(\w+): .*?  # (.*)$", re.MULTILINE)
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 REGISTRIES = (
     *(registry.DENOISERS, registry.ENCODERS, registry.PROCESSES),
-    *(registry.TRANSFORMS, registry.ENVS, registry.LOGGERS),
+    *(registry.TRANSFORMS, registry.OBJECTIVES, registry.ENVS, registry.LOGGERS),
 )
 INTRODUCTION = """\
 # Settings
@@ -42,37 +44,41 @@ def describe(schema: dict[str, Any]) -> str:
     return f"{'mapping' if kind == 'object' else kind} {bounds}".strip()
 
 
-def written(path: Path) -> dict[str, tuple[str, str]]:
-    """Each setting of a YAML file of up to two levels: its value as written, and the comment beside it."""
-    found, section = {}, ""
-    for match in filter(None, map(SETTING.fullmatch, path.read_text(encoding="utf-8").splitlines())):
-        section = section if match["indent"] else match["name"]
-        key = f"{section}.{match['name']}" if match["indent"] else section
-        if match["value"].strip():
-            found[key] = match["value"].strip(), match["meaning"] or ""
-    return found
+def comments(owner: Any) -> dict[str, str]:
+    """The comment beside each field or argument, in a class and the classes that it builds on."""
+    sources = [inspect.getsource(kind) for kind in reversed(owner.__mro__) if kind.__module__.startswith("diffpolicy")]
+    return {name: text for name, text in COMMENTED.findall("".join(sources)) if not text.startswith("noqa")}
 
 
-def command_rows(model: type[BaseModel], path: Path) -> Iterator[tuple[str, ...]]:
-    schema = model.model_json_schema()
-    for key, (default, meaning) in written(path).items():
-        section, _, name = key.partition(".")
-        field = schema["properties"][section]
-        if name:
-            section_schema = schema["$defs"].get(field.get("$ref", "").rpartition("/")[2])
-            field = section_schema["properties"][name] if section_schema else {}
-        yield f"`{key}`", describe(field) + " or auto" * (key in AUTO), f"`{default}`", meaning
+def shown(value: Any) -> str:
+    return f"`{yaml.safe_dump([to_jsonable_python(value)], default_flow_style=True, width=999)[1:-2]}`"
+
+
+def command_rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, ...]]:
+    schema = model.model_json_schema()["properties"]
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from command_rows(type(field.default), f"{prefix}{name}.")
+        elif not field.is_required():
+            may_be_auto = any(isinstance(each, WrapValidator) for each in field.metadata)
+            kind = describe(schema[name]) + " or auto" * may_be_auto
+            yield f"`{prefix}{name}`", kind, shown(field.default), comments(model).get(name, "")
 
 
 def component_rows(components: registry.Registry) -> Iterator[tuple[str, ...]]:
     for name in components.names():
         path = ROOT / "conf" / components.kind / f"{name}.yaml"
-        in_yaml = written(path) if path.exists() else {}
-        model = components.schema(name)
-        for setting, field in model.model_json_schema()["properties"].items():
-            own = yaml.safe_dump([field["default"]], default_flow_style=True)[1:-2] if "default" in field else ""
-            default, meaning = in_yaml.get(setting, (own, ""))
-            yield f"`{name}`", f"`{setting}`", describe(field), default and f"`{default}`", meaning
+        text = path.read_text(encoding="utf-8") if path.exists() else "{}"
+        preset, meanings = yaml.safe_load(text), comments(components[name]) | dict(COMMENTED.findall(text))
+        for setting, field in components.schema(name).model_json_schema()["properties"].items():
+            default = preset.get(setting, field.get("default", ...))
+            yield (
+                f"`{name}`",
+                f"`{setting}`",
+                describe(field),
+                "" if default is ... else shown(default),
+                meanings.get(setting, ""),
+            )
 
 
 def table(title: str, header: str, rows: Iterator[tuple[str, ...]]) -> str:
@@ -85,8 +91,8 @@ def page() -> str:
     return "".join(
         [
             INTRODUCTION,
-            table("train", header, command_rows(TrainConfig, ROOT / "conf" / "config.yaml")),
-            table("eval", header, command_rows(EvalConfig, ROOT / "conf" / "eval.yaml")),
+            table("train", header, command_rows(TrainConfig)),
+            table("eval", header, command_rows(EvalConfig)),
             *(table(components.kind, f"Name {header}", component_rows(components)) for components in REGISTRIES),
         ]
     )

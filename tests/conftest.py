@@ -16,10 +16,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _pictures_only_where_looked_at(request, monkeypatch):
+def _plots_only_where_looked_at(request, monkeypatch):
     """Drawing them is most of a tiny run's time."""
-    if not request.node.get_closest_marker("pictures"):
-        monkeypatch.setattr("diffpolicy.training.trainer.draw_curves", lambda *arguments: None)
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("diffpolicy.training.loop.draw_curves", lambda *arguments: None)
         monkeypatch.setattr("diffpolicy.evaluation.offline.draw_report", lambda *arguments: None)
 
 

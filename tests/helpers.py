@@ -10,8 +10,9 @@ import torch
 import zarr
 from safetensors.torch import load_file
 
-from diffpolicy.config.compose import CommandLine
-from diffpolicy.training.build import assemble_trainer
+from diffpolicy.config.compose import Overrides
+from diffpolicy.training.build import build_trainer
+from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import new_config
 
 ROOT = Path(__file__).parents[1]
@@ -45,9 +46,19 @@ def write_zarr(path, arrays, ends, zarr_format=2):
     return path
 
 
+def build(path, *overrides, distributed=None):
+    """The trainer and its validator."""
+    config = new_config(Overrides.parse(["task=custom", f"data.path={path}", *TINY, *overrides]))
+    return build_trainer(config, distributed or Distributed())
+
+
 def make_trainer(path, *overrides):
-    line = CommandLine.parse(["task=custom", f"data.path={path}", *TINY, *overrides])
-    return assemble_trainer(new_config(line))
+    return build(path, *overrides)[0]
+
+
+def loss_of(policy, batch, **options):
+    generator = torch.Generator().manual_seed(0)
+    return policy.compute_loss(policy.preprocessor.transform_batch(batch, generator), generator, **options)
 
 
 def make_policy(path, *overrides):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import diffpolicy
 from tests.helpers import ROOT, TINY
 from tests.test_docs import PAGES, blocks
 
@@ -43,6 +44,35 @@ def test_the_documented_format_and_denoiser_train_from_another_package():
     python(ROOT / "train.py", "task=custom", "data.path=arm", "run_dir=run", "-cd", "mine", "denoiser=linear", *TINY)
     config = json.loads(Path("run/checkpoints/step_00000002/policy/config.json").read_text())
     assert config["denoiser"] == {"name": "linear", "bias": True}
+
+
+USES_BOTH = """
+import numpy as np, diffpolicy
+from diffpolicy_client import Client
+from tests.helpers import robot_data
+from tests.serving import serving
+
+episode = robot_data() | {"scan": np.random.default_rng(0).uniform(1, 9, (20, 1440)).astype(np.float32)}
+assert diffpolicy.inspect([episode])["keys"]["scan"]["kind"] == "lidar"
+settings = {"encoder": "mean_colour", "train.steps": 2, "train.batch_size": 4, "train.accumulation": 2}
+diffpolicy.train([episode] * 2, settings | {"task": "custom", "device": "cpu"}, run_dir="run")
+
+policy, obs = diffpolicy.load("run", "cpu"), {key: values[0] for key, values in episode.items()}
+assert [type(encoder).__name__ for encoder in policy.encoder.by_key.values()] == ["MeanColour", "Linear", "Flatten"]
+action = policy.agent(seed=0).act(obs)
+assert not np.allclose(action, policy.agent(seed=0).act(obs | {"scan": 2 * obs["scan"]}))
+with serving(policy) as address, Client(address) as client:
+    assert client.metadata["observations"]["scan"] == {"kind": "lidar", "shape": [1440], "dtype": "float32"}
+    np.testing.assert_allclose(client.infer(obs)["actions"][0], action, atol=1e-5)
+"""
+
+
+def test_a_kind_of_observation_and_an_encoder_from_outside_train_save_load_and_serve():
+    for name in ("own_kind", "own_encoder"):
+        install(name, (ROOT / f"tests/{name}.py").read_text(), "diffpolicy.plugins")
+    python("-c", USES_BOTH)
+    with pytest.raises(diffpolicy.UserError, match="no encoder named 'mean_colour'"):
+        diffpolicy.load("run")
 
 
 RELEASED_IMPORTS = """

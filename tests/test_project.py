@@ -6,14 +6,13 @@ import shlex
 import torch
 
 from diffpolicy.cli.main import main
-from diffpolicy.config.compose import CommandLine
 from tests.helpers import ROOT, make_policy
 
 
 def test_every_row_of_the_results_script_is_a_valid_run():
     for row in runpy.run_path(str(ROOT / "scripts/results.py"))["ROWS"].values():
         assert main(["train", *shlex.split(row.overrides), "data.path=x", "--cfg"]) == 0
-        CommandLine.parse(row.sampling.split()).compose("eval")
+        assert main(["eval", *row.sampling.split(), "--cfg"]) == 0
 
 
 def test_the_unet_equals_the_benchmarks_plain_one(robot, monkeypatch):

@@ -3,4 +3,3 @@ name: causal_unet
 down_dims: auto  # as in unet
 kernel_size: 3
 diffusion_step_embed_dim: 32
-padding_mode: constant  # or replicate

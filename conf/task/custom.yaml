@@ -1,2 +1,2 @@
 # @package _global_
-# Any dataset: the defaults of config.yaml, which assume nothing about the task.
+# Any dataset: the general defaults, which assume nothing about the task.

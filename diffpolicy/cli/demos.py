@@ -4,8 +4,8 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from diffpolicy.cli.help import command_line
 from diffpolicy.envs.demos import expert_for_task
+from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import say
 
 

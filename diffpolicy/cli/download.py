@@ -4,8 +4,8 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from diffpolicy.cli.help import command_line
 from diffpolicy.data.io.download import PUSHT_MEMBER, PUSHT_URL, download_dataset
+from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import say
 
 

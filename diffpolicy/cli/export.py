@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from diffpolicy.cli.help import command_line
+from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import import_extra
 

@@ -1,9 +1,6 @@
 """What `--help` prints."""
 
-import sys
-from pathlib import Path
-from shlex import quote
-from shutil import which
+from collections.abc import Sequence
 
 OVERVIEW = """\
 Train a Diffusion Policy on robot demonstrations.
@@ -61,19 +58,7 @@ checkpoint and compare take a run folder, a checkpoint or a policy folder. Other
 COMMAND_HELP = {"train": TRAIN, "eval": EVAL}
 
 
-def command_line(command: str, **settings: object) -> str:
-    """A command to paste into the user's shell, whether or not our environment is activated there."""
-    script = Path(sys.argv[0]).with_name(f"{command}.py")
-    if Path(sys.argv[0]).suffix == ".py" and script.exists():
-        program = [_short(Path(sys.executable)), script]
-    else:
-        installed = Path(sys.executable).with_name("diffpolicy")
-        program = [
-            Path("diffpolicy") if which("diffpolicy") or not installed.exists() else _short(installed),
-            Path(command),
-        ]
-    return " ".join([*(quote(str(part)) for part in program), *(f"{k}={quote(str(v))}" for k, v in settings.items())])
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+def cfg_flags(arguments: Sequence[str]) -> set[str]:
+    """The arguments that ask to print the settings and stop. Hydra's own spelling is --cfg job."""
+    flags = {argument for argument in arguments if argument.partition("=")[0] == "--cfg"}
+    return flags and flags | {"job"}

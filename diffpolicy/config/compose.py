@@ -1,210 +1,163 @@
-"""From a command line to plain settings, through Hydra."""
+"""From a command line, or a dictionary with the same keys, to plain settings, through Hydra."""
 
 import re
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import Any, Self, cast
 
-import yaml
-from hydra import compose, initialize_config_dir
+from hydra import compose
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
+from diffpolicy.config.design import REGISTRIES
+from diffpolicy.config.hydra_context import GROUPS, hydra_context, option_names
+from diffpolicy.config.settings import TrainConfig, flatten
+from diffpolicy.registry import LOGGERS
 from diffpolicy.utils.errors import UserError, require, suggest
-from diffpolicy.utils.files import write_text
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # wheel or checkout
-GROUPS = ("task", "recipe", "denoiser", "encoder", "process", "logger")
 PATH_KEYS = ("data.path", "data.cache_dir", "run_dir", "resume", "init_from", "checkpoint", "compare", "output_dir")
+COMPONENTS = REGISTRIES | {"logger": LOGGERS}
+BASE = "diffpolicy_base"  # what conf/config.yaml builds on
 
 
-@dataclass
-class CommandLine:
-    overrides: list[str] = field(default_factory=list)
-    paths: dict[str, str | None] = field(default_factory=dict)
-    """Kept from Hydra, whose grammar gives meaning to commas, spaces, brackets and `${`."""
+def defaults(schema: type[BaseModel]) -> dict[str, Any]:
+    return to_jsonable_python({key: f.default for key, f in schema.model_fields.items() if not f.is_required()})
+
+
+@dataclass(frozen=True)
+class Overrides:
+    arguments: list[str] = field(default_factory=list)
+    """In Hydra's grammar."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Taken as they are: paths, in which Hydra would give meaning to commas and brackets, and Python's values."""
     config_dir: Path | None = None
-    show_config: bool = False
+    default_task: str | None = None
+    """In place of the command line's."""
 
     @classmethod
-    def parse(cls, arguments: Sequence[str]) -> "CommandLine":
-        line, remaining = cls(), iter(arguments)
+    def parse(cls, command_line: Sequence[str]) -> Self:
+        arguments, paths, config_dir, remaining = [], {}, None, iter(command_line)
         for argument in remaining:
             key, equals, value = argument.partition("=")
             if key in ("--config-dir", "-cd"):
-                folder = value or next(remaining, "")
-                line.config_dir = Path(folder).expanduser().resolve()
-                require(folder and line.config_dir.is_dir(), f"--config-dir needs a folder; '{folder}' is none.")
-            elif key == "--cfg" or (key == "job" and line.show_config):  # Hydra's own spelling is --cfg job
-                line.show_config = True
+                config_dir = _folder(value or next(remaining, ""))
             elif key in PATH_KEYS and equals:
                 require(value, f"{key}= needs a path after it.")
-                line.paths[key] = None if value == "null" else re.sub(r"^(['\"])(.*)\1$", r"\2", value)
+                paths[key] = None if value == "null" else re.sub(r"^(['\"])(.*)\1$", r"\2", value)
             else:
                 require(
                     not key.startswith("-") and (equals or key.startswith("~")),
                     f"Cannot read '{argument}'. Settings are written key=value, such as train.steps=1000; see --help.",
                 )
-                line.overrides.append(argument)
-        return line
+                arguments.append(argument)
+        return cls(arguments, paths, config_dir)
 
-    def compose(self, config_name: str) -> tuple[dict[str, Any], dict[str, str]]:
-        """The settings, and the option taken in each group."""
-        chosen_groups = [text for text in self.overrides if text.partition("=")[0] in GROUPS]
-        with (
-            explained(),
-            search_path(self.config_dir) as own_groups,
-            initialize_config_dir(str(CONF_DIR), version_base="1.3"),
-        ):
-            known = _known_settings(config_name, (*own_groups, *chosen_groups))
-            for key in [*self.paths, *self.values()]:
-                _check_known(key, known)
-            config = compose(config_name, own_groups + self.overrides, return_hydra_config=True)
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any], config_dir: str | Path | None = None) -> Self:
+        values = to_jsonable_python(dict(settings), inf_nan_mode="constants", fallback=_from_array)
+        groups = {key: values.pop(key) for key in GROUPS if isinstance(values.get(key), str)}
+        groups |= {key: name for key in COMPONENTS if (name := flatten(values).get(f"{key}.name"))}
+        folder = _folder(config_dir) if config_dir else None
+        return cls([f"{key}={name}" for key, name in groups.items()], values, folder)
+
+    def given(self) -> dict[str, Any]:
+        """Each value by its key."""
+        given = {_key(text): _parse_value(text) for text in self.arguments}
+        return given | {_key(key): value for key, value in self.values.items()}
+
+    def adding(self, values: Mapping[str, Any]) -> Self:
+        return replace(self, values={**self.values, **values})
+
+    def only(self, keep: Callable[[str], bool]) -> Self:
+        values = {key: value for key, value in self.values.items() if keep(_key(key))}
+        return replace(self, arguments=[text for text in self.arguments if keep(_key(text))], values=values)
+
+    def compose(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Training's settings: the defaults, the chosen YAML files, then these. And each group's option."""
+        groups = [text for text in self.arguments if text.partition("=")[0] in GROUPS]
+        task = [f"task={self.default_task}"] if self.default_task else []
+        with hydra_context(self.config_dir) as search_path:
+            store = ConfigStore.instance()
+            store.store(BASE, defaults(TrainConfig), package="_global_")
+            for group, _, name in (text.partition("=") for text in groups):
+                has_file = name in option_names(group, self.config_dir)
+                if not has_file and group in COMPONENTS and name in COMPONENTS[group].names():
+                    store.store(name, {"name": name}, group)  # a registered component needs no YAML file
+            config = compose("config", [*search_path, *task, *groups], return_hydra_config=True)
             choices = {group: name for group, name in config.hydra.runtime.choices.items() if group in GROUPS}
-            config = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-            settings = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-        for key, path in self.paths.items():
-            assign(settings, key, path)
-        return settings, choices
+            chosen = cast(dict[str, Any], OmegaConf.to_container(config))
+            del chosen["hydra"]
+            return replace(self, arguments=[a for a in self.arguments if a not in groups])._override(chosen), choices
 
-    def values(self) -> dict[str, Any]:
-        """The overrides' values, by their keys as typed."""
-        values = {}
-        for text in self.overrides:
-            try:
-                parsed = OverridesParser.create().parse_override(text)
-            except OverrideParseException:
-                parsed = None
-            if parsed is None or parsed.is_sweep_override():
-                raise UserError(
-                    f"Cannot read the setting {text}. Write a list as 'key=[a,b]', and quote text that has commas, "
-                    "spaces, brackets or non-Latin letters twice, as in \"key='a b'\" or \"key=['a b',c]\". "
-                    "To train with each of several values, add --multirun."
-                )
-            values[text.partition("=")[0]] = parsed.value()
-        return values
+    def apply(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that are complete already, such as a run's saved ones, with these on top."""
+        with hydra_context():
+            return self._override(_escaped(settings))
+
+    def _override(self, base: Mapping[str, Any]) -> dict[str, Any]:
+        self.given()  # for its refusals, which are clearer than Hydra's
+        for text in (*self.arguments, *self.values):
+            _check_known(text.partition("=")[0], flatten(base))
+        ConfigStore.instance().store(BASE, dict(base), package="_global_")
+        config = compose(BASE, [text if text.startswith("~") else f"++{text.lstrip('+')}" for text in self.arguments])
+        for key, value in self.values.items():
+            OmegaConf.update(config, _key(key), _escaped(value), force_add=True)
+        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every value, nested ones and their parents alike, by its dotted key."""
-    flat = {}
-    for key, value in settings.items():
-        flat[f"{prefix}{key}"] = value
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-    return flat
+def _key(text: str) -> str:
+    return text.partition("=")[0].lstrip("+~")
 
 
-def assign(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
-    *parents, name = dotted_key.split(".")
-    for parent in parents:
-        settings = settings[parent]
-    settings[name] = value
-
-
-def override(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of settings that did not come from Hydra, changed by `CommandLine.values` as Hydra would change it."""
-    changed = deepcopy(dict(settings))
-    for typed, value in values.items():
-        _check_known(typed, flatten(changed))
-        *parents, name = typed.lstrip("+~").split(".")
-        section = changed
-        for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {}
-            section = section[parent]
-        if typed.startswith("~"):
-            section.pop(name, None)
-        else:
-            section[name] = _merged(section.get(name), value)
-    return changed
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
-    return new
-
-
-@lru_cache(maxsize=64)  # the jobs of a sweep ask again and again; a user's groups have a new folder each time
-def _known_settings(config_name: str, groups: tuple[str, ...]) -> Mapping[str, Any]:
-    return flatten(cast(Any, OmegaConf.to_container(compose(config_name, list(groups)))))
+def _parse_value(text: str) -> Any:
+    try:
+        parsed = OverridesParser.create().parse_overrides([text])[0]
+    except HydraException:
+        parsed = None
+    if parsed is None or parsed.is_sweep_override():
+        raise UserError(
+            f"Cannot read the setting {text}. Write a list as 'key=[a,b]', and quote text that has commas, "
+            "spaces, brackets or non-Latin letters twice, as in \"key='a b'\" or \"key=['a b',c]\". "
+            "To train with each of several values, add --multirun."
+        )
+    return parsed.value()
 
 
 def _check_known(key: str, known: Mapping[str, Any]) -> None:
-    if key not in known and key not in GROUPS and not key.startswith(("+", "~")):
-        require(not key.startswith(("hydra.", "hydra/")), f"{key} only applies to a sweep, which --multirun starts.")
-        parent = key.rpartition(".")[0]
-        if parent in known and not known[parent]:
-            raise UserError(f"{parent} is empty in this task. To add to it, write +{key}=...")
-        siblings = [name for name in known if name.rpartition(".")[0] == parent]
-        siblings += [] if parent else GROUPS
-        raise UserError(f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)")
+    parent = key.rpartition(".")[0]
+    # A component's constructor has settings that its YAML file leaves out. Its registry checks those.
+    if (
+        key in known
+        or key.startswith(("+", "~"))
+        or (parent in known and parent in (*COMPONENTS, "auxiliary", "locator"))
+    ):
+        return
+    require(not key.startswith(("hydra.", "hydra/")), f"{key} only applies to a sweep, which --multirun starts.")
+    require(known.get(parent, True), f"{parent} is empty in this task. To add to it, write +{key}=...")
+    siblings = [name for name in known if name.rpartition(".")[0] == parent] + [*GROUPS] * (not parent)
+    raise UserError(f"{key} is not a setting. {suggest(key, set(siblings or known))} (--cfg lists them all.)")
 
 
-def quoted(text: str) -> str:
-    """As a value in Hydra's grammar."""
-    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+def _escaped(value: Any) -> Any:
+    """So that OmegaConf takes `${` for text."""
+    if isinstance(value, Mapping):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_escaped, value)]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-@contextmanager
-def search_path(config_dir: Path | None) -> Iterator[list[str]]:
-    with TemporaryDirectory() if config_dir else nullcontext("") as copy:
-        yield copy_groups(config_dir, Path(copy))
+def _from_array(value: Any) -> Any:
+    require(hasattr(value, "tolist") or isinstance(value, range), f"A setting cannot be a {type(value).__name__}.")
+    return list(value) if isinstance(value, range) else value.tolist()
 
 
-def copy_groups(config_dir: Path | None, copy: Path) -> list[str]:
-    """Make a tidied copy of the user's groups, and return the override that shows it to Hydra."""
-    if config_dir is None:
-        return []
-    copy.mkdir(parents=True, exist_ok=True)
-    for group in (*GROUPS, "hydra/launcher"):
-        for path in filter(is_config_file, (config_dir / group).rglob("*")):
-            target = (copy / path.relative_to(config_dir)).with_suffix(".yaml")
-            clash = (CONF_DIR / target.relative_to(copy)).exists() and config_dir != CONF_DIR
-            require(not clash, f"{path} has the name of a built-in option, which would win. Rename it.")
-            write_text(target, _tidied(path, is_global=group in ("task", "recipe")))
-    return [f"hydra.searchpath=[{quoted(f'file://{copy}')}]"]
-
-
-def is_config_file(path: Path) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
-
-
-def _tidied(path: Path, is_global: bool) -> str:
-    """Hydra misses a `@package` line after a byte-order mark, a comment or `---`, and the line is easily forgotten."""
-    content = path.read_bytes()
-    try:
-        text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
-        yaml.compose(text)  # here, so that the message has the user's own file and line
-    except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML. Look for tabs and no-break spaces too.\n{error}") from None
-    lines = text.splitlines()
-    packages = [line for line in lines if re.match(r"#\s*@package\s", line)] or ["# @package _global_"] * is_global
-    return "\n".join([*packages[:1], *lines, ""])
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    try:
-        yield
-    except MissingConfigException as error:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        raise UserError(
-            f"There is no {group or 'config'} named '{name}'. {suggest(name, error.options or [])}"
-        ) from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        cause = f"\n{error.__cause__}" if error.__cause__ else ""
-        raise UserError(f"Cannot put the configuration together: {error}{cause}") from error
+def _folder(name: str | Path) -> Path:
+    folder = Path(name).expanduser().resolve()
+    require(name and folder.is_dir(), f"--config-dir needs a folder; '{name}' is none.")
+    return folder

@@ -1,8 +1,9 @@
-"""The type and range of every setting. Values and their explanations are in `conf/`."""
+"""The settings of training and evaluation, each with its type, default and meaning."""
 
+from collections.abc import Mapping
 from os.path import expanduser
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -12,155 +13,147 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    model_validator,
 )
 
-from diffpolicy.config.compose import flatten
-from diffpolicy.policy.spec import PolicyDesign, Settings
-from diffpolicy.registry import LOGGERS, Component
-from diffpolicy.utils.errors import require
+from diffpolicy.config.design import PolicyDesign, Settings
+from diffpolicy.registry import AUTO, LOGGERS, Component, OrAuto
 from diffpolicy_client.schedule import Join
 
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value, nested ones and their parents alike, by its dotted key."""
+    flat = {}
+    for key, value in settings.items():
+        flat[f"{prefix}{key}"] = value
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+    return flat
+
+
+def _dotted(by_key: Any) -> Any:
+    """Hydra reads a key such as observation.state as nested sections."""
+    if not isinstance(by_key, dict):
+        return by_key
+    return {key: value for key, value in flatten(by_key).items() if not isinstance(value, dict)}
+
+
+ByKey = Annotated[dict[str, str], BeforeValidator(_dotted)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
-Location = Annotated[str, AfterValidator(expanduser)]
-"""A path, or an address such as hf://owner/name, which `Path` would mangle."""
+Location = Annotated[str, AfterValidator(expanduser)]  # a path, or hf://owner/name, which Path would mangle
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Count = Annotated[int, Field(ge=1, le=1 << 20)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
-
-# What stands for `auto` until the data has been seen.
-AUTO = {"image.resize": None, "train.batch_size": 256, "train.noise_draws": 1, "denoiser.down_dims": [32, 64]}
-
-
-def _dotted(aliases: Any) -> Any:
-    """Hydra reads a name such as observation.state as nested sections."""
-    if not isinstance(aliases, dict):
-        return aliases
-    return {name: target for name, target in flatten(aliases).items() if not isinstance(target, dict)}
+Count = Annotated[int, Field(ge=1, le=1 << 20)]
+SmallCount = Annotated[int, Field(ge=1, le=4096)]
+Episodes = Annotated[int, Field(ge=0, le=1_000_000)]
 
 
 class DataSettings(Settings):
-    path: Location | None
-    more_paths: list[Location] = Field(default_factory=list)
-    weights: list[PositiveFloat] | None = None
-    stride: PositiveInt = 1
-    train_mask: str | None = None
-    val_mask: str | None = None
-    demos: Annotated[int, Field(ge=1, le=50_000)] | None
-    obs_keys: list[str] | None
-    action_keys: list[str] | None
-    aliases: Annotated[dict[str, str], BeforeValidator(_dotted)]
-    episodes: list[int] | int | None
-    val_fraction: Fraction
-    max_train_episodes: PositiveInt | None
-    pad_after: Annotated[int, Field(ge=0, le=4096)] | None
-    cache_dir: UserPath | None
-    workers: Annotated[int, Field(ge=0, le=256)]
+    path: Location | None = None  # a dataset in any supported format: a folder, a file, or hf://owner/name
+    more_paths: list[Location] = []  # further datasets with the same keys
+    weights: list[PositiveFloat] | None = None  # each dataset's share of the samples, path first; null: by size
+    stride: PositiveInt = 1  # use every Nth frame; the robot then runs at 1/N of the recorded rate
+    train_mask: str | None = None  # a named set of episodes that the dataset defines, such as robomimic's train
+    val_mask: str | None = None  # likewise, to validate on; null: draw val_fraction
+    demos: Annotated[int, Field(ge=1, le=50_000)] | None = None  # without a path: scripted demonstrations to record
+    obs_keys: list[str] | None = None  # null: every key that an encoder reads, less metadata and copies of the action
+    action_keys: list[str] | None = None  # null: action. Several are concatenated in order
+    aliases: ByKey = {}  # further names for keys or their columns, such as agent_pos: state[:2]
+    kinds: ByKey = {}  # overrides the guess of a key's kind: vector, image, depth, point_cloud or text
+    episodes: list[int] | int | None = None  # null: all. Or a list of episode numbers, or N for the first N
+    val_fraction: Fraction = 0.02  # the share of episodes held out; at least one, unless this is 0
+    max_train_episodes: PositiveInt | None = None  # train on a fixed random draw of this many
+    pad_after: Annotated[int, Field(ge=0, le=4096)] | None = None  # how far a window may run past its episode
+    cache_dir: UserPath | None = Path("data/cache")  # for frames too large for memory; null: read them each time
+    workers: Annotated[int, Field(ge=0, le=256)] = 0  # threads that prefetch batches
 
 
 class TrainSettings(Settings):
-    steps: PositiveInt
-    batch_size: Count
-    accumulation: PositiveInt = 1
-    noise_draws: Annotated[int, Field(ge=1, le=1024)]
-    mask_padding: bool
-    precision: Literal["auto", "fp32", "bf16", "fp16"]
-    compile: bool
-    log_every: PositiveInt
-    stop_at: PositiveInt | None
+    steps: PositiveInt = 3500  # optimiser steps in all
+    batch_size: OrAuto[Count] = AUTO  # over all processes; auto: 256, or with cameras or clouds 32 (64 on a GPU)
+    accumulation: PositiveInt = 1  # micro-batches per process and step, to save memory
+    noise_draws: OrAuto[SmallCount] = AUTO  # noise levels per encoded sample; auto: 1, or 4 with cameras or clouds
+    mask_padding: bool = False  # leave actions padded past an episode's ends out of the loss
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
+    compile: bool = False  # torch.compile the networks; for long runs on a GPU
+    log_every: PositiveInt = 50  # steps
+    stop_at: PositiveInt | None = None  # stop after this step with a checkpoint; a resume forgets it
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "muon"]
-    lr: PositiveFloat
-    muon_lr: PositiveFloat
-    pretrained_lr: PositiveFloat = 1e-5
-    betas: tuple[Fraction, Fraction]
-    weight_decay: NonNegativeFloat
-    warmup_steps: NonNegativeInt
-    max_grad_norm: PositiveFloat | None
+    name: Literal["adamw", "muon"] = "muon"  # muon: Muon on hidden layers and AdamW on the rest
+    lr: PositiveFloat = 0.004  # AdamW's
+    muon_lr: PositiveFloat = 0.03  # Muon's
+    pretrained_lr: PositiveFloat = 1e-5  # AdamW's, for a pretrained backbone that is not frozen
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)  # AdamW's
+    weight_decay: NonNegativeFloat = 0.01  # decoupled, in both optimisers
+    warmup_steps: NonNegativeInt = 100  # then a cosine to zero at train.steps
+    max_grad_norm: PositiveFloat | None = 1.0  # null: no clipping
 
 
 class EmaSettings(Settings):
-    power: PositiveFloat
-    max_decay: Fraction
+    power: PositiveFloat = 0.75  # the saved policy is a moving average with decay 1 - step ** -power
+    max_decay: Fraction = 0.9999  # the upper limit of that decay
 
 
 class CheckpointSettings(Settings):
-    every: NonNegativeInt
-    keep_last: PositiveInt
-    keep_best: NonNegativeInt
+    every: NonNegativeInt = 1000  # steps. Evaluated steps and the last one are saved too
+    keep_last: PositiveInt = 2  # newest checkpoints to keep
+    keep_best: NonNegativeInt = 1  # by rollout score, or else by the offline action error
 
 
 class RolloutSettings(Settings):
-    episodes: Annotated[int, Field(ge=0, le=1_000_000)]
-    seed: Seed
-    n_envs: Annotated[int, Field(ge=1, le=4096)]
-    processes: Annotated[int, Field(ge=1, le=256)] | None
-    videos: NonNegativeInt
-    overlay: bool = False
+    episodes: Episodes = 50  # rollouts, one per seed; 0 turns them off
+    seed: Seed = 200_000  # the first development seed
+    n_envs: SmallCount = 64  # episodes that share a batch
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # of simulators; null: a core each, if 16 envs each
+    videos: NonNegativeInt = 2  # the worst episode, and the first ones
+    overlay: bool = False  # draw the action chunk and the encoder's keypoints on them
 
 
-class PeriodicRolloutSettings(RolloutSettings):
-    every: NonNegativeInt
-
-
-class LateRolloutSettings(RolloutSettings):
-    latency: NonNegativeInt = 0
-    join: Join | None = None
-
-
-class RecordingSettings(Settings):
-    path: Location | None = None
-    action_keys: list[str] | None = None
-    episodes: list[int] | int | None = None
-    stride: PositiveInt | None = None
-    aliases: Annotated[dict[str, str] | None, BeforeValidator(_dotted)] = None
+class ValidationSettings(RolloutSettings):
+    every: NonNegativeInt = 1000  # steps between validations; 0: only after the last
 
 
 class TrainConfig(PolicyDesign):
-    run_dir: UserPath | None
-    init_from: Location | None = None
-    seed: Seed
-    device: str
-    data: DataSettings
-    train: TrainSettings
-    optimizer: OptimizerSettings
-    ema: EmaSettings
-    checkpoint: CheckpointSettings
-    eval: PeriodicRolloutSettings
-    logger: Component
-    choices: dict[str, str]
-    """The option taken in each Hydra group."""
+    run_dir: UserPath | None = None  # null: a new folder under outputs/
+    init_from: Location | None = None  # a policy to fine-tune: its design and weights start this run
+    seed: Seed = 0  # of the weights, the order of the data and the noise
+    device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    ema: EmaSettings = EmaSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    eval: ValidationSettings = ValidationSettings()
+    logger: Annotated[Component, AfterValidator(LOGGERS.check)]
+    choices: dict[str, str]  # the option taken in each Hydra group
     run_id: str
-    auto: list[str] = Field(default_factory=list, exclude=True)
-    """The settings that are still to be chosen from the data and the device."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _note_auto(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        settings = settings | {"auto": []}
-        for key, stand_in in AUTO.items():
-            section, name = key.split(".")
-            if isinstance(settings.get(section), dict) and settings[section].get(name) == "auto":
-                settings[section] = settings[section] | {name: stand_in}
-                settings["auto"].append(key)
-        return settings
 
-    @model_validator(mode="after")
-    def _check_run(self) -> Self:
-        self.logger = LOGGERS.check(self.logger)
-        require(self.data.path or self.data.demos, "This task has no built-in demonstrations. Add data.path=PATH.")
-        return self
+class FinalRolloutSettings(RolloutSettings):
+    episodes: Episodes = 500  # rollouts, one per seed
+    seed: Seed = 100_000  # the first test seed. Tune on development seeds, from 200000
+    n_envs: SmallCount = 128  # episodes that share a batch
+    videos: NonNegativeInt = 3  # the worst episode, and the first ones
+    latency: NonNegativeInt = 0  # steps that pass while a chunk is computed
+    join: Join | None = None  # how chunks meet; null: rtc if there is latency, else plain
+
+
+class OfflineDataSettings(Settings):
+    path: Location | None = None  # score against the actions recorded here, instead of rolling out
+    action_keys: list[str] | None = None  # null: as in the run, or detected
+    episodes: list[int] | int | None = None  # null: all of it. Or a list of episode numbers, or N for the first N
+    stride: PositiveInt | None = None  # null: as in the run, or 1
+    aliases: ByKey | None = None  # null: as in the run. Or the policy's key: this dataset's, as {state: obs/qpos}
 
 
 class EvalConfig(Settings):
-    checkpoint: UserPath | None
-    compare: UserPath | None
-    output_dir: UserPath | None
-    device: str
-    env: dict[str, Any]
-    policy: dict[str, Any]
-    process: dict[str, Any]
-    eval: LateRolloutSettings
-    data: RecordingSettings = RecordingSettings()
+    checkpoint: UserPath | None = None  # a run folder (its newest checkpoint), a checkpoint or a policy folder
+    compare: UserPath | None = None  # another, to roll out on the same seeds
+    output_dir: UserPath | None = None  # null: a new folder under the run's eval/
+    device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
+    eval: FinalRolloutSettings = FinalRolloutSettings()
+    data: OfflineDataSettings = OfflineDataSettings()
+    policy: dict[str, Any] = {"n_action_steps": None}  # null: as saved with the policy
+    process: dict[str, Any] = {"inference_steps": None, "noise_scale": None, "sampler": None}  # likewise
+    env: dict[str, Any] = {"name": None, "max_steps": None}  # likewise

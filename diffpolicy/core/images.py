@@ -61,7 +61,12 @@ def random_crop(images: Tensor, size: int | Sequence[int], generator: torch.Gene
     batch = images.shape[0]
     top_B = torch.randint(height - crop_height + 1, (batch,), generator=generator, device="cpu")
     left_B = torch.randint(width - crop_width + 1, (batch,), generator=generator, device="cpu")
-    crops = _crop(images, top_B.to(images.device), left_B.to(images.device), crop_height, crop_width)
+    return crop_rows(images, top_B, left_B, (crop_height, crop_width))
+
+
+def crop_rows(images: Tensor, top_B: Tensor, left_B: Tensor, size: tuple[int, int]) -> Tensor:
+    """Cut a `size` window out of (B, ..., H, W) images, at each batch row's own corner."""
+    crops = _crop(images, top_B.to(images.device), left_B.to(images.device), *size)
     return crops.contiguous(memory_format=channels_last_format(images) or torch.contiguous_format)
 
 

@@ -5,11 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
 from diffpolicy.data.aliases import AliasedSource
+from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.formats import open_source
+from diffpolicy.data.kinds import with_kinds
 from diffpolicy.data.selection import ACTION_NAMES, choose_action_keys, choose_obs_keys, episodes_with
 from diffpolicy.data.source import EpisodeSource, episode_numbers
 from diffpolicy.data.split import at_most, choose_episodes, hold_out, own_split
@@ -41,20 +44,23 @@ class _Share:
     validation: set[int] | None
 
 
-def open_dataset(data: DataSettings) -> Dataset:
+def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Sequence[str] = ()) -> Dataset:
+    """`first` stands for `data.path`. Detection leaves `labels` out of the observations."""
     count = 1 + len(data.more_paths)
     require(
         data.weights is None or len(data.weights) == count,
         f"data.weights has {len(data.weights or ())} numbers for {count} datasets. "
         "Give one for data.path, then one for each of data.more_paths.",
     )
-    sources = _open_sources(data)
+    sources = _open_sources(data, first)
     source = sources[0] if count == 1 else _join(sources)
     action_keys = choose_action_keys(source, data.action_keys)
     shares = _shares(data, sources, set(choose_episodes(episode_numbers(source), data.episodes)))
     chosen = sorted(episode for share in shares for episode in share.training | (share.validation or set()))
     require(chosen, "No episode is left by data.episodes and the masks together. Loosen one of them.")
     obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys, chosen)
+    for key in data.kinds:
+        require(key in source.keys, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
     usable = set(episodes_with(source, [*action_keys, *obs_keys], chosen))
     if lost := [episode for episode in chosen if episode not in usable]:
         lacking = [key for key in (*action_keys, *obs_keys) if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
@@ -77,22 +83,22 @@ def open_dataset(data: DataSettings) -> Dataset:
     say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
     _say_ignored(source, skipped)
     episode_weights = _episode_weights(source, shares, training, data.weights) if data.weights and count > 1 else None
+    obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
     return Dataset(source, obs_keys, action_keys, training, validation, episode_weights)
 
 
-def _open_sources(data: DataSettings) -> list[EpisodeSource]:
-    assert data.path
+def _open_sources(data: DataSettings, first: str | Path | Episodes) -> list[EpisodeSource]:
     sources: list[EpisodeSource] = []
     wanted = [*(data.obs_keys or ()), *(data.action_keys or ())]
-    for location in (data.path, *data.more_paths):
+    for location in (first, *data.more_paths):
         source = open_source(location)
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
         say(f"Data      {source.path}")
         say(f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}")
         for problem in source.problems:
-            warn(problem)
-        source = AliasedSource(source, data.aliases)
-        source = AliasedSource(source, _other_spellings(source, wanted))
+            warn(str(problem))
+        source = AliasedSource(with_kinds(source, data.kinds), data.aliases)
+        source = with_kinds(AliasedSource(source, _other_spellings(source, wanted)), data.kinds)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
         sources.append(source if data.stride == 1 else StridedSource(source, data.stride))
     if data.stride > 1:
@@ -116,7 +122,7 @@ def _other_spellings(source: EpisodeSource, wanted: Sequence[str]) -> dict[str, 
 def _join(sources: Sequence[EpisodeSource]) -> EpisodeSource:
     joined = JoinedSource(sources)
     for problem in joined.problems:
-        warn(problem)
+        warn(str(problem))
     for key, reason in joined.left_out.items():
         if key not in (*joined.not_observed, *ACTION_NAMES):
             say(f"Unshared  {key}: {reason}")

@@ -1,14 +1,14 @@
 """What one key of a dataset holds."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
-MAX_VECTOR_SIZE = 1024
-COLOUR_CHANNELS = (3, 4)
-POINT_CHANNELS = range(3, 10)
-MIN_POINTS = 64
+from diffpolicy.registry import MODALITIES
+
+OTHER = "other"
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,11 @@ class KeyInfo:
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    declared_kind: str | None = field(default=None, repr=False)
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
 
     @property
     def channels_first(self) -> bool:
@@ -30,22 +35,26 @@ class KeyInfo:
         return (*self.shape[1:], self.shape[0]) if self.channels_first else self.shape
 
     @property
+    def channels(self) -> int | None:
+        """C, if these are numbers on a grid that is large enough to be an image."""
+        is_grid = self.is_numeric and len(self.shape) in (2, 3) and min(self.image_shape[:2]) > 4
+        return self.image_shape[-1] if is_grid else None
+
+    @cached_property
     def kind(self) -> str:
-        """`vector`, `image`, `depth`, `point_cloud`, `text`, or `other` for what no encoder reads."""
-        if self.dtype.kind in "UT" and not self.shape:
-            return "text"
-        if self.dtype.kind not in "biuf":
-            return "other"
-        channels = self.image_shape[-1] if len(self.shape) in (2, 3) and min(self.image_shape[:2]) > 4 else None
-        if channels in COLOUR_CHANNELS:
-            return "image"
-        if channels == 1 and self.dtype == np.uint8:  # without its channel axis, it may as well be a mask
-            return "image" if len(self.shape) == 3 else "other"
-        if math.prod(self.shape) <= MAX_VECTOR_SIZE:
-            return "vector" if math.prod(self.shape) else "other"
-        if len(self.shape) == 2 and self.shape[0] >= MIN_POINTS and self.shape[1] in POINT_CHANNELS:
-            return "point_cloud" if self.dtype.kind == "f" else "other"
-        return "depth" if channels == 1 and self.dtype.kind != "b" else "other"
+        """The name of the modality that reads it, or `other` if none recognises it."""
+        return self.declared_kind or _guess_kind(self, tuple(MODALITIES.names()))
+
+    @property
+    def modality(self) -> Any:
+        """That modality's class, or None."""
+        return None if self.kind == OTHER else MODALITIES[self.kind]
+
+
+@lru_cache(maxsize=4096)
+def _guess_kind(info: KeyInfo, kinds: tuple[str, ...]) -> str:
+    by_priority = sorted(kinds, key=lambda kind: -MODALITIES[kind].priority)
+    return next((kind for kind in by_priority if MODALITIES[kind].recognises(info)), OTHER)
 
 
 TEXT = KeyInfo((), np.dtype(str))

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.keys import OTHER, KeyInfo
 from diffpolicy.data.problems import Fault, group_by_cause
 from diffpolicy.data.source import INTACT, EpisodeSource, View
+from diffpolicy.registry import MODALITIES
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import listed
 
-OBSERVABLE = ("vector", "image", "depth", "point_cloud", "text")
 MAX_COMPARED = 50
 """Episodes, evenly spread, in which a key must equal the action to be a copy of it."""
 ACTION_NAMES = ("action", "actions")
@@ -68,7 +68,7 @@ def choose_obs_keys(
     source = View(source)
     if requested is not None:
         require(requested, "data.obs_keys is empty. Name at least one key, or use null to detect them.")
-        _check_keys(source, requested, "data.obs_keys", OBSERVABLE)
+        _check_keys(source, requested, "data.obs_keys", MODALITIES.names())
         return list(requested), {}
     episodes = range(len(source.episode_lengths)) if episodes is None else episodes
     reasons = {
@@ -138,8 +138,8 @@ def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str],
     kind = source.keys[key].kind
     if key in source.not_observed:
         return source.not_observed[key]
-    if kind not in OBSERVABLE:
-        return "not a vector, an image, a depth image, a point cloud or text"
+    if kind == OTHER:
+        return "of no known kind; data.kinds can name one"
     if reason := _reason_from_name(key, source.keys[key]):
         return reason
 
@@ -180,5 +180,5 @@ def _check_keys(source: EpisodeSource, keys: Sequence[str], setting: str, kinds:
         require(
             info.kind in kinds,
             f"'{key}' is {info.dtype} of shape {info.shape}, which is no {' or '.join(kinds).replace('_', ' ')}. "
-            f"Take it out of {setting}.",
+            f"Take it out of {setting}, or name its kind in data.kinds.",
         )

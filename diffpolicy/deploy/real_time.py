@@ -28,6 +28,6 @@ class RealTimeAgent(ChunkAgent):
             super().__init__(Session(policy, seed, limits), seed, latency, join)
 
     def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
-        moment = {key: v.detach().cpu() if isinstance(v, Tensor) else v for key, v in observation.items()}
+        on_cpu = {key: v.detach().cpu() if isinstance(v, Tensor) else v for key, v in observation.items()}
         with as_user_errors():
-            return super().act(moment)
+            return super().act(on_cpu)

@@ -138,10 +138,10 @@ def _answer(session: Session, message: bytes | str, timing: dict[str, float]) ->
 def _blank_history(metadata: dict[str, Any]) -> dict[str, Any]:
     history: dict[str, Any] = {}
     for key, seen in metadata["observations"].items():
-        if seen["kind"] == "text":
+        if seen["dtype"] == "str":
             history[key] = next(iter(seen["sentences"]), "")  # a new one would load the sentence encoder
         else:
             history[key] = np.zeros(
-                (metadata["n_obs_steps"], *seen["shape"]), "u1" if seen["kind"] == "image" else "f8"
+                (metadata["n_obs_steps"], *seen["shape"]), "u1" if seen["dtype"] == "uint8" else "f8"
             )
     return history

@@ -10,16 +10,16 @@ from diffpolicy.data.windows import Observations
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
-from diffpolicy.policy.inputs import checked_observations, new_generator
-from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.policy.inputs import checked_observations
 from diffpolicy.utils.errors import UserError, as_user_errors, require, suggest
+from diffpolicy.utils.random import new_generator
 from diffpolicy_client import Limits, protocol
 from diffpolicy_client.schedule import ChunkRequest
 
 HistoryMode = Literal["requests", "repeat"]
 HISTORY_NOTES = {
     "requests": "A single observation joins those of this connection's earlier requests, and the first is repeated "
-    "to fill the history. So a client that sends one observation per chunk shows the policy moments a chunk apart, "
+    "to fill the history. So a client that sends one observation per chunk shows the policy frames a chunk apart, "
     "where training had them one step apart.",
     "repeat": "A single observation is repeated to fill the history, as if the robot stood still. So a client that "
     "sends one observation per chunk shows the policy no motion.",
@@ -40,7 +40,10 @@ class Session:
             self._limits.check(policy.spec.action_dim)
         self.metadata: dict[str, Any] = {
             "format_version": protocol.FORMAT_VERSION,
-            "observations": {key: _describe(key, policy.spec) for key in policy.spec.obs_shapes},
+            "observations": {
+                key: {"kind": policy.spec.observations[key]["name"], **modality.server_metadata()}
+                for key, modality in policy.spec.modalities.items()
+            },
             "action_dim": policy.spec.action_dim,
             "n_obs_steps": policy.n_obs_steps,
             "n_action_steps": policy.n_action_steps,
@@ -63,16 +66,16 @@ class Session:
         if reset and request.keys() <= {protocol.RESET, protocol.SEED}:
             self._reset(seed)
             return {}
-        moments, order = self._moments(request), self._order(request)
+        observations, chunk_request = self._observations(request), self._chunk_request(request)
         last_action = _actions(request, protocol.LAST_ACTION, (self._policy.spec.action_dim,))
 
         if reset:
             self._reset(seed)
         if self._history_mode == "repeat":
             self._history = History(self._policy.n_obs_steps)
-        for moment in moments:
-            self._history.push(moment)
-        (actions,) = plan_chunks(self._policy, self._history.window(), [self._generator], [order])
+        for observation in observations:
+            self._history.push(observation)
+        (actions,) = plan_chunks(self._policy, self._history.window(), [self._generator], [chunk_request])
         require(
             np.isfinite(actions).all(),
             "The policy gave a non-finite action, so there is none to run. "
@@ -86,36 +89,36 @@ class Session:
         self._generator, self._history = new_generator(seed), History(self._policy.n_obs_steps)
         self._last_action = None
 
-    def _moments(self, request: Mapping[str, Any]) -> list[Observations]:
-        """The one moment or the whole history that the request holds, oldest first."""
+    def _observations(self, request: Mapping[str, Any]) -> list[Observations]:
+        """The one time step or the whole history that the request holds, oldest first."""
         spec, steps = self._policy.spec, self._policy.n_obs_steps
-        given = {key: request[key] for key in spec.obs_shapes if key in request}
-        if len(spec.texts) == 1 and "prompt" in request:
-            given = dict.fromkeys(spec.texts, request["prompt"]) | given
-        texts = {key: _text(key, given.pop(key)) for key in spec.texts if key in given}
+        given = {key: request[key] for key in spec.modalities if key in request}
+        strings = [key for key, described in self.metadata["observations"].items() if described["dtype"] == "str"]
+        if len(strings) == 1 and "prompt" in request:
+            given = dict.fromkeys(strings, request["prompt"]) | given
+        texts = {key: _text(key, given.pop(key)) for key in strings if key in given}
         shapes = {key: _shape(key, values) for key, values in given.items()}
+        single = {key: spec.modalities[key].accepted_shapes for key in given}
         stacked = [
             key
             for key, shape in shapes.items()
-            if len(shape) > len(spec.obs_shapes[key])
-            or (key in spec.depth_ranges and shape == (steps, *spec.obs_shapes[key][:2]))
+            if shape not in single[key] and (len(shape) > len(spec.modalities[key].shape) or shape[1:] in single[key])
         ]
         if not stacked:
             return [checked_observations(given | texts, spec, history=False)]
         for key in (*stacked, *given):
-            moment = spec.obs_shapes[key]
-            unlike = "" if key in stacked else f", though '{stacked[0]}' is a history"
+            shape, unlike = spec.modalities[key].shape, f", though '{stacked[0]}' is a history" * (key not in stacked)
             require(
-                shapes[key] == (steps, *moment) or (key in spec.depth_ranges and shapes[key][:1] == (steps,)),
-                f"'{key}' has shape {shapes[key]}{unlike}. Send one moment of every key, here {moment}, "
-                f"or the whole history of every key, here {(steps, *moment)}.",
+                shapes[key][:1] == (steps,) and shapes[key][1:] in single[key],
+                f"'{key}' has shape {shapes[key]}{unlike}. Send one time step of every key, here {shape}, "
+                f"or the whole history of every key, here {(steps, *shape)}.",
             )
         return [
             checked_observations({key: values[step] for key, values in given.items()} | texts, spec, history=False)
             for step in range(steps)
         ]
 
-    def _order(self, request: Mapping[str, Any]) -> ChunkRequest:
+    def _chunk_request(self, request: Mapping[str, Any]) -> ChunkRequest:
         policy, most = self._policy, max_action_steps(self._policy)
         steps = _whole_number(request, protocol.STEPS, range(1, most + 1), policy.n_action_steps)
         committed = _actions(request, protocol.COMMITTED, (None, policy.spec.action_dim))
@@ -123,18 +126,6 @@ class Session:
         require(count <= most, f"'{protocol.COMMITTED}' holds {count} actions; this policy plans {most} at most.")
         latency = _whole_number(request, protocol.LATENCY, range(count + 1), count)
         return ChunkRequest(steps, committed if count else None, latency)
-
-
-def _describe(key: str, spec: PolicySpec) -> dict[str, Any]:
-    if key in spec.texts:
-        return {"kind": "text", "shape": [], "dtype": "str", "sentences": list(spec.texts[key].known)}
-    kinds: dict[str, Mapping[str, Any]] = {
-        "depth": spec.depth_ranges,
-        "image": spec.cameras,
-        "point_cloud": spec.clouds,
-    }
-    kind = next((kind for kind, keys in kinds.items() if key in keys), "vector")
-    return {"kind": kind, "shape": list(spec.obs_shapes[key]), "dtype": spec.tensor_dtype(key).name}
 
 
 def _shape(key: str, values: Any) -> tuple[int, ...]:

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from filelock import FileLock
 
+from diffpolicy.config.settings import DataSettings
 from diffpolicy.envs.environment import Environment, Outcome, close_env
 from diffpolicy.registry import ENVS, Component
 from diffpolicy.utils.console import progress, say
@@ -107,27 +108,17 @@ class Expert(ABC):
         return {key: np.stack([step[key] for step in steps]) for key in steps[0]}
 
 
-def built_in_demonstrations(env: Component | None, episodes: int, with_images: bool) -> Path:
-    """Recorded on first use, and kept under `data/`."""
-    if expert := _expert_for_env(env):
-        say(f"Demos     {episodes} built-in demonstrations by a scripted expert")
-        return expert.record(episodes, with_images)
-    raise UserError("This task has no simulator with a scripted expert to record demonstrations. Add data.path=PATH.")
-
-
-def check_demonstrations(env: Component | None, path: str) -> None:
-    """Refuse a dataset that was recorded for another task than the one that `env` rolls out."""
-    if expert := _expert_for_env(env):
-        expert.check_dataset(Path(path))
-
-
-def with_demonstrations(data: Any, env: Component | None) -> Any:
-    """The data settings, with the built-in demonstrations if they name no path."""
+def dataset_for(data: DataSettings, env: Component | None) -> str | Path:
+    """`data.path`, unless it was recorded for another task than `env`'s; or else built-in demonstrations."""
+    expert = next((expert(task) for expert in _experts().values() if env and (task := expert.task_of(env))), None)
+    if data.path and expert:
+        expert.check_dataset(Path(data.path))
     if data.path:
-        check_demonstrations(env, data.path)
-        return data
-    path = built_in_demonstrations(env, data.demos, "image" in (data.obs_keys or ()))
-    return data.model_copy(update={"path": str(path)})
+        return data.path
+    if not (expert and data.demos):
+        raise UserError("This task has no scripted expert to record demonstrations. Add data.path=PATH.")
+    say(f"Demos     {data.demos} built-in demonstrations by a scripted expert")
+    return expert.record(data.demos, with_images="image" in (data.obs_keys or ()))
 
 
 def expert_for_task(task: str) -> Expert:
@@ -136,10 +127,6 @@ def expert_for_task(task: str) -> Expert:
         experts = {name: expert for expert in experts.values() for name in expert.tasks()}
     require(task in experts, f"There is no scripted expert for '{task}'. {suggest(task, experts)}")
     return experts[task](task)
-
-
-def _expert_for_env(env: Component | None) -> Expert | None:
-    return next((expert(task) for expert in _experts().values() if env and (task := expert.task_of(env))), None)
 
 
 def _experts() -> dict[str, type[Expert]]:

@@ -46,7 +46,7 @@ class EnvPool:
 
     def __init__(self, env: Mapping[str, Any], obs_steps: Mapping[str, int], processes: int) -> None:
         settings = ENVS.check(env)
-        make_env = partial(ENVS.factory(settings.pop("name")), **settings)
+        make_env = partial(ENVS[settings.pop("name")], **settings)
         self._local = _Simulators(make_env, dict(obs_steps))
         try:
             self._setup = cloudpickle.dumps((self._local, portable_spec(env))) if processes > 1 else b""

@@ -15,14 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.data.windows import Batch, Observations, Windows
+from diffpolicy.data.windows import Windows
 from diffpolicy.evaluation.offline_plots import Errors, Trace, draw_report
 from diffpolicy.policy import Policy
-from diffpolicy.policy.inputs import new_generator
 from diffpolicy.utils.console import progress, warn
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import write_json
+from diffpolicy.utils.random import new_generator
 
 FORMAT_VERSION = 1
 MAX_WINDOWS = 1024
@@ -51,8 +52,9 @@ class OfflineReport:
         return "\n".join([f"{'Mean error':{width}}  {'policy':>10}  {'hold still':>10}", *lines])
 
 
-def assess(policy: Policy, windows: Windows, labels: Sequence[str], folder: Path) -> OfflineReport:
+def evaluate_offline(policy: Policy, dataset: Dataset, windows: Windows, folder: Path) -> OfflineReport:
     """Write `offline.json` and `report.png`. Every call takes the same windows and the same noise."""
+    labels = action_labels(dataset.source, dataset.action_keys)
     chosen = torch.arange(min(len(windows), MAX_WINDOWS)) * len(windows) // min(len(windows), MAX_WINDOWS)
     traced = torch.arange(0, windows.counts[0], policy.n_action_steps)[:MAX_TRACED_CHUNKS]
     predicted_WSA, recorded_WSA, mask_WS = _sample(policy, windows, torch.cat([chosen, traced]))
@@ -63,9 +65,7 @@ def assess(policy: Policy, windows: Windows, labels: Sequence[str], folder: Path
 
     content = {"columns": list(labels), "policy": report.policy._asdict(), "hold_still": report.hold_still._asdict()}
     write_json(folder / "offline.json", {"format_version": FORMAT_VERSION, **report.summary(), **content})
-    shown = (
-        v[count:, :steps].where(mask_WS[count:, :steps, None], math.nan) for v in (predicted_WSA, recorded_WSA)
-    )
+    shown = (v[count:, :steps].where(mask_WS[count:, :steps, None], math.nan) for v in (predicted_WSA, recorded_WSA))
     trace = Trace(*(values.numpy() for values in shown))
     draw_report(folder / "report.png", report.policy, report.hold_still, trace, labels)
     if report.policy.by_step[-1] > report.hold_still.by_step[-1]:
@@ -91,7 +91,7 @@ def _sample(policy: Policy, windows: Windows, indices: Tensor) -> tuple[Tensor, 
         for some in indices.split(WINDOWS_AT_ONCE):
             batch = windows.batch(some)
             draw = partial(policy.draw_noise, [new_generator(index) for index in some.tolist()])
-            sampled = policy.sample_future(_as_observed(batch), draw(), draw).cpu()
+            sampled = policy.sample_actions(policy.encode_obs(batch.obs), draw(), draw).cpu()
             steps = slice(now, now + sampled.shape[1])
             parts.append((sampled, batch.actions[:, steps], batch.action_mask[:, steps]))
             advance(len(some))
@@ -103,15 +103,12 @@ def _remedy(policy: Policy, windows: Windows) -> str:
     remedy, actions = "It needs more demonstrations or more steps.", windows.actions
     if any(policy.spec.transforms.values()):
         return remedy
-    for key, values in windows.vectors.items():
+    for key in policy.spec.vectors:
+        values = windows.observed[key].table.gather(torch.arange(len(actions)))
         if values.shape == actions.shape and (values - actions).abs().mean() < TRACKING * actions.std(0).mean():
             setting = quote(f"+transforms.relative={{name:relative_actions,anchor:{json.dumps(key)}}}")
             return f"{remedy} The actions stay close to '{key}', so offsets from it take less data: {setting}"
     return remedy
-
-
-def _as_observed(batch: Batch) -> Observations:
-    return batch.vectors | batch.clouds | {key: frames.movedim(2, -1) for key, frames in batch.frames.items()}
 
 
 def _errors(predicted: Tensor, recorded: Tensor, action_mask: Tensor, executed: int) -> Errors:

@@ -33,21 +33,19 @@ def annotated_replay(env: Environment, episode: Episode, policy: Policy) -> Iter
             else:
                 _draw_columns(scene, actions, start, stop, step)
             cameras = [_panel(*seen, scene.height) for seen in camera_keypoints(policy, history.window()).values()]
-            yield np.concatenate([np.asarray(picture) for picture in (scene, *cameras)], axis=1)
+            yield np.concatenate([np.asarray(image) for image in (scene, *cameras)], axis=1)
             env.step(actions[step])
 
 
 @torch.inference_mode()
 def camera_keypoints(policy: Policy, obs: Observations) -> dict[str, tuple[Tensor, Tensor]]:
     """For each camera, the first row's newest frame (3,H,W) uint8, and keypoints (K,2) in it: x and y from -1 to 1."""
-    seen = {}
-    for key, frames in policy.fitted_frames(obs, policy.spec.camera_steps).items():
-        if policy.locator and key not in policy.encoder.cameras:
-            seen[key] = frames[0, -1], policy.locator.in_image(policy.locator(frames[:1, -1:]))[0, 0]
-        else:
-            pixels = policy.encoder.prepare(frames[:1], None)
-            picture = ((pixels[0, -1] + 1) * 127.5).round().to(torch.uint8)
-            seen[key] = picture, _pooled_keypoints(policy.encoder.cameras[key], pixels)
+    frames = {key: values[:1].to(policy.device) for key, values in policy.preprocessor.prepare(obs).items()}
+    found = {key: points for each in policy.objectives.values() for key, points in each.keypoints(frames).items()}
+    seen = {key: (frames[key][0, -1], points[0]) for key, points in found.items()}
+    for key, pixels in policy.preprocessor.normalize(frames).items():
+        image = ((pixels[0, -1] + 1) * 127.5).round().to(torch.uint8)
+        seen[key] = image, _pooled_keypoints(policy.encoder.by_key[key], pixels)
     return seen
 
 
@@ -64,11 +62,11 @@ def _pooled_keypoints(encoder: torch.nn.Module, pixels: Tensor) -> Tensor:
 
 
 def _panel(frame: Tensor, keypoints: Tensor, height: int) -> Image.Image:
-    picture = Image.fromarray(frame.movedim(0, -1).cpu().numpy())
-    picture = picture.resize((round(picture.width * height / picture.height), height), Image.Resampling.NEAREST)
-    for number, place in enumerate((keypoints.cpu().numpy() + 1) / 2 * picture.size):
-        _dot(picture, place, 4, COLOURS[number % len(COLOURS)])
-    return picture
+    image = Image.fromarray(frame.movedim(0, -1).cpu().numpy())
+    image = image.resize((round(image.width * height / image.height), height), Image.Resampling.NEAREST)
+    for number, place in enumerate((keypoints.cpu().numpy() + 1) / 2 * image.size):
+        _dot(image, place, 4, COLOURS[number % len(COLOURS)])
+    return image
 
 
 def _draw_path(scene: Image.Image, places: np.ndarray, done: int) -> None:
@@ -80,7 +78,7 @@ def _draw_path(scene: Image.Image, places: np.ndarray, done: int) -> None:
 
 
 def _draw_columns(scene: Image.Image, actions: np.ndarray, start: int, stop: int, step: int) -> None:
-    """Actions that have no place in the picture: a small plot of each column, on the scale of the whole episode."""
+    """Actions that have no place in the image: a small plot of each column, on the scale of the whole episode."""
     levels = (actions[start:stop] - actions.min(0)) / np.maximum(np.ptp(actions, axis=0), 1e-9)
     width = 1 / actions.shape[1]
     for column, level in enumerate(levels.T):
@@ -88,7 +86,7 @@ def _draw_columns(scene: Image.Image, actions: np.ndarray, start: int, stop: int
         _draw_path(scene, np.stack([x, 0.97 - 0.15 * level], axis=1), step - start)
 
 
-def _dot(picture: Image.Image, place: np.ndarray, radius: int, colour: str | tuple[int, ...]) -> None:
-    ImageDraw.Draw(picture).ellipse(
+def _dot(image: Image.Image, place: np.ndarray, radius: int, colour: str | tuple[int, ...]) -> None:
+    ImageDraw.Draw(image).ellipse(
         [*(place - radius).tolist(), *(place + radius).tolist()], fill=colour, outline="black"
     )

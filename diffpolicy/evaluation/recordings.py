@@ -1,59 +1,68 @@
-"""`diffpolicy eval` without a simulator: sampled actions against recorded ones."""
+"""The recorded episodes that a saved policy is scored on when there is no simulator."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-from diffpolicy.config.compose import CommandLine
-from diffpolicy.config.settings import DataSettings, RecordingSettings
+from diffpolicy.config.settings import DataSettings, OfflineDataSettings
+from diffpolicy.config.stored import read_config
+from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.dataset import Dataset, open_dataset
-from diffpolicy.envs.demos import with_demonstrations
-from diffpolicy.evaluation.offline import action_labels, assess
+from diffpolicy.envs.demos import dataset_for
+from diffpolicy.evaluation.offline import evaluate_offline
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import check_readable, windows_for
 from diffpolicy.policy.io.model_card import add_result
 from diffpolicy.registry import validate
-from diffpolicy.training.run_folder import read_config
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted
 
+SELECTION = ("train_mask", "val_mask", "max_train_episodes", "episodes")
 
-def open_recordings(given: RecordingSettings, source: Path, policy: Policy) -> tuple[Dataset, list[int], Path | None]:
-    """The dataset, the episodes to score and the cache: those that `given` names, or else the run's held-out ones."""
-    run_dir = source.resolve().parent.parent.parent
-    trained_on = read_config(run_dir)["data"] if (run_dir / "config.yaml").exists() else None
+
+class Recordings(NamedTuple):
+    dataset: Dataset
+    episodes: list[int]
+    cache_dir: Path | None
+
+
+def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source: Path, policy: Policy) -> Recordings:
+    """The episodes that `given` names or `arrays` holds, or else the run's held-out ones."""
+    run_dir, is_other = source.resolve().parent.parent.parent, bool(given.path) or arrays is not None
+    settings = read_config(run_dir)["data"] if (run_dir / "config.yaml").exists() else {}
+    trained_on = settings.get("path")
     require(
-        given.path or trained_on,
-        f"{source} was trained without a simulator, and is apart from its run. Add data.path=PATH to score it on "
-        "recorded episodes, or env.name=pusht if it is for Push-T.",
+        is_other or trained_on or settings.get("demos"),
+        f"{source} was trained without a simulator, and {'on arrays' if settings else 'is apart from its run'}. Add "
+        "data.path=PATH (in Python, data=episodes) to score it on recorded episodes, or env.name=NAME to roll it out.",
     )
-    settings = trained_on or CommandLine(["task=custom"]).compose("config")[0]["data"]
-    if given.path or given.episodes is not None:
-        settings |= dict.fromkeys(("train_mask", "val_mask", "max_train_episodes", "episodes"))
-        settings |= {"val_fraction": 0} | ({"more_paths": [], "weights": None} if given.path else {})
-    observed = {"obs_keys": list(policy.spec.obs_shapes)}
-    data = validate(DataSettings, settings | given.model_dump(exclude_none=True) | observed, "data")
-    dataset = open_dataset(data if data.path else with_demonstrations(data, policy.spec.env))
-    check_readable(policy.spec, dataset.source, dataset.action_keys)
-    if not given.path and given.episodes is None:
-        if not dataset.validation:
-            warn(
-                f"{run_dir} held no episodes out, so this only shows how well it fits those that it trained on. "
-                "Give others with data.path=PATH."
-            )
-        return dataset, dataset.validation or dataset.training, data.cache_dir
-    if trained_on and Path(data.path or "").resolve() == Path(trained_on["path"] or "").resolve():
+    is_held_out = not is_other and given.episodes is None
+    if not is_held_out:
+        settings |= dict.fromkeys(SELECTION) | {"val_fraction": 0}
+    if is_other:
+        settings |= {"more_paths": [], "weights": None}
+    kinds = {key: each["name"] for key, each in policy.spec.observations.items()}
+    settings |= given.model_dump(exclude_none=True) | {"obs_keys": list(kinds), "kinds": kinds}
+    data = validate(DataSettings, settings, "data")
+    dataset = open_dataset(data, (data.path or dataset_for(data, policy.spec.env)) if arrays is None else arrays)
+    check_readable(policy.spec, dataset)
+    if is_held_out and not dataset.validation:
+        warn(
+            f"{run_dir} held no episodes out, so this only shows how well it fits those that it trained on. "
+            "Give others with data.path=PATH."
+        )
+    elif not is_held_out and arrays is None and Path(data.path or "").resolve() == Path(trained_on or "").resolve():
         warn("This is the run's own dataset. Errors on episodes that it trained on will flatter it.")
-    return dataset, sorted([*dataset.training, *dataset.validation]), data.cache_dir
+    return Recordings(dataset, dataset.validation or dataset.training, data.cache_dir)
 
 
-def score_offline(
-    source: Path, policy: Policy, dataset: Dataset, episodes: list[int], cache_dir: Path | None, folder: Path
-) -> None:
-    check_readable(policy.spec, dataset.source, dataset.action_keys)
+def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: Path) -> None:
+    dataset, episodes, cache_dir = recordings
+    check_readable(policy.spec, dataset)
     say(f"\nPolicy    {source}, on {counted(len(episodes), 'episode')}", style="bold")
-    windows = windows_for(policy.spec, dataset.source, episodes, dataset.action_keys, "prediction", cache_dir)
-    report = assess(policy, windows, action_labels(dataset.source, dataset.action_keys), folder)
+    report = evaluate_offline(
+        policy, dataset, windows_for(policy, dataset, episodes, cache_dir, with_labels=False), folder
+    )
     say(f"{report.describe()}\nResults   {folder / 'offline.json'}\nReport    {folder / 'report.png'}")
     conditions = {"offline on": dataset.source.path, "episodes": len(episodes), "action steps": policy.n_action_steps}
-    measures = {name.replace("_", " "): f"{error:.4g}" for name, error in report.summary().items()}
-    add_result(source, policy.spec, conditions, measures)
+    add_result(source, policy, conditions, {name.replace("_", " "): f"{v:.4g}" for name, v in report.summary().items()})

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from diffpolicy.config.settings import RolloutSettings
 from diffpolicy.envs.environment import Environment, close_env
 from diffpolicy.evaluation.overlay import annotated_replay
 from diffpolicy.evaluation.rollout import Episode, check_compatible, roll_out
@@ -27,7 +28,7 @@ from diffpolicy_client.schedule import Join
 FORMAT_VERSION = 1
 
 Share = Callable[[Callable[[Sequence[int]], list[Episode]], Sequence[int]], list[Episode] | None]
-"""Divides seeds among processes: (what rolls seeds out, all seeds) -> all episodes on the writer, None elsewhere."""
+"""Divides seeds among processes: (what rolls seeds out, all seeds) -> all episodes on rank 0, None elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Report:
     """The worst episode's comes last."""
     conditions: Facts = field(default_factory=dict)
 
-    def add_to_card(self, policy_folder: Path, spec: PolicySpec) -> None:
+    def add_to_card(self, policy_folder: Path, policy: Policy) -> None:
         measures = {"score": self.score.describe(".3f"), "success": self.success.describe(".1%")}
-        add_result(policy_folder, spec, self.conditions, measures)
+        add_result(policy_folder, policy, self.conditions, measures)
 
     def describe(self) -> str:
         return (
@@ -51,25 +52,22 @@ class Report:
         )
 
 
-def evaluate(
+def evaluate_rollouts(
     policy: Policy,
     env: Mapping[str, Any],
     folder: Path,
-    *,
-    episodes: int,
-    seed: int,
-    n_envs: int,
-    processes: int | None,
-    videos: int,
-    overlay: bool = False,
+    settings: RolloutSettings,
     latency: int = 0,
     join: Join | None = None,
     share: Share | None = None,
 ) -> Report | None:
-    """Roll out the seeds from `seed` upwards, and film the worst episode and the first few."""
-    check_env(policy.spec, env)
+    """Roll out the seeds from `settings.seed` upwards, and film the worst episode and the first few."""
+    n_envs, processes, seeds = (
+        settings.n_envs,
+        settings.processes,
+        range(settings.seed, settings.seed + settings.episodes),
+    )
     roll_out_seeds = partial(roll_out, policy, env, n_envs=n_envs, processes=processes, latency=latency, join=join)
-    seeds = range(seed, seed + episodes)
     results = share(roll_out_seeds, seeds) if share else roll_out_seeds(seeds)
     if results is None:
         return None
@@ -93,7 +91,8 @@ def evaluate(
             ],
         },
     )
-    filmed = _film(env, results, folder, videos, partial(annotated_replay, policy=policy) if overlay else replay)
+    frames_of: Any = partial(annotated_replay, policy=policy) if settings.overlay else replay
+    filmed = _film(env, results, folder, settings.videos, frames_of)
     conditions = {
         "simulator": env.get("id", env["name"]),
         "task": (env.get("kwargs") or {}).get("task"),

@@ -14,10 +14,10 @@ from diffpolicy.envs.pool import EnvPool, Transitions
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
-from diffpolicy.policy.inputs import new_generator
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import as_user_errors, require
+from diffpolicy.utils.random import new_generator
 from diffpolicy_client.schedule import Join, Schedule
 
 ENVS_WORTH_A_PROCESS = 16

@@ -49,13 +49,7 @@ def histogram(lengths: Sequence[int]) -> str:
 
 def thumbnail(frame: np.ndarray, info: KeyInfo, low: float, high: float) -> str:
     """A `data:` URL. `low` and `high` are the key's range."""
-    if info.kind == "point_cloud":
-        pixels = _from_above(frame)
-    else:
-        frame = np.moveaxis(frame, 0, -1) if info.channels_first else frame.reshape(info.image_shape)
-        if info.kind == "image":
-            low, high = 0, 1 if frame.dtype.kind == "f" and high < 1.5 else 255
-        pixels = _to_uint8((frame[..., :3].astype(np.float32) - low) / (high - low or 1))
+    pixels = np.rint(np.nan_to_num(info.modality.preview(frame, info, low, high)).clip(0, 1) * 255).astype(np.uint8)
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     image.thumbnail((THUMBNAIL, THUMBNAIL))
     image.save(buffer := BytesIO(), "JPEG", quality=80)
@@ -69,24 +63,6 @@ def _extremes(values: np.ndarray) -> np.ndarray:
         return finite
     buckets = np.array_split(finite, BUCKETS)
     return np.unique([finite[[0, -1]], *(b[[values[b].argmin(), values[b].argmax()]] for b in buckets)])
-
-
-def _from_above(points: np.ndarray) -> np.ndarray:
-    """Points (N, 3 or more) seen along z, lighter where higher."""
-    pixels = np.full((THUMBNAIL, THUMBNAIL, 3), 24, np.uint8)
-    xyz = points[np.isfinite(points[:, :3]).all(axis=1), :3].astype(np.float64)
-    if len(xyz):
-        xyz = xyz[xyz[:, 2].argsort()] - (xyz.min(axis=0) + xyz.max(axis=0)) / 2
-        x, y = ((xyz[:, :2] / (np.ptp(xyz[:, :2]) or 1) * 0.9 + 0.5) * THUMBNAIL).astype(int).T
-        height = xyz[:, 2:] / (np.ptp(xyz[:, 2]) or 1) + 0.5
-        colours = _to_uint8((1 - height) * [0.2, 0.4, 0.9] + height * [1.0, 0.9, 0.4])
-        for down, right in np.ndindex(2, 2):
-            pixels[THUMBNAIL - y - down, x + right] = colours
-    return pixels
-
-
-def _to_uint8(values: np.ndarray) -> np.ndarray:
-    return np.rint(np.nan_to_num(values).clip(0, 1) * 255).astype(np.uint8)
 
 
 def _svg(content: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from diffpolicy.inspection import figures
 from diffpolicy.inspection.report import Report, key_rows, overview
 from diffpolicy.inspection.sampling import Span, spread
-from diffpolicy.inspection.scan import VISUAL_KINDS, Scan
+from diffpolicy.inspection.scan import Scan
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted, number, printable
@@ -113,7 +113,7 @@ def _episodes(scan: Scan) -> Iterator[str]:
             for key in scan.texts:
                 if (texts := scan.reader.read(key, span._replace(stop=span.start + 1))) is not None:
                     yield f"<p><q>{_text(str(texts[0])[:MAX_TEXT_LENGTH])}</q></p>"
-            for key in scan.keys_of(*VISUAL_KINDS)[:MAX_CAMERAS]:
+            for key in scan.sensor_keys[:MAX_CAMERAS]:
                 yield from _frames(scan, key, span)
             yield from _plots(scan, span)
             yield "</section>"

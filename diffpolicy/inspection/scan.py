@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, white_of
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
 from diffpolicy.data.source import EpisodeSource, View
@@ -16,7 +15,6 @@ from diffpolicy.inspection.vector_stats import Anomaly, VectorStats, idle_spans
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import UserError
 
-VISUAL_KINDS = ("image", "depth", "point_cloud")
 TIMESTAMP = re.compile(r"(.*[._/])?timestamps?", re.IGNORECASE)
 MAX_INTERVAL = 1.75  # times the usual interval between frames
 PROBED_EPISODES = 6
@@ -50,6 +48,10 @@ class Scan:
         self.idle: list[Span] = []
         self.uneven_timestamps: dict[str, list[Anomaly]] = {}
         """For each timestamp key, the first frame of a span that comes late, or no later than the one before."""
+        self.sensor_keys = [
+            key for key, info in source.keys.items() if info.modality and info.modality.group != "vectors"
+        ]
+        """Cameras, point clouds and the like, of which only a few frames are read."""
         self.frame_ranges: dict[str, tuple[float, float]] = {}
         self.dead_sensors: dict[tuple[str, str], list[int]] = {}
         """(Key, what is wrong) -> episodes."""
@@ -62,7 +64,7 @@ class Scan:
                     visit(span)
                     advance()
             for episode in self.probed:
-                for key in self.keys_of(*VISUAL_KINDS):
+                for key in self.sensor_keys:
                     self._probe(key, episode)
                 advance()
 
@@ -114,7 +116,7 @@ class Scan:
         for values in finite:
             low, high = self.frame_ranges.get(key, (math.inf, -math.inf))
             self.frame_ranges[key] = min(low, float(values.min())), max(high, float(values.max()))
-        if frames and (reason := _invalid_values(self.source.keys[key].kind, np.stack(frames))):
+        if frames and (reason := self.source.keys[key].modality.fault(np.stack(frames))):
             self.reader.failures.setdefault(key, {}).setdefault(episode, Problem(reason))
             return
         faults = {
@@ -123,12 +125,3 @@ class Scan:
         }
         if fault := next((name for name, found in faults.items() if found), None):
             self.dead_sensors.setdefault((key, fault), []).append(episode)
-
-
-def _invalid_values(kind: str, frames: np.ndarray) -> str:
-    """What training would stop at. In depth, NaN and infinity only mark holes."""
-    if kind == "image" and not are_pixels(frames, white := white_of(frames)).all():
-        return f"Its values are not within 0 to {white}. {PIXELS_ADVICE}"
-    if kind == "point_cloud" and not np.isfinite(frames).all():
-        return "It has a NaN or an infinity. Replace such points by copies of valid ones."
-    return ""

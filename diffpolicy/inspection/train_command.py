@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from diffpolicy.cli.help import command_line
 from diffpolicy.data.problems import Fault
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.inspection.scan import VISUAL_KINDS, Scan
+from diffpolicy.inspection.scan import Scan
+from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.text import counted, printable
 
 MAX_EPISODES_IN_A_COMMAND = 5000
@@ -28,7 +28,7 @@ class TrainingPlan:
 def plan_training(scan: Scan) -> TrainingPlan:
     """Leaves out an observation that is broken in most episodes, and otherwise the episodes that are broken."""
     if scan.selection_error:
-        usable = scan.keys_of("vector", "image", "depth", "point_cloud")
+        usable = [*scan.vectors, *scan.sensor_keys]
         action_can_be_named = not scan.action_keys and scan.vectors and len(usable) > 1
         return TrainingPlan(error="" if action_can_be_named else scan.selection_error)
     count, gaps = len(scan.source.episode_lengths), scan.source.gaps
@@ -39,7 +39,7 @@ def plan_training(scan: Scan) -> TrainingPlan:
             *scan.reader.failures.get(key, ()),
             *(scan.vectors[key].not_finite if key in scan.vectors else ()),
         }
-        checked = scan.probed if key in scan.keys_of(*VISUAL_KINDS) else {span.episode for span in scan.spans}
+        checked = scan.probed if key in scan.sensor_keys else {span.episode for span in scan.spans}
         broken[key] = declared | found
         if key in scan.obs_keys and len(declared) / count + len(found) / len(checked) <= 0.5:
             usable_keys.append(key)

@@ -97,7 +97,7 @@ def convert(foreign: ForeignPolicy) -> Policy:
         policy = Policy(spec)
 
     _convert_films(weights, policy, torch.arange(0) if foreign.inpainted else _feature_order(foreign, policy))
-    vectors = {f"obs_normalizers.{n}": foreign.vectors[key] for n, key in enumerate(policy.encoder.vector_keys)}
+    vectors = {f"obs_normalizers.{n}": foreign.vectors[key] for n, key in enumerate(policy.preprocessor.normalizers)}
     for name, vector in (vectors | {"action_normalizer": _sample(foreign)}).items():
         weights |= {f"{name}.{part}": values.reshape(vector.shape) for part, values in vector.scaling._asdict().items()}
         weights[f"{name}.limit"] = torch.tensor(vector.limit)
@@ -151,7 +151,7 @@ def _spec(foreign: ForeignPolicy) -> PolicySpec:
     spec = validate(PolicySpec, design)
     fits_pusht = spec.action_dim == PushT.action_dim and spec.obs_shapes.items() <= PushT.obs_shapes.items()
     if fits_pusht and foreign.pusht_steps:
-        spec.env = {"name": "pusht", "max_steps": foreign.pusht_steps}
+        return validate(PolicySpec, spec.model_dump() | {"env": {"name": "pusht", "max_steps": foreign.pusht_steps}})
     return spec
 
 
@@ -197,14 +197,11 @@ def _view(foreign: ForeignPolicy) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _feature_order(foreign: ForeignPolicy, policy: Policy) -> Tensor:
     """For each column of our condition, its place in theirs."""
-    encoder = policy.encoder
-    widths = [
-        math.prod(value.shape) if isinstance(value, Vector) else encoder.cameras[key].features
-        for key, value in foreign.inputs.items()
-    ]
+    encoders = policy.encoder.by_key
+    widths = [encoders[key].features for key in foreign.inputs]
     places = torch.arange(foreign.n_obs_steps * sum(widths)).view(foreign.n_obs_steps, -1)
     columns = dict(zip(foreign.inputs, places.split(widths, dim=1), strict=True))
-    return torch.cat([columns[key] for key in (*encoder.cameras, *encoder.vector_keys)], dim=1).flatten()
+    return torch.cat([columns[key] for key in encoders], dim=1).flatten()
 
 
 def _convert_films(weights: Weights, policy: Policy, order: Tensor) -> None:
@@ -243,4 +240,6 @@ def _try_out(policy: Policy) -> None:
     """Encode one blank observation, for what only shows when images flow through the encoder."""
     shapes = {key: (1, policy.n_obs_steps, *shape) for key, shape in policy.spec.obs_shapes.items()}
     require(sum(map(math.prod, shapes.values())) <= MAX_TRIAL_SIZE, f"Its observations are too large: {shapes}.")
-    policy.encode_obs({key: torch.zeros(shape, dtype=torch.uint8) for key, shape in shapes.items()})
+    policy.encode_obs(
+        policy.preprocessor.prepare({key: torch.zeros(shape, dtype=torch.uint8) for key, shape in shapes.items()})
+    )

@@ -1,47 +1,132 @@
-"""Camera frames, from how they are stored to how encoders take them."""
+"""Camera frames: uint8 grey, RGB or RGBA, height x width x channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from diffpolicy.core import letterbox, resize
-from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, probed_white
+from diffpolicy.config.design import PolicyDesign, Shape
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, probed_white, white_of
 from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.modalities.modality import Modality
+from diffpolicy.registry import ENCODERS, MODALITIES
+from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import require
 
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
-def fit_frames(frames: Tensor, size: tuple[int, int] | None, keep_aspect: bool) -> Tensor:
-    """uint8 grey, RGB or RGBA (...,H,W,C) -> RGB (...,3,h,w). Training and prediction both come through here."""
-    frames = frames[..., :3].expand(*frames.shape[:-1], 3).movedim(-1, -3)
-    if size is None:
-        return frames
-    return letterbox(frames, size) if keep_aspect else resize(frames, size)
+    from diffpolicy.utils.random import BatchRandom
+
+MIN_CROP_AREA = 0.25
+MAX_CPU_PIXELS = 256 * 256
 
 
-class CameraReader:
-    """Reads one camera as uint8 at training resolution, whether it holds bytes, floats to 255 or floats to 1."""
+@MODALITIES.register("image")
+class Image(Modality):
+    priority, group, dtype = -1, "frames", np.dtype(np.uint8)
+    summary = "uint8 image, height x width x channel"
+    has_colour = True
 
-    dtype = np.dtype(np.uint8)
+    def __init__(self, key: str, design: PolicyDesign, shape: Shape) -> None:
+        super().__init__(key, design, shape)
+        require(len(shape) == 3 and shape[2] in (1, 3, 4), f"'{key}' is {tuple(shape)}, which is no grey or RGB image.")
+        image = design.image
+        self.size = image.resize or self.shape[:2]
+        self.steps, self.normalizer_shape = image.history or self.steps, None
+        self.encoder_id = Image if image.shared_encoder else key
+        require(
+            all(kept <= side for kept, side in zip(image.crop or (), self.size, strict=False)),
+            f"image.crop={list(image.crop or ())} is larger than camera '{key}', {list(self.size)}. "
+            "Crop less, or set it to null.",
+        )
+        self._white: Any = lru_cache(maxsize=2)(lambda source: probed_white(View(source), key))
 
-    def __init__(self, source: EpisodeSource, key: str, size: tuple[int, int] | None, keep_aspect: bool) -> None:
-        self.source, self.key, self.size, self.keep_aspect = source, key, size, keep_aspect
-        self.stored = source.keys[key]
-        self.shape = (*(size or self.stored.image_shape[:2]), 3)
-        self._described = View(source)
-        self._white = probed_white(self._described, key)
-        self.settings = keep_aspect, self._white
+    @staticmethod
+    def recognises(info: KeyInfo) -> bool:
+        # Without its channel axis, a grid of bytes may as well be a mask.
+        return info.channels in (3, 4) or (info.channels == 1 and info.dtype == np.uint8 and len(info.shape) == 3)
 
-    def read(self, episode: int, start: int, stop: int) -> Tensor:
-        """(stop - start, h, w, 3) uint8."""
-        values = self.source.read(self.key, episode, start, stop)
+    @staticmethod
+    def shape_of(info: KeyInfo) -> Shape:
+        return info.image_shape
+
+    @staticmethod
+    def fault(frames: np.ndarray) -> str:
+        white = white_of(frames)
+        return "" if are_pixels(frames, white).all() else f"Its values are not within 0 to {white}. {PIXELS_ADVICE}"
+
+    @staticmethod
+    def preview(frame: np.ndarray, info: KeyInfo, low: float, high: float) -> np.ndarray:
+        return channels_last(frame[None], info)[0, ..., :3] / (1 if frame.dtype.kind == "f" and high < 1.5 else 255)
+
+    def read(self, source: EpisodeSource, episode: int, start: int, stop: int) -> np.ndarray:
+        """Whether they are stored as bytes, as floats to 255 or as floats to 1."""
+        values = source.read(self.key, episode, start, stop)
         if values.dtype != np.uint8:
-            valid = are_pixels(values, self._white)
-            require(
-                valid.all(),
-                f"Camera '{self.key}' is not within 0 to {self._white} at episode {self._described.label(episode)}, "
-                f"frame {start + valid.argmin()}. {PIXELS_ADVICE}",
-            )
-            values = np.rint(values.astype(np.float32, copy=False) * (255 / self._white)).astype(np.uint8)
-        frames = torch.tensor(values)
-        frames = frames.movedim(1, -1) if self.stored.channels_first else frames
-        return fit_frames(frames, self.size, self.keep_aspect).movedim(1, -1).contiguous()
+            white = self._white(source)
+            if not (valid := are_pixels(values, white)).all():
+                fault = f"Its values are not within 0 to {white}. {PIXELS_ADVICE}"
+                raise self.refusal(source, episode, start + int(valid.argmin()), fault)
+            values = np.rint(values.astype(np.float32, copy=False) * (255 / white)).astype(np.uint8)
+        return channels_last(values, source.keys[self.key])
+
+    @property
+    def accepted_shapes(self) -> list[Shape]:
+        return [self.shape, self.shape[:2], (1, *self.shape[:2])] if self.shape[2] == 1 else [self.shape]
+
+    def convert(self, given: np.ndarray, leading: Shape) -> np.ndarray:
+        require(given.dtype == np.uint8, f"Camera '{self.key}' is {given.dtype}; give it as uint8, 0 to 255.")
+        return given
+
+    @property
+    def settings(self) -> object:
+        return self.design.image.resize, self.design.image.letterbox
+
+    def prepare(self, values: Tensor) -> Tensor:
+        """uint8 (...,H,W,C) -> RGB (...,3,h,w)."""
+        from diffpolicy.core import letterbox, resize
+
+        frames = values[..., :3].expand(*values.shape[:-1], 3).movedim(-1, -3)
+        if (size := self.design.image.resize) is None:
+            return frames
+        return letterbox(frames, size) if self.design.image.letterbox else resize(frames, size)
+
+    def to_input(self, values: Tensor, random: BatchRandom | None = None) -> Tensor:
+        """uint8 -> floats in [-1, 1], shifted, cropped and recoloured."""
+        from diffpolicy.models.encoders import augmentation, camera
+
+        image = self.design.image
+        if random and image.shift:
+            values = augmentation.shift(values, image.shift, random)
+        pixels = camera.pixel_values(augmentation.crop(values, image.crop, random) if image.crop else values)
+        if random and image.colour_jitter and self.has_colour:
+            return augmentation.jitter_colours(pixels, image.colour_jitter, random)
+        return pixels
+
+    def new_encoder(self) -> nn.Module:
+        return ENCODERS.build(self.design.encoder, self.steps)
+
+    def warnings(self, on_cpu: bool) -> Iterator[str]:
+        seen, size = math.prod(self.design.image.crop or self.size), list(self.size)
+        if (kept := seen / math.prod(size)) < MIN_CROP_AREA:
+            yield f"image.crop keeps about {kept:.0%} of each {size} frame of '{self.key}'. Set image.resize first."
+        elif on_cpu and seen > MAX_CPU_PIXELS:
+            yield f"Frames of {size} from '{self.key}' will be slow on a CPU. Try 'image.resize=[96,128]'."
+
+    def check_fine_tune(self, old: Any) -> None:
+        if self.size != old.size:
+            warn(f"Frames of '{self.key}' are {[*self.size]}; init_from learnt from {[*old.size]}. See image.resize.")
+
+    def example(self, random: np.random.Generator, leading: Shape) -> np.ndarray:
+        return random.integers(256, size=(*leading, *self.shape), dtype=np.uint8)
+
+
+def channels_last(frames: np.ndarray, info: KeyInfo) -> np.ndarray:
+    """Stored frames (N,...) -> (N,H,W,C)."""
+    return np.moveaxis(frames, 1, -1) if info.channels_first else frames.reshape(-1, *info.image_shape)

@@ -1,42 +1,126 @@
-"""The task's text on its way into a policy."""
+"""The task's instruction, embedded by a frozen sentence encoder."""
+
+from __future__ import annotations
 
 from base64 import b64decode, b64encode
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from diffpolicy.models.encoders.sentences import embed_sentences
-from diffpolicy.policy.spec import PolicySpec, TextSpec
-from diffpolicy.utils.errors import require
+from diffpolicy.config.design import PolicyDesign, Shape, Width
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.modalities.modality import Modality
+from diffpolicy.registry import MODALITIES
+from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import without_folders
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from diffpolicy.data.tables import Table
 
 MAX_SAVED_SENTENCES = 256
 MAX_SENTENCE_LENGTH = 4000
 
 
-def describe_text(model: str, sentences: Sequence[str]) -> TextSpec:
-    """Saves the first sentences' embeddings, so that the policy needs no sentence encoder for them."""
-    saved = sentences[:MAX_SAVED_SENTENCES]
-    rows = embed_sentences(model, saved).numpy().astype("<f4")
-    known = {sentence: b64encode(row.tobytes()).decode() for sentence, row in zip(saved, rows, strict=True)}
-    return TextSpec(size=rows.shape[1], known=known)
+@MODALITIES.register("text")
+class Text(Modality):
+    """`known` has training sentences' embeddings, as little-endian float32 in base64. Only others load the encoder."""
+
+    priority, group = -1, "vectors"
+
+    def __init__(self, key: str, design: PolicyDesign, size: Width, known: dict[str, str]) -> None:
+        super().__init__(key, design, ())
+        self.tensor_shape, self.normalizer_shape, self.model = (size,), None, design.text.model
+        self.summary = f"a sentence, embedded by {without_folders(self.model)}"
+        self.known = {sentence: _decode(sentence, stored, size) for sentence, stored in known.items()}
+
+    @staticmethod
+    def recognises(info: KeyInfo) -> bool:
+        return info.dtype.kind in "UT" and not info.shape
+
+    @classmethod
+    def describe(cls, source: EpisodeSource, key: str, episodes: Sequence[int], design: PolicyDesign) -> dict[str, Any]:
+        saved = _commonest_first(_read_all(source, key, episodes))[:MAX_SAVED_SENTENCES]
+        try:
+            rows = _embed(design.text.model, tuple(saved)).astype("<f4")
+        except UserError as error:
+            raise UserError(f"{error}\nOr train without the text: leave '{key}' out of data.obs_keys.") from error
+        known = {sentence: b64encode(row.tobytes()).decode() for sentence, row in zip(saved, rows, strict=True)}
+        return {"size": rows.shape[1], "known": known}
+
+    def table(self, source: EpisodeSource, episodes: Sequence[int], cache_dir: Path | None) -> Table:
+        from diffpolicy.data.tables import MemoryTable
+
+        texts = _read_all(source, self.key, episodes)
+        numbers = {sentence: number for number, sentence in enumerate(_commonest_first(texts))}
+        return MemoryTable(np.array([numbers[text] for text in texts], np.int64), lookup=self.embed(list(numbers)))
+
+    def embed(self, sentences: Sequence[str]) -> np.ndarray:
+        """(len(sentences), size)."""
+        longest = max(map(len, sentences))
+        require(longest <= MAX_SENTENCE_LENGTH, f"'{self.key}' is longer than {MAX_SENTENCE_LENGTH} characters.")
+        new = tuple(dict.fromkeys(sentence for sentence in sentences if sentence not in self.known))
+        rows = self.known | dict(zip(new, _embed(self.model, new), strict=True)) if new else self.known
+        return np.stack([rows[sentence] for sentence in sentences])
+
+    def convert(self, given: np.ndarray, leading: Shape) -> np.ndarray:
+        """Sentences or their embeddings. With a history, one may stand for each row, or for all."""
+        if given.dtype.kind in "USO":
+            sentences = [text.decode() if isinstance(text, bytes) else text for text in given.flat]
+            require(all(isinstance(text, str) for text in sentences), f"'{self.key}' must be text.")
+            given = self.embed(sentences).reshape(*given.shape, -1)
+        require(given.ndim, f"'{self.key}' must be text.")
+        if leading and given.ndim < 3:
+            given = np.tile(
+                given.reshape(-1, 1, given.shape[-1]), (leading[0] if given.ndim == 1 else 1, leading[1], 1)
+            )
+        return super().convert(given, leading)
+
+    def new_encoder(self) -> nn.Module:
+        from diffpolicy.models.encoders.sentences import SentenceProjection
+
+        return SentenceProjection(self.tensor_shape[0])
+
+    def check_fine_tune(self, old: Any) -> None:
+        require(self.model == old.model, f"The policy in init_from reads text through text.model={old.model}. Keep it.")
+
+    def server_metadata(self) -> dict[str, Any]:
+        return {"shape": [], "dtype": "str", "sentences": list(self.known)}
+
+    def export_metadata(self, entries: dict[str, Any]) -> None:
+        entries["sentence_model"] = without_folders(self.model)
+        entries.setdefault("sentences", {})[self.key] = {text: row.tolist() for text, row in self.known.items()}
+
+    def example(self, random: np.random.Generator, leading: Shape) -> np.ndarray:
+        return super().example(random, leading) / self.tensor_shape[0] ** 0.5
 
 
-def embed(spec: PolicySpec, key: str, sentences: Sequence[str]) -> Tensor:
-    """(len(sentences), size). Only a sentence that the policy has not saved loads the sentence encoder."""
-    require(
-        max(map(len, sentences)) <= MAX_SENTENCE_LENGTH, f"'{key}' is longer than {MAX_SENTENCE_LENGTH} characters."
-    )
-    known = spec.texts[key].known
-    new = tuple(dict.fromkeys(sentence for sentence in sentences if sentence not in known))
-    rows = dict(zip(new, _embed_new(spec.text.model, new), strict=True)) if new else {}
-    return torch.from_numpy(
-        np.stack([rows[s] if s in rows else np.frombuffer(b64decode(known[s]), "<f4") for s in sentences])
-    )
+def _read_all(source: EpisodeSource, key: str, episodes: Sequence[int]) -> list[str]:
+    return [str(text) for e in episodes for text in source.read(key, e, 0, source.episode_lengths[e])]
+
+
+def _commonest_first(texts: Sequence[str]) -> list[str]:
+    return [sentence for sentence, _ in Counter(texts).most_common()]
+
+
+def _decode(sentence: str, stored: str, size: int) -> np.ndarray:
+    try:
+        values = np.frombuffer(b64decode(stored), "<f4")
+    except ValueError:
+        values = np.empty(0, "<f4")
+    is_whole = len(values) == size and np.isfinite(values).all()
+    require(is_whole, f"The saved embedding of {sentence!r:.80} is not {size} numbers.")
+    return values
 
 
 @lru_cache(maxsize=16)
-def _embed_new(model: str, sentences: tuple[str, ...]) -> np.ndarray:
+def _embed(model: str, sentences: tuple[str, ...]) -> np.ndarray:
+    from diffpolicy.models.encoders.sentences import embed_sentences
+
     return embed_sentences(model, sentences).numpy()

@@ -15,9 +15,9 @@ class MlpDenoiser(nn.Module):
         input_dim: int,
         global_cond_dim: int,
         horizon: PositiveInt,
-        diffusion_step_embed_dim: PositiveInt,
-        width: PositiveInt,
-        depth: PositiveInt,
+        diffusion_step_embed_dim: PositiveInt = 32,
+        width: PositiveInt = 128,
+        depth: PositiveInt = 4,
     ) -> None:
         super().__init__()
         cond_dim = diffusion_step_embed_dim + global_cond_dim

@@ -47,10 +47,10 @@ class TransformerDenoiser(nn.Module):
         self,
         input_dim: int,
         global_cond_dim: int,
-        diffusion_step_embed_dim: PositiveInt,
-        width: PositiveInt,
-        depth: PositiveInt,
-        heads: PositiveInt,
+        diffusion_step_embed_dim: PositiveInt = 32,
+        width: PositiveInt = 48,
+        depth: PositiveInt = 3,
+        heads: PositiveInt = 2,
     ) -> None:
         super().__init__()
         require(width % heads == 0, f"denoiser.width={width} must be a multiple of denoiser.heads={heads}.")

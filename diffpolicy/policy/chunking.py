@@ -14,7 +14,7 @@ from torch import Tensor
 from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
 from diffpolicy.models.inpainting_unet import InpaintingUnet1D
-from diffpolicy.policy.policy import Policy
+from diffpolicy.policy.policy import EncodedObs, Policy
 from diffpolicy_client.schedule import ChunkRequest
 
 
@@ -24,40 +24,42 @@ def max_action_steps(policy: Policy) -> int:
 
 
 def plan_chunks(
-    policy: Policy, obs: Observations, generators: Sequence[torch.Generator], orders: Sequence[ChunkRequest]
+    policy: Policy, obs: Observations, generators: Sequence[torch.Generator], requests: Sequence[ChunkRequest]
 ) -> list[np.ndarray]:
-    """`policy.plan`, with each row as long as its order says, and a continuation of what that has committed."""
-    guided = any(order.committed is not None for order in orders)
-    if not guided and all(order.steps == policy.n_action_steps for order in orders):
+    """`policy.plan`, with each row as long as its request says, and a continuation of what that has committed."""
+    guided = any(request.committed is not None for request in requests)
+    if not guided and all(request.steps == policy.n_action_steps for request in requests):
         return list(policy.plan(obs, generators))
     draw = partial(policy.draw_noise, generators)
     with torch.inference_mode():
-        futures = _continue(policy, obs, draw, orders) if guided else policy.sample_future(obs, draw(), draw)
-    return [chunk[: order.steps] for chunk, order in zip(futures.cpu().numpy(), orders, strict=True)]
+        encoded = policy.encode_obs(policy.preprocessor.prepare(obs))
+        futures = _continue(policy, encoded, draw, requests) if guided else policy.sample_actions(encoded, draw(), draw)
+    return [chunk[: request.steps] for chunk, request in zip(futures.cpu().numpy(), requests, strict=True)]
 
 
-def _continue(policy: Policy, obs: Observations, draw: Callable[[], Tensor], orders: Sequence[ChunkRequest]) -> Tensor:
-    """`policy.sample_future`, held to the committed actions."""
-    encoded = policy.encode_obs(obs)
-    rows = zip(*(_commitment(policy, order) for order in orders), strict=True)
+def _continue(
+    policy: Policy, encoded: EncodedObs, draw: Callable[[], Tensor], requests: Sequence[ChunkRequest]
+) -> Tensor:
+    """`policy.sample_actions`, held to the committed actions."""
+    rows = zip(*(_commitment(policy, request) for request in requests), strict=True)
     actions, weights = (torch.stack(values).to(policy.device) for values in rows)
     # The last chunk was planned in the frame of an older observation.
-    known = policy.encode_actions(actions, encoded).where(weights > 0, 0.0)
+    known = policy.preprocessor.encode_actions(actions, encoded.stages).where(weights > 0, 0.0)
     if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
         free = policy.denoiser.observed
         weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
     limit = policy.action_normalizer.limit
     sample = policy.process.inpaint(policy.denoiser, encoded.cond, draw(), draw, limit, known, weights)
-    return policy.decode_actions(sample, encoded)[:, policy.first_action :]
+    return policy.preprocessor.decode_actions(sample, encoded.stages)[:, policy.first_action :]
 
 
-def _commitment(policy: Policy, order: ChunkRequest) -> tuple[Tensor, Tensor]:
+def _commitment(policy: Policy, request: ChunkRequest) -> tuple[Tensor, Tensor]:
     """The committed actions at their places in the horizon (H,A), and how much each place counts (H,1)."""
-    if order.committed is None:
+    if request.committed is None:
         return torch.zeros(policy.horizon, policy.spec.action_dim), torch.zeros(policy.horizon, 1)
-    committed = torch.tensor(order.committed, dtype=torch.float32)
+    committed = torch.tensor(request.committed, dtype=torch.float32)
     around = {0: (policy.first_action, max_action_steps(policy) - len(committed))}
-    weights = soft_mask(len(committed), order.latency)[:, None]
+    weights = soft_mask(len(committed), request.latency)[:, None]
     return pad_axes(committed, around, mode="replicate"), pad_axes(weights, around)
 
 

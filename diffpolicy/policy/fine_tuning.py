@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diffpolicy.models.weights import first_misfit
 from diffpolicy.policy.normalizer import MIN_RANGE, ROUNDING, Normalizer
+from diffpolicy.policy.objectives import Objective
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.console import warn
@@ -17,21 +18,17 @@ WELL_OUTSIDE = 2.0
 
 
 def start_from(policy: Policy, source: Policy) -> None:
-    """Give `policy`, whose normalisers have been fitted to the new data, the weights and scaling of `source`.
+    """Give `policy`, whose normalisers have been fitted to the new data, the weights and normalisation of `source`.
 
-    The weights only make sense under the scaling that they were trained with, so that is kept. What changes is
+    The weights only make sense under the normalisation that they were trained with, so that is kept. What changes is
     the range that sampling may reach, and any column that was constant and now varies.
     """
-    check_inputs(policy.spec, source.spec)
-    require(
-        policy.spec.depth_ranges == source.spec.depth_ranges,
-        f"Depth must keep the ranges of the policy in init_from, {source.spec.depth_ranges}.",
-    )
     weights = source.state_dict()
-    same_labels = all(source.spec.labels.get(key) == policy.spec.labels[key] for key in policy.spec.auxiliary.keys)
-    if policy.spec.auxiliary.keys != source.spec.auxiliary.keys or not same_labels:  # a head that only training uses
-        weights = {name: value for name, value in weights.items() if not name.startswith("auxiliary.")}
-        weights |= policy.auxiliary.state_dict(prefix="auxiliary.") if policy.auxiliary else {}
+    for name in policy.objectives.keys() | source.objectives.keys():
+        new, old = policy.objectives.get(name), source.objectives.get(name)
+        if _head(policy, new) != _head(source, old):
+            weights = {key: value for key, value in weights.items() if not key.startswith(f"{name}.")}
+            weights |= new.state_dict(prefix=f"{name}.") if new else {}
     _check_weights(policy, weights, source.spec)
     fitted = {name: (n.center.clone(), n.spread.clone(), n.limit.clone()) for name, n in _normalizers(policy).items()}
     policy.load_state_dict(weights)
@@ -42,7 +39,7 @@ def start_from(policy: Policy, source: Policy) -> None:
 
 
 def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
-    """Refuse data that does not have the source's observations and actions. Frames and clouds may differ in size."""
+    """Refuse data that does not have the source's observations and actions."""
     wanted, given = old.obs_shapes, new.obs_shapes
     selection = f"'data.obs_keys=[{','.join(wanted)}]'"
     require(
@@ -50,26 +47,13 @@ def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
         f"The policy in init_from observes {list(wanted)}, but this run would observe {list(given)}. "
         f"Set {selection}, and give your keys those names with '+data.aliases={{NAME:KEY}}'.",
     )
-    for key, shape in wanted.items():
-        require(
-            given[key] == shape or (key in old.cameras and key in new.cameras) or _same_cloud(key, new, old),
-            f"'{key}' has shape {list(given[key])} in this data, but the policy in init_from takes {list(shape)}. "
-            "Choose matching columns with data.aliases, or train without init_from.",
-        )
+    for key, modality in new.modalities.items():
+        was, kind = old.observations[key]["name"], new.observations[key]["name"]
+        require(was == kind, f"'{key}' is {kind} in this data, but {was} in the policy in init_from. See data.kinds.")
+        modality.check_fine_tune(old.modalities[key])
     require(
-        list(new.cameras) == list(old.cameras),
-        f"The policy in init_from takes its cameras in the order {list(old.cameras)}. Set {selection}.",
-    )
-    for kind in ("depth_ranges", "clouds", "texts"):
-        keys = list(getattr(old, kind))
-        require(
-            list(getattr(new, kind)) == keys,
-            f"The policy in init_from has {kind} for {keys}, but this run for {list(getattr(new, kind))}. "
-            f"Set {selection}, with data of the same kinds.",
-        )
-    require(
-        not old.texts or new.text.model == old.text.model,
-        f"The policy in init_from reads text through text.model={old.text.model}. Keep it.",
+        [key for key in given if key not in new.vectors] == [key for key in wanted if key not in old.vectors],
+        f"The policy in init_from takes its observations in another order. Set {selection}.",
     )
     require(
         new.action_dim == old.action_dim,
@@ -78,8 +62,11 @@ def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
     )
 
 
-def _same_cloud(key: str, new: PolicySpec, old: PolicySpec) -> bool:
-    return key in old.clouds and key in new.clouds and new.thinned_shape(key)[1] == old.thinned_shape(key)[1]
+def _head(policy: Policy, objective: Objective | None) -> object:
+    """What an objective that only training uses predicts. If that changes, its layers start afresh."""
+    return (
+        [(key, policy.spec.labels[key]) for key in objective.labels] if objective and not objective.provides else None
+    )
 
 
 def _check_weights(policy: Policy, weights: Mapping[str, Tensor], old: PolicySpec) -> None:
@@ -103,10 +90,8 @@ def _changes(new: PolicySpec, old: PolicySpec) -> dict[str, object]:
 
 
 def _normalizers(policy: Policy) -> dict[str, Normalizer]:
-    observed = [*zip([*policy.encoder.vector_keys, *policy.spec.clouds], policy.obs_normalizers, strict=True)]
-    observed += policy.auxiliary.normalizers.items() if policy.auxiliary else []
-    named = {f"'{key}'": normalizer for key, normalizer in observed if isinstance(normalizer, Normalizer)}
-    return named | {"the action": policy.action_normalizer}
+    observed = {f"'{key}'": normalizer for key, normalizer in policy.preprocessor.fitted.items()}
+    return observed | {"the action": policy.action_normalizer}
 
 
 def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Tensor) -> None:
@@ -122,8 +107,8 @@ def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Te
     if scaled.max() > max(WELL_OUTSIDE, 1.1 * float(old.limit)):
         column = int(scaled.argmax()) % torch.atleast_1d(scaled).shape[-1]
         warn(
-            f"Column {column} of {name} reaches {float(scaled.max()):.3g} under the scaling of init_from, whose own "
-            f"data stayed within {float(old.limit):.3g}. Check the units and the order of the columns."
+            f"Column {column} of {name} reaches {float(scaled.max()):.3g} under init_from's normalisation, whose "
+            f"own data stayed within {float(old.limit):.3g}. Check the units and the order of the columns."
         )
     old.limit.copy_(old.limit.maximum(((offset + spread * limit) / unit).max()))
 
@@ -133,7 +118,3 @@ def _warn_about_meaning(new: PolicySpec, old: PolicySpec) -> None:
     for key, was in _changes(new, old).items():
         if key in ("process.name", "process.prediction_type"):
             warn(f"The policy in init_from was trained with {key}={was}, so its denoiser has much to relearn.")
-    for key, shape in old.cameras.items():
-        was, size = old.image.resize or shape[:2], new.image.resize or new.cameras[key][:2]
-        if was != size:
-            warn(f"Frames of '{key}' are {list(size)}; init_from learnt from {list(was)}. See image.resize.")

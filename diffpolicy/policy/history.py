@@ -14,8 +14,8 @@ class History:
         self.steps = steps
         self._values: dict[str, deque[Tensor]] = defaultdict(lambda: deque(maxlen=steps))
 
-    def push(self, moment: Observations) -> None:
-        for key, values in moment.items():
+    def push(self, observation: Observations) -> None:
+        for key, values in observation.items():
             self._values[key].append(values)
 
     def window(self) -> Observations:

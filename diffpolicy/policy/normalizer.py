@@ -20,7 +20,7 @@ class Statistics:
         self.low, self.high = self.mean + torch.inf, self.mean - torch.inf
         self._squares = torch.zeros_like(self.mean)
         self._kept = torch.empty(0, *shape)
-        self._kept_share, self._lottery = 1.0, torch.Generator().manual_seed(0)
+        self._kept_share, self._generator = 1.0, torch.Generator().manual_seed(0)
 
     def add(self, values: Tensor) -> None:
         """`values` (..., *shape)."""
@@ -32,9 +32,9 @@ class Statistics:
         self.count += len(rows)
         self.low, self.high = self.low.minimum(rows.amin(0)), self.high.maximum(rows.amax(0))
         if self._with_quantiles:
-            self._keep_some(rows)
+            self._sample_for_quantiles(rows)
 
-    def _keep_some(self, rows: Tensor) -> None:
+    def _sample_for_quantiles(self, rows: Tensor) -> None:
         self._kept = torch.cat([self._kept, self._thinned(rows.float(), self._kept_share)])
         if self._kept.numel() > MAX_KEPT_VALUES:
             self._kept, self._kept_share = self._thinned(self._kept, 0.5), self._kept_share / 2
@@ -44,7 +44,7 @@ class Statistics:
         return self._kept.double().quantile(torch.tensor(QUANTILES, dtype=torch.float64), dim=0)
 
     def _thinned(self, rows: Tensor, share: float) -> Tensor:
-        return rows[torch.rand(len(rows), generator=self._lottery) < share]
+        return rows[torch.rand(len(rows), generator=self._generator) < share]
 
     @property
     def std(self) -> Tensor:

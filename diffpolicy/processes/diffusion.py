@@ -28,16 +28,18 @@ class Update(NamedTuple):
 
 @PROCESSES.register("diffusion")
 class Diffusion(Process):
+    """The settings have the names of DDPMScheduler's."""
+
     def __init__(
         self,
-        num_train_timesteps: StepCount,
-        beta_schedule: Literal["squaredcos_cap_v2", "linear", "scaled_linear"],
-        prediction_type: Literal["epsilon", "v_prediction", "sample"],
-        clip_sample: bool,
-        clip_sample_range: Annotated[float, Field(gt=0, le=1e6)] | None,
-        sampler: Literal["ddim", "ddpm"],
-        inference_steps: StepCount,
-        noise_scale: NoiseScale,
+        num_train_timesteps: StepCount = 100,
+        beta_schedule: Literal["squaredcos_cap_v2", "linear", "scaled_linear"] = "squaredcos_cap_v2",
+        prediction_type: Literal["epsilon", "v_prediction", "sample"] = "v_prediction",
+        clip_sample: bool = True,
+        clip_sample_range: Annotated[float, Field(gt=0, le=1e6)] | None = None,  # null: the data's own range
+        sampler: Literal["ddim", "ddpm"] = "ddim",  # ddpm adds noise at every step
+        inference_steps: StepCount = 5,
+        noise_scale: NoiseScale = 0.5,  # 1 samples the distribution; 0 gives a repeatable central action
         beta_start: Beta = 0.0001,
         beta_end: Beta = 0.02,
         timestep_spacing: Literal["leading", "trailing"] | None = None,
@@ -72,7 +74,7 @@ class Diffusion(Process):
         )
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        timestep = torch.randint(self.num_train_timesteps, (len(actions),), generator=generator).to(actions.device)
+        timestep = torch.randint(self.num_train_timesteps, actions.shape[:1], generator=generator).to(actions.device)
         noisy = self.scheduler.add_noise(actions, noise, timestep)
         if self.prediction_type == "v_prediction":
             return noisy, timestep, self.scheduler.get_velocity(actions, noise, timestep)

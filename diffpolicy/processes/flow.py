@@ -13,11 +13,11 @@ TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
 
 @PROCESSES.register("flow")
 class FlowMatching(Process):
-    def __init__(self, inference_steps: StepCount, noise_scale: NoiseScale) -> None:
+    def __init__(self, inference_steps: StepCount = 5, noise_scale: NoiseScale = 0.5) -> None:
         self.inference_steps, self.noise_scale = inference_steps, noise_scale
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        time = 1 - torch.rand(len(actions), generator=generator).to(actions)
+        time = 1 - torch.rand(actions.shape[0], generator=generator).to(actions)
         return actions.lerp(noise, time[:, None, None]), time * TIME_SCALE, noise - actions
 
     def sample(

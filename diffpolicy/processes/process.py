@@ -98,9 +98,14 @@ class Process(ABC):
         cond: Tensor,
         generator: torch.Generator,
         mask: Tensor | None = None,
+        rows: slice = slice(None),
     ) -> Tensor:
-        """Mean squared error over the steps that `mask` (B,T) keeps. The generator is a CPU one on any device."""
+        """Mean squared error over `rows` of the actions (B,T,A), and the steps that `mask` (B,T) keeps.
+
+        `cond` has those rows alone. Noise is drawn for all of them, from a CPU generator, so that a sample gets the
+        same on any device and in any micro-batch.
+        """
         noise = torch.randn(actions.shape, generator=generator).to(actions)
-        noisy, timestep, target = self.corrupt(actions, noise, generator)
+        noisy, timestep, target = (values[rows] for values in self.corrupt(actions, noise, generator))
         errors = (denoiser(noisy, timestep, cond) - target).square()
-        return errors.mean() if mask is None else masked_mean(errors, mask)
+        return errors.mean() if mask is None else masked_mean(errors, mask[rows])

@@ -1,1 +1,5 @@
-"""Chooses the settings that were left at `auto`."""
+"""Chooses the settings that were left at `auto`, from the data and the device."""
+
+from diffpolicy.recipe.resolve import resolve
+
+__all__ = ["resolve"]

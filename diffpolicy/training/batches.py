@@ -1,7 +1,7 @@
 """The batch and the randomness of step k are functions of (seed, k), so a resume has nothing to restore."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 from functools import lru_cache
@@ -11,8 +11,6 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-
-from diffpolicy.data.windows import Batch, Windows
 
 Loaded = TypeVar("Loaded")
 
@@ -36,12 +34,7 @@ def step_indices(size: int, batch_size: int, seed: int, step: int) -> Tensor:
     return torch.cat([_order(size, seed, e)[max(0, start - e * size) : stop - e * size] for e in epochs])
 
 
-def training_batches(windows: Windows, batch_size: int, seed: int, first_step: int, workers: int) -> Iterator[Batch]:
-    """Whole batches without end."""
-    return read_ahead(lambda k: windows.batch(step_indices(len(windows), batch_size, seed, k)), first_step, workers)
-
-
-def read_ahead(load: Callable[[int], Loaded], first_step: int, workers: int) -> Generator[Loaded, None, None]:
+def prefetch(load: Callable[[int], Loaded], first_step: int, workers: int) -> Generator[Loaded, None, None]:
     """`load` of each step in turn. Worker threads read ahead, which pays when frames come from a disk."""
     if not workers:
         yield from map(load, count(first_step))

@@ -12,7 +12,8 @@ from torch import Tensor
 from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.model_card import Facts, add_result
-from diffpolicy.policy.io.storage import list_checkpoints, read_tensors, save_policy, write_tensors
+from diffpolicy.policy.io.storage import list_checkpoints, save_policy
+from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import read_versioned_json, remove_folder, staged, write_json
@@ -53,12 +54,12 @@ class Checkpoints:
 
     def add_results(self, step: int, policy: Policy, results: Mapping[str, float], report: Report | None) -> None:
         """Put them on the policy's model card."""
-        folder, spec = self.run_dir / "checkpoints" / step_name(step) / "policy", policy.spec
+        folder = self.run_dir / "checkpoints" / step_name(step) / "policy"
         sampling = {"inference steps": policy.process.inference_steps, "action steps": policy.n_action_steps}
         if report:
-            report.add_to_card(folder, spec)
+            report.add_to_card(folder, policy)
         if errors := {name.replace("_", " "): f"{v:.3g}" for name, v in results.items() if name.endswith("_error")}:
-            add_result(folder, spec, {"episodes": "held out in training", **sampling}, errors)
+            add_result(folder, policy, {"episodes": "held out in training", **sampling}, errors)
 
     def prune(self, merits: Mapping[int, float]) -> None:
         """Keep the newest few, and the few whose steps have the highest merit."""

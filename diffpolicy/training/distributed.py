@@ -1,10 +1,11 @@
-"""The processes that train one policy together. Without a launcher such as torchrun, a team of one."""
+"""The processes that train one policy together. Without a launcher such as torchrun, there is one."""
 
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -25,19 +26,19 @@ WAIT_TIMEOUT = timedelta(hours=3)  # for whichever is filling the cache, saving 
 
 
 @dataclass(frozen=True)
-class Team:
+class Distributed:
     rank: int = 0
-    size: int = 1
-    _messages: Any = None
+    world_size: int = 1
+    _group: Any = None
 
     @property
-    def is_writer(self) -> bool:
+    def is_main(self) -> bool:
         """Only this process prints, or touches the run folder."""
         return self.rank == 0
 
-    def exchange(self, message: Any = None) -> list[Any]:
+    def all_gather(self, message: Any) -> list[Any]:
         """Every process's message, by rank, once all have got here. Sent as JSON, since torch would pickle it."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [message]
         content = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
         lengths = [int(length) for length in self._gather(torch.tensor([len(content)]))]
@@ -45,53 +46,68 @@ class Team:
         envelope[: len(content)] = content
         return [json.loads(received.numpy().tobytes()) for received in self._gather(envelope)]
 
-    def sum(self, *numbers: float) -> list[float]:
-        if self.size == 1:
+    def broadcast(self, message: Any) -> Any:
+        """Rank 0's."""
+        return self.all_gather(message)[0]
+
+    def barrier(self) -> None:
+        self.all_gather(None)
+
+    def micro_batches(self, batch_size: int, accumulation: int) -> list[slice]:
+        """This process's rows of a batch, in up to `accumulation` parts."""
+        own = np.array_split(np.arange(batch_size), self.world_size)[self.rank]
+        return [slice(int(rows[0]), int(rows[-1]) + 1) for rows in np.array_split(own, accumulation) if len(rows)]
+
+    def all_reduce(self, *numbers: float) -> list[float]:
+        """Each one's sum over the processes."""
+        if self.world_size == 1:
             return list(numbers)
         totals = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(totals, group=self._messages)
+        dist.all_reduce(totals, group=self._group)
         return totals.tolist()
 
-    def parallel(self, module: nn.Module, device: torch.device) -> DistributedDataParallel:
-        """`module`, with its gradients averaged over the team while they are computed."""
+    def wrap(self, module: nn.Module, device: torch.device) -> Any:
+        """`module`, with its gradients averaged over the processes while they are computed."""
+        if self.world_size == 1:
+            return module
         group = dist.new_group(backend="nccl", timeout=STEP_TIMEOUT) if device.type == "cuda" else None
-        # A share of a batch may leave a network out, such as one that learns from a few rows only. When none is
+        # A micro-batch may leave a network out, such as one that learns from a few rows only. When none is
         # left out, torch prints a warning that cannot be filtered; a parameter that nothing uses prevents it.
         module.register_parameter("spare", nn.Parameter(torch.zeros(1, device=device)))
         return DistributedDataParallel(module, process_group=group, find_unused_parameters=True)
 
-    def adopt_buffers(self, module: nn.Module) -> None:
-        """Take the writer's, since BatchNorm's statistics differ with the rows that each process saw."""
-        for buffer in module.buffers() if self.size > 1 else ():
+    def broadcast_buffers(self, module: nn.Module) -> None:
+        """Take rank 0's, since BatchNorm's statistics differ with the rows that each process saw."""
+        for buffer in module.buffers() if self.world_size > 1 else ():
             shared = buffer.cpu().contiguous()
-            dist.broadcast(shared, 0, group=self._messages)
+            dist.broadcast(shared, 0, group=self._group)
             buffer.copy_(shared)
 
     def share_rollouts(
         self, roll_out: Callable[[Sequence[int]], list[Episode]], seeds: Sequence[int]
     ) -> list[Episode] | None:
-        """Each process rolls out some of the seeds. The writer gets all the episodes, in order."""
-        if self.size == 1:
+        """Each process rolls out some of the seeds. Rank 0 gets all the episodes, in order."""
+        if self.world_size == 1:
             return roll_out(seeds)
-        own = roll_out(seeds[self.rank :: self.size]) if self.rank < len(seeds) else []
-        shares = self.exchange([asdict(e) | {"actions": np.asarray(e.actions).tolist()} for e in own])
-        ordered = (shares[number % self.size][number // self.size] for number in range(len(seeds)))
+        own = roll_out(seeds[self.rank :: self.world_size]) if self.rank < len(seeds) else []
+        shares = self.all_gather([asdict(e) | {"actions": np.asarray(e.actions).tolist()} for e in own])
+        ordered = (shares[number % self.world_size][number // self.world_size] for number in range(len(seeds)))
         episodes = [Episode(**e | {"actions": list(np.array(e["actions"], np.float32))}) for e in ordered]
-        return episodes if self.is_writer else None
+        return episodes if self.is_main else None
 
     def check_batch(self, batch_size: int) -> None:
         require(
-            batch_size >= self.size,
-            f"train.batch_size={batch_size} is the batch of all {self.size} processes together. Raise it.",
+            batch_size >= self.world_size,
+            f"train.batch_size={batch_size} is the batch of all {self.world_size} processes together. Raise it.",
         )
 
     def claim_device(self, name: str) -> None:
         """Make `cuda` mean this process's own GPU."""
-        if self.size == 1 or name == "cpu":
+        if self.world_size == 1 or name == "cpu":
             return
         require(
             name in ("auto", "cuda") and not torch.backends.mps.is_available(),
-            f"{self.size} processes cannot share device={name}. Use device=cuda, which gives each its own GPU "
+            f"{self.world_size} processes cannot share device={name}. Use device=cuda, which gives each its own GPU "
             "(choose them with CUDA_VISIBLE_DEVICES), or device=cpu.",
         )
         if gpus := torch.cuda.device_count():
@@ -101,20 +117,33 @@ class Team:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
 
     def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
-        received = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(received, own, group=self._messages)
+        received = [torch.empty_like(own) for _ in range(self.world_size)]
+        dist.all_gather(received, own, group=self._group)
         return received
 
 
-class TeamLost(UserError):
+class PeerLost(UserError):
     """Tearing down a process group whose peer has died can hang, so the process should end without doing so."""
 
 
 @contextmanager
-def joined_team() -> Iterator[Team]:
-    """The team that `WORLD_SIZE`, `RANK`, `MASTER_ADDR` and `MASTER_PORT` describe."""
+def exit_if_peer_lost() -> Iterator[None]:
+    """For commands. Nor does submitit then get a result, which would tell it that a job being requeued is over."""
+    try:
+        yield
+    except PeerLost as error:  # the log is closed and the lock released, and `error` keeps the groups alive
+        with suppress(OSError):
+            sys.stdout.flush()
+        with suppress(OSError):
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
+
+
+@contextmanager
+def process_group() -> Iterator[Distributed]:
+    """The processes that `WORLD_SIZE`, `RANK`, `MASTER_ADDR` and `MASTER_PORT` describe."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
-        yield Team()
+        yield Distributed()
         return
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
@@ -128,14 +157,14 @@ def joined_team() -> Iterator[Team]:
     is_lost = False
     try:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
-        team = Team(rank, size, dist.new_group(timeout=WAIT_TIMEOUT))
-        with silenced(not team.is_writer):
-            yield team
+        distributed = Distributed(rank, size, dist.new_group(timeout=WAIT_TIMEOUT))
+        with silenced(not distributed.is_main):
+            yield distributed
     except RuntimeError as error:
         is_lost = isinstance(error, dist.DistError) or "gloo" in str(error)  # gloo's errors have no class
         if not is_lost:
             raise
-        raise TeamLost(
+        raise PeerLost(
             f"Process {rank} of {size} lost touch with another, whose own message, if any, says why. "
             f"Saved checkpoints are intact.\n({_gist(error)})"
         ) from error

@@ -1,12 +1,13 @@
 """AdamW, alone or with Muon, under a warm-up and cosine schedule."""
 
 import math
-from collections.abc import Iterable
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from diffpolicy.config.settings import OptimizerSettings
 from diffpolicy.training.muon import Muon
 
 MIN_HIDDEN_WIDTH = 16
@@ -14,44 +15,32 @@ SCALER_STATE = {"scale", "_growth_tracker"}
 
 
 class Optimizer:
-    """With `name="muon"`, Muon takes the inner matrices and convolutions and AdamW the rest.
+    """With `name="muon"`, Muon takes the hidden matrices and convolutions and AdamW the rest.
 
-    Whatever a submodule's `pretrained_parameters()` returns gets AdamW at `pretrained_lr`, if that is given.
+    Whatever a submodule's `pretrained_parameters()` returns gets AdamW at `pretrained_lr`.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        total_steps: int,
-        scale_loss: bool,
-        *,
-        name: Literal["adamw", "muon"],
-        lr: float,
-        muon_lr: float,
-        betas: tuple[float, float],
-        weight_decay: float,
-        warmup_steps: int,
-        max_grad_norm: float | None,
-        pretrained_lr: float | None = None,
+        self, model: nn.Module, settings: OptimizerSettings, total_steps: int, scale_loss: bool = False
     ) -> None:
-        self.total_steps, self.warmup_steps, self.max_grad_norm = total_steps, warmup_steps, max_grad_norm
-        self.lr = lr
+        self.total_steps, self.warmup_steps, self.max_grad_norm = (
+            total_steps,
+            settings.warmup_steps,
+            settings.max_grad_norm,
+        )
         self._parameters = [p for p in model.parameters() if p.requires_grad]
-        pretrained = _pretrained(model) if pretrained_lr is not None else set()
-        fresh = [p for p in self._parameters if p not in pretrained]
-        inner = [p for p in fresh if name == "muon" and _is_inner(p)]
-        rest = [p for p in fresh if name != "muon" or not _is_inner(p)]
+        pretrained = {p for module in model.modules() for p in getattr(module, "pretrained_parameters", list)()}
+        hidden = {p for p in self._parameters if settings.name == "muon" and _is_hidden(p)} - pretrained
+        adamw = partial(torch.optim.AdamW, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
         self.parts: dict[str, torch.optim.Optimizer] = {
-            "adamw": torch.optim.AdamW(rest, lr, betas, weight_decay=weight_decay, fused=True)
+            "adamw": adamw([p for p in self._parameters if p not in hidden and p not in pretrained], settings.lr)
         }
-        if inner:
-            self.parts["muon"] = Muon(inner, muon_lr, weight_decay)
+        if hidden:
+            matrices = [p for p in self._parameters if p in hidden]
+            self.parts["muon"] = Muon(matrices, settings.muon_lr, settings.weight_decay)
         if tuned := [p for p in self._parameters if p in pretrained]:
-            self.parts["pretrained"] = torch.optim.AdamW(
-                tuned, pretrained_lr or 0, betas, weight_decay=weight_decay, fused=True
-            )
+            self.parts["pretrained"] = adamw(tuned, settings.pretrained_lr)
         self.scaler = torch.GradScaler(self._parameters[0].device.type, enabled=scale_loss)
-        self._peak_rates = {name: part.defaults["lr"] for name, part in self.parts.items()}
 
     def schedule(self, step: int) -> float:
         """The share of the peak rate at `step`, counted from 1."""
@@ -59,12 +48,15 @@ class Optimizer:
             return step / self.warmup_steps
         return (1 + math.cos(math.pi * (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps))) / 2
 
-    def backward(self, loss: Tensor | Iterable[Tensor]) -> float:
-        """Compute and clip the gradients of a loss, or of the sum of several. Returns their norm before clipping."""
+    def zero_grad(self) -> None:
         for part in self.parts.values():
             part.zero_grad()
-        for term in [loss] if isinstance(loss, Tensor) else loss:
-            self.scaler.scale(term).backward()
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def clip_gradients(self) -> float:
+        """Returns their norm before clipping."""
         for part in self.parts.values():
             self.scaler.unscale_(part)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
@@ -74,8 +66,8 @@ class Optimizer:
 
     def step(self, step: int) -> None:
         """With loss scaling, a part whose gradients overflowed is skipped, and the scale lowered."""
-        for name, part in self.parts.items():
-            part.param_groups[0]["lr"] = self._peak_rates[name] * self.schedule(step)
+        for part in self.parts.values():
+            part.param_groups[0]["lr"] = part.defaults["lr"] * self.schedule(step)
             self.scaler.step(part)
         self.scaler.update()
 
@@ -100,10 +92,6 @@ class Optimizer:
             part.load_state_dict(part.state_dict() | {"state": states[name]})
 
 
-def _pretrained(model: nn.Module) -> set[Tensor]:
-    return {p for module in model.modules() for p in getattr(module, "pretrained_parameters", list)()}
-
-
-def _is_inner(parameter: Tensor) -> bool:
+def _is_hidden(parameter: Tensor) -> bool:
     """Layers that read or write a few raw columns do better under AdamW."""
     return parameter.ndim >= 2 and min(parameter.shape[:2]) >= MIN_HIDDEN_WIDTH

@@ -6,20 +6,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
+from diffpolicy.config.compose import Overrides
 from diffpolicy.utils.files import write_text
 
 MARKER = ".job"
 
 
-def mark(folder: Path, command: Any) -> None:
+def mark(folder: Path, command: Overrides) -> None:
     """Note that this job's `command` uses `folder`. One job may run several commands."""
     if identity := _identity(command):
         write_text(folder / MARKER, identity)
 
 
-def earlier_folder(candidates: Iterable[Path], command: Any) -> Path | None:
+def earlier_folder(candidates: Iterable[Path], command: Overrides) -> Path | None:
     """The folder that an earlier attempt marked. A command that is merely repeated within a job has none."""
     restarts = (os.environ.get(name, "0") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     if all(count == "0" for count in restarts):
@@ -32,11 +32,11 @@ def earlier_folder(candidates: Iterable[Path], command: Any) -> Path | None:
     return max(marked, key=marked.__getitem__, default=None)
 
 
-def _identity(command: Any) -> str | None:
+def _identity(command: Overrides) -> str | None:
     if job := os.environ.get("SLURM_JOB_ID"):
         job = f"slurm {os.environ.get('SLURM_CLUSTER_NAME', '')} {job}"
     elif job := os.environ.get("TORCHELASTIC_RUN_ID"):
         job = f"torchrun {os.getppid() if job == 'none' else job}"  # unnamed, it is known by the launcher's process
     else:
         return None
-    return f"{job} {sha256(json.dumps(command).encode()).hexdigest()[:16]}\n"
+    return f"{job} {sha256(json.dumps([command.arguments, command.values]).encode()).hexdigest()[:16]}\n"

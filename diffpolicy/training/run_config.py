@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from diffpolicy.config.compose import GROUPS, CommandLine, flatten, override
-from diffpolicy.config.settings import AUTO, TrainConfig
+from diffpolicy.config.compose import Overrides
+from diffpolicy.config.design import PolicyDesign
+from diffpolicy.config.hydra_context import GROUPS
+from diffpolicy.config.settings import TrainConfig, flatten
+from diffpolicy.config.stored import read_config
 from diffpolicy.policy.io import storage
-from diffpolicy.policy.spec import PolicyDesign, PolicySpec
-from diffpolicy.registry import validate
-from diffpolicy.training.run_folder import read_config
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.registry import AUTO, validate
 from diffpolicy.utils.errors import UserError, require
 
 FREE_ON_RESUME = (
@@ -20,45 +21,61 @@ FREE_ON_RESUME = (
     *("eval.", "checkpoint.", "logger", "device"),
     *("data.path", "data.more_paths", "data.cache_dir", "data.workers"),
 )
-DETECTED = {"data.obs_keys": None, "data.action_keys": None} | dict.fromkeys(AUTO, "auto")
-"""Settings that a run saves as it found them, and the values that ask for that."""
+DETECTED_KEYS = ("data.obs_keys", "data.action_keys")
 FOR_SAMPLING = ("policy.n_action_steps", "process.inference_steps", "process.noise_scale")
 FINE_TUNING_SHARE, GENTLE_RATE = 0.1, 1e-4  # rates that suit a fresh network make a trained one forget
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
 
 
-def new_config(line: CommandLine) -> TrainConfig:
-    settings, choices = _inheriting(line) if line.paths.get("init_from") else line.compose("config")
+def config_for(overrides: Overrides, run_dir: str | None, resumes: bool, has_arrays: bool = False) -> TrainConfig:
+    overrides = overrides.only(lambda key: key != "resume")
+    if has_arrays:
+        require(not overrides.given().get("data.path"), "Give the episodes or data.path, not both.")
+        overrides = overrides.adding({"data.path": None, "data.demos": None})
+    if run_dir and resumes:
+        config = resumed_config(overrides, Path(run_dir))
+        fix = f"{run_dir} was trained on arrays. Resume it with diffpolicy.train(episodes, {{'resume': RUN_DIR}})."
+    else:
+        config = new_config(overrides.adding({"run_dir": run_dir}) if run_dir else overrides)
+        fix = "This task has no built-in demonstrations. Add data.path=PATH."
+    require(has_arrays or config.data.path or config.data.demos, fix)
+    return config
+
+
+def new_config(overrides: Overrides) -> TrainConfig:
+    settings, choices = _inheriting(overrides) if overrides.values.get("init_from") else overrides.compose()
     return validate(TrainConfig, settings | {"choices": choices, "run_id": token_hex(4)})
 
 
-def resumed_config(line: CommandLine, run_dir: Path) -> TrainConfig:
+def resumed_config(overrides: Overrides, run_dir: Path) -> TrainConfig:
     """The saved settings, with those overrides that leave the policy and what it learns from as they were."""
-    saved = saved_form(validate(TrainConfig, read_config(run_dir) | {"run_dir": run_dir}))
+    saved, given = saved_form(validate(TrainConfig, read_config(run_dir))), overrides.given()
     saved["data"]["obs_keys"] = saved["data"]["obs_keys"] or _observed_keys(run_dir)
-    changes = {key: value for key, value in line.values().items() if (key, value) not in DETECTED.items()}
-    changes |= line.paths
-    other_folder = Path(changes.pop("run_dir", None) or run_dir).expanduser()
     require(
-        other_folder.resolve() == run_dir.resolve(),
+        Path(given.get("run_dir") or run_dir).expanduser().resolve() == run_dir.resolve(),
         "A run resumes in its own folder. Copy it first, or drop run_dir.",
     )
-    groups = {group: str(changes.pop(group)) for group in GROUPS if group in changes}
-    settings = saved | {"run_dir": run_dir}
+    groups = {group: given[group] for group in GROUPS if isinstance(given.get(group), str)}
+    settings = saved | {"run_dir": str(run_dir)}
     if choice := groups.pop("logger", None):
-        settings["logger"] = CommandLine([f"logger={choice}"], {}, line.config_dir).compose("config")[0]["logger"]
+        settings["logger"] = Overrides([f"logger={choice}"], {}, overrides.config_dir).compose()[0]["logger"]
         settings["choices"] = saved["choices"] | {"logger": choice}
     _check_unchanged(saved["choices"], groups)
-    config = validate(TrainConfig, override(settings, changes))
+    # A command that is repeated asks again for what the run has detected and chosen.
+    settled = {key for key, value in given.items() if value == (None if key in DETECTED_KEYS else AUTO)}
+    settled -= {"device", "train.precision"}
+    changes = overrides.only(lambda key: key not in (*GROUPS, "run_dir", *settled))
+    config = validate(TrainConfig, changes.apply(settings))
     _check_unchanged(flatten(saved), flatten(saved_form(config) | {"choices": saved["choices"]}))
     return config
 
 
-def check_same_policy(checkpoint: Path, spec: PolicySpec) -> None:
+def check_same_policy(spec: PolicySpec, stored: PolicySpec) -> None:
     """Catches an edited config.yaml, and data of another shape, even where the weights would still load."""
-    fields = INHERITED | {"vectors", "cameras", "action_dim"}
-    stored = storage.read_spec(checkpoint / "policy")
-    saved, now = (flatten(each.model_dump(mode="json", include=fields)) for each in (stored, spec))
+    saved, now = (
+        flatten(each.model_dump(mode="json", include={*INHERITED, "action_dim"}) | {"observation": each.obs_shapes})
+        for each in (stored, spec)
+    )
     changes = [
         f"{key} was {saved.get(key)} and is now {now.get(key)}"
         for key in saved | now
@@ -66,7 +83,7 @@ def check_same_policy(checkpoint: Path, spec: PolicySpec) -> None:
     ]
     require(
         not changes,
-        f"The policy has changed since {checkpoint} was saved: {'; '.join(changes[:5])}. "
+        f"The policy has changed since its checkpoint was saved: {'; '.join(changes[:5])}. "
         "Restore the run's config.yaml and its data, or start a new run.",
     )
 
@@ -81,23 +98,23 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
     return settings | {"init_from": _absolute(config.init_from)}
 
 
-def _inheriting(line: CommandLine) -> tuple[dict[str, Any], dict[str, str]]:
-    """As `line.compose`, with the design of the policy in `init_from` wherever the command line is silent."""
-    spec = storage.read_spec(storage.find_policy(str(line.paths["init_from"])))
-    values = line.values()
-    # Held back from Hydra, which knows the settings of the default denoiser and not those of the inherited one.
-    own = {k: v for k, v in values.items() if k not in GROUPS and k.lstrip("+~").partition(".")[0] in INHERITED}
-    rest = [text for text in line.overrides if text.partition("=")[0] not in own]
-    settings, choices = replace(line, overrides=rest).compose("config")
-    design = spec.model_dump(mode="json", include=INHERITED - (values.keys() & GROUPS))
+def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
+    """As `overrides.compose`, with the design of the policy in `init_from` wherever they are silent."""
+    spec, given = storage.read_spec(storage.find_policy(overrides.values["init_from"])), overrides.given()
+    own = {key for key in given if key not in GROUPS and key.partition(".")[0] in INHERITED}
+    settings, choices = overrides.only(lambda key: key not in own).compose()
+    design = spec.model_dump(mode="json", include=INHERITED - (given.keys() & GROUPS))
     choices |= {group: design[group]["name"] for group in GROUPS if group in design}
-    settings["data"]["obs_keys"] = settings["data"]["obs_keys"] or list(spec.obs_shapes)
-    settings = override(settings | design, own)
+    data = settings["data"]
+    data["obs_keys"] = data["obs_keys"] or list(spec.observations)
+    data["kinds"] = {
+        key: spec.observations[key]["name"] for key in data["obs_keys"] if key in spec.observations
+    } | data["kinds"]
+    settings = overrides.only(own.__contains__).apply(settings | design)
     rates = validate(TrainConfig, settings | {"choices": choices, "run_id": ""}).optimizer
     if rates.name == "muon" or rates.lr > GENTLE_RATE:
-        for name in ("lr", "muon_lr"):
-            if not any(key.lstrip("+") in ("optimizer", f"optimizer.{name}") for key in values):
-                settings["optimizer"][name] = float(f"{getattr(rates, name) * FINE_TUNING_SHARE:.6g}")
+        for name in {"lr", "muon_lr"} - {key.removeprefix("optimizer.") for key in flatten(given)}:
+            settings["optimizer"][name] = float(f"{getattr(rates, name) * FINE_TUNING_SHARE:.6g}")
     return settings, choices
 
 

@@ -1,25 +1,42 @@
-"""Creates, locks and reopens run folders."""
+"""Finds, claims and locks run folders."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
-from diffpolicy.training.requeue import MARKER
+from diffpolicy.config.compose import Overrides
+from diffpolicy.training import requeue
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError, require
-from diffpolicy.utils.files import check_version, write_text
+from diffpolicy.utils.files import OUTPUTS, new_output_folder
 
-FORMAT_VERSION = 2
-OUTPUTS = Path("outputs")
-LEFT_BY_A_FAILED_START = (".lock", MARKER, ".conf", "wandb", "tensorboard")
+LEFT_BY_A_FAILED_START = (".lock", requeue.MARKER, ".conf", "wandb", "tensorboard")
+
+
+def find(overrides: Overrides) -> tuple[str | None, bool]:
+    """The run folder, if the settings or an earlier attempt at this job settle it; and whether to resume."""
+    resume, run_dir = (name and Path(name).expanduser() for name in map(overrides.values.get, ("resume", "run_dir")))
+    if resume and resume != run_dir:
+        return str(resume), True
+    if folder := resume or requeue.earlier_folder([run_dir] if run_dir else OUTPUTS.glob("*"), overrides):
+        return str(folder), (folder / "config.yaml").exists()
+    return str(run_dir) if run_dir else None, False
+
+
+@contextmanager
+def claimed(run_dir: Path | None, task: str, overrides: Overrides) -> Iterator[Path]:
+    """A new run's folder, locked. Without `run_dir`, a fresh one under outputs/."""
+    run_dir = run_dir or new_output_folder(Path(task).name)
+    check_unused(run_dir)  # reading the data may have taken minutes
+    with locked(run_dir):
+        check_unused(run_dir)
+        requeue.mark(run_dir, overrides)
+        yield run_dir
 
 
 def check_unused(run_dir: Path) -> None:
@@ -31,23 +48,6 @@ def check_unused(run_dir: Path) -> None:
         not run_dir.exists() or (run_dir.is_dir() and all(_is_leftover(path.name) for path in run_dir.iterdir())),
         f"{run_dir} already exists and is not an empty folder. Choose another run_dir.",
     )
-
-
-def new_folder(parent: Path, name: str) -> Path:
-    """Make `parent / name`, numbered if that is taken, even by a process starting at the same moment."""
-    parent.mkdir(parents=True, exist_ok=True)
-    for number in count(1):
-        folder = parent / (name if number == 1 else f"{name}_{number}")
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return folder
-
-
-def dated(name: str) -> str:
-    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
 
 
 @contextmanager
@@ -65,25 +65,6 @@ def locked(run_dir: Path) -> Iterator[None]:
         for leftover in list(run_dir.rglob(".partial-*")):
             shutil.rmtree(leftover, ignore_errors=True)
         yield
-
-
-def write_config(run_dir: Path, config: Mapping[str, Any]) -> None:
-    content = {"format_version": FORMAT_VERSION, **config}
-    write_text(run_dir / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
-
-
-def read_config(run_dir: Path) -> dict[str, Any]:
-    path = run_dir / "config.yaml"
-    require(
-        path.is_file(),
-        f"{run_dir} is not a run folder: it has no config.yaml. Give the folder above checkpoints/.",
-    )
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
-    check_version(path, config.pop("format_version", None) if isinstance(config, dict) else None, FORMAT_VERSION)
-    return config
 
 
 def _is_leftover(name: str) -> bool:

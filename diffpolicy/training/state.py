@@ -1,6 +1,7 @@
 """What a resume needs apart from tensors, and how it knows its data again."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -10,11 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 from diffpolicy.data.windows import Windows
 from diffpolicy.training.checkpoints import read_progress, step_name
 from diffpolicy.training.loggers import Record
+from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError
 
 
 @dataclass
-class Progress:
+class TrainState:
+    """The fields are the keys of `progress.json`."""
+
     data_digest: str
     threads: int
     step: int = 0
@@ -25,36 +29,49 @@ class Progress:
     data_parts: dict[str, str] = field(default_factory=dict)
     """Finer than the digest, to say what has changed."""
     cut: str = "1 x 1"
-    """Processes and accumulation steps."""
+    """Processes and micro-batches."""
 
     @classmethod
-    def at_start(cls, windows: Windows, processes: int, accumulation: int) -> "Progress":
-        tables = {"the actions": windows.actions} | {f"'{key}'": table for key, table in windows.vectors.items()}
-        parts = {name: sha256(table.numpy().tobytes()).hexdigest()[:16] for name, table in tables.items()}
+    def at_start(cls, windows: Windows, processes: int, accumulation: int) -> "TrainState":
+        contents = {
+            f"'{key}'": each.table.fingerprint() for key, each in windows.observed.items() if each.group == "vectors"
+        }
+        contents = {"the actions": windows.actions.numpy().tobytes()} | contents
+        parts = {name: sha256(content).hexdigest()[:16] for name, content in contents.items()}
         parts["frames"] = str(len(windows.actions))
         return cls(windows.digest(), torch.get_num_threads(), data_parts=parts, cut=f"{processes} x {accumulation}")
 
-    @classmethod
-    def saved_in(cls, checkpoint: Path) -> "Progress":
-        stored = read_progress(checkpoint)
-        try:
-            TypeAdapter(cls).validate_python(stored)
-            progress = cls(**stored)
-        except (TypeError, ValidationError):
-            progress = None
-        if progress is None or step_name(progress.step) != checkpoint.name:
+    def resumed_from(self, checkpoint: Path, on_cpu: bool) -> "TrainState":
+        """The saved state, if it is of the same data as this fresh one."""
+        saved = _read(checkpoint)
+        if saved.data_digest != self.data_digest:
             raise UserError(
-                f"{checkpoint / 'state' / 'progress.json'} is damaged, or is another step's. "
-                "Restore it, or move that checkpoint away to resume from the one before."
+                f"The dataset has changed since this run began: {_data_change(saved.data_parts, self.data_parts)}. "
+                "Point data.path at the original data, or start a new run."
             )
-        return progress
+        if saved.cut != self.cut:
+            warn(f"Processes x accumulation was {saved.cut} and is now {self.cut}, so rounding will differ.")
+        elif saved.threads != self.threads and on_cpu:
+            warn(f"The run used {saved.threads} threads and now has {self.threads}, so rounding will differ.")
+        return replace(saved, threads=self.threads, cut=self.cut, data_parts=self.data_parts)
 
-    def data_change(self, now: "Progress") -> str | None:
-        if self.data_digest == now.data_digest:
-            return None
-        if not self.data_parts:
-            return "its episodes or values differ"
-        if (before := self.data_parts.get("frames")) != (after := now.data_parts["frames"]):
-            return f"it had {before} frames to train on and now has {after}"
-        changed = [name for name, digest in now.data_parts.items() if self.data_parts.get(name) != digest]
-        return f"the values of {', '.join(changed)} differ" if changed else "its camera frames or episode ends differ"
+
+def _read(checkpoint: Path) -> TrainState:
+    stored = read_progress(checkpoint)
+    with suppress(TypeError, ValidationError):
+        TypeAdapter(TrainState).validate_python(stored)
+        if step_name((state := TrainState(**stored)).step) == checkpoint.name:
+            return state
+    raise UserError(
+        f"{checkpoint / 'state' / 'progress.json'} is damaged, or is another step's. "
+        "Restore it, or move that checkpoint away to resume from the one before."
+    )
+
+
+def _data_change(before: dict[str, str], now: dict[str, str]) -> str:
+    if not before:
+        return "its episodes or values differ"
+    if before.get("frames") != now["frames"]:
+        return f"it had {before.get('frames')} frames to train on and now has {now['frames']}"
+    changed = [name for name, digest in before.items() if now.get(name) != digest]
+    return f"the values of {', '.join(changed)} differ" if changed else "its camera frames or episode ends differ"

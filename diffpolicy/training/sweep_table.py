@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from diffpolicy.config.stored import read_config
 from diffpolicy.training.loggers import Record
 from diffpolicy.training.metrics import read_metrics
-from diffpolicy.training.run_folder import read_config
 from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import write_text

@@ -13,7 +13,15 @@ SECONDS_BETWEEN_LOG_LINES = 30
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 # Markup is off because key names and paths such as state[:2] are text.
-console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+# A notebook says that it is a terminal, for colour's sake, but cannot redraw a line.
+console = Console(
+    markup=False,
+    emoji=False,
+    highlight=False,
+    soft_wrap=True,
+    force_jupyter=False,
+    force_terminal=False if Console().is_jupyter else None,
+)
 _bars = Progress(
     TextColumn("{task.description}", markup=False),
     BarColumn(bar_width=24),

@@ -32,6 +32,14 @@ def as_user_errors() -> Iterator[None]:
         raise UserError(str(error)) from error
 
 
+@contextmanager
+def file_errors_as_user_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{error}\nCheck the path, its permissions and the free disk space.") from error
+
+
 def import_extra(module: str, extra: str) -> Any:
     """Import an optional dependency, or say how to install the extra that brings it."""
     try:

@@ -2,14 +2,19 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path, PureWindowsPath
 from tempfile import mkdtemp
 from typing import Any
 
 from diffpolicy.utils.errors import UserError
+
+OUTPUTS = Path("outputs")
 
 
 @contextmanager
@@ -28,11 +33,31 @@ def staged(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def new_folder(parent: Path, name: str) -> Path:
+    """Make `parent / name`, numbered if that is taken, even by a process starting at the same time."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        with suppress(FileExistsError):
+            (folder := parent / (name if number == 1 else f"{name}_{number}")).mkdir()
+            break
+    return folder
+
+
+def new_output_folder(name: str) -> Path:
+    return new_folder(OUTPUTS, f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}")
+
+
 def remove_folder(folder: Path) -> None:
     """Rename first, so that an interruption leaves no half-deleted folder under the real name."""
     scratch = Path(mkdtemp(prefix=".partial-", dir=folder.parent))
     folder.rename(scratch / folder.name)
     shutil.rmtree(scratch)
+
+
+def without_folders(name: str) -> str:
+    """Of an absolute path, the last part, since the rest would tell the public who trained a policy and where."""
+    is_absolute = re.match(r"~?/|\\\\|[A-Za-z]:[\\/]", name)
+    return PureWindowsPath(name).name if is_absolute else name  # it splits at either kind of slash
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,11 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 from diffpolicy.utils.console import progress
-from diffpolicy.utils.errors import UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,15 +25,3 @@ def in_parallel(title: str, work: Callable[[Item], Result], items: Sequence[Item
         finally:
             pool.shutdown(cancel_futures=True)
     return results
-
-
-def open_all(title: str, open_file: Callable[[Path], Result], paths: Sequence[Path]) -> dict[Path, Result | str]:
-    """Each file opened, or the reason why it cannot be."""
-
-    def attempt(path: Path) -> Result | str:
-        try:
-            return open_file(path)
-        except UserError as error:
-            return str(error)
-
-    return dict(zip(paths, in_parallel(title, attempt, paths), strict=True))

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.subjects import new_trainer
 from benchmarks.timing import Bench, summarise
-from diffpolicy.training.batches import training_batches
+from diffpolicy.training.batches import prefetch
 from diffpolicy.training.trainer import Trainer
 
 SIZES = (20_000, 200_000)
@@ -54,7 +54,7 @@ def run(bench: Bench) -> None:
         contenders = {str(frames): _stepper(trainers[frames], loading[frames]) for frames in SIZES}
         steps = bench.race(contenders, bench.seconds)
 
-    print(f"\n### Training from {FRAME[0]} x {FRAME[1]} video, batch {trainers[SIZES[0]].batch_size}\n")
+    print(f"\n### Training from {FRAME[0]} x {FRAME[1]} video, batch {trainers[SIZES[0]].config.train.batch_size}\n")
     print(
         f"| Frames | First run of {STEPS} steps, s | Its peak memory, GB | Set-up once cached, s | Step, ms | Loading |"
     )
@@ -69,13 +69,13 @@ def run(bench: Bench) -> None:
 
 
 def _stepper(trainer: Trainer, loading: list[float]) -> Callable[[], object]:
-    load = partial(next, training_batches(trainer.training, trainer.batch_size, 0, 0, workers=0))
+    load = partial(next, prefetch(trainer.load_batch, 0, workers=0))
 
     def step() -> None:
         started = time.perf_counter()
         batch = load()
         loading.append(time.perf_counter() - started)
-        trainer.learn(batch)
+        trainer.train_step(batch)
 
     return step
 

@@ -25,7 +25,7 @@ def run(bench: Bench) -> None:
     for path in bench.policies:
         policy = diffpolicy.load(path, str(bench.device))
         spec = policy.spec
-        history = {k: np.ones((policy.n_obs_steps, *s), spec.tensor_dtype(k)) for k, s in spec.obs_shapes.items()}
+        history = {k: np.ones((policy.n_obs_steps, *m.shape), m.dtype) for k, m in spec.modalities.items()}
         batch = {key: values[None] for key, values in history.items()}
         with _server(path, bench) as (address, _), Client(address) as client:
             times = bench.race(

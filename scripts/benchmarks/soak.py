@@ -13,7 +13,8 @@ from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
 from diffpolicy.policy import Policy
-from diffpolicy.policy.inputs import checked_observations, new_generator
+from diffpolicy.policy.inputs import checked_observations
+from diffpolicy.utils.random import new_generator
 from diffpolicy_client import protocol
 from diffpolicy_client.wire import pack, unpack
 
@@ -35,8 +36,8 @@ def _script(policy: Policy, seed: int) -> list[tuple[bytes, np.ndarray]]:
     """An episode of single observations, each with the chunk that it must bring."""
     spec, random, generator = policy.spec, np.random.default_rng(seed), new_generator(seed)
     video = {
-        key: random.uniform(0, 255, (STEPS, *shape)).astype(spec.tensor_dtype(key))
-        for key, shape in spec.tensor_shapes.items()
+        key: random.uniform(0, 255, (STEPS, *kind.tensor_shape)).astype(kind.dtype)
+        for key, kind in spec.modalities.items()
     }
     script = []
     for step in range(STEPS):

@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.subjects import new_trainer
 from benchmarks.timing import Bench
+from diffpolicy.models.encoders.camera import pixel_values
 
 
 def run(bench: Bench) -> None:
@@ -21,15 +22,16 @@ def run(bench: Bench) -> None:
 
 def _step(bench: Bench, history: int, streamed: bool) -> Callable[[], None]:
     options = ["encoder=causal_video", "image.history=null", f"policy.n_obs_steps={history}", "policy.horizon=24"]
-    encoder = new_trainer(bench, "task=pusht_image", *options).ema.policy.encoder
+    encoder = new_trainer(bench, "task=pusht_image", *options).ema.policy.encoder.by_key["image"]
     frames = torch.randint(256, (1, history, 3, 96, 96), dtype=torch.uint8, device=bench.device)
-    states: dict[str, object] = {}
+    state = None
 
     @torch.inference_mode()
     def step() -> None:
+        nonlocal state
         if streamed:
-            states.update(encoder.stream({"image": frames[:, -1:]}, states)[1])
+            _, state = encoder.stream(pixel_values(frames[:, -1:]), state)
         else:
-            encoder.cameras["image"](encoder.prepare(frames, None))
+            encoder(pixel_values(frames))
 
     return step

@@ -11,10 +11,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks.timing import Bench, Contenders
-from diffpolicy.config.compose import CommandLine
+from diffpolicy.config.compose import Overrides
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import write_tensors
-from diffpolicy.training.build import assemble_trainer
+from diffpolicy.training.build import build_trainer
+from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import new_config
 from diffpolicy.training.trainer import Trainer
 
@@ -22,9 +23,9 @@ PAPER = ("recipe=paper", "task=pusht_keypoints")
 
 
 def new_trainer(bench: Bench, *overrides: str) -> Trainer:
-    line = CommandLine.parse(["data.demos=20", "train.precision=fp32", f"device={bench.device}", *overrides])
+    line = Overrides.parse(["data.demos=20", "train.precision=fp32", f"device={bench.device}", *overrides])
     with redirect_stdout(io.StringIO()):
-        return assemble_trainer(new_config(line))
+        return build_trainer(new_config(line), Distributed())[0]
 
 
 @contextmanager

@@ -11,8 +11,10 @@ from diffusers.training_utils import EMAModel
 from benchmarks.plain_unet import plain_twin
 from benchmarks.subjects import PAPER, lerobot, new_trainer
 from benchmarks.timing import Bench, Contenders, count_flops
+from diffpolicy.config.settings import OptimizerSettings
+from diffpolicy.data.windows import Batch
 from diffpolicy.policy import Policy
-from diffpolicy.training.batches import training_batches
+from diffpolicy.training.batches import prefetch
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.training.precision import cpu_has_bfloat16
 from diffpolicy.training.trainer import Trainer
@@ -47,24 +49,15 @@ def run_default_step(bench: Bench) -> None:
     trainer = new_trainer(bench)
     plain = _with_plain_unet(trainer.policy)
     # Both sides get our Muon: torch's iterates in bfloat16, which on many CPUs would swamp the comparison.
-    optimizers = Optimizer(
-        plain,
-        1,
-        False,
-        name="muon",
-        lr=1e-4,
-        muon_lr=1e-3,
-        betas=(0.9, 0.99),
-        weight_decay=0,
-        warmup_steps=0,
-        max_grad_norm=None,
-    ).parts
+    optimizers = Optimizer(plain, OptimizerSettings(lr=1e-4, muon_lr=1e-3, weight_decay=0), total_steps=1).parts
     contenders: Contenders = {
         "Eager PyTorch": _plain_step(trainer, plain, *optimizers.values()),
         "diffpolicy": _our_step(trainer),
     }
     bench.report(
-        f"A training step of the default recipe, batch {trainer.batch_size}", contenders, _step_flops(trainer, plain)
+        f"A training step of the default recipe, batch {trainer.config.train.batch_size}",
+        contenders,
+        _step_flops(trainer, plain),
     )
 
 
@@ -72,9 +65,9 @@ def run_image_step(bench: Bench) -> None:
     trainer = new_trainer(bench, "recipe=paper", "task=pusht_image")
     plain = _with_plain_unet(trainer.policy)
     contenders: Contenders = {"Eager PyTorch": _plain_step(trainer, plain, torch.optim.AdamW(plain.parameters(), 1e-4))}
-    with lerobot(bench, "image_step", trainer.policy, trainer.batch_size) as peer:
+    with lerobot(bench, "image_step", trainer.policy, trainer.config.train.batch_size) as peer:
         bench.report(
-            f"A training step of the paper's image policy, batch {trainer.batch_size}",
+            f"A training step of the paper's image policy, batch {trainer.config.train.batch_size}",
             contenders | peer | {"diffpolicy": _our_step(trainer)},
             _step_flops(trainer, plain),
         )
@@ -87,16 +80,16 @@ def _with_plain_unet(policy: Policy) -> Policy:
 
 
 def _our_step(trainer: Trainer) -> Callable[[], object]:
-    batches = training_batches(trainer.training, trainer.batch_size, 0, 0, trainer.workers)
-    return lambda: trainer.learn(next(batches))
+    batches = prefetch(trainer.load_batch, 0, trainer.config.data.workers)
+    return lambda: trainer.train_step(next(batches))
 
 
 def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optimizer) -> Callable[[], None]:
-    batches, ema = training_batches(trainer.training, trainer.batch_size, 0, 0, 0), EMAModel(policy.parameters())
+    batches, ema = prefetch(trainer.load_batch, 0, 0), EMAModel(policy.parameters())
 
     def step() -> None:
         policy.zero_grad()
-        policy.loss(next(batches), torch.Generator()).backward()
+        _loss(policy, next(batches)).backward()
         if trainer.optimizer.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(policy.parameters(), trainer.optimizer.max_grad_norm)
         for optimizer in optimizers:
@@ -106,6 +99,10 @@ def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optim
     return step
 
 
+def _loss(policy: Policy, batch: Batch) -> torch.Tensor:
+    return policy.compute_loss(policy.preprocessor.transform_batch(batch, torch.Generator()), torch.Generator())
+
+
 def _step_flops(trainer: Trainer, plain: Policy) -> int:
-    one_sample = trainer.training.batch(torch.tensor([0]))
-    return 3 * trainer.batch_size * count_flops(lambda: plain.loss(one_sample, torch.Generator()))
+    one_sample = trainer.windows.batch(torch.tensor([0]))
+    return 3 * trainer.config.train.batch_size * count_flops(lambda: _loss(plain, one_sample))

@@ -9,7 +9,7 @@ import pytest
 
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
-from diffpolicy.config.compose import CommandLine
+from diffpolicy.config.compose import Overrides
 from diffpolicy.inspection import inspect
 from diffpolicy.inspection.train_command import _key_list
 from tests.helpers import ROOT, TINY, reference_file, robot_data, write_zarr
@@ -112,7 +112,7 @@ def test_any_key_survives_the_command_line():
         "\\${a}",
         "a\\b",
     ]
-    settings, _ = CommandLine.parse([f"data.obs_keys={_key_list(keys)}"]).compose("config")
+    settings, _ = Overrides.parse([f"data.obs_keys={_key_list(keys)}"]).compose()
     assert settings["data"]["obs_keys"] == keys
 
 

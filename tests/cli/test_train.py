@@ -9,7 +9,7 @@ import yaml
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from diffpolicy.config.compose import CONF_DIR, GROUPS
+from diffpolicy.config.hydra_context import CONF_DIR, GROUPS
 from tests.helpers import TINY, make_policy, newest_checkpoint, random_obs, robot_data, run_script, write_zarr
 
 
@@ -49,7 +49,7 @@ def test_the_paper_recipe_trains_and_rolls_out(train, pusht, task):
     smaller = ["denoiser.down_dims=[8,16]", "process.inference_steps=5", "eval.episodes=1", "env.max_steps=9"]
     run_dir = train(f"task={task}", "recipe=paper", f"data.path={pusht}", *smaller, "policy.obs_mlp=[]")
     policy = diffpolicy.load(run_dir)
-    assert policy.transforms == []
+    assert policy.preprocessor.transforms == []
     assert policy.encoder.output_dim == {"pusht_keypoints": 40, "pusht_image": 132}[task]
     assert (run_dir / "rollouts/step_00000002/results.json").exists()
 

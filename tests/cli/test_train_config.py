@@ -7,7 +7,7 @@ import yaml
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from diffpolicy.config.compose import CommandLine
+from diffpolicy.config.compose import Overrides
 from diffpolicy.training.run_config import new_config, saved_form
 from tests.helpers import robot_data, write_zarr
 
@@ -47,7 +47,7 @@ def test_a_fine_tuned_run_keeps_its_sources_depth_range_across_a_resume(train, t
     source = train(f"data.path={near}", *SMALL, name="source")
     train(f"data.path={far}", "init_from=source", *SMALL, "train.stop_at=1")
     assert main(["train", "resume=run"]) == 0
-    assert diffpolicy.load("run").spec.depth_ranges == diffpolicy.load(source).spec.depth_ranges != {}
+    assert diffpolicy.load("run").spec.observations == diffpolicy.load(source).spec.observations
 
 
 @pytest.mark.parametrize("name", ["my runs/a,b", "~/données [1]", "実験=${x}"])
@@ -59,7 +59,7 @@ def test_a_run_folder_may_have_any_name(train, tmp_path, monkeypatch, name):
 
 
 def test_a_hub_address_is_not_made_absolute():
-    line = CommandLine.parse(["task=custom", "data.path=hf://a/b", "data.more_paths=[hf://c/d,here]"])
+    line = Overrides.parse(["task=custom", "data.path=hf://a/b", "data.more_paths=[hf://c/d,here]"])
     data = saved_form(new_config(line))["data"]
     assert [data["path"], *data["more_paths"]] == ["hf://a/b", "hf://c/d", str(Path("here").absolute())]
 
@@ -81,7 +81,7 @@ def test_a_task_file_is_read_however_it_was_saved(name, content):
     Path("mine/task").mkdir(parents=True)
     Path("mine/task", name).write_bytes(content)
     Path("mine/task/._arm.yaml").write_bytes(b"\0\5\x16\7\xff")  # as macOS leaves beside a copied file
-    config = new_config(CommandLine.parse(["--config-dir", "mine", "task=arm"]))
+    config = new_config(Overrides.parse(["--config-dir", "mine", "task=arm"]))
     assert (config.data.path, config.optimizer.lr) == ("démos", 1e-4)
 
 

@@ -11,14 +11,16 @@ import zarr
 from diffpolicy import UserError
 from diffpolicy.data.cache import frame_store
 from diffpolicy.data.io.zarr_source import ZarrSource
-from diffpolicy.modalities.image import CameraReader
+from tests.data.reading import camera_table
 from tests.helpers import ROOT, robot_data, write_zarr
 
 FRAMES = robot_data()["wrist.rgb"]
 
 
 def camera(path, frames, size=None, keep_aspect=False):
-    return CameraReader(ZarrSource(write_zarr(path, {"c": frames}, [8, 14, 20])), "c", size, keep_aspect)
+    return camera_table(
+        ZarrSource(write_zarr(path, {"c": frames}, [8, 14, 20])), "c", resize=size, letterbox=keep_aspect
+    ).reader
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ import resource, sys, diffusers.schedulers.scheduling_ddpm, torch
 from tests.helpers import make_trainer
 def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 before = peak()
-windows = make_trainer(sys.argv[1], "data.cache_dir=null").training
+windows = make_trainer(sys.argv[1], "data.cache_dir=null").windows
 for _ in range(10):
     assert (windows.batch(torch.randint(len(windows), (8,))).frames["camera"] == 7).all()
 print(peak() - before)

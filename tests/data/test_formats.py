@@ -13,10 +13,8 @@ from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.data import formats
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.windows import Windows
-from diffpolicy.modalities.image import CameraReader
 from tests.data import writers
-from tests.data.reading import dataset, everything, problem_with, whole
+from tests.data.reading import dataset, everything, problem_with, whole, windows_of
 from tests.data.writers import FORMATS, joined, make_episodes
 from tests.helpers import ROOT, TINY, reference_file, write_zarr
 
@@ -24,16 +22,8 @@ EPISODES = make_episodes()
 
 
 def samples(found, state, camera, cache_dir):
-    windows = Windows(
-        found.source,
-        found.training,
-        vector_keys=[state],
-        action_keys=found.action_keys,
-        horizon=4,
-        n_obs_steps=2,
-        cameras=[CameraReader(found.source, camera, None, False)],
-        cache_dir=cache_dir,
-    )
+    (action,) = found.action_keys
+    windows = windows_of(found.source, [state], [camera], action, found.training, cache_dir, horizon=4, n_obs_steps=2)
     batch = windows.batch(torch.randperm(len(windows), generator=torch.Generator().manual_seed(0)))
     return batch.actions, batch.vectors[state], batch.frames[camera], batch.action_mask
 

@@ -14,7 +14,7 @@ from diffpolicy.data.cache.frame_store import open_frame_store
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.views import StridedSource
-from diffpolicy.modalities.image import CameraReader
+from tests.data.reading import camera_table
 from tests.data.writers import CAMERA, joined, make_episodes, write_buffer, write_lerobot, write_video
 
 EPISODES = make_episodes()
@@ -25,7 +25,7 @@ FRAMES = joined(EPISODES, "camera")
 def _small_sizes(monkeypatch):
     monkeypatch.setattr(frame_store, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(frame_store, "SPARE_DISK_BYTES", 0)
-    monkeypatch.setattr(frame_cache, "PIECE_BYTES", 5 * FRAMES[0].nbytes)
+    monkeypatch.setattr(frame_cache, "SHARD_BYTES", 5 * FRAMES[0].nbytes)
     monkeypatch.setattr(frame_cache, "READ_BYTES", 2 * FRAMES[0].nbytes)
 
 
@@ -34,16 +34,20 @@ def root(tmp_path):
     return write_lerobot(tmp_path / "d", EPISODES)
 
 
-class Counting(CameraReader):
+class Counting:
+    """A camera's reader that notes the episode of each frame that it decodes."""
+
     def __init__(self, source, key=CAMERA, size=None, fails_at=None):
-        super().__init__(source, key, size, False)
-        self.reads, self.fails_at = [], fails_at
+        self.reader, self.reads, self.fails_at = camera_table(source, key, resize=size).reader, [], fails_at
+
+    def __getattr__(self, name):
+        return getattr(self.reader, name)
 
     def read(self, episode, start, stop):
         if self.fails_at and episode == self.fails_at[0]:
             raise self.fails_at[1]
         self.reads += [episode] * (stop - start)
-        return super().read(episode, start, stop)
+        return self.reader.read(episode, start, stop)
 
 
 def all_frames(reader, cache_dir, episodes=(0, 1, 2)):
@@ -134,7 +138,7 @@ def test_any_reader_of_a_minimal_source_is_cached_with_runs_beside_its_files(tmp
 
     def read(episode, start, stop):
         reads.append(start)
-        return torch.from_numpy(values[start:stop])
+        return values[start:stop]
 
     info = KeyInfo((3, 2), values.dtype)
     source = SimpleNamespace(path=tmp_path, keys={"k": info}, episode_lengths=[4], read=None)

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffpolicy import UserError
+from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.selection import AliasedSource, choose_action_keys, choose_obs_keys
-from diffpolicy.data.split import split_episodes
-from diffpolicy.data.windows import Windows
-from diffpolicy.modalities.image import CameraReader
+from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
+from diffpolicy.data.split import at_most, choose_episodes, hold_out
 from tests.core.strategies import seeded
+from tests.data.reading import windows_of
 
 MORE_BOOKKEEPING = ["is_terminal", "is_last", "episode_id", "step", "timestamp_ns"]
 
@@ -30,9 +30,9 @@ class Source:
         return self.arrays[key][sum(self.episode_lengths[:episode]) :][start:stop]
 
 
-def windows_of(source, **options):
-    episodes = range(len(source.episode_lengths))
-    return Windows(source, episodes, vector_keys=["action"], action_keys=["action"], **options)
+def split_episodes(count, chosen, val_fraction, max_train_episodes):
+    training, validation = hold_out(choose_episodes(range(count), chosen), val_fraction)
+    return at_most(training, max_train_episodes), validation
 
 
 def test_windows_at_episode_edges():
@@ -65,11 +65,12 @@ def test_a_bad_number_is_named(bad):
 def test_a_sample_reads_only_the_frames_it_shows():
     frames = np.zeros((40, 8, 8, 3), np.uint8)
     source = Source([40], left=frames, right=frames)
-    cameras = [CameraReader(source, key, None, False) for key in ("left", "right")]
-    windows = windows_of(source, horizon=16, n_obs_steps=2, cameras=cameras)
+    windows = windows_of(source, horizon=16, n_obs_steps=2, cameras=["left", "right"])
     assert source.frames_read["left"] + source.frames_read["right"] == 0
     windows.batch(torch.tensor([10]))
     assert source.frames_read["left"] + source.frames_read["right"] == 4
+    assert len(windows.batch(torch.tensor([5, 10, 20]), rows=slice(1, 2)).frames["left"]) == 3
+    assert source.frames_read["left"] + source.frames_read["right"] == 8  # other processes read the other rows
 
 
 @seeded(40)

@@ -58,8 +58,8 @@ def export(policy, folder, *options):
 def assert_same_actions(policy, path, rows):
     spec, random = policy.spec, np.random.default_rng(100)
     obs = {}
-    for key, shape in spec.tensor_shapes.items():
-        dtype = spec.tensor_dtype(key)
+    for key, shape in [(key, kind.tensor_shape) for key, kind in spec.modalities.items()]:
+        dtype = spec.modalities[key].dtype
         obs[key] = random.uniform(0, 255 if dtype == np.uint8 else 2, (rows, policy.n_obs_steps, *shape)).astype(dtype)
     noise = random.standard_normal((rows, policy.horizon, policy.sample_dim), np.float32)
     session = onnxruntime.InferenceSession(path)

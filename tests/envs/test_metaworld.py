@@ -6,7 +6,7 @@ import pytest
 
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
-from diffpolicy.config.compose import CommandLine
+from diffpolicy.config.compose import Overrides
 from diffpolicy.data.formats import open_source
 from diffpolicy.envs.gym import opengl
 from diffpolicy.envs.gym.env import GymnasiumEnv
@@ -77,7 +77,7 @@ def test_the_task_records_trains_and_evaluates_without_opengl(tmp_path, monkeypa
 
 
 def test_the_task_learns_with_the_general_defaults():
-    ours, general = (CommandLine([f"task={task}"]).compose("config")[0] for task in ("metaworld", "custom"))
+    ours, general = (Overrides([f"task={task}"]).compose()[0] for task in ("metaworld", "custom"))
     ours["data"]["demos"] = None
     assert {group for group in general if ours[group] != general[group]} == {"env", "eval"}
 

@@ -9,29 +9,30 @@ import torch
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from diffpolicy.evaluation.offline import assess
+from diffpolicy.evaluation.offline import evaluate_offline
 from diffpolicy.training.metrics import read_metrics
-from tests.helpers import TINY, make_trainer, newest_checkpoint, robot_data, write_zarr
+from tests.helpers import TINY, build, newest_checkpoint, robot_data, write_zarr
 
 
-@pytest.mark.pictures
+@pytest.mark.plots
 def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
     frames = np.arange(24.0)[:, None]
     path = write_zarr(tmp_path / "ramp.zarr", {"action": frames * [1, 10], "position": frames}, [12, 24])
-    trainer = make_trainer(path, "policy.horizon=6", "policy.n_action_steps=2")
+    trainer, held = build(path, "policy.horizon=6", "policy.n_action_steps=2")
     policy, steps = trainer.ema.policy, torch.arange(5.0)[:, None]
     # Exact in the first column. In the second, 3 off at the first step, 6 at the next, and so on.
-    policy.sample_future = lambda obs, *noise: (
-        (obs["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
+    held.dataset.source.columns = {"action": ["a $x^", "b"]}
+    policy.sample_actions = lambda encoded, *noise: (
+        (encoded.stages[0]["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
     )
-    report = assess(policy, trainer.validation, ["a $x^", "b"], tmp_path)
+    report = evaluate_offline(policy, held.dataset, held.held_out, tmp_path)
     assert report.policy.by_step_and_column == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
     assert report.policy.by_column == pytest.approx([0, (12 * 3 + 11 * 6) / 23])
     assert report.hold_still.by_step_and_column[0] == pytest.approx([11 / 12, 110 / 12])  # the first frame has no past
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.pictures
+@pytest.mark.plots
 def test_a_run_without_a_simulator_is_scored_offline_and_eval_agrees(train, tmp_path, capsys):
     run_dir = train()
     logged = read_metrics(run_dir)[-1]
@@ -61,11 +62,13 @@ def test_a_lone_policy_is_scored_on_the_dataset_given(train, robot, refused, tmp
 def test_a_policy_that_loses_to_holding_still_is_told_how_to_do_better(tmp_path, capsys):
     ramp = np.arange(80.0)[:, None]
     path = write_zarr(tmp_path / "ramp.zarr", {"action": ramp + 1, "arm state": ramp}, [40, 80])
-    trainer = make_trainer(path, "policy.horizon=4", "policy.n_action_steps=2")
-    assess(trainer.ema.policy, trainer.validation, ["x"], tmp_path)
+    trainer, held = build(path, "policy.horizon=4", "policy.n_action_steps=2")
+    evaluate_offline(trainer.ema.policy, held.dataset, held.held_out, tmp_path)
     (setting,) = shlex.split(capsys.readouterr().out.rpartition("less data: ")[2])
-    trainer = make_trainer(path, "policy.horizon=4", "policy.n_action_steps=2", setting)
-    assert assess(trainer.ema.policy, trainer.validation, ["x"], tmp_path).policy.total < 0.2  # holding still: 1.5
+    trainer, held = build(path, "policy.horizon=4", "policy.n_action_steps=2", setting)
+    assert (
+        evaluate_offline(trainer.ema.policy, held.dataset, held.held_out, tmp_path).policy.total < 0.2
+    )  # holding still: 1.5
     assert "holding still" not in capsys.readouterr().out
 
 

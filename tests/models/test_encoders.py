@@ -2,10 +2,13 @@ import pytest
 import torch
 from torch import nn
 
-from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax
+from diffpolicy.modalities.image import Image
+from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, pixel_values
 from diffpolicy.models.encoders.causal_video import CausalVideoEncoder
-from diffpolicy.models.encoders.observation import ObservationEncoder
+from diffpolicy.models.encoders.observation import Flatten, ObservationEncoder
 from diffpolicy.models.encoders.resnet import ResNet18
+from diffpolicy.utils.random import BatchRandom
+from tests.data.reading import design
 from tests.helpers import make_policy, robot_data, write_zarr
 
 
@@ -42,17 +45,18 @@ def test_group_norm_leaves_no_batch_norm(tmp_path, shared):
 
 
 def test_features_are_joined_oldest_step_first():
-    encoder = ObservationEncoder({"a": 1}, {"camera": Pixels(1, 1)}, 2, [], crop=None, shift=0)
-    obs = {"a": torch.tensor([[[1.0], [2.0]]]), "camera": torch.full((1, 1, 3, 1, 1), 9, dtype=torch.uint8)}
-    assert encoder(obs).tolist() == [[1, 9, 2]]
+    encoder = ObservationEncoder({"camera": Pixels(1, 1), "a": Flatten(2, 1)}, [])
+    obs = {"a": torch.tensor([[[1.0], [2.0]]]), "camera": pixel_values(torch.full((1, 1, 3, 1, 1), 9))}
+    assert encoder(encoder.encode(obs)).tolist() == [[1, 9, 2]]
 
 
 @pytest.mark.parametrize(("crop", "shift", "unchanged"), [((1, 2), 0, [5, 6]), (None, 1, list(range(12)))])
 def test_crop_and_shift_are_random_in_training_only(crop, shift, unchanged):
-    encoder = ObservationEncoder({}, {"camera": Pixels(1, len(unchanged))}, 1, [], crop, shift)
-    obs = {"camera": torch.arange(12, dtype=torch.uint8).view(3, 4).expand(200, 1, 3, 3, 4)}
-    assert encoder(obs).unique(dim=0).tolist() == [unchanged]
-    assert len(encoder(obs, torch.Generator().manual_seed(0)).unique(dim=0)) == 9
+    camera, encoder = Image("camera", design(crop=crop, shift=shift), (3, 4, 3)), Pixels(1, len(unchanged))
+    frames = torch.arange(12, dtype=torch.uint8).view(3, 4).expand(200, 1, 3, 3, 4)
+    assert encoder(camera.to_input(frames))[:, 0].unique(dim=0).tolist() == [unchanged]
+    random = BatchRandom(torch.Generator().manual_seed(0), 200, slice(None))
+    assert len(encoder(camera.to_input(frames, random)).unique(dim=0)) == 9
 
 
 @pytest.mark.parametrize("history", [1, 2, 3, 7, 16, 20])

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from diffpolicy.data.windows import Batch, Sightings
+from diffpolicy.data.windows import Batch
 from diffpolicy.deploy import RealTimeAgent
 from diffpolicy.deploy.session import Session
 from diffpolicy.policy.chunking import plan_chunks
 from diffpolicy_client.schedule import ChunkRequest
-from tests.helpers import needs_cuda
+from tests.helpers import loss_of, needs_cuda
 from tests.policies import CNN, DDIM, IMAGE, POLICY, UNET, tiny_policy
 
 EVERYTHING = {
@@ -39,21 +39,23 @@ EVERYTHING = {
 STREAMING = EVERYTHING | {"locator": None, "labels": {"mass": [1]}}
 
 
-def moment(spec, seed):
+def observation(spec, seed):
     random, shapes = np.random.default_rng(seed), spec.obs_shapes
-    high = {key: 255 if spec.tensor_dtype(key) == np.uint8 else 2 for key in shapes}
-    values = {key: random.uniform(0, high[key], shape).astype(spec.tensor_dtype(key)) for key, shape in shapes.items()}
+    high = {key: 255 if spec.modalities[key].dtype == np.uint8 else 2 for key in shapes}
+    values = {
+        key: random.uniform(0, high[key], shape).astype(spec.modalities[key].dtype) for key, shape in shapes.items()
+    }
     return values | {"task": "push"}
 
 
 @pytest.mark.parametrize("design", [EVERYTHING, STREAMING], ids=["locator", "streaming"])
 def test_predict_the_agents_and_a_session_agree(design):
     policy = tiny_policy(**design)
-    moments = [moment(policy.spec, seed) for seed in range(7)]
-    first = policy.predict({key: np.stack([value] * 2)[None] for key, value in moments[0].items()}, seed=0)[0]
-    np.testing.assert_allclose(Session(policy, seed=0).infer(moments[0])["actions"], first, atol=1e-4)
+    observations = [observation(policy.spec, seed) for seed in range(7)]
+    first = policy.predict({key: np.stack([value] * 2)[None] for key, value in observations[0].items()}, seed=0)[0]
+    np.testing.assert_allclose(Session(policy, seed=0).infer(observations[0])["actions"], first, atol=1e-4)
     agents = policy.agent(0), RealTimeAgent(policy, 0, 0, "plain"), RealTimeAgent(policy, 0, 2, "rtc")
-    plain, queued, joined = (np.stack([agent.act(each) for each in moments]) for agent in agents)
+    plain, queued, joined = (np.stack([agent.act(each) for each in observations]) for agent in agents)
     np.testing.assert_allclose(plain[:3], first, atol=1e-4)
     np.testing.assert_allclose(queued, plain, atol=1e-3)
     assert np.isfinite(joined).all()
@@ -65,14 +67,14 @@ def test_nothing_is_left_on_the_cpu(device):
     policy, generator = tiny_policy(**EVERYTHING).to(device), torch.Generator().manual_seed(0)
     spec, frames = policy.spec, torch.zeros(3, 2, 3, 12, 12, dtype=torch.uint8)
     vectors = {key: torch.rand(3, 2, *shape) for key, shape in (spec.vectors | spec.labels | {"task": [2]}).items()}
-    seen = Sightings(torch.tensor([0, 2]), frames[:2, 0], torch.rand(2, 2, 2))
-    filmed, clouds = dict.fromkeys(spec.encoded_cameras, frames), {"cloud": torch.rand(3, 2, 4, 3)}
-    batch = Batch(vectors, filmed, torch.rand(3, 8, 7), torch.ones(3, 8, dtype=torch.bool), {}, clouds, seen)
-    policy.train().requires_grad_().loss(batch, generator, noise_draws=2, mask_padding=True).backward()
+    extras = {"top": frames[:, 0], "corners": torch.rand(3, 2, 2)}
+    filmed, clouds = dict.fromkeys(["wrist", "depth"], frames), {"cloud": torch.rand(3, 2, 4, 3)}
+    batch = Batch(vectors, filmed, torch.rand(3, 8, 7), torch.ones(3, 8, dtype=torch.bool), {}, clouds, extras)
+    loss_of(policy.train().requires_grad_(), batch, noise_draws=2, mask_padding=True).backward()
     assert {parameter.grad.device.type for parameter in policy.parameters()} == {device}
 
-    shapes = spec.tensor_shapes.items()
-    obs = {key: torch.from_numpy(np.ones((1, 2, *shape), spec.tensor_dtype(key))) for key, shape in shapes}
+    shapes = [(key, kind.tensor_shape) for key, kind in spec.modalities.items()]
+    obs = {key: torch.from_numpy(np.ones((1, 2, *shape), spec.modalities[key].dtype)) for key, shape in shapes}
     with torch.inference_mode():
         actions = tiny_policy(**EVERYTHING).to(device)(obs, policy.draw_noise([generator]), None)
     assert (actions.device.type, actions.shape) == (device, (1, 3, 7))
@@ -87,8 +89,8 @@ def test_noise_may_be_a_tensor(recwarn):
 def test_committed_actions_do_not_hold_an_inpainting_policys_future_observations_still():
     appended = {"inpainting": {"name": "append_observation", "key": "joints"}}
     policy = tiny_policy(denoiser=UNET | {"name": "inpainting_unet", "observed": 4}, transforms=appended)
-    samples, decode = [], policy.decode_actions
-    policy.decode_actions = lambda sample, encoded: samples.append(sample) or decode(sample, encoded)
+    samples, decode = [], policy.preprocessor.decode_actions
+    policy.preprocessor.decode_actions = lambda sample, encoded: samples.append(sample) or decode(sample, encoded)
     committed = np.float32([[1, 2], [3, 4], [5, 6]])
     (chunk,) = plan_chunks(
         policy, {"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [ChunkRequest(5, committed, 3)]

@@ -146,5 +146,5 @@ def test_missing_weights_are_named(hub):
 
 def test_results_are_not_written_into_the_cache(hub):
     folder = find_policy("hf://lab/arm")
-    add_result(folder, tiny_policy().spec, {"seeds": 1}, {"score": 1})
+    add_result(folder, tiny_policy(), {"seeds": 1}, {"score": 1})
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]

@@ -36,11 +36,11 @@ def test_a_card_has_the_hubs_front_matter_the_keys_and_the_data_but_no_folders(c
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_results_only_add_rows_to_what_the_owner_wrote(policy, card, newline):
-    add_result(card.parent, policy.spec, CONDITIONS, MEASURES)
+    add_result(card.parent, policy, CONDITIONS, MEASURES)
     edited = card.read_text().replace("# Diffusion Policy", "# Mój robot") + "| by hand | 9 of 10 |\n\nThanks."
     card.write_bytes(edited.replace("\n", newline).encode())
-    add_result(card.parent, policy.spec, CONDITIONS, MEASURES)
-    add_result(card.parent, policy.spec, {"seeds": "10 to 19"}, {"score": 1})
+    add_result(card.parent, policy, CONDITIONS, MEASURES)
+    add_result(card.parent, policy, {"seeds": "10 to 19"}, {"score": 1})
     expected = edited.replace("10 |\n", "10 |\n| seeds 10 to 19 | score 1 |\n")
     assert card.read_bytes() == expected.replace("\n", newline).encode()
     assert expected.count(ROW) == 1
@@ -48,14 +48,14 @@ def test_results_only_add_rows_to_what_the_owner_wrote(policy, card, newline):
 
 def test_an_older_policy_gets_a_card_with_its_first_result(policy, card):
     card.unlink()
-    add_result(card.parent, policy.spec, CONDITIONS, MEASURES)
+    add_result(card.parent, policy, CONDITIONS, MEASURES)
     assert "`joints`" in card.read_text()
     assert card.read_text().endswith(f"{ROW}\n")
 
 
 def test_a_card_in_another_encoding_is_left_alone(policy, card, capsys):
     card.write_text("Mine", encoding="utf-16")
-    add_result(card.parent, policy.spec, CONDITIONS, MEASURES)
+    add_result(card.parent, policy, CONDITIONS, MEASURES)
     assert card.read_text(encoding="utf-16") == "Mine"
     assert "UTF-8" in capsys.readouterr().out
 
@@ -63,11 +63,11 @@ def test_a_card_in_another_encoding_is_left_alone(policy, card, capsys):
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.text("ab1_*`|\\<>[]()!&#;:/~$-=. é", max_size=12))
 @example("<script>alert(1)</script> ![](x) | `a` __b__ &amp; http://x.y")
-def test_users_text_stays_text(policy, tmp_path_factory, middle):
+def test_users_text_stays_text(tmp_path_factory, middle):
     text, folder = f"xx{middle}x", tmp_path_factory.mktemp("card")  # x:/x would be a path, and be cut short
-    spec = policy.spec.model_copy(update={"vectors": {text: (1,)}})
-    write_card(folder, spec, {"Task": text})
-    add_result(folder, spec, {"task": text}, {"score": 1})
+    policy = tiny_policy(vectors={text: [1]})
+    write_card(folder, policy, {"Task": text})
+    add_result(folder, policy, {"task": text}, {"score": 1})
     tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse((folder / "README.md").read_text())
     alone = [token.children[0] for token in tokens if token.children and len(token.children) == 1]
     shown = {token.content for token in alone if token.type in ("text", "code_inline")}
@@ -75,5 +75,5 @@ def test_users_text_stays_text(policy, tmp_path_factory, middle):
 
 
 def test_a_line_break_cannot_start_a_heading(policy, tmp_path):
-    write_card(tmp_path, policy.spec, {"Task": "a\n\nb\r===\u2028c"})
+    write_card(tmp_path, policy, {"Task": "a\n\nb\r===\u2028c"})
     assert "- Task: a  b === c\n" in (tmp_path / "README.md").read_text()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffpolicy import UserError
-from diffpolicy.data.split import split_episodes
+from diffpolicy.data.split import hold_out
 from diffpolicy.policy.normalizer import Statistics
 from tests.core.strategies import seeded
 from tests.helpers import make_policy, make_trainer, random_obs, robot_data, write_zarr
@@ -26,8 +26,8 @@ def test_constant_columns_stay_finite_and_small(tmp_path, mode):
     data = robot_data()
     data["action"][:, 0], data["joints"][:, 0] = 0.5, 0
     trainer = make_trainer(write_zarr(tmp_path / "d.zarr", data, [20]), f"policy.normalize={mode}")
-    policy, batch = trainer.policy, trainer.training.batch(torch.arange(20))
-    assert policy.loss(batch, torch.Generator()).isfinite()
+    policy, batch = trainer.policy, trainer.windows.batch(torch.arange(20))
+    assert policy.compute_loss(batch, torch.Generator()).isfinite()
     assert (policy.action_normalizer.undo(policy.action_normalizer(batch.actions))[..., 0] == 0.5).all()
     assert (policy.predict(random_obs(policy, 2, 2))[..., 0] == 0.5).all()
     assert policy.obs_normalizers[0](torch.full((4,), 0.001))[0].abs() <= 0.0011
@@ -35,7 +35,7 @@ def test_constant_columns_stay_finite_and_small(tmp_path, mode):
 
 def test_validation_episodes_do_not_shape_the_scale(tmp_path):
     actions = np.random.default_rng(0).random((3, 10, 1))
-    actions[split_episodes(3, None, 0.02, None)[1], 4] = 1000
+    actions[hold_out(range(3), 0.02)[1], 4] = 1000
     path = write_zarr(tmp_path / "d.zarr", {"action": actions.reshape(30, 1), "s": np.ones(30)}, [10, 20, 30])
     assert make_policy(path, "policy.normalize=min_max").action_normalizer.undo(torch.ones(1)).max() <= 1
 

@@ -34,9 +34,10 @@ def test_every_combination_learns_saves_and_predicts(robot, tmp_path, denoiser, 
         "optimizer.name=adamw",
         "image.resize=[33,33]",
     )
-    policy, batch, losses = trainer.policy, trainer.training.batch(torch.arange(4)), []
+    policy, batch, losses = trainer.policy, trainer.windows.batch(torch.arange(4)), []
     for _ in range(3):
-        losses.append(policy.loss(batch, torch.Generator().manual_seed(0)))
+        losses.append(policy.compute_loss(batch, torch.Generator().manual_seed(0)))
+        trainer.optimizer.zero_grad()
         trainer.optimizer.backward(losses[-1])
         trainer.optimizer.step(1)
     assert losses[-1] < losses[0]

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import diffpolicy
 from diffpolicy import UserError
-from diffpolicy.policy.io.storage import read_tensors, save_policy, write_tensors
+from diffpolicy.policy.io.storage import save_policy
+from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
 from diffpolicy.registry import DENOISERS
 from tests.helpers import random_obs
 from tests.limits import limited, little_memory

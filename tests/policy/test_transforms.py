@@ -17,7 +17,7 @@ from diffpolicy.policy.transforms.planar_frame import PlanarFrame
 from diffpolicy.policy.transforms.plane import rotate
 from diffpolicy.policy.transforms.relative_actions import RelativeActions
 from tests.core.strategies import seeded
-from tests.helpers import make_policy, make_trainer
+from tests.helpers import loss_of, make_policy, make_trainer
 
 FRAME = PlanarFrame("block", 8, 0.1, keep_world=False, points=["hand"], poses=["goal"])
 
@@ -107,17 +107,17 @@ def test_keypoints_give_back_the_pose(pusht):
 def test_prediction_undoes_all_that_training_applied(pusht):
     """A process that returns the training target must make `predict` return the demonstrated actions."""
     trainer = make_trainer(pusht, "task=pusht_state", "transforms.mirror=null")
-    policy, batch, seen = trainer.policy, trainer.training.batch(torch.tensor([3, 40, 90])), []
+    policy, batch, seen = trainer.policy, trainer.windows.batch(torch.tensor([3, 40, 90])), []
     policy.process.loss = lambda denoiser, actions, *rest: seen.append(actions) or 0
     policy.process.sample = lambda *arguments: seen[0]
-    policy.loss(batch, torch.Generator())
+    loss_of(policy, batch)
     np.testing.assert_allclose(policy.predict(batch.vectors), batch.actions[:, 1:9], atol=1e-3)
 
 
 def test_clouds_stand_still_with_the_rest_and_are_never_left_unmirrored():
     clouds = {"cloud": torch.randn(4, 2, 9, 3)}
-    batch = replace(batch_of({}, torch.zeros(4, 1, 2)), clouds=clouds)
-    frozen = HistoryDropout(1).augment(batch, torch.Generator()).clouds["cloud"]
+    batch = replace(batch_of({}, torch.zeros(4, 1, 2)), others=clouds)
+    frozen = HistoryDropout(1).augment(batch, torch.Generator()).others["cloud"]
     assert torch.equal(frozen[:, 0], clouds["cloud"][:, 1])
     with pytest.raises(UserError, match="cannot reflect the point clouds"):
         Mirror((0, 0), 90).augment(batch, torch.Generator())

@@ -4,13 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from diffpolicy.config.settings import OptimizerSettings
 from diffpolicy.training.batches import step_indices
 from diffpolicy.training.loggers import Logger
 from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.training.muon import Muon, orthogonalize
 from diffpolicy.training.optimizer import Optimizer
 from tests.core.strategies import seeded
-from tests.helpers import make_trainer
+from tests.helpers import loss_of, make_trainer
 
 
 @seeded(40)
@@ -32,8 +33,8 @@ def test_warm_up_then_cosine(robot):
 
 def test_gradients_are_clipped(robot):
     trainer = make_trainer(robot, "optimizer.max_grad_norm=0.01")
-    loss = trainer.policy.loss(trainer.training.batch(torch.arange(4)), torch.Generator())
-    assert trainer.optimizer.backward(loss) > 0.1
+    trainer.optimizer.backward(loss_of(trainer.policy, trainer.load_batch(0)))
+    assert trainer.optimizer.clip_gradients() > 0.1
     gradients = torch.cat([parameter.grad.flatten() for parameter in trainer.policy.parameters()])
     assert gradients.norm() == pytest.approx(0.01, rel=1e-3)
 
@@ -72,8 +73,9 @@ def test_the_average_follows_its_decay(robot):
 def test_pretrained_parameters_move_at_their_own_rate():
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 1))
     model[0].pretrained_parameters = model[0].parameters
-    settings = {"betas": (0.9, 0.99), "weight_decay": 0, "warmup_steps": 1, "max_grad_norm": None}
-    optimizer = Optimizer(model, 9, False, name="muon", lr=0.1, muon_lr=1, pretrained_lr=1e-3, **settings)
+    optimizer = Optimizer(
+        model, OptimizerSettings(lr=0.1, muon_lr=1, pretrained_lr=1e-3, weight_decay=0, warmup_steps=1), 9
+    )
     before = [layer.weight.clone() for layer in model]
     optimizer.backward(model(torch.ones(16)).sum())
     optimizer.step(1)

@@ -143,8 +143,8 @@ def test_a_signal_saves_and_says_how_to_resume(robot, train, tmp_path, number):
 
 
 def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(robot, refused, monkeypatch, tmp_path):
-    loss, factors = Policy.loss, iter([1, 1, 1, 1, torch.nan])
-    monkeypatch.setattr(Policy, "loss", lambda *arguments: loss(*arguments) * next(factors))
+    loss, factors = Policy.compute_loss, iter([1, 1, 1, 1, torch.nan])
+    monkeypatch.setattr(Policy, "compute_loss", lambda *arguments: loss(*arguments) * next(factors))
     options = [*TINY, "train.steps=9", "checkpoint.every=2"]
     assert "At step 5 the loss is nan" in refused("train", "task=custom", f"data.path={robot}", "run_dir=run", *options)
     assert saved_steps(tmp_path / "run") == [2, 4]

@@ -10,8 +10,6 @@ locator:
   key: keypoint
   camera: image
   view: [[0, 0], [512, 512]]  # the frame's corners, in the keypoints' units
-  channels: [16, 32, 32, 32, 32]
-  strides: [2, 2, 1, 1, 1]
   every: 16  # one sample in so many brings its frame: seeing costs far more than acting
 
 image:

@@ -1,4 +1,4 @@
-"""Decoded frames on disk: a folder per camera and setting, a file per piece of an episode.
+"""Decoded frames on disk: a folder per camera and setting, a file per shard of an episode.
 
 A file's name is a hash of where its frames came from, and it appears whole or not at all. So an interrupted
 build carries on, a changed source misses, and runs with other splits of the same data share the files.
@@ -8,15 +8,13 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from filelock import FileLock, Timeout
-from torch import Tensor
 
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
@@ -28,37 +26,30 @@ from diffpolicy.utils.parallel import in_parallel
 
 CACHE_VERSION = 2
 READ_BYTES = 16 << 20
-PIECE_BYTES = 512 << 20
+SHARD_BYTES = 512 << 20
 """Of frames as the dataset stores them: a few seconds of decoding, which is what an interruption may lose."""
 
 
-class FrameReader(Protocol):
+@dataclass(frozen=True)
+class FrameReader:
     """Gives one key in the form that training takes it."""
 
-    @property
-    def source(self) -> EpisodeSource: ...
+    source: EpisodeSource
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    settings: object
+    """Whatever else changes the result. Its repr goes into the cache's name."""
+    read: Callable[[int, int, int], np.ndarray]
+    """(episode, start, stop) -> those frames."""
 
     @property
-    def key(self) -> str: ...
-
-    @property
-    def stored(self) -> KeyInfo: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
-
-    @property
-    def settings(self) -> tuple[object, ...]:
-        """Whatever else changes the result. Its repr goes into the cache's name."""
-
-    def read(self, episode: int, start: int, stop: int) -> Tensor: ...
+    def stored(self) -> KeyInfo:
+        return self.source.keys[self.key]
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     episode: int
     start: int
     stop: int
@@ -67,34 +58,32 @@ class Piece:
         return self.stop - self.start
 
 
-def cut_into_pieces(reader: FrameReader, episodes: Sequence[int]) -> list[Piece]:
-    lengths, most = reader.source.episode_lengths, max(1, PIECE_BYTES // frame_bytes(reader.stored))
-    return [Piece(e, start, min(start + most, lengths[e])) for e in episodes for start in range(0, lengths[e], most)]
+def split_into_shards(reader: FrameReader, episodes: Sequence[int]) -> list[Shard]:
+    lengths, most = reader.source.episode_lengths, max(1, SHARD_BYTES // frame_bytes(reader.stored))
+    return [Shard(e, start, min(start + most, lengths[e])) for e in episodes for start in range(0, lengths[e], most)]
 
 
-def decode(reader: FrameReader, piece: Piece) -> Iterator[np.ndarray]:
+def decode(reader: FrameReader, shard: Shard) -> Iterator[np.ndarray]:
     """A few frames at a time."""
     at_once = max(1, READ_BYTES // frame_bytes(reader.stored))
-    for start in range(piece.start, piece.stop, at_once):
-        frames = reader.read(piece.episode, start, min(start + at_once, piece.stop))
-        yield np.ascontiguousarray(frames.numpy(), reader.dtype)
+    for start in range(shard.start, shard.stop, at_once):
+        yield reader.read(shard.episode, start, min(start + at_once, shard.stop))
 
 
 class FrameCache:
-    def __init__(self, reader: FrameReader, pieces: Sequence[Piece], cache_dir: Path) -> None:
-        self.reader, self._pieces = reader, pieces
-        dtype = np.dtype(reader.dtype)
-        self._frame_bytes = math.prod(reader.shape) * dtype.itemsize
-        settings = CACHE_VERSION, type(reader).__name__, reader.stored, tuple(reader.shape), dtype.str, reader.settings
+    def __init__(self, reader: FrameReader, shards: Sequence[Shard], cache_dir: Path) -> None:
+        self.reader, self._shards = reader, shards
+        self._frame_bytes = math.prod(reader.shape) * reader.dtype.itemsize
+        settings = CACHE_VERSION, reader.stored, reader.shape, reader.dtype.str, reader.settings
         self._folder = cache_dir / f"frames-{_digest(settings)}"
         source, stamp = View(reader.source), cache(partial(_stamp, cache_dir=cache_dir.resolve()))
         self._files = []
-        for piece in pieces:
-            files, place = source.origin(reader.key, piece.episode)
-            self._files.append(self._folder / _digest(([*map(stamp, files)], place, piece.start, piece.stop)))
+        for shard in shards:
+            files, place = source.origin(reader.key, shard.episode)
+            self._files.append(self._folder / _digest(([*map(stamp, files)], place, shard.start, shard.stop)))
 
     def missing_bytes(self) -> int:
-        return sum(len(piece) for _, piece in self._missing()) * self._frame_bytes
+        return sum(len(shard) for _, shard in self._missing()) * self._frame_bytes
 
     def fill(self) -> None:
         """Of several processes, one decodes while the others wait."""
@@ -114,28 +103,28 @@ class FrameCache:
         finally:
             lock.release()
 
-    def read_into(self, frames: np.ndarray, piece: int, offset: int) -> None:
+    def read_into(self, frames: np.ndarray, shard: int, offset: int) -> None:
         # Plain reads, not a memory map, whose touched pages would count against a job's memory limit.
         try:
-            with self._files[piece].open("rb") as file:
+            with self._files[shard].open("rb") as file:
                 file.seek(offset * self._frame_bytes)
                 if file.readinto(frames.data.cast("B")) != frames.nbytes:
                     raise OSError("it was cut short")
         except OSError as error:
             raise UserError(
-                f"Cannot read the cache file {self._files[piece]}: {error}. Resume the run to rebuild it."
+                f"Cannot read the cache file {self._files[shard]}: {error}. Resume the run to rebuild it."
             ) from error
 
-    def _missing(self) -> list[tuple[Path, Piece]]:
+    def _missing(self) -> list[tuple[Path, Shard]]:
         return [
-            (file, piece)
-            for file, piece in dict(zip(self._files, self._pieces, strict=True)).items()
-            if not file.is_file() or file.stat().st_size != len(piece) * self._frame_bytes
+            (file, shard)
+            for file, shard in dict(zip(self._files, self._shards, strict=True)).items()
+            if not file.is_file() or file.stat().st_size != len(shard) * self._frame_bytes
         ]
 
-    def _write(self, path: Path, piece: Piece) -> None:
+    def _write(self, path: Path, shard: Shard) -> None:
         with staged(path) as draft, draft.open("wb") as file:
-            for frames in decode(self.reader, piece):
+            for frames in decode(self.reader, shard):
                 file.write(frames.data)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.data.cache.frame_cache import FrameCache, FrameReader, Piece, cut_into_pieces, decode
+from diffpolicy.data.cache.frame_cache import FrameCache, FrameReader, Shard, decode, split_into_shards
 from diffpolicy.data.limits import frame_bytes
+from diffpolicy.data.source import View
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.parallel import in_parallel
 
@@ -22,28 +23,29 @@ FrameStore = Callable[[Tensor], Tensor]
 """Row numbers (N,), counted over the chosen episodes end to end -> frames (N, *shape) of the reader's dtype."""
 
 
-def open_frame_store(camera: FrameReader, episodes: Sequence[int], cache_dir: Path | None) -> FrameStore:
+def open_frame_store(reader: FrameReader, episodes: Sequence[int], cache_dir: Path | None) -> FrameStore:
     """Without a `cache_dir`, or without room in it, every frame is read from the dataset when it is needed."""
-    pieces = cut_into_pieces(camera, episodes)
-    starts = np.cumsum([0, *map(len, pieces)])
+    shards = split_into_shards(reader, episodes)
+    starts = np.cumsum([0, *map(len, shards)])
     rows = int(starts[-1])
-    from_dataset = partial(_read_from_dataset, camera, pieces, starts)
+    from_dataset = partial(_read_from_dataset, reader, shards, starts)
     if cache_dir is None:
         return from_dataset
-    fits_in_memory = rows * math.prod(camera.shape) * np.dtype(camera.dtype).itemsize <= IN_MEMORY_BYTES
-    is_quick_to_read = fits_in_memory and rows * frame_bytes(camera.stored) <= IN_MEMORY_BYTES
-    cache = None if is_quick_to_read else _filled_cache(camera, pieces, cache_dir)
+    in_memory = View(reader.source).in_memory  # so it fits, and has no files to know a cache by
+    fits_in_memory = in_memory or rows * math.prod(reader.shape) * reader.dtype.itemsize <= IN_MEMORY_BYTES
+    is_quick_to_read = in_memory or (fits_in_memory and rows * frame_bytes(reader.stored) <= IN_MEMORY_BYTES)
+    cache = None if is_quick_to_read else _filled_cache(reader, shards, cache_dir)
     if cache:
         from_cache = partial(_read_from_cache, cache, starts)
         return partial(_select, from_cache(torch.arange(rows)).numpy()) if fits_in_memory else from_cache
     if not fits_in_memory:
         return from_dataset
-    decoded = in_parallel(f"Reading {camera.key}", lambda piece: np.concatenate(list(decode(camera, piece))), pieces)
+    decoded = in_parallel(f"Reading {reader.key}", lambda shard: np.concatenate(list(decode(reader, shard))), shards)
     return partial(_select, np.concatenate(decoded))
 
 
-def _filled_cache(camera: FrameReader, pieces: Sequence[Piece], cache_dir: Path) -> FrameCache | None:
-    cache = FrameCache(camera, pieces, cache_dir)
+def _filled_cache(reader: FrameReader, shards: Sequence[Shard], cache_dir: Path) -> FrameCache | None:
+    cache = FrameCache(reader, shards, cache_dir)
     try:
         if needed := cache.missing_bytes():
             cache_dir.mkdir(parents=True, exist_ok=True)
@@ -52,7 +54,7 @@ def _filled_cache(camera: FrameReader, pieces: Sequence[Piece], cache_dir: Path)
             cache.fill()
     except OSError as error:
         warn(
-            f"Cannot cache '{camera.key}' in {cache_dir} ({error}), so it is read from the dataset, which may be "
+            f"Cannot cache '{reader.key}' in {cache_dir} ({error}), so it is read from the dataset, which may be "
             "slow. Set data.cache_dir to a larger disk, or image.resize to a smaller size."
         )
         return None
@@ -64,24 +66,24 @@ def _select(frames: np.ndarray, rows: Tensor) -> Tensor:
 
 
 def _runs(rows: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, int, slice]]:
-    """Each stretch of consecutive rows within one piece: the piece, its first row there, and its place in `rows`."""
-    pieces = np.searchsorted(starts, rows, side="right") - 1
-    breaks = (np.flatnonzero((np.diff(rows) != 1) | (np.diff(pieces) != 0)) + 1).tolist()
+    """Each run of consecutive rows within one shard: the shard, its first row there, and its place in `rows`."""
+    shards = np.searchsorted(starts, rows, side="right") - 1
+    breaks = (np.flatnonzero((np.diff(rows) != 1) | (np.diff(shards) != 0)) + 1).tolist()
     for first, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
-        yield int(pieces[first]), int(rows[first] - starts[pieces[first]]), slice(first, stop)
+        yield int(shards[first]), int(rows[first] - starts[shards[first]]), slice(first, stop)
 
 
-def _read_from_dataset(camera: FrameReader, pieces: Sequence[Piece], starts: np.ndarray, rows: Tensor) -> Tensor:
+def _read_from_dataset(reader: FrameReader, shards: Sequence[Shard], starts: np.ndarray, rows: Tensor) -> Tensor:
     rising, order = np.unique(rows.numpy(), return_inverse=True)  # so that a video is only ever read forwards
     frames: list[np.ndarray] = []
-    for piece, offset, place in _runs(rising, starts):
-        start = pieces[piece].start + offset
-        frames += decode(camera, Piece(pieces[piece].episode, start, start + place.stop - place.start))
+    for shard, offset, place in _runs(rising, starts):
+        start = shards[shard].start + offset
+        frames += decode(reader, Shard(shards[shard].episode, start, start + place.stop - place.start))
     return torch.from_numpy(np.concatenate(frames)[order])
 
 
 def _read_from_cache(cache: FrameCache, starts: np.ndarray, rows: Tensor) -> Tensor:
     frames = np.empty((len(rows), *cache.reader.shape), cache.reader.dtype)
-    for piece, offset, place in _runs(rows.numpy(), starts):
-        cache.read_into(frames[place], piece, offset)
+    for shard, offset, place in _runs(rows.numpy(), starts):
+        cache.read_into(frames[place], shard, offset)
     return torch.from_numpy(frames)

@@ -25,7 +25,9 @@ def largest_difference(policy: Policy, path: Path) -> float:
         expected, (actual,) = policy.predict(inputs, noise=inputs[NOISE]), session.run(None, inputs)
         assert actual.shape == expected.shape, f"The graph gives {actual.shape}, and the policy {expected.shape}."
         magnitude = np.abs(expected)
-        if policy.transforms:  # which may mix an action's columns with each other, and with sines and cosines
+        if (
+            policy.preprocessor.transforms
+        ):  # which may mix an action's columns with each other, and with sines and cosines
             magnitude = magnitude.max(axis=-1, keepdims=True).clip(min=1)
         beyond_rounding = (np.abs(actual - expected) - ROUNDING * magnitude).clip(min=0)
         differences.append(np.max(beyond_rounding / _unit(policy, inputs)))
@@ -35,10 +37,11 @@ def largest_difference(policy: Policy, path: Path) -> float:
 @torch.inference_mode()
 def _unit(policy: Policy, inputs: dict[str, np.ndarray]) -> np.ndarray:
     """(B, n_action_steps, A): about how far one normalised unit moves each action, through the transforms too."""
-    encoded = policy.encode_obs({key: torch.from_numpy(values) for key, values in inputs.items()})
+    preprocessor = policy.preprocessor
+    stages = policy.encode_obs(preprocessor.prepare({k: torch.from_numpy(v) for k, v in inputs.items()})).stages
     shape = (UNIT_SAMPLES, *inputs[NOISE].shape)
     samples = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     samples = (samples - samples.mean(dim=0)) / samples.std(dim=0)
-    spread = torch.stack([policy.decode_actions(sample, encoded) for sample in samples]).std(dim=0)
+    spread = torch.stack([preprocessor.decode_actions(sample, stages) for sample in samples]).std(dim=0)
     executed = spread[:, policy.first_action :][:, : policy.n_action_steps]
     return torch.where(executed > 0, executed, 1.0).numpy()

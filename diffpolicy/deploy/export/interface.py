@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from diffpolicy.modalities.text import embed
 from diffpolicy.policy import Policy
-from diffpolicy.policy.io.model_card import without_folders
 from diffpolicy.utils.errors import require
 
 FORMAT_VERSION = 1
 NOISE, BATCH = "noise", "batch"
-SHARE_OF_HOLES = 0.05
 
 
 def output_name(policy: Policy) -> str:
@@ -28,18 +25,7 @@ def example_inputs(policy: Policy, rows: int) -> dict[str, np.ndarray]:
         f"This policy observes a key named '{NOISE}', which is the name of the graph's noise. "
         "Train it on a copy of that key under another name.",
     )
-    inputs: dict[str, np.ndarray] = {}
-    for key, shape in spec.tensor_shapes.items():
-        size = (rows, policy.n_obs_steps, *shape)
-        if key in spec.depth_ranges:
-            depth = random.uniform(*spec.depth_ranges[key], size).astype(np.float32)
-            inputs[key] = np.where(random.random(size) < SHARE_OF_HOLES, np.float32("nan"), depth)
-        elif key in spec.texts:
-            inputs[key] = random.standard_normal(size, np.float32) / shape[0] ** 0.5
-        elif key in spec.cameras:
-            inputs[key] = random.integers(256, size=size, dtype=np.uint8)
-        else:
-            inputs[key] = random.standard_normal(size, np.float32)
+    inputs = {key: kind.example(random, (rows, policy.n_obs_steps)) for key, kind in spec.modalities.items()}
     return inputs | {NOISE: random.standard_normal((rows, policy.horizon, policy.sample_dim), np.float32)}
 
 
@@ -59,10 +45,6 @@ def metadata(policy: Policy) -> dict[str, str]:
         "noise_scale": policy.process.noise_scale,
         "process": spec.process,
     }
-    if spec.texts:
-        entries["sentence_model"] = without_folders(spec.text.model)
-        entries["sentences"] = {
-            key: {sentence: embed(spec, key, [sentence])[0].tolist() for sentence in text.known}
-            for key, text in spec.texts.items()
-        }
+    for modality in spec.modalities.values():
+        modality.export_metadata(entries)
     return {name: json.dumps(value) for name, value in entries.items()}

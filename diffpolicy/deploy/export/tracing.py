@@ -37,10 +37,12 @@ class Sampler(nn.Module):
         with self.operations:
             if not self.steps:
                 return policy(obs, noise, partial(self._no_fresh_noise, noise))
-            (x, row, last), encoded = loop, policy.encode_obs(obs)
+            (x, row, last), encoded = loop, policy.encode_obs(policy.preprocessor.prepare(obs))
             prediction = policy.denoiser(x, row[0], encoded.cond)
-            actions = policy.decode_actions(last, encoded)[:, policy.first_action :][:, : policy.n_action_steps]
-            return self.steps.advance(x, prediction, row[1:], policy.action_normalizer.limit), actions
+            actions = policy.preprocessor.decode_actions(last, encoded.stages)[:, policy.first_action :]
+            return self.steps.advance(x, prediction, row[1:], policy.action_normalizer.limit), actions[
+                :, : policy.n_action_steps
+            ]
 
     def _no_fresh_noise(self, noise: Tensor) -> Tensor:
         require(

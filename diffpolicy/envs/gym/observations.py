@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from diffpolicy.data.keys import COLOUR_CHANNELS, KeyInfo
+from diffpolicy.data.keys import KeyInfo
 from diffpolicy.utils.errors import require, suggest
 from diffpolicy.utils.text import split_columns
 
@@ -73,11 +73,8 @@ def _values(space: spaces.Space, observation: Any) -> Iterator[Any]:
 
 
 def _is_image(space: Any) -> bool:
-    """By the rule that datasets are read with: one channel of anything but bytes is depth."""
-    if not isinstance(space, spaces.Box) or len(space.shape) != 3:
-        return False
-    *size, channels = KeyInfo(space.shape, space.dtype).image_shape
-    return min(size) > 4 and (channels in COLOUR_CHANNELS or (channels == 1 and space.dtype == np.uint8))
+    """By the rule that datasets are read with."""
+    return isinstance(space, spaces.Box) and len(space.shape) == 3 and KeyInfo(space.shape, space.dtype).kind == "image"
 
 
 def _converted(values: Any, space: Any) -> np.ndarray:

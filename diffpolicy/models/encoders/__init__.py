@@ -1,1 +1,1 @@
-"""Camera encoders, and the module that joins their features with the vector observations."""
+"""Encoders of each kind of observation, and the module that joins their features."""

@@ -29,12 +29,12 @@ class Dinov2Encoder(CameraEncoder):
     def __init__(
         self,
         history: int,
-        pretrained: str,
-        freeze: bool,
-        keypoints: PositiveInt,
-        width: PositiveInt,
-        depth: PositiveInt,
-        heads: PositiveInt,
+        pretrained: str = "facebook/dinov2-small",  # on the Hugging Face Hub, or a folder that transformers saved
+        freeze: bool = True,  # false trains it further at optimizer.pretrained_lr
+        keypoints: PositiveInt = 32,
+        width: PositiveInt = 384,  # with depth and heads. dinov2-base: 768, 12, 12. dinov2-large: 1024, 24, 16
+        depth: PositiveInt = 12,
+        heads: PositiveInt = 6,
     ) -> None:
         super().__init__()
         require(width % heads == 0, f"encoder.width={width} does not split into encoder.heads={heads}.")

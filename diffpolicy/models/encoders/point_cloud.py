@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 
 class PointCloudEncoder(nn.Module):
-    def __init__(self, columns: int, channels: Sequence[int], features: int) -> None:
+    def __init__(self, steps: int, columns: int, channels: Sequence[int], features: int) -> None:
         super().__init__()
-        self.features = features
+        self.steps, self.features = steps, features
         self.per_point = nn.Sequential()
         for inputs, outputs in pairwise([columns, *channels]):
             self.per_point.extend(nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU(True)))

@@ -117,10 +117,10 @@ class ResNetEncoder(CameraEncoder):
     def __init__(
         self,
         history: int,
-        keypoints: PositiveInt | None,
-        norm: Literal["auto", "group", "batch", "frozen"],
-        pretrained: str | None = None,
-        freeze: bool = False,
+        keypoints: PositiveInt | None = 32,  # null: the mean of the last feature map instead
+        norm: Literal["auto", "group", "batch", "frozen"] = "auto",  # auto: frozen BatchNorm if pretrained, else group
+        pretrained: str | None = None,  # a timm model on the Hugging Face Hub, or a folder with its weights
+        freeze: bool = False,  # true trains the keypoints alone
         standardize: bool = False,
         resize: Size | None = None,
         antialias: bool = True,

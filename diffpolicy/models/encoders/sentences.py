@@ -14,6 +14,19 @@ MAX_TOKENS = 128
 SENTENCES_AT_ONCE = 64
 
 
+class SentenceProjection(nn.Linear):
+    """Embeddings (B,T,size) -> the newest one's features (B,1,F)."""
+
+    steps, features = 1, 32
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, self.features)
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        # An embedding has unit length, and layers expect entries of unit size.
+        return super().forward(embeddings[:, -1:] * self.in_features**0.5)
+
+
 @torch.no_grad()
 def embed_sentences(model: str, sentences: Sequence[str]) -> Tensor:
     """(len(sentences), size): each one's mean token, at unit length. `model` is a hub name or a folder."""

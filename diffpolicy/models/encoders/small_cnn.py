@@ -16,9 +16,9 @@ class SmallCnn(CameraEncoder):
     def __init__(
         self,
         history: int,
-        channels: Sequence[PositiveInt],
-        strides: Sequence[PositiveInt],
-        keypoints: PositiveInt,
+        channels: Sequence[PositiveInt] = (16, 32, 32, 32),
+        strides: Sequence[PositiveInt] = (2, 2, 1, 1),
+        keypoints: PositiveInt = 32,
     ) -> None:
         super().__init__()
         require(0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer.")

@@ -5,19 +5,18 @@ A card is written once and afterwards only gains rows, so whatever its owner add
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePath, PureWindowsPath
+from pathlib import Path, PurePath
 
 from diffpolicy.policy.io.hub import is_downloaded
-from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.policy.policy import Policy
 from diffpolicy.utils.console import warn
-from diffpolicy.utils.files import staged
+from diffpolicy.utils.files import staged, without_folders
 
 Facts = Mapping[str, object]
 """Labels and plain values. Of a path, only the last part is shown."""
 
 RESULTS_HEADER = "| Evaluation | Result |"
 RESULTS_TABLE = re.compile(rf"^{re.escape(RESULTS_HEADER)}[^\r\n]*(\r?\n\|[^\r\n]*)*", re.MULTILINE)
-ABSOLUTE_PATH = re.compile(r"~?/|\\\\|[A-Za-z]:[\\/]")
 
 INTRODUCTION = """\
 ---
@@ -36,17 +35,17 @@ Maps a robot's recent observations to its next actions. Load it with diffpolicy:
 import diffpolicy
 
 agent = diffpolicy.load("path/to/this/folder").agent()  # or "hf://owner/name"
-action = agent.act(observation)  # {key: array} for one moment
+action = agent.act(observation)  # {key: array} for one time step
 ```
 """
 
 
-def write_card(folder: Path, spec: PolicySpec, facts: Facts) -> None:
+def write_card(folder: Path, policy: Policy, facts: Facts) -> None:
     """Start the card of a new policy folder. `facts` say where the policy came from: its data, its steps."""
-    (folder / "README.md").write_bytes(_new_card(spec, facts).encode())
+    (folder / "README.md").write_bytes(_new_card(policy, facts).encode())
 
 
-def add_result(folder: Path, spec: PolicySpec, conditions: Facts, measures: Facts) -> None:
+def add_result(folder: Path, policy: Policy, conditions: Facts, measures: Facts) -> None:
     """Add a row to the card's results, unless it is there already.
 
     A downloaded policy is left alone, and a card that cannot be changed costs only a warning.
@@ -55,7 +54,7 @@ def add_result(folder: Path, spec: PolicySpec, conditions: Facts, measures: Fact
         return
     path, row = folder / "README.md", _row(_listed(conditions), _listed(measures))
     try:
-        card = path.read_bytes().decode() if path.exists() else _new_card(spec, {})
+        card = path.read_bytes().decode() if path.exists() else _new_card(policy, {})
         if row not in card:
             with staged(path.resolve()) as draft:
                 draft.write_bytes(_with_result(card, row).encode())
@@ -63,11 +62,6 @@ def add_result(folder: Path, spec: PolicySpec, conditions: Facts, measures: Fact
         warn(f"The result was not added to {path}: {error.strerror}.")
     except UnicodeDecodeError:
         warn(f"The result was not added to {path}. Save that file as UTF-8.")
-
-
-def without_folders(name: str) -> str:
-    """Of an absolute path, the last part, since the rest would tell the public who trained a policy and where."""
-    return PureWindowsPath(name).name if ABSOLUTE_PATH.match(name) else name  # it splits at either kind of slash
 
 
 def _with_result(card: str, row: str) -> str:
@@ -78,12 +72,12 @@ def _with_result(card: str, row: str) -> str:
     return card + ("" if card.endswith("\n") else newline) + section.replace("\n", newline)
 
 
-def _new_card(spec: PolicySpec, facts: Facts) -> str:
-    settings = spec.policy
-    keys = [(_code(key), _code(shape), _kind(key, spec)) for key, shape in spec.obs_shapes.items()]
+def _new_card(policy: Policy, facts: Facts) -> str:
+    spec, settings = policy.spec, policy.spec.policy
+    keys = [(_code(key), _code(kind.shape), _text(kind.summary)) for key, kind in spec.modalities.items()]
     parts = {
         "Denoiser": spec.denoiser,
-        "Camera encoder": spec.encoded_cameras and spec.encoder,
+        "Camera encoder": policy.encoder.camera_encoders and spec.encoder,
         "Process": spec.process,
     }
     design = [(label, _component(part)) for label, part in (parts | {"Simulator": spec.env}).items() if part]
@@ -94,7 +88,7 @@ def _new_card(spec: PolicySpec, facts: Facts) -> str:
     sections = [
         INTRODUCTION,
         "## Observations and actions\n",
-        _table(("Key", "Shape of one moment", "Values"), keys),
+        _table(("Key", "Shape of one time step", "Values"), keys),
         f"It sees {settings.n_obs_steps} steps, predicts {settings.horizon} and executes {settings.n_action_steps}. "
         f"An action is {spec.action_dim} numbers in the dataset's units.\n",
         "## Design\n",
@@ -103,16 +97,6 @@ def _new_card(spec: PolicySpec, facts: Facts) -> str:
     if lines := [f"- {_text(label)}: {_text(_shown(value))}\n" for label, value in facts.items() if value is not None]:
         sections += ["## Data and training\n", "".join(lines)]
     return "\n".join(sections)
-
-
-def _kind(key: str, spec: PolicySpec) -> str:
-    if key in spec.depth_ranges:
-        return "depth in the dataset's units, with 0 or NaN for holes"
-    if key in spec.cameras:
-        return "uint8 image, height x width x channel"
-    if key in spec.texts:
-        return f"a sentence, embedded by {_code(_shown(spec.text.model))}"
-    return f"{'points' if key in spec.clouds else 'numbers'} in the dataset's units"
 
 
 def _component(component: Mapping[str, object]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffpolicy.config.settings import flatten
 from diffpolicy.models.weights import first_misfit, first_not_finite
 from diffpolicy.policy.io import hub
 from diffpolicy.policy.io.model_card import Facts, write_card
@@ -18,33 +19,28 @@ from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.registry import validate
+from diffpolicy.policy.stored_layout import to_sections
+from diffpolicy.registry import AUTO, validate
 from diffpolicy.utils.device import choose_device
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import read_versioned_json, write_json
 
-__all__ = [
-    "find_policy",
-    "list_checkpoints",
-    "load_policy",
-    "read_spec",
-    "read_tensors",
-    "save_policy",
-    "write_tensors",
-]
-
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 MAX_CONFIG_BYTES = 16 * 2**20
 SMALL_FRAME_SIDE = 64
+ALWAYS_STORED = (
+    *("policy.horizon", "policy.n_obs_steps", "policy.n_action_steps", "policy.normalize", "policy.obs_mlp"),
+    *("image.resize", "image.letterbox", "image.crop", "image.history", "process.inference_steps", "transforms"),
+)
 
 
 def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> None:
     """`facts` go on the model card, as in `{"Dataset": path, "Episodes": 200, "Training steps": 3000}`."""
     folder.mkdir(parents=True)
-    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **policy.spec.model_dump(mode="json")})
+    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **to_sections(policy.spec.model_dump(mode="json"))})
     write_tensors(folder / WEIGHTS, policy.state_dict())
-    write_card(folder, policy.spec, facts or {})
+    write_card(folder, policy, facts or {})
 
 
 def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, Any]) -> Policy:
@@ -106,12 +102,20 @@ def read_spec(folder: Path) -> PolicySpec:
             raise UserError(f"{error} A policy of LeRobot's needs `diffpolicy import` first.") from None
         raise
     try:
+        _check_complete(config)
         return validate(PolicySpec, config)
     except UserError as error:
         problems = "\n".join(shorten(line, 300) for line in str(error).splitlines()[:4])
         raise UserError(
             f"{path} does not describe a policy. Correct it, or restore it from a copy.\n{problems}"
         ) from None
+
+
+def _check_complete(config: Mapping[str, Any]) -> None:
+    """A default in place of a lost setting would make another policy."""
+    stored = flatten(config)
+    for key in ALWAYS_STORED:
+        require(stored.get(key, AUTO) != AUTO, f"{key} needs a value.")
 
 
 def _download(given: hub.HubFolder) -> Path:
@@ -141,10 +145,10 @@ def _check_sizes(policy: Policy, folder: Path) -> None:
     """Try the sizes that no weight records: the horizon, and frames that may be too small for their encoder."""
     spec, zeros = policy.spec, partial(torch.zeros, device=policy.device)
     try:
-        for key, encoder in policy.encoder.cameras.items():
+        for key in spec.cameras.keys() & policy.encoder.by_key.keys():
             size = spec.image.crop or spec.image.resize or spec.cameras[key][:2]
             if min(size) < SMALL_FRAME_SIDE:
-                encoder(zeros(1, spec.camera_steps, 3, *size))
+                policy.encoder.by_key[key](zeros(1, spec.obs_steps[key], 3, *size))
         blank = zeros(1, policy.horizon, policy.sample_dim)
         noisy, timestep, _ = policy.process.corrupt(blank, blank, torch.Generator())
         policy.denoiser(noisy, timestep, zeros(1, policy.encoder.output_dim))

@@ -3,42 +3,100 @@
 Axes: B batch, N points, P places on the feature map. Image coordinates run from -1 to 1, x then y.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Annotated
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from diffpolicy.config.design import Widths
+from diffpolicy.data.windows import Batch, Observations, Windows
 from diffpolicy.models.encoders.camera import conv_layer, pixel_values
+from diffpolicy.policy.objectives.objective import Objective
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.registry import OBJECTIVES
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.random import BatchRandom
 
 VOTE_REACH = 0.05  # of an offset of 1, in image coordinates
 STRAY_VOTE_WEIGHT = 0.2
 MAX_SHIFT = 4  # pixels: the usual total stride, past which convolutions shift by themselves
 
 
-class PointLocator(nn.Module):
-    """Each place votes for where each point is, and a heat map weighs the votes.
+@OBJECTIVES.register("locator")
+class Locator(Objective):
+    """The policy trains on the recorded points, and acts on the ones that are found.
 
-    Votes resolve a small fraction of a pixel, which the heat map alone does not. `view` gives the
-    frame's top left and bottom right corners in the points' units.
+    Each place votes for where each point is, and a heat map weighs the votes. Votes resolve a small fraction of a
+    pixel, which the heat map alone does not.
     """
 
     center: Tensor
     half_view: Tensor
 
     def __init__(
-        self, points: int, view: Sequence[Sequence[float]], channels: Sequence[int], strides: Sequence[int]
+        self,
+        key: str,  # the points, (N, 2)
+        camera: str,
+        view: tuple[tuple[float, float], tuple[float, float]],  # the frame's top left and bottom right, in their units
+        channels: Annotated[Widths, Field(min_length=1)] = [16, 32, 32, 32, 32],  # noqa: B006
+        strides: Sequence[Annotated[int, Field(ge=1, le=8)]] = (2, 2, 1, 1, 1),
+        every: PositiveInt = 1,  # one sample in so many brings its frame
     ) -> None:
         super().__init__()
+        require(len(channels) == len(strides), "locator.channels and locator.strides need an entry per layer.")
+        require(all(a != b for a, b in zip(*view, strict=True)), "locator.view needs two opposite corners.")
+        self.key, self.camera, self.channels, self.strides, self.every = key, camera, channels, strides, every
+        self.labels, self.provides, self.consumes = [key], [key], [camera]
         top_left, bottom_right = torch.tensor(view)
         self.register_buffer("center", (top_left + bottom_right) / 2, persistent=False)
         self.register_buffer("half_view", (bottom_right - top_left) / 2, persistent=False)
-        widths = pairwise([3, *channels])
-        self.layers = nn.ModuleList(conv_layer(*pair, stride) for pair, stride in zip(widths, strides, strict=True))
-        self.heat = nn.Conv2d(channels[-1], points, 1)
-        self.offsets = nn.Conv2d(channels[-1], 2 * points, 1)
-        # Rendering or calibration displaces the picture a little, and that does not turn with it.
+
+    def build(self, spec: PolicySpec, feature_dims: Mapping[str, int]) -> None:
+        key, camera, shape = self.key, self.camera, spec.labels[self.key]
+        require(camera in spec.cameras, f"locator.camera={camera} is not among the cameras {list(spec.cameras)}.")
+        require(key not in spec.auxiliary["keys"], f"'{key}' is located, so take it out of auxiliary.keys.")
+        require(len(shape) == 2 and shape[1] == 2, f"locator.key={key} must be points (N, 2), not {shape}.")
+        require(
+            spec.obs_steps[camera] == spec.policy.n_obs_steps and not spec.image.letterbox,
+            "A locator reads every observation step and the whole frame. Set image.history=null image.letterbox=false.",
+        )
+        self.add_layers(points=shape[0])
+
+    def add_layers(self, points: int) -> None:
+        widths = zip(pairwise([3, *self.channels]), self.strides, strict=True)
+        self.layers = nn.ModuleList(conv_layer(*pair, stride) for pair, stride in widths)
+        self.heat = nn.Conv2d(self.channels[-1], points, 1)
+        self.offsets = nn.Conv2d(self.channels[-1], 2 * points, 1)
+        # Rendering or calibration displaces the image a little, and that does not turn with it.
         self.displacement = nn.Parameter(torch.zeros(2))
+
+    def warnings(self, spec: PolicySpec) -> Iterator[str]:
+        image = spec.image
+        is_customised = spec.encoder["name"] != "causal_video" or image.crop or image.shift or image.colour_jitter
+        if len(spec.cameras) == 1 and is_customised:
+            yield "The locator reads the only camera, so the encoder and the augmentation under `image` go unused."
+
+    def read(self, windows: Windows, indices: Tensor) -> Observations:
+        newest_B1 = windows.frame_numbers(indices[:: self.every])[0][:, windows.n_obs_steps - 1, None]
+        return {key: windows.observed[key].table.gather(newest_B1)[:, 0] for key in (self.camera, self.key)}
+
+    def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor:
+        own = torch.arange(len(batch.actions))[rows]
+        has_frame = own % self.every == 0
+        frames, points = (
+            batch.extras[key][own[has_frame] // self.every].to(self.center.device) for key in (self.camera, self.key)
+        )
+        draws = random.rand(3)[has_frame] if random else None
+        return self.errors(frames, points, draws).sum() / len(batch.extras[self.key])
+
+    def observe(self, obs: Observations) -> Observations:
+        return {self.key: self(obs[self.camera])}
+
+    def keypoints(self, obs: Observations) -> Observations:
+        return {self.camera: self.in_image(self(obs[self.camera][:, -1:]))[:, 0]}
 
     def forward(self, frames: Tensor) -> Tensor:
         """uint8 frames (B,T,3,H,W) -> points (B,T,N,2) in their own units."""

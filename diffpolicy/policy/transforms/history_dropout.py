@@ -1,10 +1,9 @@
-from dataclasses import replace
 from typing import Annotated
 
 import torch
 from pydantic import Field
 
-from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.data.windows import Batch
 from diffpolicy.policy.transforms.transform import Transform, row_chooser
 from diffpolicy.registry import TRANSFORMS
 
@@ -21,8 +20,4 @@ class HistoryDropout(Transform):
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         choose = row_chooser(batch, self.probability, generator)
-
-        def frozen(obs: Observations) -> Observations:
-            return {key: choose(values[:, -1:], values) for key, values in obs.items()}
-
-        return replace(batch, vectors=frozen(batch.vectors), frames=frozen(batch.frames), clouds=frozen(batch.clouds))
+        return batch.map_obs(lambda values: choose(values[:, -1:], values))

@@ -37,8 +37,8 @@ class Mirror(PlanarTransform):
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         require(
-            not batch.clouds,
-            f"mirror cannot reflect the point clouds {list(batch.clouds)}. Drop it, or take them out of data.obs_keys.",
+            not batch.others,
+            f"mirror cannot reflect {list(batch.others)}. Drop it, or take them out of data.obs_keys.",
         )
         choose = row_chooser(batch, 0.5, generator)
 

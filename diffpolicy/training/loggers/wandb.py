@@ -20,9 +20,9 @@ class WandbLogger(Logger):
         run_id: str,
         step: int,
         config: dict[str, Any],
-        project: str,
-        entity: str | None,
-        mode: Literal["online", "offline"] | None,
+        project: str = "diffpolicy",
+        entity: str | None = None,
+        mode: Literal["online", "offline"] | None = None,  # null leaves it to WANDB_MODE
     ) -> None:
         import wandb
 

@@ -17,10 +17,10 @@ from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.data.windows import Windows
 from diffpolicy.training.checkpoints import Checkpoints
-from diffpolicy.training.distributed import Team
+from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.metrics import read_metrics
 from diffpolicy.training.optimizer import Optimizer
-from tests.helpers import ROOT, TINY, assert_same_checkpoint, make_trainer, newest_checkpoint, robot_data, write_zarr
+from tests.helpers import ROOT, TINY, assert_same_checkpoint, build, newest_checkpoint, robot_data, write_zarr
 from tests.training.processes import before, command, free_port, needs_posix, run, started
 
 pytestmark = needs_posix
@@ -56,13 +56,13 @@ def test_two_processes_match_one_and_a_run_begun_on_two_finishes_on_one(robot, t
     options += ["image.crop=[12,16]", "image.shift=2", "train.log_every=1", "eval.every=3", "optimizer.warmup_steps=1"]
     run(command(robot, *options, name="one"), partial(keep_first_gradient, "one"))
     two = command(robot, *options, "train.accumulation=2", "train.stop_at=3")
-    writer, other = run(two, partial(keep_first_gradient, "two"), processes=2)
-    assert "Processes 2" in writer
+    first, other = run(two, partial(keep_first_gradient, "two"), processes=2)
+    assert "Processes 2" in first
     assert "Step 3" not in other
 
-    (alone, start), (first, _), (second, _) = (torch.load(f"{name}.pt") for name in ("one_0", "two_0", "two_1"))
-    assert torch.equal(first, second)
-    assert (first - alone).norm() < 1e-5 * alone.norm()
+    (alone, start), (one, _), (another, _) = (torch.load(f"{name}.pt") for name in ("one_0", "two_0", "two_1"))
+    assert torch.equal(one, another)
+    assert (one - alone).norm() < 1e-5 * alone.norm()
 
     assert main(["train", "resume=run", "train.accumulation=1"]) == 0
     assert "was 2 x 2 and is now 1 x 1" in capsys.readouterr().out
@@ -75,11 +75,11 @@ def test_two_processes_match_one_and_a_run_begun_on_two_finishes_on_one(robot, t
 
 
 def note_samples_and_saves():
-    before(Windows, "batch", lambda _, indices, first_row=None: len(indices) < 10 and note("rows", indices.tolist()))
+    before(Windows, "batch", lambda _, indices, without, rows=None: rows and note("rows", indices[rows].tolist()))
     before(Checkpoints, "save", lambda _, step, *rest: note("saves", step))
 
 
-def test_a_resumed_team_sees_the_samples_of_one_unbroken_process(tmp_path):
+def test_a_resumed_group_sees_the_samples_of_one_unbroken_process(tmp_path):
     data = write_zarr(tmp_path / "ten.zarr", robot_data(10), [10])
     options = ["train.steps=6", "data.obs_keys=[joints]", "data.val_fraction=0", "train.log_every=1"]
     run(command(data, *options, name="one"), note_samples_and_saves)
@@ -112,10 +112,10 @@ ENDLESS = ["train.steps=100000", "train.log_every=1", "data.obs_keys=[joints]", 
 
 
 def test_a_signal_to_any_process_stops_all_at_one_saved_step(robot, tmp_path):
-    with started(command(robot, *ENDLESS, "checkpoint.every=0"), processes=2) as (writer, other):
-        writer.wait_for_step(tmp_path / "run", 2)
+    with started(command(robot, *ENDLESS, "checkpoint.every=0"), processes=2) as (first, other):
+        first.wait_for_step(tmp_path / "run", 2)
         other.process.terminate()
-        (code, output), (other_code, _) = writer.finish(), other.finish()
+        (code, output), (other_code, _) = first.finish(), other.finish()
     assert code == other_code == 128 + signal.SIGTERM
     assert "resume=run" in output
     assert newest_checkpoint(tmp_path / "run").name == f"step_{read_metrics(tmp_path / 'run')[-1]['step'] + 1:08d}"
@@ -142,13 +142,13 @@ def test_a_dead_rank_is_reported_and_costs_no_checkpoint(robot, tmp_path, victim
 @pytest.mark.parametrize(
     ("option", "named"), [("train.batch_size=1", "all 2 processes together"), ("device=cuda:0", "cannot share")]
 )
-def test_settings_that_do_not_suit_a_team_are_refused(robot, option, named):
+def test_settings_that_do_not_suit_a_group_are_refused(robot, option, named):
     assert named in run(command(robot, option), processes=2, code=2)[0]
 
 
-def test_an_automatic_batch_may_be_too_small_for_a_team(robot):
+def test_an_automatic_batch_may_be_too_small_for_a_group(robot):
     with pytest.raises(UserError, match="batch_size=32 is the batch of all 64"):
-        make_trainer(robot, "train.batch_size=auto").join(Team(0, 64))
+        build(robot, "train.batch_size=auto", distributed=Distributed(0, 64))
 
 
 def test_a_stray_world_size_is_explained(robot, refused, monkeypatch):
@@ -175,7 +175,7 @@ runpy.run_path({script!r}, run_name="__main__")
 """
 
 
-def test_torchrun_restarts_a_team_that_then_continues_by_itself(robot, tmp_path):
+def test_torchrun_restarts_a_group_that_then_continues_by_itself(robot, tmp_path):
     options = ["task=custom", f"data.path={robot}", *TINY, "train.steps=4", "checkpoint.every=2", "train.log_every=1"]
     options += ["data.obs_keys=[joints]", "data.val_fraction=0", "process=flow"]
     Path("dies_once.py").write_text(DIES_ONCE.format(script=str(ROOT / "train.py")))

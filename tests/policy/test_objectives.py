@@ -8,8 +8,9 @@ import torch
 import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.evaluation.overlay import camera_keypoints
-from diffpolicy.policy.objectives.locator import PointLocator, _move
-from tests.helpers import make_trainer
+from diffpolicy.policy.datasets import loss_batch
+from diffpolicy.policy.objectives.locator import Locator, _move
+from tests.helpers import loss_of, make_trainer
 
 BEST = ["task=pusht_image", "recipe=best", "locator.every=3"]
 
@@ -33,7 +34,11 @@ def test_augmentation_moves_points_with_their_pixels(size):
 
 def test_the_locator_learns_to_find_a_point_in_the_labels_units():
     torch.manual_seed(0)
-    generator, locator = torch.Generator().manual_seed(0), PointLocator(1, [[0, 300], [100, 100]], [16, 16], [1, 1])
+    generator, locator = (
+        torch.Generator().manual_seed(0),
+        Locator("point", "top", [[0, 300], [100, 100]], [16, 16], [1, 1]),
+    )
+    locator.add_layers(points=1)
     optimizer = torch.optim.Adam(locator.parameters(), 0.005)
     for _ in range(60):
         frames, places = spots(8, 16, 16, generator)
@@ -47,14 +52,11 @@ def test_the_locator_learns_to_find_a_point_in_the_labels_units():
 @pytest.mark.parametrize("settings", [BEST, ["task=pusht_image", "auxiliary.keys=[keypoint]"]])
 def test_the_losses_of_a_batchs_shares_add_up(pusht, settings):
     trainer = make_trainer(pusht, *settings, "transforms.mirror=null")
-    policy, windows, indices = trainer.ema.policy, trainer.training, torch.arange(len(trainer.training))[-21::3]
+    policy, indices = trainer.ema.policy, torch.arange(len(trainer.windows))[-21::3]
     policy.process.loss = lambda *arguments: 0  # it draws noise
-    whole, totals = policy.loss(windows.batch(indices), torch.Generator()), windows.totals(indices, False)
-    shares = [windows.batch(indices[start:stop], start) for start, stop in ((0, 1), (1, 3), (3, 7))]
-    assert whole > 0
-    assert sum(policy.loss(share, torch.Generator(), totals=totals).item() for share in shares) == pytest.approx(
-        whole.item(), 1e-5
-    )
+    batch = loss_batch(policy, trainer.windows, indices)
+    shares = [loss_of(policy, batch, rows=slice(*ends)).item() for ends in ((0, 1), (1, 3), (3, 7))]
+    assert 0 < loss_of(policy, batch).item() == pytest.approx(sum(shares), 1e-5)
 
 
 def test_the_auxiliary_loss_teaches_the_camera_encoder(robot):
@@ -62,7 +64,7 @@ def test_the_auxiliary_loss_teaches_the_camera_encoder(robot):
     policy = trainer.policy
     assert list(policy.spec.obs_shapes) == ["wrist.rgb"]
     policy.process.loss = lambda *arguments: 0
-    policy.loss(trainer.training.batch(torch.arange(4)), torch.Generator()).backward()
+    policy.compute_loss(trainer.windows.batch(torch.arange(4)), torch.Generator()).backward()
     assert all(
         parameter.grad.any()
         for parameter in policy.encoder.camera_encoders[0].pool.heat.parameters()
@@ -99,7 +101,9 @@ def test_an_encoders_keypoints_are_those_that_it_gives_the_denoiser(robot):
     frames = torch.randint(256, (1, 2, 16, 20, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     picture, keypoints = camera_keypoints(policy, {"wrist.rgb": frames})["wrist.rgb"]
     assert torch.equal(picture.movedim(0, -1), frames[0, -1, 2:14, 2:18])
-    features = policy.encoder.sense(policy.fitted_frames({"wrist.rgb": frames}, 2))["wrist.rgb"]
+    features = policy.encoder.encode(policy.preprocessor.normalize(policy.preprocessor.prepare({"wrist.rgb": frames})))[
+        "wrist.rgb"
+    ]
     torch.testing.assert_close(keypoints.flatten(), features[0, -1])
 
 

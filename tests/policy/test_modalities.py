@@ -7,19 +7,17 @@ import yaml
 
 import diffpolicy
 from diffpolicy import UserError
-from diffpolicy.config.compose import CommandLine
+from diffpolicy.cli.main import main
+from diffpolicy.config.design import TextSettings
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.keys import TEXT, KeyInfo
-from diffpolicy.modalities.depth import depth_picture, depth_range
+from diffpolicy.modalities.depth import Depth
 from diffpolicy.models.encoders import sentences
-from diffpolicy.models.encoders.colour import jitter_colours
-from diffpolicy.policy import Policy
-from diffpolicy.policy.datasets import spec_for, windows_for
-from diffpolicy.policy.io.storage import save_policy
+from diffpolicy.models.encoders.augmentation import jitter_colours
+from diffpolicy.policy.inputs import checked_observations
 from diffpolicy.policy.normalizer import Normalizer, Statistics
-from diffpolicy.training.optimizer import Optimizer
-from diffpolicy.training.run_config import new_config
-from tests.helpers import make_trainer, robot_data, write_zarr
+from diffpolicy.utils.random import BatchRandom
+from tests.data.reading import design, windows_of
+from tests.helpers import make_trainer, newest_checkpoint, robot_data, write_zarr
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +32,13 @@ def sensed(tmp_path_factory):
 def test_prediction_prepares_depth_and_clouds_as_training_does(sensed):
     path, arrays = sensed
     trainer = make_trainer(path, "data.val_fraction=0", "image.resize=[20,24]", "cloud.points=50")
-    policy, batch = trainer.ema.policy, trainer.training.batch(torch.tensor([3]))
-    assert batch.clouds["cloud"].shape == (1, 2, 50, 3)
+    policy, batch = trainer.ema.policy, trainer.windows.batch(torch.tensor([3]))
+    assert batch.others["cloud"].shape == (1, 2, 50, 3)
     raw = {key: arrays[key][None, 2:4] for key in ("depth", "cloud")}
-    trained_on = {"depth": batch.frames["depth"].movedim(2, -1), "cloud": batch.clouds["cloud"]}
+    torch.testing.assert_close(
+        policy.preprocessor.prepare(checked_observations(raw, policy.spec, history=True)), batch.obs
+    )
     chunk = policy.predict(raw, seed=0)
-    np.testing.assert_allclose(chunk, policy.plan(trained_on, [torch.Generator().manual_seed(0)]), atol=1e-6)
     for key in raw:
         assert not np.allclose(chunk, policy.predict(raw | {key: raw[key] // 2}, seed=0), atol=1e-6)
 
@@ -55,16 +54,16 @@ def test_a_saved_policy_acts_on_depth_with_holes(sensed, train):
     np.testing.assert_array_equal(with_zeros, with_nan)
 
 
-def test_a_depth_picture_resolves_finer_than_one_byte():
-    picture = depth_picture(torch.linspace(1, 2, 1500).view(1, -1, 1), near=1, far=2)
-    assert len(picture[0].unique(dim=0)) > 1400
+def test_depth_as_an_image_resolves_finer_than_one_byte():
+    image = Depth("depth", design(), (1, 1500, 1), (1, 2)).prepare(torch.linspace(1, 2, 1500).view(1, -1, 1))
+    assert len(image[:, 0].T.unique(dim=0)) > 1400
 
 
 def test_saturated_pixels_do_not_stretch_the_range_of_depth(sensed, tmp_path):
     depth = sensed[1]["depth"].copy()
     depth[:, -5:] = 65535
     source = open_source(write_zarr(tmp_path / "d.zarr", {"depth": depth}, [20]))
-    assert depth_range(source, "depth", [0]) == pytest.approx((400, 2000), rel=0.03)
+    assert Depth.describe(source, "depth", [0], design())["near_far"] == pytest.approx((400, 2000), rel=0.03)
 
 
 def test_a_hole_in_a_cloud_is_named(sensed, refused, tmp_path):
@@ -74,56 +73,36 @@ def test_a_hole_in_a_cloud_is_named(sensed, refused, tmp_path):
     assert "episode 1, frame 2" in refused("train", "task=custom", f"data.path={path}")
 
 
-class Errands:
-    """Episodes that differ only in their wording, and in the action that it asks for."""
-
-    tasks = ("move the arm to the left", "open the gripper")
-
-    def __init__(self, path):
-        self.path, self.episode_lengths = path, [6, 6]
-        self.keys = {"action": KeyInfo((1,), np.dtype("f4")), "task": TEXT}
-
-    def read(self, key, episode, start, stop):
-        return np.array([self.tasks[episode] if key == "task" else [2.0 * episode - 1]] * (stop - start))
+TASKS = ("move the arm to the left", "open the gripper")
 
 
-def test_a_policy_follows_the_task_and_remembers_its_training_sentences(tmp_path, monkeypatch):
-    config = new_config(
-        CommandLine.parse(["task=custom", "data.path=x", "policy.horizon=4", "policy.n_action_steps=2"])
-    )
+def test_a_policy_follows_the_task_and_remembers_its_training_sentences(monkeypatch):
     try:
-        sentences.embed_sentences(config.text.model, ["hello"])
+        sentences.embed_sentences(TextSettings().model, ["hello"])
     except UserError as error:
         pytest.skip(f"the sentence encoder is out of reach: {error}")
-    source = Errands(tmp_path)
-    spec = spec_for(config, source, ["task"], ["action"], [0, 1])
-    batch = windows_for(spec, source, [0, 1], ["action"], "loss", None).batch(torch.arange(12))
-    torch.manual_seed(0)
-    policy, generator = Policy(spec), torch.Generator().manual_seed(0)
-    policy.fit_normalizers([batch], generator)
-    optimizer = Optimizer(policy, 60, False, **dict(config.optimizer) | {"warmup_steps": 5})
-    for step in range(1, 61):
-        optimizer.backward(policy.loss(batch, generator, noise_draws=2))
-        optimizer.step(step)
-    save_policy(policy, tmp_path / "policy")
-    policy = diffpolicy.load(tmp_path / "policy")
+    episodes = [{"task": task, "action": np.full((6, 1), sign)} for task, sign in zip(TASKS, (-1, 1), strict=True)]
+    settings = {"data.obs_keys": ["task"], "data.val_fraction": 0, "policy.horizon": 4, "policy.n_action_steps": 2}
+    policy = diffpolicy.train(
+        episodes, settings | {"task": "custom", "train.steps": 60, "train.batch_size": 24, "optimizer.warmup_steps": 5}
+    )
     reworded = policy.predict({"task": ["move your arm leftwards", "please open the gripper"]}, seed=0)
     assert reworded[0].max() < 0 < reworded[1].min()
 
     monkeypatch.setattr(sentences, "_load", None)
-    assert policy.predict({"task": list(source.tasks)}, seed=0)[:, 0, 0] == pytest.approx([-1, 1], abs=0.2)
-    assert policy.agent(seed=0).act({"task": source.tasks[1]}) == pytest.approx([1], abs=0.2)
+    assert policy.predict({"task": list(TASKS)}, seed=0)[:, 0, 0] == pytest.approx([-1, 1], abs=0.2)
+    assert policy.agent(seed=0).act({"task": TASKS[1]}) == pytest.approx([1], abs=0.2)
     with pytest.raises(UserError, match="must be text"):
         policy.agent().act({"task": None})
 
 
 def test_colour_jitter_changes_rows_apart_and_their_frames_alike():
     frames = (torch.rand(3, 6, 6, generator=torch.Generator().manual_seed(0)) * 2 - 1).expand(4, 2, 3, 6, 6)
-    jittered = jitter_colours(frames, 0.4, torch.Generator().manual_seed(1))
+    jittered = jitter_colours(frames, 0.4, BatchRandom(torch.Generator().manual_seed(1), 4, slice(None)))
     assert torch.equal(jittered[:, 0], jittered[:, 1])
     assert not torch.allclose(jittered[0], jittered[1], atol=0.01)
     assert jittered.abs().max() <= 1
-    torch.testing.assert_close(jitter_colours(frames, 0, torch.Generator()), frames)
+    torch.testing.assert_close(jitter_colours(frames, 0, BatchRandom(torch.Generator(), 4, slice(None))), frames)
 
 
 def test_quantiles_ignore_outliers_and_keep_a_gripper_that_seldom_moves():
@@ -147,10 +126,47 @@ def test_sizes_follow_the_data_and_are_saved(train, tmp_path):
     assert saved["data"]["obs_keys"] == ["top"]
 
 
-def test_emphasis_repeats_an_episodes_windows(robot):
-    trainer = make_trainer(robot, "data.obs_keys=[joints]")
-    windows = windows_for(
-        trainer.policy.spec, open_source(robot), [0, 1], ["action"], "loss", None, episode_weights=[2, 6]
+def test_a_weight_repeats_an_episodes_windows(robot):
+    windows = windows_of(
+        open_source(robot), ["joints"], episodes=[0, 1], horizon=16, n_obs_steps=2, episode_weights=[2, 6]
     )
     _, counts = windows.batch(torch.arange(len(windows))).vectors["joints"][:, -1].unique(dim=0, return_counts=True)
     assert sorted(counts.tolist()) == [1] * 8 + [3] * 6
+
+
+@pytest.mark.parametrize(
+    ("shape", "guess", "kind"),
+    [
+        ((2048,), "other", "vector"),
+        ((256, 3), "vector", "point_cloud"),
+        ((8, 8, 3), "image", "vector"),
+        ((20, 20), "vector", "depth"),
+    ],
+)
+def test_data_kinds_overrides_the_guess_in_training_resuming_fine_tuning_and_evaluation(
+    train, tmp_path, shape, guess, kind
+):
+    values = np.random.default_rng(0).uniform(1, 2, (20, *shape)).astype(np.float32)
+    path = write_zarr(tmp_path / "d.zarr", {"action": robot_data()["action"], "obs.touch": values}, [8, 14, 20])
+    assert diffpolicy.inspect(path)["keys"]["obs.touch"]["kind"] == guess
+    run_dir = train(f"data.path={path}", f"+data.kinds={{obs.touch:{kind}}}", "train.stop_at=1")
+    assert main(["train", f"resume={run_dir}"]) == 0
+    policy = diffpolicy.load(train(f"data.path={path}", f"init_from={run_dir}", name="tuned"))
+    assert policy.spec.observations["obs.touch"]["name"] == kind
+    assert np.isfinite(policy.agent(0).act({"obs.touch": values[0]})).all()
+    assert diffpolicy.evaluate(newest_checkpoint(run_dir), data=path)["action_error"] > 0
+
+
+@pytest.mark.parametrize(
+    ("kinds", "named"),
+    [
+        ("{joints:cloud}", "Did you mean 'point_cloud'"),
+        ("{joint:vector}", "Did you mean 'joints'"),
+        ("{joints:text}", "holds numbers"),
+        ("{joints:image}", "no grey or RGB image"),
+        ("{joints:depth}", "one-channel"),
+        ("{joints:point_cloud}", "x, y and z"),
+    ],
+)
+def test_a_kind_that_does_not_fit_is_named(robot, refused, kinds, named):
+    assert named in refused("train", "task=custom", f"data.path={robot}", f"+data.kinds={kinds}")

@@ -1,0 +1,137 @@
+"""The settings that describe a policy. They are saved with it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from diffpolicy.registry import AUTO, DENOISERS, ENCODERS, OBJECTIVES, PROCESSES, STRICT, TRANSFORMS, Component, OrAuto
+from diffpolicy.utils.errors import require
+
+# Limits far above real use, so that a typing slip is refused before it takes all the memory.
+Steps = Annotated[int, Field(ge=1, le=16384)]
+Side = Annotated[int, Field(ge=1, le=8192)]
+Width = Annotated[int, Field(ge=1, le=131072)]
+Widths = Annotated[list[Width], Field(max_length=256)]
+Shape = tuple[Width, ...]
+
+REGISTRIES = {"denoiser": DENOISERS, "encoder": ENCODERS, "process": PROCESSES}
+
+
+class Settings(BaseModel):
+    """The comment beside a field is its entry in docs/settings.md."""
+
+    model_config = STRICT | ConfigDict(frozen=True)
+
+
+class PolicySettings(Settings):
+    horizon: Steps = 16  # actions predicted, from the oldest observation on
+    n_obs_steps: Steps = 2  # observations that a chunk is planned from
+    n_action_steps: Steps = 8  # actions executed, from the newest observation on
+    normalize: Literal["min_max", "mean_std", "quantile"] = "mean_std"  # quantile: the 1st to the 99th percentile
+    normalize_per_step: bool = True  # separate statistics for each step of the horizon
+    obs_mlp: Widths = [128, 128, 96]  # layers between the observation and the denoiser; [] for none
+    action_delay: NonNegativeInt = 0  # some imported policies execute from this many steps after the observation
+
+    @model_validator(mode="after")
+    def _actions_fit_horizon(self) -> Self:
+        most = self.horizon - self.n_obs_steps + 1 - self.action_delay
+        require(most > 0, f"policy.n_obs_steps={self.n_obs_steps} is more than policy.horizon={self.horizon}.")
+        require(
+            self.n_action_steps <= most,
+            f"policy.n_action_steps={self.n_action_steps} does not fit: with policy.horizon={self.horizon} and "
+            f"policy.n_obs_steps={self.n_obs_steps}, {most} is the most. Lower it, or raise the horizon.",
+        )
+        return self
+
+
+class ImageSettings(Settings):
+    resize: OrAuto[tuple[Side, Side] | None] = AUTO  # [H, W], applied first; auto: what the device can afford
+    letterbox: bool = False  # resize by keeping the aspect ratio and padding
+    crop: tuple[PositiveInt, PositiveInt] | None = None  # [H, W]: random in training, central otherwise
+    shift: Annotated[int, Field(ge=0, le=1024)] = 0  # training shifts each image by up to this many pixels
+    history: PositiveInt | None = None  # how many of the newest frames the encoder sees; null: n_obs_steps
+    shared_encoder: bool = False  # one encoder for all cameras
+    colour_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0  # of brightness, contrast and saturation, in training
+
+
+class CloudSettings(Settings):
+    points: Width = 256  # how many of each point cloud's points the encoder sees
+    extra_columns: bool = False  # also use what follows x, y and z, such as colour
+    channels: Annotated[Widths, Field(min_length=1)] = [32, 64, 128]  # the layers that every point goes through
+    features: Width = 64  # what a cloud adds to the condition
+
+
+class TextSettings(Settings):
+    model: str = "sentence-transformers/all-MiniLM-L6-v2"  # a frozen sentence encoder: a Hub name or a folder
+
+
+class PolicyDesign(Settings):
+    """What the user chooses. Each `Component` is checked against its constructor, which has its defaults."""
+
+    policy: PolicySettings = PolicySettings()
+    image: ImageSettings = ImageSettings()
+    denoiser: Component
+    encoder: Component
+    process: Component
+    transforms: dict[str, Component | None] = {}  # label: {name: ..., settings}, applied in order; null drops one
+    env: Component | None = None  # the simulator for rollouts, if the task has one
+    cloud: CloudSettings = CloudSettings()
+    text: TextSettings = TextSettings()
+    objectives: dict[str, Component | None] = {}  # further losses, written as transforms are
+    auxiliary: dict[str, Any] = Field({}, validate_default=True)  # the settings of the objective of this name
+    locator: dict[str, Any] | None = None  # likewise; null leaves it out
+
+    @field_validator("denoiser", "encoder", "process")
+    @classmethod
+    def _check_component(cls, component: Component, info: ValidationInfo) -> Component:
+        return REGISTRIES[str(info.field_name)].check(component, may_be_auto=True)
+
+    @field_validator("transforms", "objectives", mode="before")
+    @classmethod
+    def _null_drops_all(cls, components: object) -> object:
+        return {} if components is None else components
+
+    @field_validator("transforms", "objectives")
+    @classmethod
+    def _check_components(cls, components: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        registry = TRANSFORMS if info.field_name == "transforms" else OBJECTIVES
+        return {label: each and registry.check(each) for label, each in components.items()}
+
+    @field_validator("auxiliary", "locator")
+    @classmethod
+    def _check_objective(cls, settings: dict[str, Any] | None, info: ValidationInfo) -> dict[str, Any] | None:
+        if settings is None:
+            return None
+        checked = OBJECTIVES.check(settings | {"name": info.field_name}, prefix=str(info.field_name))
+        return {key: value for key, value in checked.items() if key != "name"}
+
+    @model_validator(mode="after")
+    def _history_fits(self) -> Self:
+        require(
+            (self.image.history or 1) <= self.policy.n_obs_steps,
+            f"image.history={self.image.history} is more than policy.n_obs_steps={self.policy.n_obs_steps}.",
+        )
+        return self
+
+    def new_objectives(self) -> dict[str, Any]:
+        """Each `Objective` in use, by the name that its weights are stored under. They have no layers yet."""
+        chosen = {
+            "auxiliary": self.auxiliary["keys"] and {"name": "auxiliary", **self.auxiliary},
+            "locator": self.locator and {"name": "locator", **self.locator},
+            **{f"objective_{number}": each for number, each in enumerate(filter(None, self.objectives.values()))},
+        }
+        return {name: OBJECTIVES.build(each) for name, each in chosen.items() if each}
+
+    @property
+    def label_keys(self) -> list[str]:
+        """What training reads and prediction does not."""
+        return list(dict.fromkeys(key for objective in self.new_objectives().values() for key in objective.labels))

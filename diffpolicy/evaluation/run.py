@@ -1,0 +1,87 @@
+"""Evaluates a saved policy: in its simulator, or else against recorded actions."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from diffpolicy.config.compose import Overrides, defaults
+from diffpolicy.config.settings import EvalConfig
+from diffpolicy.data.arrays import Episodes
+from diffpolicy.evaluation.comparison import compare
+from diffpolicy.evaluation.recordings import open_recordings, score_offline
+from diffpolicy.evaluation.report import FORMAT_VERSION, Report, check_env, evaluate_rollouts
+from diffpolicy.evaluation.rollout import check_latency
+from diffpolicy.policy import Policy
+from diffpolicy.policy.io.storage import find_policy, load_policy
+from diffpolicy.registry import ENVS, Component, validate
+from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.files import new_folder, new_output_folder, write_json
+
+
+def eval_config(overrides: Overrides) -> EvalConfig:
+    return validate(EvalConfig, overrides.apply(defaults(EvalConfig)))
+
+
+def evaluate(config: EvalConfig, arrays: Episodes | None = None) -> dict[str, Any]:
+    """Returns the contents of the `results.json` or `offline.json` that it writes."""
+    require(config.checkpoint, "Say which policy to evaluate: checkpoint=RUN_DIR")
+    require(config.eval.episodes, "eval.episodes=0 leaves nothing to evaluate. Use 1 or more.")
+    sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
+    changes = {"policy": _given(config.policy), "process": _given(config.process)}
+    policies = [load_policy(source, config.device, **changes) for source in sources]
+    env = (policies[0].spec.env or {}) | _given(config.env)
+    if "name" in env and arrays is None and not _given(dict(config.data)):
+        results = _roll_out(sources, policies, ENVS.check(env), config) / "results.json"
+    else:
+        recordings = open_recordings(config.data, arrays, sources[0], policies[0])
+        results = _output_folder(config, sources[0], "offline") / "offline.json"
+        for source, policy, subfolder in zip(sources, policies, ("", "compared"), strict=False):
+            score_offline(source, policy, recordings, results.parent / subfolder)
+    return json.loads(results.read_bytes())
+
+
+def _roll_out(sources: Sequence[Path], policies: Sequence[Policy], env: Component, config: EvalConfig) -> Path:
+    for policy in policies:
+        check_env(policy.spec, env)
+        check_latency(policy, config.eval.latency, config.eval.join)
+    folder = _output_folder(config, sources[0], f"seed_{config.eval.seed}")
+    first = _score(sources[0], policies[0], env, folder, config)
+    if config.compare:
+        second = _score(sources[1], policies[1], env, folder / "compared", config)
+        differences = compare(first.episodes, second.episodes)
+        content = {name: asdict(difference) for name, difference in differences.items()}
+        write_json(folder / "comparison.json", {"format_version": FORMAT_VERSION, **content})
+        say("First minus second, seed by seed", style="bold")
+        say(f"Score     {differences['score'].describe('+.3f')}")
+        say(f"Success   {differences['success'].describe('+.1%')}")
+    return folder
+
+
+def _score(source: Path, policy: Policy, env: Component, folder: Path, config: EvalConfig) -> Report:
+    say(f"Policy    {source}", style="bold")
+    report = evaluate_rollouts(policy, env, folder, config.eval, config.eval.latency, config.eval.join)
+    assert report
+    report.add_to_card(source, policy)
+    say(f"{report.describe()}\nResults   {folder / 'results.json'}")
+    say("".join(f"Video     {video}\n" for video in report.videos))
+    return report
+
+
+def _output_folder(config: EvalConfig, policy_folder: Path, label: str) -> Path:
+    if folder := config.output_dir:
+        require(
+            not any((folder / name).exists() for name in ("results.json", "offline.json")),
+            f"{folder} already holds results. Choose another output_dir.",
+        )
+        return folder
+    checkpoint = policy_folder.parent
+    if checkpoint.parent.name == "checkpoints":
+        return new_folder(checkpoint.parents[1] / "eval", f"{checkpoint.name}_{label}")
+    return new_output_folder("eval")
+
+
+def _given(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in overrides.items() if value is not None}

@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from diffpolicy.policy.datasets import loss_batch
+from diffpolicy.policy.transforms import Transform
+from diffpolicy.registry import TRANSFORMS
+from diffpolicy.training.distributed import Distributed
+from tests.core.strategies import seeded
+from tests.helpers import make_trainer
+
+
+@seeded(40)
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 5))
+def test_micro_batches_hold_every_row_once(rows, processes, accumulation):
+    parts = [part for n in range(processes) for part in Distributed(n, processes).micro_batches(rows, accumulation)]
+    assert [row for part in parts for row in range(rows)[part]] == list(range(rows))
+    assert all(part.stop > part.start for part in parts)
+
+
+class Jitter(Transform):
+    """As a plugin may draw: from the plain generator, in any way."""
+
+    def augment(self, batch, generator):
+        noise = torch.empty_like(batch.actions).uniform_(-9, 9, generator=generator)
+        return replace(batch, actions=batch.actions + noise[torch.randperm(len(noise), generator=generator)])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["task=pusht_state", "recipe=few_demos", "train.mask_padding=true"],
+        ["task=pusht_image", "process=flow", "train.noise_draws=3", "image.shift=2", "image.colour_jitter=0.2"],
+        ["task=pusht_image", "recipe=best", "locator.every=3"],
+        ["task=pusht_image", "auxiliary.keys=[keypoint]", "+transforms.own={name:jitter}"],
+    ],
+    ids=["transforms", "images", "locator", "plugin"],
+)
+def test_accumulation_gives_the_whole_batchs_loss_and_gradients(pusht, options, monkeypatch):
+    monkeypatch.setitem(TRANSFORMS._factories, "jitter", Jitter)
+    results = []
+    for accumulation in (1, 4):
+        trainer = make_trainer(pusht, *options, "train.batch_size=7", f"train.accumulation={accumulation}")
+        indices = torch.tensor([0, 1, 30, 31, 50, len(trainer.windows) - 2, len(trainer.windows) - 1])
+        assert len(trainer.micro_batches) == accumulation
+        loss = trainer.train_step(loss_batch(trainer.policy, trainer.windows, indices))
+        results.append((loss, torch.cat([parameter.grad.flatten() for parameter in trainer.policy.parameters()])))
+    (loss, gradient), (cut_loss, cut_gradient) = results
+    assert cut_loss == pytest.approx(loss, rel=1e-5)
+    assert (cut_gradient - gradient).norm() < 1e-4 * gradient.norm()
