@@ -6,8 +6,8 @@ from diffpolicy.interop.conversion import ForeignPolicy, convert
 from diffpolicy.interop.lerobot import CONFIG, WEIGHTS, read_lerobot
 from diffpolicy.interop.original import read_original
 from diffpolicy.policy import Policy
-from diffpolicy.policy.io import hub
 from diffpolicy.policy.io.storage import save_policy
+from diffpolicy.utils import hub
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import staged
 
@@ -33,7 +33,7 @@ def _read(location: str, ema: bool) -> ForeignPolicy:
         if not location.endswith(".ckpt"):
             return read_lerobot(location, ema)
         folder, _, name = location.rpartition("/")
-        if path := hub.HubFolder.parse(folder).fetch(name):
+        if path := hub.Address.parse(folder).fetch(name):
             return read_original(path, ema)
         raise UserError("The repository has no such file. Check the name.")
     path = Path(location).expanduser()

@@ -14,9 +14,9 @@ from pydantic import PositiveFloat, PositiveInt
 from diffpolicy.interop.conversion import Camera, ForeignPolicy, Scaling, Size, Vector
 from diffpolicy.interop.settings import Settings
 from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
-from diffpolicy.policy.io import hub
 from diffpolicy.policy.io.storage import MAX_CONFIG_BYTES
 from diffpolicy.policy.io.tensor_files import read_tensors
+from diffpolicy.utils import hub
 from diffpolicy.utils.errors import UserError, require
 
 Files = Callable[[str], Path | None]
@@ -126,7 +126,7 @@ def _first_in(folders: list[Path]) -> Files:
 
 
 def _on_hub(address: str | Path, ema: bool) -> tuple[Files, str]:
-    given = hub.HubFolder.parse(address)
+    given = hub.Address.parse(address)
     for name, *_ in _candidates(ema):
         remote = replace(given, parts=(*given.parts, name) if name else given.parts)
         if config := remote.fetch(CONFIG):

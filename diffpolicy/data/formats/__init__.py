@@ -11,10 +11,10 @@ from pathlib import Path
 from types import ModuleType
 
 from diffpolicy.data.arrays import Episodes, open_arrays
-from diffpolicy.data.io.hub import download_dataset, is_address
 from diffpolicy.data.io.read_errors import check_file
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.hub import download_dataset, is_address
 from diffpolicy.utils.text import listed
 
 SUPPORTED = "a LeRobot folder, robomimic or ALOHA HDF5 files, a folder of .npz episodes, a .zarr or a .zarr.zip"

@@ -1,1 +1,1 @@
-"""File formats and downloads: zarr, HDF5, parquet, video, images and the Hugging Face Hub."""
+"""File formats and downloads: zarr, HDF5, parquet, video and images."""

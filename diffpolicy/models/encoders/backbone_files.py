@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from diffpolicy.models.weights import first_misfit, first_not_finite, with_batch_counts
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.hub import Address
 
 WEIGHTS = "model.safetensors"
 
@@ -56,19 +57,7 @@ class BackboneFiles:
     def _find(self, file: str) -> Path | None:
         if self._local.exists():
             return self._local / file if (self._local / file).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
-
         try:
-            return Path(hf_hub_download(self.name.removeprefix("hf://"), file))
-        except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-            raise UserError(
-                f"encoder.pretrained={self.name} is neither a folder nor a model on the Hub that you may read. "
-                "Check the name."
-            ) from error
-        except Exception as error:  # the client's releases use different HTTP libraries, whose errors share no base
-            if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-                return None
-            raise UserError(
-                f"encoder.pretrained={self.name} is not a folder, and its {file} could not be fetched from the Hub "
-                f"({type(error).__name__}). Check the name and the network, or give a folder that holds the model."
-            ) from error
+            return Address(self.name, repo=self.name.removeprefix("hf://")).fetch(file)
+        except UserError as error:
+            raise UserError(f"encoder.pretrained could not be fetched. {error} Or give a folder.") from error

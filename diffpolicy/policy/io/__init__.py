@@ -1,1 +1,1 @@
-"""Policy folders: saving, loading, the model card and the Hub."""
+"""Policy folders: saving, loading and the model card."""

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 
-from diffpolicy.policy.io.hub import is_downloaded
 from diffpolicy.policy.policy import Policy
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.files import staged, without_folders
+from diffpolicy.utils.hub import is_downloaded
 
 Facts = Mapping[str, object]
 """Labels and plain values. Of a path, only the last part is shown."""

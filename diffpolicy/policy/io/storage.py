@@ -13,7 +13,6 @@ from torch import Tensor
 
 from diffpolicy.config.settings import flatten
 from diffpolicy.models.weights import first_misfit, first_not_finite
-from diffpolicy.policy.io import hub
 from diffpolicy.policy.io.model_card import Facts, write_card
 from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
 from diffpolicy.policy.policy import Policy
@@ -21,6 +20,7 @@ from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.policy.stored_layout import to_sections
 from diffpolicy.registry import AUTO, validate
+from diffpolicy.utils import hub
 from diffpolicy.utils.device import choose_device
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import read_versioned_json, write_json
@@ -69,7 +69,7 @@ def find_policy(path: str | Path) -> Path:
     For `hf://owner/name[@revision][/folder]` it is a folder in the Hub's cache, downloaded if need be.
     """
     if hub.is_address(path):
-        return _download(hub.HubFolder.parse(path))
+        return _download(hub.Address.parse(path))
     path = Path(path).expanduser()
     require(path.exists(), f"{path} does not exist. Give a run folder, a checkpoint or a policy folder.")
     newest = [checkpoint / "policy" for checkpoint in list_checkpoints(path).values()][-1:]
@@ -118,7 +118,7 @@ def _check_complete(config: Mapping[str, Any]) -> None:
         require(stored.get(key, AUTO) != AUTO, f"{key} needs a value.")
 
 
-def _download(given: hub.HubFolder) -> Path:
+def _download(given: hub.Address) -> Path:
     for remote in (given, replace(given, parts=(*given.parts, "policy"))):
         if config := remote.fetch(CONFIG):
             read_spec(config.parent)  # before the weights, which may be gigabytes of another kind of model

@@ -1,10 +1,10 @@
-"""Addresses on the Hugging Face Hub, `hf://owner/name[@revision][/folder]`, and the datasets that they name."""
+"""Addresses on the Hugging Face Hub, `hf://owner/name[@revision][/folder]`, and the files that they name."""
 
 import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 from urllib.parse import unquote
@@ -14,18 +14,24 @@ from diffpolicy.utils.errors import UserError, require
 SCHEME = "hf:/"  # what is left of hf:// in a Path
 ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/pr/\d+|[^/]+))?(?P<folder>/.*)?")
 DATASETS_PREFIX = re.compile(r"\Ahf://?datasets/(?=[^/]+/)")
+OFFLINE_ADVICE = "Check the network, and that HF_HUB_OFFLINE is not set."
 
 
 def is_address(path: str | Path) -> bool:
     return _as_text(path).startswith(SCHEME)
 
 
+def is_downloaded(folder: Path) -> bool:
+    """Whether `folder` lies in a cache of the Hub's, whose files must stay as they were published."""
+    return any(p.name == "snapshots" and p.parent.name.startswith("models--") for p in folder.resolve().parents)
+
+
 @dataclass(frozen=True)
 class Address:
     address: str
     repo: str
-    revision: str | None
-    parts: tuple[str, ...]
+    revision: str | None = None
+    parts: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, address: str | Path) -> Self:
@@ -36,6 +42,22 @@ class Address:
         revision = match["revision"] and unquote(match["revision"])
         parts = tuple(part for part in (match["folder"] or "").split("/") if part not in ("", "."))
         return cls(f"hf://{text[match.start('repo') :]}", match["repo"], revision, parts)
+
+    def pinned_to(self, fetched: Path) -> Self:
+        """This folder at the commit that one of its files came from, whatever has been pushed since."""
+        return replace(self, revision=fetched.parents[len(self.parts)].name)
+
+    def fetch(self, name: str) -> Path | None:
+        """A model's file in the cache, downloaded if need be. None if the repository has no such file."""
+        from huggingface_hub import errors, hf_hub_download
+
+        with self.downloading(f"{name} of {self.address}", "model"):
+            try:
+                return Path(hf_hub_download(self.repo, "/".join([*self.parts, name]), revision=self.revision))
+            except errors.EntryNotFoundError as error:
+                if isinstance(error, errors.LocalEntryNotFoundError):
+                    raise
+                return None
 
     @contextmanager
     def downloading(self, what: str, kind: str) -> Iterator[None]:
@@ -54,10 +76,7 @@ class Address:
         except errors.RevisionNotFoundError as error:
             raise UserError(f"{self.repo} has no branch, tag or commit '{self.revision}'. Check the name.") from error
         except errors.LocalEntryNotFoundError as error:
-            raise UserError(
-                f"{what} is not in the cache, and the Hub cannot be reached. "
-                "Check the network, and that HF_HUB_OFFLINE is not set."
-            ) from error
+            raise UserError(f"{what} is not cached, and the Hub cannot be reached. {OFFLINE_ADVICE}") from error
         except Exception as error:  # the client's releases use different HTTP libraries, whose errors share no base
             raise UserError(f"Downloading {what} failed: {' '.join(str(error).split())[:300]}. Try again.") from error
 
