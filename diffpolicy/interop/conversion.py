@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.interop.state_dicts import Weights
-from diffpolicy.models.weights import first_misfit, first_not_finite, with_batch_counts
+from diffpolicy.models.weights import first_misfit, load_finite, with_batch_counts
 from diffpolicy.policy import Policy
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
@@ -101,7 +101,10 @@ def convert(foreign: ForeignPolicy) -> Policy:
     for name, vector in (vectors | {"action_normalizer": _sample(foreign)}).items():
         weights |= {f"{name}.{part}": values.reshape(vector.shape) for part, values in vector.scaling._asdict().items()}
         weights[f"{name}.limit"] = torch.tensor(vector.limit)
-    _load(policy, weights)
+    weights = with_batch_counts(weights, policy)
+    if misfit := first_misfit(weights, policy):
+        raise UserError(f"Its network is not supported: {misfit.name!r:.200} is {misfit.given}, not {misfit.own}.")
+    load_finite(weights, policy, "its weights")
     _try_out(policy.eval().requires_grad_(False))
     return policy
 
@@ -222,18 +225,6 @@ def _convert_films(weights: Weights, policy: Policy, order: Tensor) -> None:
         if bias.shape == (len(own) // 2,):
             weights[name] = torch.cat([torch.zeros_like(weight), weight])
             weights[bias_name] = torch.cat([torch.ones_like(bias), bias])
-
-
-def _load(policy: Policy, weights: Weights) -> None:
-    own = policy.state_dict()
-    weights = with_batch_counts(weights, own)
-    if misfit := first_misfit(weights, own):
-        raise UserError(
-            f"Its network is not a supported one: {misfit.name!r:.200} is {misfit.given}, not {misfit.own}."
-        )
-    if name := first_not_finite(weights, own):
-        raise UserError(f"{name} holds a NaN or an infinity. Use an earlier checkpoint.")
-    policy.load_state_dict(weights)
 
 
 def _try_out(policy: Policy) -> None:

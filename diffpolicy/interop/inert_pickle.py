@@ -8,7 +8,6 @@ import math
 import pickle
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
@@ -16,8 +15,8 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile
 import torch
 from torch import Tensor
 
-from diffpolicy.data.io.read_errors import LFS_POINTER
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import LFS_POINTER, starts_with
 
 ALLOWED = re.compile(
     r"torch\.\w+Storage|torch\.(Size|device)|torch\._utils\._rebuild_(tensor_v2|parameter)"
@@ -35,6 +34,7 @@ DTYPES = {
     "torch.IntStorage": torch.int32,
     "torch.BoolStorage": torch.bool,
 }
+SAVE_LESS = "If you trust the file, save its `cfg` and `state_dicts` alone and import that."
 MAX_PICKLE_BYTES = 16 * 2**20
 """Tensors lie outside it, so a real one is below a megabyte."""
 
@@ -73,11 +73,8 @@ class _Unpickler(pickle._Unpickler):
 
     def find_class(self, module: str, name: str) -> type[StandIn]:
         full_name = f"{module}.{name}"
-        require(
-            ALLOWED.fullmatch(full_name),
-            f"It asks for {full_name[:100]!r}, which is no tensor or setting and could run code. Nothing was run. "
-            "If you trust the file, save its `cfg` and `state_dicts` alone and import that.",
-        )
+        if not ALLOWED.fullmatch(full_name):
+            raise UserError(f"It asks for {full_name[:100]!r}, which could run code. Nothing was run. {SAVE_LESS}")
         return type("StandIn", (StandIn,), {"name": full_name})
 
     def persistent_load(self, reference: Any) -> Any:
@@ -87,25 +84,18 @@ class _Unpickler(pickle._Unpickler):
 class Archive:
     """An open file of `torch.save`'s. `content` is what was saved, with stand-ins for its objects."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, archive: ZipFile) -> None:
+        found = [entry for entry in archive.infolist() if re.fullmatch(r"[^/]*/data\.pkl", entry.filename)]
+        require(len(found) == 1, "It is a zip file, but not a checkpoint. Unpack it, and give the checkpoint inside.")
+        require(found[0].file_size <= MAX_PICKLE_BYTES, f"It holds too much besides tensors. {SAVE_LESS}")
+        self._zip, self._folder = archive, found[0].filename.removesuffix("data.pkl")
         try:
-            self._zip = ZipFile(path)
-        except BadZipFile as error:
-            with path.open("rb") as file:
-                pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
-            raise UserError(
-                "It is a Git LFS pointer. Run `git lfs pull`."
-                if pointer
-                else "It is cut short, or is not a checkpoint of torch 1.6 or later. Copy or download it again."
-            ) from error
-        try:
-            self.content = self._unpickle()
-        except BaseException:
-            self.close()
+            with archive.open(found[0]) as file:
+                self.content = _Unpickler(file).load()
+        except UserError:
             raise
-
-    def close(self) -> None:
-        self._zip.close()
+        except Exception as error:  # a damaged pickle can raise anything
+            raise UserError(f"It is damaged ({type(error).__name__}). Copy or download it again.") from error
 
     def holds(self, record: str) -> bool:
         return self._folder + record in self._zip.namelist()
@@ -120,25 +110,6 @@ class Archive:
                 raise UserError(f"Its entry {name!r:.100} is damaged or is no tensor. Copy the file again.") from error
         return tensors
 
-    def _unpickle(self) -> Any:
-        found = [entry for entry in self._zip.infolist() if re.fullmatch(r"[^/]*/data\.pkl", entry.filename)]
-        require(len(found) == 1, "It is a zip file, but not a checkpoint. Unpack it, and give the checkpoint inside.")
-        require(
-            found[0].file_size <= MAX_PICKLE_BYTES,
-            f"Apart from tensors it holds over {MAX_PICKLE_BYTES >> 20} MiB. "
-            "Save its `cfg` and `state_dicts` alone and import that.",
-        )
-        self._folder = found[0].filename.removesuffix("data.pkl")
-        try:
-            with suppress(KeyError), self._zip.open(self._folder + "byteorder") as record:
-                require(record.read(8) == b"little", "It was saved on a big-endian machine. Save it again on this one.")
-            with self._zip.open(found[0]) as file:
-                return _Unpickler(file).load()
-        except UserError:
-            raise
-        except Exception as error:  # a damaged pickle can raise anything
-            raise UserError(f"It is damaged ({type(error).__name__}). Copy or download it again.") from error
-
     def _tensor(self, record: StandIn, storages: dict[tuple[str, str], Tensor]) -> Tensor:
         if record.name == "torch._utils._rebuild_parameter":
             record = record.arguments[0]
@@ -152,6 +123,14 @@ class Archive:
         if (key, kind.name) not in storages:
             storages[key, kind.name] = torch.frombuffer(bytearray(self._zip.read(entry)), dtype=dtype)
         return storages[key, kind.name].as_strided(shape, stride, offset)
+
+
+def open_zip(path: Path) -> ZipFile:
+    require(not starts_with(path, LFS_POINTER), "It is a Git LFS pointer. Run `git lfs pull`.")
+    try:
+        return ZipFile(path)
+    except BadZipFile as error:
+        raise UserError("It is cut short, or is not a checkpoint of torch 1.6 or later. Copy it again.") from error
 
 
 def _fits(shape: Iterable[Any], length: int) -> bool:

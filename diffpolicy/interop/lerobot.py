@@ -1,6 +1,5 @@
 """LeRobot's diffusion policies: `config.json` and `model.safetensors`, with processors beside them since 0.4."""
 
-import json
 import math
 import re
 from collections.abc import Callable
@@ -14,10 +13,10 @@ from pydantic import PositiveFloat, PositiveInt
 from diffpolicy.interop.conversion import Camera, ForeignPolicy, Scaling, Size, Vector
 from diffpolicy.interop.settings import Settings
 from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
-from diffpolicy.policy.io.storage import MAX_CONFIG_BYTES
-from diffpolicy.policy.io.tensor_files import read_tensors
 from diffpolicy.utils import hub
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import read_json
+from diffpolicy.utils.tensor_files import read_tensors
 
 Files = Callable[[str], Path | None]
 """Finds one of a policy's files by name."""
@@ -47,7 +46,7 @@ class Normalization(NamedTuple):
 def read_lerobot(path: str | Path, ema: bool = True) -> ForeignPolicy:
     """`path` is a policy's folder, a checkpoint, a run (its last checkpoint) or a Hub address."""
     files, place = _on_hub(path, ema) if hub.is_address(path) else _on_disk(Path(path), ema)
-    config = _settings(files, CONFIG)
+    config = Settings(read_json(_needed(files, CONFIG)))
     require(not config.has("format_version"), "It is one of diffpolicy's own policies already. Use it as it is.")
     require(
         not config.has("input_shapes"),
@@ -141,16 +140,6 @@ def _needed(files: Files, name: str) -> Path:
     raise UserError(f"It has no {name}. Copy the whole folder.")
 
 
-def _settings(files: Files, name: str) -> Settings:
-    path = _needed(files, name)
-    require(path.stat().st_size <= MAX_CONFIG_BYTES, f"Its {name} is over {MAX_CONFIG_BYTES >> 20} MiB.")
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"Its {name} is not JSON ({error}). Restore it from a copy.") from error
-    return Settings(content)
-
-
 def _normalizations(
     files: Files, config: Settings, weights: Weights
 ) -> tuple[Normalization, Normalization, dict[str, str]]:
@@ -171,7 +160,7 @@ def _normalizations(
 def _processor(files: Files, file: str, scaler: str) -> tuple[Normalization, dict[str, str]]:
     found = []
     old_names: dict[str, str] = {}
-    for entry in _settings(files, file).get("steps", list[dict[str, Any]]):
+    for entry in Settings(read_json(_needed(files, file))).get("steps", list[dict[str, Any]]):
         step, options = Settings(entry, "steps"), Settings(entry.get("config") or {}, "steps.config")
         name = step.get("registry_name", str, None) or step.get("class", str)
         if name == scaler:

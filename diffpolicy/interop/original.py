@@ -1,7 +1,6 @@
 """The `.ckpt` files of the original Diffusion Policy code, for its three UNet policies."""
 
 import math
-from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ import torch
 from pydantic import PositiveInt
 
 from diffpolicy.interop.conversion import Camera, ForeignPolicy, Scaling, Size, Vector
-from diffpolicy.interop.inert_pickle import Archive, unwrapped
+from diffpolicy.interop.inert_pickle import Archive, open_zip, unwrapped
 from diffpolicy.interop.settings import Settings
 from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
 from diffpolicy.models.encoders.pixel_scaling import IMAGENET_MEAN, IMAGENET_STD
@@ -37,7 +36,8 @@ DUPLICATES_AND_CONSTANTS = ("nets.0.", "nets.1.", "pool.pos_x", "pool.pos_y")
 
 
 def read_original(path: Path, ema: bool = True) -> ForeignPolicy:
-    with closing(Archive(path)) as archive:
+    with open_zip(path) as file:
+        archive = Archive(file)
         content = unwrapped(archive.content)
         require(
             isinstance(content, dict) and {"cfg", "state_dicts"} <= content.keys(),

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from diffpolicy.utils.errors import UserError
 
 Weights = Mapping[str, Tensor]
 
@@ -13,25 +15,29 @@ class Misfit(NamedTuple):
     given: str
     own: str
 
+    def __str__(self) -> str:
+        return f"{self.name:.200} is {self.given} there and {self.own} here"
 
-def first_misfit(given: Weights, own: Weights) -> Misfit | None:
+
+def first_misfit(given: Weights, network: nn.Module) -> Misfit | None:
     """A tensor that only one side has, or has in another shape, or not as floats."""
+    own = network.state_dict()
     described = (Misfit(name, _describe(given.get(name)), _describe(own.get(name))) for name in {**own, **given})
     return next((each for each in described if each.given != each.own), None)
 
 
-def first_not_finite(given: Weights, own: Weights) -> str | None:
-    """Of weights that fit. An infinity that the network was built with, as in an attention mask, is no fault."""
-    for name, built in own.items():
+def load_finite(given: Weights, network: nn.Module, origin: object) -> None:
+    """Load weights that fit. An infinity that the network was built with, as in an attention mask, is no fault."""
+    for name, built in network.state_dict().items():
         values = given[name].to(built.dtype)
         if not values.isfinite().all() and not (values.isfinite() | (values == built)).all():
-            return name
-    return None
+            raise UserError(f"'{name}' in {origin} holds a NaN or an infinity. Use an earlier checkpoint.")
+    network.load_state_dict(given)
 
 
-def with_batch_counts(given: Weights, own: Weights) -> dict[str, Tensor]:
+def with_batch_counts(given: Weights, network: nn.Module) -> dict[str, Tensor]:
     """Other libraries' files may leave out BatchNorm's counters, which nothing here reads."""
-    return {name: count for name, count in own.items() if name.endswith("num_batches_tracked")} | dict(given)
+    return {name: n for name, n in network.state_dict().items() if name.endswith("num_batches_tracked")} | dict(given)
 
 
 def _describe(tensor: Tensor | None) -> str:

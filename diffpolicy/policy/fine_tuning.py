@@ -1,7 +1,5 @@
 """Starts a new policy from a trained one."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
@@ -29,13 +27,20 @@ def start_from(policy: Policy, source: Policy) -> None:
         if _head(policy, new) != _head(source, old):
             weights = {key: value for key, value in weights.items() if not key.startswith(f"{name}.")}
             weights |= new.state_dict(prefix=f"{name}.") if new else {}
-    _check_weights(policy, weights, source.spec)
+    changes = _changes(policy.spec, source.spec)
+    if misfit := first_misfit(weights, policy):
+        raise UserError(
+            f"The weights in init_from do not fit this run: {misfit}. Drop the overrides that change the networks. "
+            f"These settings differ: {', '.join(f'{key} (was {value})' for key, value in changes.items())}."
+        )
     fitted = {name: (n.center.clone(), n.spread.clone(), n.limit.clone()) for name, n in _normalizers(policy).items()}
     policy.load_state_dict(weights)
     for name, normalizer in _normalizers(policy).items():
         _widen(normalizer, name, *fitted[name])
     policy.process.check_limit(float(policy.action_normalizer.limit))
-    _warn_about_meaning(policy.spec, source.spec)
+    for key in ("process.name", "process.prediction_type"):  # the weights fit, but predict something else
+        if key in changes:
+            warn(f"The policy in init_from was trained with {key}={changes[key]}, so its denoiser has much to relearn.")
 
 
 def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
@@ -64,18 +69,9 @@ def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
 
 def _head(policy: Policy, objective: Objective | None) -> object:
     """What an objective that only training uses predicts. If that changes, its layers start afresh."""
-    return (
-        [(key, policy.spec.labels[key]) for key in objective.labels] if objective and not objective.provides else None
-    )
-
-
-def _check_weights(policy: Policy, weights: Mapping[str, Tensor], old: PolicySpec) -> None:
-    if misfit := first_misfit(weights, policy.state_dict()):
-        raise UserError(
-            f"The weights in init_from do not fit this run: {misfit.name} is {misfit.given} there and "
-            f"{misfit.own} here. Drop the overrides that change the networks. These settings differ: "
-            f"{', '.join(f'{key} (was {value})' for key, value in _changes(policy.spec, old).items())}."
-        )
+    if not objective or objective.provides:
+        return None
+    return [(key, policy.spec.labels[key]) for key in objective.labels]
 
 
 def _changes(new: PolicySpec, old: PolicySpec) -> dict[str, object]:
@@ -111,10 +107,3 @@ def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Te
             f"own data stayed within {float(old.limit):.3g}. Check the units and the order of the columns."
         )
     old.limit.copy_(old.limit.maximum(((offset + spread * limit) / unit).max()))
-
-
-def _warn_about_meaning(new: PolicySpec, old: PolicySpec) -> None:
-    """Changes under which the weights fit, but see or predict something else."""
-    for key, was in _changes(new, old).items():
-        if key in ("process.name", "process.prediction_type"):
-            warn(f"The policy in init_from was trained with {key}={was}, so its denoiser has much to relearn.")

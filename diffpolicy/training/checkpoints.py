@@ -13,10 +13,10 @@ from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.model_card import Facts, add_result
 from diffpolicy.policy.io.storage import list_checkpoints, save_policy
-from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError, require
-from diffpolicy.utils.files import read_versioned_json, remove_folder, staged, write_json
+from diffpolicy.utils.files import check_version, read_json, remove_folder, staged, write_json
+from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 2
 FILES = (
@@ -93,7 +93,9 @@ def step_name(step: int) -> str:
 
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
-    return read_versioned_json(checkpoint / "state" / "progress.json", FORMAT_VERSION)
+    progress = read_json(path := checkpoint / "state" / "progress.json")
+    check_version(path, progress.pop("format_version", None), FORMAT_VERSION)
+    return progress
 
 
 def read_state(checkpoint: Path, name: str) -> dict[str, Tensor]:

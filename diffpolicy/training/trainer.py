@@ -12,7 +12,6 @@ from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import loss_batch
-from diffpolicy.policy.io.tensor_files import read_tensors
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.checkpoints import read_state
 from diffpolicy.training.distributed import Distributed
@@ -21,6 +20,7 @@ from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.training.precision import choose_precision
 from diffpolicy.training.state import TrainState
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.tensor_files import read_tensors
 
 AFTER_DIVERGING = (
     "Earlier checkpoints are intact. Start a new run with a lower optimizer.lr and optimizer.muon_lr; "

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Atomic writes of files and folders, and reads of small files."""
 
 import json
 import os
@@ -12,9 +12,11 @@ from pathlib import Path, PureWindowsPath
 from tempfile import mkdtemp
 from typing import Any
 
-from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.errors import UserError, require
 
 OUTPUTS = Path("outputs")
+LFS_POINTER = b"version https://git-lfs"
+MAX_JSON_BYTES = 16 << 20
 
 
 @contextmanager
@@ -69,24 +71,28 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
-def read_versioned_json(path: Path, newest_version: int) -> dict[str, Any]:
-    """Read one of our own files, less its `format_version`, refusing one from a later release."""
+def read_json(path: Path) -> dict[str, Any]:
     try:
+        require(path.stat().st_size <= MAX_JSON_BYTES, f"it is over {MAX_JSON_BYTES >> 20} MiB")
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+        require(isinstance(content, dict), "it holds no settings")
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
-    version = content.pop("format_version", None) if isinstance(content, dict) else None
-    check_version(path, version, newest_version)
     return content
 
 
-def check_version(path: Path, version: object, newest_version: int) -> None:
+def starts_with(path: Path, signature: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(signature)) == signature
+
+
+def check_version(path: Path, version: object, newest: int) -> None:
     if not isinstance(version, int):
         raise UserError(f"{path} has no format_version, so diffpolicy did not write it. Check the path.")
-    if version > newest_version:
-        raise UserError(
-            f"{path} has format version {version}; this release reads up to {newest_version}. Upgrade diffpolicy."
-        )
+    if version > newest:
+        raise UserError(f"{path} has format version {version}; this release reads up to {newest}. Upgrade diffpolicy.")
 
 
 def _sync(path: Path) -> None:

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 import diffpolicy
 from diffpolicy import UserError
 from diffpolicy.policy.io.storage import save_policy
-from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
 from diffpolicy.registry import DENOISERS
+from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 from tests.helpers import random_obs
 from tests.limits import limited, little_memory
 from tests.policies import DDIM, IMAGE, MLP, POLICY, UNET, tiny_policy

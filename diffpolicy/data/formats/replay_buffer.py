@@ -7,11 +7,11 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from diffpolicy.data.aliases import AliasedSource
-from diffpolicy.data.io.read_errors import starts_with
 from diffpolicy.data.io.zarr_source import GROUP_MARKERS, ZarrSource
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.selection import actions_by_name
 from diffpolicy.data.source import EpisodeSource
+from diffpolicy.utils.files import starts_with
 
 OTHER_ZIP_FILES = (".npz", ".pt", ".pth", ".ckpt")
 UMI_ACTION_PARTS = ("eef_pos", "eef_rot_axis_angle", "gripper_width")

@@ -14,10 +14,11 @@ from diffpolicy.data import limits
 from diffpolicy.data.columns import SINGLE_VALUE, Column, as_described, describe, sentence_column, text_of
 from diffpolicy.data.io.hdf5_heap import HeapCheckingFile
 from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
-from diffpolicy.data.io.read_errors import check_file, reading, starts_with
+from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.problems import Cause, Problem, attempt
 from diffpolicy.utils.errors import import_extra, require
+from diffpolicy.utils.files import starts_with
 
 SUFFIXES = (".hdf5", ".h5", ".hdf")
 SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -6,15 +6,7 @@ from pathlib import Path
 
 from diffpolicy.data.problems import Cause, DataError
 from diffpolicy.utils.errors import UserError
-
-LFS_POINTER = b"version https://git-lfs"
-
-
-def starts_with(path: Path, signature: bytes) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(signature)) == signature
+from diffpolicy.utils.files import LFS_POINTER, starts_with
 
 
 def check_file(path: Path) -> None:

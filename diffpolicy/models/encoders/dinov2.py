@@ -57,7 +57,7 @@ class Dinov2Encoder(CameraEncoder):
 
     def load_pretrained(self) -> None:
         files, own = BackboneFiles(self.pretrained), self.backbone.config
-        config = files.settings("config.json")
+        config = files.config()
         advice = "Give facebook/dinov2-small, -base or -large, or a folder that transformers saved from one."
         kind = config.get("model_type", config.get("architecture", "dinov2"))
         require(kind == "dinov2", f"encoder.pretrained={self.pretrained} is a '{kind}' model. {advice}")

@@ -146,7 +146,7 @@ class ResNetEncoder(CameraEncoder):
         if not (self.pretrained and self.pixels):
             return
         files = BackboneFiles(self.pretrained)
-        config, name = files.settings("config.json"), self.architecture.__name__.lower()
+        config, name = files.config(), self.architecture.__name__.lower()
         advice = f"Give one of timm's plain {name} models, or choose the matching encoder."
         kind = config.get("architecture", config.get("model_type", name))
         require(kind == name, f"encoder.pretrained={self.pretrained} is a '{kind}' model. {advice}")

@@ -9,12 +9,10 @@ from textwrap import shorten
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from diffpolicy.config.settings import flatten
-from diffpolicy.models.weights import first_misfit, first_not_finite
+from diffpolicy.models.weights import first_misfit, load_finite
 from diffpolicy.policy.io.model_card import Facts, write_card
-from diffpolicy.policy.io.tensor_files import read_tensors, write_tensors
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
@@ -23,11 +21,11 @@ from diffpolicy.registry import AUTO, validate
 from diffpolicy.utils import hub
 from diffpolicy.utils.device import choose_device
 from diffpolicy.utils.errors import UserError, require
-from diffpolicy.utils.files import read_versioned_json, write_json
+from diffpolicy.utils.files import check_version, read_json, write_json
+from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 3
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-MAX_CONFIG_BYTES = 16 * 2**20
 SMALL_FRAME_SIDE = 64
 ALWAYS_STORED = (
     *("policy.horizon", "policy.n_obs_steps", "policy.n_action_steps", "policy.normalize", "policy.obs_mlp"),
@@ -57,8 +55,9 @@ def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, 
             policy = Policy(spec)
     except ValueError as error:
         raise UserError(f"Cannot build the policy of {folder / CONFIG}: {error}") from error
-    _check_weights(weights, policy.state_dict(), folder)
-    policy.load_state_dict(weights)
+    if misfit := first_misfit(weights, policy):
+        raise UserError(f"The weights in {folder} do not fit its {CONFIG}: {misfit}. Restore both files.")
+    load_finite(weights, policy, folder / WEIGHTS)
     _check_sizes(policy.to(target).eval().requires_grad_(False), folder)
     return policy
 
@@ -76,9 +75,7 @@ def find_policy(path: str | Path) -> Path:
     for folder in (path, path / "policy", *newest):
         if (folder / CONFIG).is_file():
             return folder
-    raise UserError(
-        f"{path} holds no policy. Give a run folder that has a checkpoint, a checkpoint or a policy folder."
-    )
+    raise UserError(f"{path} holds no policy. Give a run folder with a checkpoint, a checkpoint or a policy folder.")
 
 
 def list_checkpoints(run_dir: Path) -> dict[int, Path]:
@@ -88,34 +85,18 @@ def list_checkpoints(run_dir: Path) -> dict[int, Path]:
 
 
 def read_spec(folder: Path) -> PolicySpec:
-    path = folder / CONFIG
-    require(
-        path.stat().st_size <= MAX_CONFIG_BYTES,
-        f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, which no policy's config is. Restore it from a copy.",
-    )
+    config = read_json(path := folder / CONFIG)
+    version = config.pop("format_version", None)
+    require(version is not None, f"{path} has no format_version. A LeRobot policy needs `diffpolicy import` first.")
+    check_version(path, version, FORMAT_VERSION)
     try:
-        config = read_versioned_json(path, FORMAT_VERSION)
-    except RecursionError:
-        raise UserError(f"Cannot read {path}: it is nested too deeply. Restore it from a copy.") from None
-    except UserError as error:
-        if "has no format_version" in str(error):
-            raise UserError(f"{error} A policy of LeRobot's needs `diffpolicy import` first.") from None
-        raise
-    try:
-        _check_complete(config)
+        stored = flatten(config)
+        for key in ALWAYS_STORED:  # a default in place of a lost setting would make another policy
+            require(stored.get(key, AUTO) != AUTO, f"{key} needs a value.")
         return validate(PolicySpec, config)
     except UserError as error:
         problems = "\n".join(shorten(line, 300) for line in str(error).splitlines()[:4])
-        raise UserError(
-            f"{path} does not describe a policy. Correct it, or restore it from a copy.\n{problems}"
-        ) from None
-
-
-def _check_complete(config: Mapping[str, Any]) -> None:
-    """A default in place of a lost setting would make another policy."""
-    stored = flatten(config)
-    for key in ALWAYS_STORED:
-        require(stored.get(key, AUTO) != AUTO, f"{key} needs a value.")
+        raise UserError(f"{path} does not describe a policy. Correct or restore it.\n{problems}") from None
 
 
 def _download(given: hub.Address) -> Path:
@@ -124,20 +105,7 @@ def _download(given: hub.Address) -> Path:
             read_spec(config.parent)  # before the weights, which may be gigabytes of another kind of model
             require(remote.pinned_to(config).fetch(WEIGHTS), f"{given.address} has no {WEIGHTS}. Upload it too.")
             return config.parent
-    raise UserError(
-        f"{given.address} has no {CONFIG}. Name the policy's folder in the repository, "
-        f"as in hf://{given.repo}/checkpoints/step_00003000."
-    )
-
-
-def _check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], folder: Path) -> None:
-    if misfit := first_misfit(weights, expected):
-        raise UserError(
-            f"The weights in {folder} do not fit its {CONFIG}: {misfit.name[:200]!r} is {misfit.given} in one and "
-            f"{misfit.own} in the other. Restore both files."
-        )
-    if name := first_not_finite(weights, expected):
-        raise UserError(f"'{name}' in {folder / WEIGHTS} holds a NaN or an infinity. Use an earlier checkpoint.")
+    raise UserError(f"{given.address} has no {CONFIG}. Name the policy's folder, as in hf://{given.repo}/FOLDER.")
 
 
 @torch.no_grad()
@@ -153,6 +121,4 @@ def _check_sizes(policy: Policy, folder: Path) -> None:
         noisy, timestep, _ = policy.process.corrupt(blank, blank, torch.Generator())
         policy.denoiser(noisy, timestep, zeros(1, policy.encoder.output_dim))
     except (ValueError, RuntimeError) as error:
-        raise UserError(
-            f"The horizon or image size in {folder / CONFIG} does not suit its networks. Restore it.\n{error}"
-        ) from error
+        raise UserError(f"The horizon or image size in {folder} does not suit its networks.\n{error}") from error

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from diffpolicy.data.io.read_errors import LFS_POINTER
 from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.files import LFS_POINTER, starts_with
 
 CHECKSUM = "diffpolicy_crc32"
 
@@ -27,9 +27,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         save_file(on_cpu, path, {CHECKSUM: _checksum(on_cpu)})
     except SafetensorError as error:
         code = re.search(r"(?:os error|code:) (\d+)", str(error))
-        raise OSError(
-            *((int(code[1]), os.strerror(int(code[1]))) if code else (errno.EIO, error)), str(path)
-        ) from error
+        number = int(code[1]) if code else errno.EIO
+        raise OSError(number, os.strerror(number) if code else str(error), str(path)) from error
     if path.stat().st_mode != mode:
         path.chmod(mode)
 
@@ -43,8 +42,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         if expected and expected != _checksum(tensors):
             raise ValueError("its contents have changed since it was written")
     except (OSError, SafetensorError, ValueError, RuntimeError) as error:
-        cause = "it is a Git LFS pointer; run `git lfs pull`" if _is_lfs_pointer(path) else str(error)[:300]
-        raise UserError(f"Cannot read {path}: {cause}. Restore it, or use an earlier checkpoint.") from error
+        cause = "it is a Git LFS pointer; run `git lfs pull`" if starts_with(path, LFS_POINTER) else str(error)[:300]
+        raise UserError(f"Cannot read {path} as safetensors: {cause}. Restore it from a copy.") from error
     return tensors
 
 
@@ -55,11 +54,3 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
         if tensor.numel():
             crc = zlib.crc32(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
-
-
-def _is_lfs_pointer(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(LFS_POINTER)) == LFS_POINTER
-    except OSError:
-        return False
