@@ -1,7 +1,8 @@
-"""Additional names for a dataset's keys."""
+"""The user's word on a dataset's keys: `data.aliases` adds names, and `data.kinds` replaces the guessed kind."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import numpy as np
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.source import EpisodeSource, View
-from diffpolicy.utils.errors import require
+from diffpolicy.registry import MODALITIES
+from diffpolicy.utils.errors import require, suggest
 from diffpolicy.utils.text import split_columns
 
 
@@ -59,6 +61,19 @@ class AliasedSource(View):
         names = [name for key, columns in parts for name in self.columns.get(key, [])[columns]]
         if names and len(names) == math.prod(self.keys[alias].shape):
             self.columns[alias] = names
+
+
+def with_kinds(source: EpisodeSource, kinds: Mapping[str, str]) -> EpisodeSource:
+    """Keys that the source lacks are passed over."""
+    view, known = View(source), MODALITIES.names()
+    view.keys = keys = dict(source.keys)
+    for key, kind in kinds.items():
+        require(kind in known, f"data.kinds: there is no kind '{kind}'. {suggest(kind, known)}")
+        if (info := keys.get(key)) and info.kind != kind:
+            holds = "numbers" if info.is_numeric else f"{info.dtype} of shape {info.shape}"
+            require(info.is_numeric and kind != "text", f"'{key}' holds {holds}, so data.kinds cannot make it {kind}.")
+            keys[key] = replace(info, declared_kind=kind)
+    return view
 
 
 def _sliced(info: KeyInfo, columns: slice) -> KeyInfo:

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
-from diffpolicy.data.aliases import AliasedSource
+from diffpolicy.data.aliases import AliasedSource, with_kinds
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.kinds import with_kinds
 from diffpolicy.data.selection import ACTION_NAMES, choose_action_keys, choose_obs_keys, episodes_with
 from diffpolicy.data.source import EpisodeSource, episode_numbers
 from diffpolicy.data.split import at_most, choose_episodes, hold_out, own_split

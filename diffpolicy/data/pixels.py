@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from diffpolicy.data.source import View
+from diffpolicy.data.source import EpisodeSource
 
 PROBED_EPISODES = 8
 PIXELS_ADVICE = "Store images as uint8, or as floats from 0 to 1 or 0 to 255; or leave the key out of data.obs_keys."
@@ -15,7 +15,7 @@ def white_of(frames: Iterable[np.ndarray]) -> int:
     return 1 if all(frame.dtype.kind == "f" and frame.max() < 1.5 for frame in frames) else 255
 
 
-def probed_white(source: View, key: str) -> int:
+def probed_white(source: EpisodeSource, key: str) -> int:
     """`white_of` a camera, from the middle frames of a few episodes."""
     if source.keys[key].dtype.kind != "f":
         return 255

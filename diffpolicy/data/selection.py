@@ -8,7 +8,7 @@ import numpy as np
 
 from diffpolicy.data.keys import OTHER, KeyInfo
 from diffpolicy.data.problems import Fault, group_by_cause
-from diffpolicy.data.source import INTACT, EpisodeSource, View
+from diffpolicy.data.source import INTACT, EpisodeSource
 from diffpolicy.registry import MODALITIES
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import listed
@@ -45,7 +45,6 @@ def actions_by_name(keys: Collection[str]) -> list[str]:
 
 
 def choose_action_keys(source: EpisodeSource, requested: Sequence[str] | None) -> list[str]:
-    source = View(source)
     named = [key for key in actions_by_name(source.keys) if key in ACTION_NAMES or source.keys[key].kind == "vector"]
     unusable = [key for key in ACTION_NAMES if key in source.gaps]  # refused below, with the reason
     keys = list(requested or source.default_actions or named or unusable)
@@ -65,7 +64,6 @@ def choose_obs_keys(
     episodes: Sequence[int] | None = None,
 ) -> tuple[list[str], dict[str, str]]:
     """The observation keys for `episodes` (by default, all), and for each key that detection left out, the reason."""
-    source = View(source)
     if requested is not None:
         require(requested, "data.obs_keys is empty. Name at least one key, or use null to detect them.")
         _check_keys(source, requested, "data.obs_keys", MODALITIES.names())
@@ -95,7 +93,6 @@ def choose_obs_keys(
 
 def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> list[int]:
     """Those of `episodes` that have all `keys`. A fault in any of them is refused."""
-    source = View(source)
     lost = set().union(*(_episodes_without(source, key) for key in keys))
     kept = [episode for episode in episodes if episode not in lost]
     for key in keys:

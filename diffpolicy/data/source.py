@@ -19,8 +19,7 @@ INTACT = "intact"
 class EpisodeSource(Protocol):
     """A dataset, read-only and lazy. Episodes are counted from 0, over those whose actions are readable.
 
-    A reader must give `path`, `keys`, `episode_lengths` and `read`. A subclass inherits defaults for the rest,
-    and `View` supplies them for any other object.
+    A reader must give `path`, `keys`, `episode_lengths` and `read`. The rest have defaults.
     """
 
     path: Path
@@ -60,7 +59,6 @@ class View(EpisodeSource):
 
     def __init__(self, source: EpisodeSource) -> None:
         self.source = source
-        self.path, self.keys, self.episode_lengths = source.path, source.keys, source.episode_lengths
         for member in EpisodeSource.__annotations__:
             if hasattr(source, member):
                 setattr(self, member, getattr(source, member))

@@ -49,7 +49,7 @@ class JoinedSource(EpisodeSource):
     """
 
     def __init__(self, sources: Sequence[EpisodeSource]) -> None:
-        self.sources = [View(source) for source in sources]
+        self.sources = sources
         first = self.sources[0]
         self._episodes = [(source, e) for source in self.sources for e in range(len(source.episode_lengths))]
         self.path, self.columns, self.default_actions = first.path, first.columns, first.default_actions
@@ -61,7 +61,7 @@ class JoinedSource(EpisodeSource):
         self.keys: dict[str, KeyInfo] = {}
         self.gaps: dict[str, dict[int, Problem]] = {}
         self.left_out: dict[str, str] = {}
-        self._orders: dict[tuple[View, str], list[int]] = {}
+        self._orders: dict[tuple[EpisodeSource, str], list[int]] = {}
         for key in dict.fromkeys(key for source in sources for key in source.keys):
             self._add_key(key)
 

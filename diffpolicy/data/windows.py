@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.core import window_indices
-from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.tables import Table
 from diffpolicy.utils.errors import require
 
@@ -80,7 +80,7 @@ class Windows:
         counts = (lengths + pad_before + pad_after - horizon + 1).clamp(min=0)
         require(
             counts.all(),
-            f"Episode {View(source).label(episodes[int(counts.argmin())])} has {int(lengths.min())} frames, too few "
+            f"Episode {source.label(episodes[int(counts.argmin())])} has {int(lengths.min())} frames, too few "
             f"for policy.horizon={horizon}. Set data.pad_after=null, or leave it out with data.episodes.",
         )
         drawn = _repeated(counts, episode_weights) if episode_weights else counts

@@ -9,7 +9,7 @@ import numpy as np
 
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
-from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.inspection.sampling import SafeReader, Span, choose_spans, spread
 from diffpolicy.inspection.vector_stats import Anomaly, VectorStats, idle_spans
 from diffpolicy.utils.console import progress
@@ -26,7 +26,7 @@ class Scan:
     """Counts cover the whole dataset. Ranges and findings cover `spans`, which is all of it unless it is huge."""
 
     def __init__(self, source: EpisodeSource, all_episodes: bool = False) -> None:
-        self.source = source = View(source)
+        self.source = source
         self.reader = SafeReader(source)
         self.frames = int(sum(source.episode_lengths))
         self.spans = choose_spans(source, all_episodes)

@@ -12,7 +12,7 @@ import numpy as np
 from diffpolicy.config.design import PolicyDesign, Shape
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, probed_white, white_of
-from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.modalities.modality import Modality
 from diffpolicy.registry import ENCODERS, MODALITIES
 from diffpolicy.utils.console import warn
@@ -45,7 +45,7 @@ class Image(Modality):
             f"image.crop={list(image.crop or ())} is larger than camera '{key}', {list(self.size)}. "
             "Crop less, or set it to null.",
         )
-        self._white: Any = lru_cache(maxsize=2)(lambda source: probed_white(View(source), key))
+        self._white: Any = lru_cache(maxsize=2)(lambda source: probed_white(source, key))
 
     @staticmethod
     def recognises(info: KeyInfo) -> bool:

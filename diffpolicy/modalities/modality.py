@@ -10,7 +10,7 @@ import numpy as np
 
 from diffpolicy.config.design import PolicyDesign, Shape
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Modality:
 
     def refusal(self, source: EpisodeSource, episode: int, frame: int, fault: str) -> UserError:
         return UserError(
-            f"Cannot use '{self.key}' at episode {View(source).label(episode)}, frame {frame} of {source.path}. "
+            f"Cannot use '{self.key}' at episode {source.label(episode)}, frame {frame} of {source.path}. "
             f"{fault} Repair it, or leave the episode out with data.episodes."
         )
 

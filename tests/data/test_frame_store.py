@@ -13,6 +13,7 @@ from diffpolicy.data.cache import frame_cache, frame_store
 from diffpolicy.data.cache.frame_store import open_frame_store
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.source import View
 from diffpolicy.data.views import StridedSource
 from tests.data.reading import camera_table
 from tests.data.writers import CAMERA, joined, make_episodes, write_buffer, write_lerobot, write_video
@@ -141,7 +142,7 @@ def test_any_reader_of_a_minimal_source_is_cached_with_runs_beside_its_files(tmp
         return values[start:stop]
 
     info = KeyInfo((3, 2), values.dtype)
-    source = SimpleNamespace(path=tmp_path, keys={"k": info}, episode_lengths=[4], read=None)
+    source = View(SimpleNamespace(path=tmp_path, keys={"k": info}, episode_lengths=[4], read=None))
     reader = SimpleNamespace(
         source=source, key="k", stored=info, shape=(3, 2), dtype=info.dtype, settings=(), read=read
     )

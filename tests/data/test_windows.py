@@ -8,6 +8,7 @@ from diffpolicy import UserError
 from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.split import at_most, choose_episodes, hold_out
 from tests.core.strategies import seeded
 from tests.data.reading import windows_of
@@ -15,7 +16,7 @@ from tests.data.reading import windows_of
 MORE_BOOKKEEPING = ["is_terminal", "is_last", "episode_id", "step", "timestamp_ns"]
 
 
-class Source:
+class Source(EpisodeSource):
     """Arrays in memory, which counts the frames read."""
 
     path = "memory"

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
-from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import staged
@@ -76,10 +76,10 @@ class FrameCache:
         self._frame_bytes = math.prod(reader.shape) * reader.dtype.itemsize
         settings = CACHE_VERSION, reader.stored, reader.shape, reader.dtype.str, reader.settings
         self._folder = cache_dir / f"frames-{_digest(settings)}"
-        source, stamp = View(reader.source), cache(partial(_stamp, cache_dir=cache_dir.resolve()))
+        stamp = cache(partial(_stamp, cache_dir=cache_dir.resolve()))
         self._files = []
         for shard in shards:
-            files, place = source.origin(reader.key, shard.episode)
+            files, place = reader.source.origin(reader.key, shard.episode)
             self._files.append(self._folder / _digest(([*map(stamp, files)], place, shard.start, shard.stop)))
 
     def missing_bytes(self) -> int:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from diffpolicy.data.cache.frame_cache import FrameCache, FrameReader, Shard, decode, split_into_shards
 from diffpolicy.data.limits import frame_bytes
-from diffpolicy.data.source import View
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.parallel import in_parallel
 
@@ -31,7 +30,7 @@ def open_frame_store(reader: FrameReader, episodes: Sequence[int], cache_dir: Pa
     from_dataset = partial(_read_from_dataset, reader, shards, starts)
     if cache_dir is None:
         return from_dataset
-    in_memory = View(reader.source).in_memory  # so it fits, and has no files to know a cache by
+    in_memory = reader.source.in_memory  # so it fits, and has no files to know a cache by
     fits_in_memory = in_memory or rows * math.prod(reader.shape) * reader.dtype.itemsize <= IN_MEMORY_BYTES
     is_quick_to_read = in_memory or (fits_in_memory and rows * frame_bytes(reader.stored) <= IN_MEMORY_BYTES)
     cache = None if is_quick_to_read else _filled_cache(reader, shards, cache_dir)

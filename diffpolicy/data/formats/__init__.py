@@ -12,7 +12,7 @@ from types import ModuleType
 
 from diffpolicy.data.arrays import Episodes, open_arrays
 from diffpolicy.data.io.read_errors import check_file
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.hub import download_dataset, is_address
 from diffpolicy.utils.text import listed
@@ -36,7 +36,8 @@ def open_source(data: str | Path | Episodes) -> EpisodeSource:
         if not path.is_dir():
             check_file(path)
         if module := _format_of(path):
-            return module.open_source(path)
+            source = module.open_source(path)
+            return source if EpisodeSource in type(source).__mro__ else View(source)  # a plugin may not subclass it
         return open_source(_only_dataset_in(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
