@@ -19,7 +19,7 @@ def run(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     for module in ("websockets.asyncio.server", "msgpack"):
         import_extra(module, "serve")
-    from diffpolicy.deploy.serving import serve
+    from diffpolicy.deploy.server import serve
 
     limits = Limits(options.low, options.high, options.max_step)
     serve(

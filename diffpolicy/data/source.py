@@ -59,6 +59,7 @@ class View(EpisodeSource):
 
     def __init__(self, source: EpisodeSource) -> None:
         self.source = source
+        self.path, self.keys, self.episode_lengths = source.path, source.keys, source.episode_lengths
         for member in EpisodeSource.__annotations__:
             if hasattr(source, member):
                 setattr(self, member, getattr(source, member))

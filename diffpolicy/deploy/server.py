@@ -2,29 +2,59 @@
 
 import asyncio
 import hmac
+import ipaddress
 import logging
+import signal
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 import numpy as np
 from websockets import CloseCode, ConnectionClosed, Request, Response, State
-from websockets.asyncio.server import ServerConnection, serve
+from websockets.asyncio.server import ServerConnection
+from websockets.asyncio.server import serve as serve_websocket
 
 from diffpolicy.deploy.session import Session
+from diffpolicy.policy import Policy
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import UserError
-from diffpolicy_client import protocol
+from diffpolicy_client.protocol import API_KEY_VARIABLE
 from diffpolicy_client.wire import pack, unpack
 
 SPARE_BYTES = 16 << 20  # for keys that the policy ignores, such as other cameras
 
 # websockets logs a traceback for each port scan and dropped handshake.
 _SILENT = logging.Logger("diffpolicy.websockets", logging.CRITICAL)
+
+
+def serve(
+    policy: Policy,
+    host: str,
+    port: int,
+    on_ready: Callable[[dict[str, Any], int], None],
+    session_options: dict[str, Any],
+    api_key: str | None = None,
+    **server_options: Any,
+) -> None:
+    """Until Ctrl-C or SIGTERM. `on_ready` is given the server's metadata, and the port: a free one if `port` is 0."""
+    server = Server(partial(Session, policy, **session_options), api_key, **server_options)
+
+    async def until_stopped() -> None:
+        stopped = asyncio.Event()
+        with suppress(RuntimeError):  # on Windows, or outside the main thread
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+        async with server.listen(host, port) as chosen:
+            if not api_key and not _is_loopback(host):
+                warn(f"Anyone who can reach this port can use the policy. Set {API_KEY_VARIABLE} to require a key.")
+            on_ready(server.metadata, chosen)
+            await stopped.wait()
+
+    asyncio.run(until_stopped())
 
 
 class Server:
@@ -51,7 +81,7 @@ class Server:
         with self._worker:
             await asyncio.wrap_future(self._worker.submit(self._warm_up))
             try:
-                listener = await serve(
+                listener = await serve_websocket(
                     self._converse,
                     host,
                     port,
@@ -78,16 +108,12 @@ class Server:
             return connection.respond(HTTPStatus.OK, "OK\n")
         offered = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
         if self._authorization and not hmac.compare_digest(offered, self._authorization):
-            return connection.respond(
-                HTTPStatus.UNAUTHORIZED,
-                f"The API key is missing or wrong. Give the client api_key, or set {protocol.API_KEY_VARIABLE}.\n",
-            )
+            refusal = f"The API key is missing or wrong. Give the client api_key, or set {API_KEY_VARIABLE}.\n"
+            return connection.respond(HTTPStatus.UNAUTHORIZED, refusal)
         self._admitted = [other for other in self._admitted if other.state is not State.CLOSED]
         if len(self._admitted) >= self._max_connections:
-            return connection.respond(
-                HTTPStatus.SERVICE_UNAVAILABLE,
-                f"All {self._max_connections} connections are in use. Close one, or raise --max-connections.\n",
-            )
+            refusal = f"All {self._max_connections} connections are in use. Close one, or raise --max-connections.\n"
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, refusal)
         self._admitted.append(connection)
         return None
 
@@ -141,7 +167,13 @@ def _blank_history(metadata: dict[str, Any]) -> dict[str, Any]:
         if seen["dtype"] == "str":
             history[key] = next(iter(seen["sentences"]), "")  # a new one would load the sentence encoder
         else:
-            history[key] = np.zeros(
-                (metadata["n_obs_steps"], *seen["shape"]), "u1" if seen["dtype"] == "uint8" else "f8"
-            )
+            dtype = np.uint8 if seen["dtype"] == "uint8" else np.float64
+            history[key] = np.zeros((metadata["n_obs_steps"], *seen["shape"]), dtype)
     return history
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

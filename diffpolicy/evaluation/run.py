@@ -9,10 +9,10 @@ from typing import Any
 from diffpolicy.config.compose import Overrides, defaults
 from diffpolicy.config.settings import EvalConfig
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.evaluation.comparison import compare
 from diffpolicy.evaluation.recordings import open_recordings, score_offline
 from diffpolicy.evaluation.report import FORMAT_VERSION, Report, check_env, evaluate_rollouts
 from diffpolicy.evaluation.rollout import check_latency
+from diffpolicy.evaluation.statistics import compare
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import find_policy, load_policy
 from diffpolicy.registry import ENVS, Component, validate

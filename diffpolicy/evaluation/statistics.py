@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diffpolicy.evaluation.rollout import Episode
+
 Z_95 = 1.959964
 RESAMPLES = 4000
+SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,19 @@ class Estimate:
 
     def describe(self, style: str) -> str:
         return f"{self.mean:{style}} (95% interval {self.low:{style}} to {self.high:{style}})"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first policy's result less the second's."""
+
+    estimate: Estimate
+    p_value: float
+
+    def describe(self, style: str) -> str:
+        better = "first" if self.estimate.mean > 0 else "second"
+        verdict = f"the {better} is better" if self.p_value < SIGNIFICANCE else "within noise"
+        return f"{self.estimate.describe(style)}, p = {self.p_value:.2g}: {verdict}"
 
 
 def success_rate(successes: Sequence[bool]) -> Estimate:
@@ -43,3 +59,15 @@ def paired_p_value(differences: Sequence[float]) -> float:
     random, sample = np.random.default_rng(0), np.asarray(differences, dtype=float)
     swapped = np.array([random.choice([-1.0, 1.0], len(sample)) @ sample for _ in range(RESAMPLES)])
     return float((1 + np.sum(np.abs(swapped) >= abs(sample.sum()) - 1e-12)) / (1 + RESAMPLES))
+
+
+def compare(first: Sequence[Episode], second: Sequence[Episode]) -> dict[str, Difference]:
+    """Whether two policies differ by more than noise, on the same seeds."""
+    if [episode.seed for episode in first] != [episode.seed for episode in second]:
+        raise ValueError("A paired comparison needs the same seeds on both sides.")
+    pairs = list(zip(first, second, strict=True))
+    differences = {
+        "score": [a.score - b.score for a, b in pairs],
+        "success": [float(a.success - b.success) for a, b in pairs],
+    }
+    return {name: Difference(bootstrap_mean(values), paired_p_value(values)) for name, values in differences.items()}

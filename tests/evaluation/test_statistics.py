@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from diffpolicy.evaluation.comparison import compare
 from diffpolicy.evaluation.rollout import Episode
-from diffpolicy.evaluation.statistics import bootstrap_mean, success_rate
+from diffpolicy.evaluation.statistics import bootstrap_mean, compare, success_rate
 
 
 def episodes(successes):

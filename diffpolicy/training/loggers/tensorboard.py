@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from diffpolicy.registry import LOGGERS
-from diffpolicy.training.loggers.logger import Logger, Record
+from diffpolicy.training.loggers import Logger, Record
 from diffpolicy.utils.errors import import_extra
 
 

@@ -5,7 +5,7 @@ from shlex import quote
 from typing import Any, Literal
 
 from diffpolicy.registry import LOGGERS
-from diffpolicy.training.loggers.logger import Logger, Record
+from diffpolicy.training.loggers import Logger, Record
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError
 
