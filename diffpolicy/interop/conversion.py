@@ -22,7 +22,7 @@ UNKNOWN_LIMIT = 1000.0
 MAX_TRIAL_SIZE = 2**29  # numbers in one observation history; eight 4K cameras over two steps stay below it
 
 
-class Scaling(NamedTuple):
+class NormStats(NamedTuple):
     """normalised = (value - center) / spread, as `Normalizer` takes them."""
 
     center: Tensor
@@ -31,22 +31,22 @@ class Scaling(NamedTuple):
 
 class Vector(NamedTuple):
     shape: tuple[int, ...]
-    scaling: Scaling
+    norm: NormStats
     limit: float
     """The largest normalised magnitude in the training data, against which fine-tuning checks new data."""
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], scaling: Scaling, statistics: Weights) -> "Vector":
+    def of(cls, shape: tuple[int, ...], norm: NormStats, statistics: Weights) -> "Vector":
         ends = [statistics[name].flatten() for name in ("min", "max") if name in statistics]
-        if len(ends) < 2 or any(end.shape != scaling.center.shape for end in ends):
-            return cls(shape, scaling, UNKNOWN_LIMIT)
-        reach = ((torch.stack(ends) - scaling.center) / scaling.spread).abs()
-        return cls(shape, scaling, float(reach.nan_to_num(0, 0).max()))
+        if len(ends) < 2 or any(end.shape != norm.center.shape for end in ends):
+            return cls(shape, norm, UNKNOWN_LIMIT)
+        reach = ((torch.stack(ends) - norm.center) / norm.spread).abs()
+        return cls(shape, norm, float(reach.nan_to_num(0, 0).max()))
 
 
 class Camera(NamedTuple):
     size: Size
-    scaling: Scaling
+    norm: NormStats
     """Of each colour, from 0 to 1."""
     weights: Weights
     """Under `ResNetEncoder`'s names. Cameras that share an encoder hold the same dict."""
@@ -90,7 +90,7 @@ def convert(foreign: ForeignPolicy) -> Policy:
     cameras = list(foreign.cameras.values())[: 1 if spec.image.shared_encoder else None]
     parts = {"denoiser.unet." if foreign.inpainted else "denoiser.": foreign.unet}
     for number, camera in enumerate(cameras):
-        pixels = {"pixels.mean": camera.scaling.center, "pixels.std": camera.scaling.spread}
+        pixels = {"pixels.mean": camera.norm.center, "pixels.std": camera.norm.spread}
         parts[f"encoder.camera_encoders.{number}."] = camera.weights | (pixels if spec.encoder["standardize"] else {})
     weights = {prefix + name: value for prefix, part in parts.items() for name, value in part.items()}
     with torch.random.fork_rng(devices=[]), SizeLimit.beside(weights):
@@ -99,7 +99,7 @@ def convert(foreign: ForeignPolicy) -> Policy:
     _convert_films(weights, policy, torch.arange(0) if foreign.inpainted else _feature_order(foreign, policy))
     vectors = {f"obs_normalizers.{n}": foreign.vectors[key] for n, key in enumerate(policy.preprocessor.normalizers)}
     for name, vector in (vectors | {"action_normalizer": _sample(foreign)}).items():
-        weights |= {f"{name}.{part}": values.reshape(vector.shape) for part, values in vector.scaling._asdict().items()}
+        weights |= {f"{name}.{part}": values.reshape(vector.shape) for part, values in vector.norm._asdict().items()}
         weights[f"{name}.limit"] = torch.tensor(vector.limit)
     weights = with_batch_counts(weights, policy)
     if misfit := first_misfit(weights, policy):
@@ -112,9 +112,9 @@ def convert(foreign: ForeignPolicy) -> Policy:
 def _sample(foreign: ForeignPolicy) -> Vector:
     """One step of what is denoised. Its limit is where sampling clips."""
     parts = [foreign.action, *([foreign.vectors[foreign.inpainted]] if foreign.inpainted else [])]
-    center, spread = (torch.cat(values) for values in zip(*(part.scaling for part in parts), strict=True))
+    center, spread = (torch.cat(values) for values in zip(*(part.norm for part in parts), strict=True))
     limit = foreign.clip_range if foreign.process["clip_sample"] else max(part.limit for part in parts)
-    return Vector(tuple(center.shape), Scaling(center, spread), limit)
+    return Vector(tuple(center.shape), NormStats(center, spread), limit)
 
 
 def _spec(foreign: ForeignPolicy) -> PolicySpec:
@@ -123,7 +123,7 @@ def _spec(foreign: ForeignPolicy) -> PolicySpec:
     cameras = list(foreign.cameras.values())
     image, view = _view(foreign)
     shared = len(cameras) > 1 and all(
-        camera.weights is cameras[0].weights and all(map(torch.equal, camera.scaling, cameras[0].scaling))
+        camera.weights is cameras[0].weights and all(map(torch.equal, camera.norm, cameras[0].norm))
         for camera in cameras
     )
     design: dict[str, Any] = {
@@ -183,7 +183,7 @@ def _encoder_settings(cameras: list[Camera]) -> Component:
         "name": "resnet50" if narrowing else "resnet34" if deep else "resnet18",
         "keypoints": weights["pool.heat.bias"].numel() if "pool.heat.bias" in weights else None,
         "norm": "frozen" if "backbone.bn1.running_mean" in weights else "group",
-        "standardize": not all((part == 0.5).all() for camera in cameras for part in camera.scaling),
+        "standardize": not all((part == 0.5).all() for camera in cameras for part in camera.norm),
     }
 
 

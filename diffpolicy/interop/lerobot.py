@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from diffpolicy.interop.conversion import Camera, ForeignPolicy, Scaling, Size, Vector
+from diffpolicy.interop.conversion import Camera, ForeignPolicy, NormStats, Size, Vector
 from diffpolicy.interop.settings import Settings
 from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
 from diffpolicy.utils import hub
@@ -157,20 +157,20 @@ def _normalizations(
     )
 
 
-def _processor(files: Files, file: str, scaler: str) -> tuple[Normalization, dict[str, str]]:
+def _processor(files: Files, file: str, normalizer: str) -> tuple[Normalization, dict[str, str]]:
     found = []
     old_names: dict[str, str] = {}
     for entry in Settings(read_json(_needed(files, file))).get("steps", list[dict[str, Any]]):
         step, options = Settings(entry, "steps"), Settings(entry.get("config") or {}, "steps.config")
         name = step.get("registry_name", str, None) or step.get("class", str)
-        if name == scaler:
+        if name == normalizer:
             found.append((step.get("state_file", str, None), options))
         elif name == "rename_observations_processor" and not found:
             old_names |= {new: old for old, new in options.get("rename_map", dict[str, str], {}).items()}
         else:
             harmless = name in NEUTRAL_STEPS or not options.get("enabled", bool, True)
             require(harmless, f"The step '{name:.100}' in its {file} is not supported.")
-    require(len(found) == 1, f"Its {file} has {len(found)} steps named {scaler}, not one.")
+    require(len(found) == 1, f"Its {file} has {len(found)} steps named {normalizer}, not one.")
     state_file, options = found[0]
     statistics = read_tensors(_needed(files, state_file)) if state_file else {}
     normalization = Normalization(
@@ -196,7 +196,7 @@ def _inputs(config: Settings, weights: Weights, normalization: Normalization) ->
         if key in cameras:
             require(len(shape) == 3 and shape[0] == 3, f"Camera '{key}' has shape {list(shape)}, not [3, H, W].")
             own = shared or _encoder(take(weights, f"diffusion.rgb_encoder.{cameras.index(key)}."))
-            inputs[key] = Camera(shape[1:], _scaling(normalization, key, "VISUAL", 3), own)
+            inputs[key] = Camera(shape[1:], _norm_stats(normalization, key, "VISUAL", 3), own)
         else:
             inputs[key] = _vector(normalization, key, kinds[key], shape)
     return inputs
@@ -221,15 +221,15 @@ def _resize_and_crop(config: Settings) -> tuple[Size | None, Size | None]:
 
 
 def _vector(normalization: Normalization, key: str, kind: str, shape: tuple[int, ...]) -> Vector:
-    return Vector.of(shape, _scaling(normalization, key, kind, math.prod(shape)), normalization.statistics(key))
+    return Vector.of(shape, _norm_stats(normalization, key, kind, math.prod(shape)), normalization.statistics(key))
 
 
-def _scaling(normalization: Normalization, key: str, kind: str, columns: int) -> Scaling:
+def _norm_stats(normalization: Normalization, key: str, kind: str, columns: int) -> NormStats:
     """A constant column gives what it gave in LeRobot, but a slightly different value is not magnified by 1 / eps."""
     require(columns <= 2**20, f"'{key}' has {columns} numbers, more than a policy's vector can have.")
     mode = normalization.modes.get(kind, Literal["IDENTITY", *STATISTICS], "IDENTITY")
     if mode == "IDENTITY" or (key != ACTION and normalization.only is not None and key not in normalization.only):
-        return Scaling(torch.zeros(columns), torch.ones(columns))
+        return NormStats(torch.zeros(columns), torch.ones(columns))
     statistics = normalization.statistics(key)
     for name in STATISTICS[mode]:
         require(
@@ -240,8 +240,8 @@ def _scaling(normalization: Normalization, key: str, kind: str, columns: int) ->
     first, second = (statistics[name].double().flatten() for name in STATISTICS[mode])
     if mode == "MEAN_STD":
         require(kind != "VISUAL" or second.all(), f"Camera '{key}' has a colour that never varied.")
-        return Scaling(first, second if key == ACTION else torch.where(second == 0, 0, second + normalization.eps))
+        return NormStats(first, second if key == ACTION else torch.where(second == 0, 0, second + normalization.eps))
     constant = first == second
     spread = (second - first + normalization.eps * normalization.eps_widens_ranges) / 2
     spread = torch.where(constant, 0.0 if key == ACTION else 1.0, spread)  # LeRobot shows a constant input as -1
-    return Scaling(first + spread, spread)
+    return NormStats(first + spread, spread)

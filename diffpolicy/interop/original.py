@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from diffpolicy.interop.conversion import Camera, ForeignPolicy, Scaling, Size, Vector
+from diffpolicy.interop.conversion import Camera, ForeignPolicy, NormStats, Size, Vector
 from diffpolicy.interop.inert_pickle import Archive, open_zip, unwrapped
 from diffpolicy.interop.settings import Settings
 from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
-from diffpolicy.models.encoders.pixel_scaling import IMAGENET_MEAN, IMAGENET_STD
+from diffpolicy.models.encoders.pixel_normalization import IMAGENET_MEAN, IMAGENET_STD
 from diffpolicy.utils.errors import require
 
 LOW_DIM, HYBRID, IMAGE = "DiffusionUnetLowdimPolicy", "DiffusionUnetHybridImagePolicy", "DiffusionUnetImagePolicy"
@@ -169,7 +169,7 @@ def _add_image_inputs(foreign: ForeignPolicy, policy: Settings, weights: Weights
     for key, (size, (center, spread), _) in foreign.cameras.items():
         if encoder.get("imagenet_norm", bool, False):  # on top of the normaliser, although that has left [0, 1]
             center, spread = center + spread * torch.tensor(IMAGENET_MEAN), spread * torch.tensor(IMAGENET_STD)
-        foreign.inputs[key] = Camera(size, Scaling(center, spread), shared or backbone(key))
+        foreign.inputs[key] = Camera(size, NormStats(center, spread), shared or backbone(key))
     foreign.resize = encoder.get("resize_shape", Size, None)
     # Without random_crop, the original builds a centre crop and then never applies it.
     foreign.crop = encoder.get("crop_shape", Size, None) if encoder.get("random_crop", bool, True) else None
@@ -192,7 +192,7 @@ def _inputs(shape_meta: Settings, statistics: Weights) -> dict[str, Vector | Cam
             inputs[key] = _vector(statistics, key, shape)
         else:
             require(len(shape) == 3 and shape[0] == 3, f"Camera '{key}' has shape {list(shape)}, not [3, H, W].")
-            inputs[key] = Camera((shape[1], shape[2]), _scaling(statistics, key, 3, periods=[1]), {})
+            inputs[key] = Camera((shape[1], shape[2]), _norm_stats(statistics, key, 3, periods=[1]), {})
     return inputs
 
 
@@ -202,10 +202,10 @@ def _shape(entry: Settings) -> tuple[int, ...]:
 
 def _vector(statistics: Weights, key: str, shape: tuple[int, ...]) -> Vector:
     periods = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
-    return Vector.of(shape, _scaling(statistics, key, periods[0], periods), take(statistics, f"{key}.input_stats."))
+    return Vector.of(shape, _norm_stats(statistics, key, periods[0], periods), take(statistics, f"{key}.input_stats."))
 
 
-def _scaling(statistics: Weights, key: str, columns: int, periods: list[int]) -> Scaling:
+def _norm_stats(statistics: Weights, key: str, columns: int, periods: list[int]) -> NormStats:
     """The original's normaliser covers some of the last axes, one of `periods` numbers, and repeats along the rest."""
     require(
         f"{key}.scale" in statistics and f"{key}.offset" in statistics,
@@ -216,4 +216,4 @@ def _scaling(statistics: Weights, key: str, columns: int, periods: list[int]) ->
         len(scale) == len(offset) and len(scale) in periods and columns <= 2**20,
         f"Its normaliser has {len(scale)} numbers for '{key}', which does not fit that key's shape in its config.",
     )
-    return Scaling(*(part.repeat(columns // len(scale)) for part in (-offset / scale, 1 / scale)))
+    return NormStats(*(part.repeat(columns // len(scale)) for part in (-offset / scale, 1 / scale)))

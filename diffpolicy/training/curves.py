@@ -1,4 +1,4 @@
-"""A picture of a run's progress."""
+"""Plots of a run's progress."""
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, NullFormatter

@@ -9,7 +9,7 @@ from torch import nn
 
 import diffpolicy
 from diffpolicy.models.encoders.dinov2 import Dinov2Encoder
-from diffpolicy.models.encoders.pixel_scaling import IMAGENET_MEAN, IMAGENET_STD
+from diffpolicy.models.encoders.pixel_normalization import IMAGENET_MEAN, IMAGENET_STD
 from diffpolicy.models.encoders.resnet import ResNet18, ResNet34, ResNet50, ResNetEncoder
 from diffpolicy.policy.io.storage import save_policy
 from diffpolicy.utils.errors import UserError

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from diffpolicy.core import pad_to_multiple
 from diffpolicy.models.encoders.backbone_files import BackboneFiles
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax
-from diffpolicy.models.encoders.pixel_scaling import PixelScaling
+from diffpolicy.models.encoders.pixel_normalization import PixelNormalization
 from diffpolicy.registry import ENCODERS
 from diffpolicy.utils.errors import import_extra, require
 
@@ -47,7 +47,7 @@ class Dinov2Encoder(CameraEncoder):
             image_size=TRAINED_SIZE,
         )
         self.steps, self.features, self.pretrained = history, 2 * keypoints, pretrained
-        self.pixels = PixelScaling()
+        self.pixels = PixelNormalization()
         self.backbone = transformers.Dinov2Model(config).requires_grad_(not freeze)
         self.backbone.embeddings.mask_token.requires_grad_(False)  # only pre-training uses it
         if any(".q_proj." in name for name, _ in self.backbone.named_parameters()):

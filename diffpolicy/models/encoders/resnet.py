@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 
 from diffpolicy.models.encoders.backbone_files import BackboneFiles
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, group_norm
-from diffpolicy.models.encoders.pixel_scaling import PixelScaling
+from diffpolicy.models.encoders.pixel_normalization import PixelNormalization
 from diffpolicy.registry import ENCODERS
 from diffpolicy.utils.errors import require
 
@@ -135,7 +135,7 @@ class ResNetEncoder(CameraEncoder):
         if norm == "auto":
             norm = "frozen" if pretrained else "group"
         self.pretrained, self.resize, self.antialias, self.center_crop = pretrained, resize, antialias, center_crop
-        self.pixels = PixelScaling() if standardize or pretrained else None
+        self.pixels = PixelNormalization() if standardize or pretrained else None
         self.backbone = self.architecture(NORMS[norm]).requires_grad_(not freeze)
         self.steps, self.features = history, 2 * keypoints if keypoints else self.backbone.widths[-1]
         self.pool = SpatialSoftmax(self.backbone.widths[-1], keypoints) if keypoints else None

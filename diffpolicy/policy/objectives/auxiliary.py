@@ -49,6 +49,6 @@ class Auxiliary(Objective):
 
     def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor:
         predicted = self.layers(torch.cat([features[key][:, -1] for key in self._inputs], dim=-1))
-        labels = [scale(batch.vectors[key][rows, -1].to(predicted.device)) for key, scale in self.normalizers.items()]
+        labels = [norm(batch.vectors[key][rows, -1].to(predicted.device)) for key, norm in self.normalizers.items()]
         errors = predicted - torch.cat([label.reshape(len(label), -1) for label in labels], dim=-1)
         return errors.square().mean() * (self.weight * len(errors) / len(batch.actions))

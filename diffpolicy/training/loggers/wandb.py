@@ -55,8 +55,8 @@ class WandbLogger(Logger):
             self._run = start(mode="offline")
 
     def log(self, record: Record, videos: Sequence[Path]) -> None:
-        films = {"rollouts": [self._video(str(v), caption=v.stem, format="mp4") for v in videos]} if videos else {}
-        self._run.log(record | films, step=int(record["step"]), commit=True)
+        media = {"rollouts": [self._video(str(v), caption=v.stem, format="mp4") for v in videos]} if videos else {}
+        self._run.log(record | media, step=int(record["step"]), commit=True)
 
     def close(self) -> None:
         self._run.finish()

@@ -10,7 +10,7 @@ from diffpolicy.utils.errors import require
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class PixelScaling(nn.Module):
+class PixelNormalization(nn.Module):
     """Frames (...,3,H,W) in [-1, 1] -> (x - mean) / std, where x is the same frames in [0, 1]."""
 
     mean: Tensor
