@@ -28,10 +28,7 @@ class Padding:
         axes = from_end(self.axes, y.ndim)
         for axis, size, before, after in zip(axes, self.original_size, self.before, self.after, strict=True):
             if y.shape[axis] != before + size + after:
-                raise ValueError(
-                    f"Axis {axis} was padded to {before + size + after} entries, but this tensor has "
-                    f"{y.shape[axis]}. Undo the padding at the resolution where it was added."
-                )
+                raise ValueError(f"Axis {axis} was padded to {before + size + after} entries, not {y.shape[axis]}.")
             y = y.narrow(axis, before, size)
         return y
 
@@ -45,10 +42,7 @@ class Padding:
 
     def _offset(self, points: Tensor) -> Tensor:
         if points.shape[-1:] != (len(self.axes),):
-            raise ValueError(
-                f"points must have shape (..., {len(self.axes)}), one coordinate for each of axes "
-                f"{self.axes}; got {tuple(points.shape)}."
-            )
+            raise ValueError(f"points must have shape (..., {len(self.axes)}), got {tuple(points.shape)}.")
         return torch.tensor(self.before, device=points.device)
 
 
@@ -63,31 +57,20 @@ def pad_to_size(
 ) -> tuple[Tensor, Padding]:
     """Pad `axes` of `x` up to `size`, and return the result with a record that undoes it.
 
-    Args:
-        size: one length for all of `axes`, or one for each.
-        axes: by default the last `len(size)`; for a single size, the last two (or a 1-D tensor's only one).
-        side: where the padding goes. "both" centres the data, and puts an odd entry after it.
-        mode, value: as in `pad`.
+    `axes` are by default the last `len(size)`; for a single size, the last two (or a 1-D tensor's only one).
+    `side="both"` centres the data, and puts an odd entry after it.
     """
     axes = _choose_axes(x, axes, size)
     original_size = tuple(x.shape[axis] for axis in axes)
     widths = {}
     for axis, current, target in zip(axes, original_size, as_integers(size, len(axes), "size"), strict=True):
         if target < current:
-            raise ValueError(
-                f"Axis {axis} has {current} entries, so padding cannot bring it to {target}. "
-                "Ask for a larger size, or crop first."
-            )
+            raise ValueError(f"Axis {axis} has {current} entries, so padding cannot bring it to {target}. Crop first.")
         before = width_before(target - current, side)
         widths[axis] = before, target - current - before
 
-    padding = Padding(
-        axes,
-        original_size,
-        before=tuple(before for before, _ in widths.values()),
-        after=tuple(after for _, after in widths.values()),
-    )
-    return pad_axes(x, widths, mode=mode, value=value), padding
+    befores, afters = (tuple(pair[end] for pair in widths.values()) for end in (0, 1))
+    return pad_axes(x, widths, mode=mode, value=value), Padding(axes, original_size, befores, afters)
 
 
 def pad_to_multiple(

@@ -27,24 +27,15 @@ def window_indices(
 ) -> tuple[Tensor, Tensor]:
     """Row numbers for cutting padded windows out of episodes stored end to end: `rows[indices]`.
 
-    Args:
-        starts: (B,) each window's first row. A window may overhang its episode at either end.
-        length: rows in a window.
-        first, stop: (B,) each window's episode, rows [first, stop). That none is empty is checked only on
-            the CPU, because looking would stall an accelerator.
-        mode: "constant" gives the nearest real row, to be overwritten through the mask.
-
-    Returns:
-        indices (B, length) int64, and mask (B, length).
+    Windows begin at `starts` (B,) and may overhang their episodes, rows [`first`, `stop`) (B,). Returns int64 indices
+    and a mask, both (B, length). "constant" gives the nearest real row, to be overwritten through the mask.
     """
-    mode = canonical_mode(mode)
     length = as_integer(length, "length")
     for name, rows in (("starts", starts), ("first", first), ("stop", stop)):
         if rows.ndim != 1 or rows.shape != starts.shape or rows.dtype not in INTEGER_DTYPES:
-            raise ValueError(
-                f"starts, first and stop must be integer tensors of one shape (B,), but {name} is "
-                f"{rows.dtype} of shape {tuple(rows.shape)}."
-            )
+            found = f"{name} is {rows.dtype} of shape {tuple(rows.shape)}"
+            raise ValueError(f"starts, first and stop must be integer tensors of one shape (B,), but {found}.")
+    # Only on the CPU, because looking would stall an accelerator.
     if starts.is_cpu and not torch.compiler.is_compiling() and (stop <= first).any():
         raise ValueError("A window's episode is empty (stop <= first). Leave empty episodes out.")
 
@@ -69,10 +60,7 @@ def pad_sequences(
     """
     kinds = {(tuple(x.shape[1:]), x.dtype) for x in sequences}
     if len(kinds) != 1 or any(x.ndim == 0 for x in sequences):
-        raise ValueError(
-            "Give one or more sequences of one dtype that differ only in the length of axis 0; got "
-            f"{[(tuple(x.shape), x.dtype) for x in sequences[:8]]}."
-        )
+        raise ValueError(f"Give one or more sequences that differ only in the length of axis 0; got {list(kinds)[:8]}.")
     mode = sequence_mode(mode)
     value = checked_fill(value, sequences[0].dtype, mode)
     sizes = [len(x) for x in sequences]
@@ -99,16 +87,10 @@ def pad_per_sample(
     mode: PaddingMode = "constant",
     value: Fill = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Pad each sample of a batch by its own amounts.
+    """Pad each sample of `x` (B, ...) by its own amounts, and return that with a mask up to the last padded axis.
 
-    Args:
-        x: (B, ...).
-        widths: {axis: (before, after)}, each an integer or a (B,) integer tensor. Samples that would come
-            out shorter than the longest get more padding after.
-        mode, value: as in `pad`. Gradients reach a tensor `value`, so it can be learnt.
-
-    Returns:
-        The padded batch, and a mask over its axes up to the last padded one.
+    `widths` is {axis: (before, after)}, each an integer or a (B,) integer tensor. Samples that would come out
+    shorter than the longest get more padding after.
     """
     mode = canonical_mode(mode)
     value = checked_fill(value, x.dtype, mode)
@@ -147,10 +129,8 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     and get a gradient of zero. The mean of integers is float32.
     """
     if mask.dtype != torch.bool or mask.shape != values.shape[: mask.ndim]:
-        raise ValueError(
-            f"mask must be bool and match the leading axes of values {tuple(values.shape)}; "
-            f"got {mask.dtype} of shape {tuple(mask.shape)}."
-        )
+        found = f"{mask.dtype} of shape {tuple(mask.shape)}"
+        raise ValueError(f"mask must be bool and match the leading axes of {tuple(values.shape)}, not {found}.")
     real_values = fill_outside(values, _with_trailing_axes(mask, values.ndim), 0)
     total = real_values.sum(dtype=torch.promote_types(values.dtype, torch.float32))  # half would overflow
     mean = total / (mask.sum() * math.prod(values.shape[mask.ndim :])).clamp(min=1)
@@ -162,10 +142,7 @@ def _per_sample_width(width: int | Tensor, x: Tensor) -> Tensor:
     if not isinstance(width, Tensor):
         return torch.full((1,), as_integer(width, "A padding width"), device=x.device)
     if width.dtype not in INTEGER_DTYPES or width.shape not in ((), (len(x),)):
-        raise ValueError(
-            f"Widths must be integers of shape ({len(x)},), got {width.dtype} of shape "
-            f"{tuple(width.shape)}. Round computed widths with .round().long()."
-        )
+        raise ValueError(f"Widths must be integers of shape ({len(x)},), got {width.dtype} of {tuple(width.shape)}.")
     if (width < 0).any():
         raise ValueError(f"A padding width must be at least 0, got {int(width.min())}.")
     return width.to(x.device, torch.int64).reshape(-1)

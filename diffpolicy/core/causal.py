@@ -42,10 +42,7 @@ class _CausalConv(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         if padding_mode not in _CAUSAL_MODES:
-            raise ValueError(
-                f"A causal convolution cannot use padding_mode={padding_mode!r}: only 'zeros' and "
-                "'replicate' fill the past without reading later frames. Use one of those."
-            )
+            raise ValueError(f"padding_mode={padding_mode!r} would read later frames. Use 'zeros' or 'replicate'.")
         # torch is given no padding, since it would add it at both ends.
         super().__init__(
             in_channels, out_channels, kernel_size, stride, 0, dilation, groups, bias, padding_mode,

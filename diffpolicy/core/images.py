@@ -54,20 +54,11 @@ def random_crop(images: Tensor, size: int | Sequence[int], generator: torch.Gene
     crop_height, crop_width = as_integers(size, 2, "size", minimum=1)
     height, width = _image_size(images, batched=True)
     if crop_height > height or crop_width > width:
-        raise ValueError(
-            f"Cannot crop {crop_height} x {crop_width} out of {height} x {width} images. "
-            "Choose a smaller crop, or resize first."
-        )
+        raise ValueError(f"Cannot crop {crop_height} x {crop_width} out of {height} x {width} images. Resize first.")
     batch = images.shape[0]
     top_B = torch.randint(height - crop_height + 1, (batch,), generator=generator, device="cpu")
     left_B = torch.randint(width - crop_width + 1, (batch,), generator=generator, device="cpu")
     return crop_rows(images, top_B, left_B, (crop_height, crop_width))
-
-
-def crop_rows(images: Tensor, top_B: Tensor, left_B: Tensor, size: tuple[int, int]) -> Tensor:
-    """Cut a `size` window out of (B, ..., H, W) images, at each batch row's own corner."""
-    crops = _crop(images, top_B.to(images.device), left_B.to(images.device), *size)
-    return crops.contiguous(memory_format=channels_last_format(images) or torch.contiguous_format)
 
 
 def random_shift(
@@ -80,8 +71,10 @@ def random_shift(
     return random_crop(padded, size, generator)
 
 
-def _crop(images: Tensor, top_B: Tensor, left_B: Tensor, crop_height: int, crop_width: int) -> Tensor:
-    """Cut one window from each batch row. P counts a row's planes (frames x channels), Y a window's lines."""
+def crop_rows(images: Tensor, top_B: Tensor, left_B: Tensor, size: tuple[int, int]) -> Tensor:
+    """Cut (B, ..., H, W) images to `size` at each row's own corner. P counts a row's planes, Y a window's lines."""
+    crop_height, crop_width = size
+    top_B, left_B = top_B.to(images.device), left_B.to(images.device)
     batch, *planes, height, width = images.shape
     shape = (batch, *planes, crop_height, crop_width)
     if images.numel() == 0:
@@ -93,15 +86,14 @@ def _crop(images: Tensor, top_B: Tensor, left_B: Tensor, crop_height: int, crop_
     pixels = images.flatten()
     if images.requires_grad or torch.compiler.is_compiling():
         # The gradient of the overlapping view below would be `crop_width` times the size of the images.
-        return pixels[line_starts[:, None] + torch.arange(crop_width, device=images.device)].view(shape)
-    # Copying whole lines is far quicker than indexing each pixel.
-    return pixels.unfold(0, crop_width, 1).index_select(0, line_starts).view(shape)
+        crops = pixels[line_starts[:, None] + torch.arange(crop_width, device=images.device)]
+    else:  # copying whole lines is far quicker than indexing each pixel
+        crops = pixels.unfold(0, crop_width, 1).index_select(0, line_starts)
+    return crops.view(shape).contiguous(memory_format=channels_last_format(images) or torch.contiguous_format)
 
 
 def _image_size(images: Tensor, *, batched: bool = False) -> tuple[int, int]:
     if images.ndim < 2 + batched or 0 in images.shape[-2:]:
-        raise ValueError(
-            f"images must have shape ({'B, ' if batched else ''}..., H, W) with at least one pixel, "
-            f"got {tuple(images.shape)}."
-        )
+        expected = "(B, ..., H, W)" if batched else "(..., H, W)"
+        raise ValueError(f"images must have shape {expected} with at least one pixel, got {tuple(images.shape)}.")
     return images.shape[-2], images.shape[-1]

@@ -37,13 +37,8 @@ def pad(
 ) -> Tensor:
     """Pad the named sides of `x`, giving a new tensor of the same dtype, device and layout.
 
-    Args:
-        x: (..., D, H, W), or as few of those axes as are padded.
-        left, right: entries to add along the last axis.
-        top, bottom: the same for the axis before it.
-        front, back: the same for the third from last: time in a video, channels in an image.
-        mode: with NumPy's meaning, also for widths beyond the axis' length.
-        value: what "constant" fills with: a number, or a tensor that broadcasts to the result.
+    In (..., D, H, W), `left` and `right` pad W, `top` and `bottom` H, and `front` and `back` D. The modes are
+    NumPy's. "constant" fills with `value`: a number, or a tensor that broadcasts to the result.
     """
     # The general checks take as long as padding a small image does, so plain image padding skips them.
     if (
@@ -81,10 +76,7 @@ def side_widths(x: Tensor, left: int, right: int, top: int, bottom: int, front: 
         before, after = as_integer(before, before_name), as_integer(after, after_name)
         if before or after:
             if x.ndim < -axis:
-                raise ValueError(
-                    f"{before_name} and {after_name} pad axis {axis}, which a tensor of shape "
-                    f"{tuple(x.shape)} lacks. Name another side, or add an axis."
-                )
+                raise ValueError(f"{before_name} and {after_name} pad axis {axis}, which shape {tuple(x.shape)} lacks.")
             widths[axis] = before, after
     return widths
 
@@ -102,19 +94,13 @@ def fill_outside(x: Tensor, is_data: Tensor, value: Fill) -> Tensor:
         return torch.where(is_data, x, x.new_full((), value))
     sizes = zip(reversed(value.shape), reversed(x.shape), strict=False)
     if value.ndim > x.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
-        raise ValueError(
-            f"A value of shape {tuple(value.shape)} does not broadcast to the padded shape "
-            f"{tuple(x.shape)}. Give it length 1 on the axes that share it, as in (C, 1, 1) for images."
-        )
+        raise ValueError(f"value {tuple(value.shape)} does not broadcast to the padded shape {tuple(x.shape)}.")
     return torch.where(is_data, x, value.to(x.device))
 
 
 def check_copyable(x: Tensor, axis: int, mode: PaddingMode) -> None:
     if x.shape[axis] == 0:
-        raise ValueError(
-            f"Axis {axis} of shape {tuple(x.shape)} is empty, so mode={mode!r} has nothing to copy. "
-            "Use mode='constant'."
-        )
+        raise ValueError(f"Axis {axis} of {tuple(x.shape)} is empty, so {mode!r} has nothing to copy. Use 'constant'.")
 
 
 def channels_last_format(x: Tensor) -> torch.memory_format | None:
@@ -204,19 +190,13 @@ def _pad_with_kernel(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
     # The kernels take one to three padded axes after one or two others.
     count = -min(widths)
     if count < x.ndim <= 5:
-        return _call_kernel(x, _in_torch_order(widths, max(count, x.ndim - 2)), mode)
-    padded = _call_kernel(x.reshape(-1, *x.shape[-count:]), _in_torch_order(widths, count), mode)
-    return padded.reshape(*x.shape[:-count], *padded.shape[1:])
-
-
-def _call_kernel(x: Tensor, flat_widths: list[int], mode: PaddingMode) -> Tensor:
-    padded = F.pad(x, flat_widths, mode)
+        padded = F.pad(x, _in_torch_order(widths, max(count, x.ndim - 2)), mode)
+    else:
+        padded = F.pad(x.reshape(-1, *x.shape[-count:]), _in_torch_order(widths, count), mode)
+        padded = padded.reshape(*x.shape[:-count], *padded.shape[1:])
     return padded if padded.dtype is x.dtype else padded.to(x.dtype)  # CPU autocast widens some kernels
 
 
 def _in_torch_order(widths: Widths, count: int) -> list[int]:
     """The widths of the last `count` axes as one list, last axis first."""
-    flat: list[int] = []
-    for axis in range(-1, -count - 1, -1):
-        flat += widths.get(axis, (0, 0))
-    return flat
+    return [width for axis in range(-1, -count - 1, -1) for width in widths.get(axis, (0, 0))]

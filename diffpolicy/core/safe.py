@@ -14,10 +14,7 @@ from diffpolicy.core.padding import SIDES, Fill, pad_axes, side_widths
 class SafePadder:
     """Called like `pad`, but raises ValueError, before allocating anything, when a limit is passed.
 
-    Attributes:
-        max_ratio: the most that one side may add, as a fraction of its axis' length.
-        max_pad: the most that one side may add, in entries.
-        modes: the modes allowed. "auto" also passes when the modes that it picks are listed.
+    One side may add `max_pad` entries and `max_ratio` of its axis' length. "auto" passes if its picks are in `modes`.
     """
 
     max_ratio: float = 0.3

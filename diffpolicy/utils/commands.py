@@ -13,10 +13,8 @@ def command_line(command: str, **settings: object) -> str:
         program = [_short(Path(sys.executable)), script]
     else:
         installed = Path(sys.executable).with_name("diffpolicy")
-        program = [
-            Path("diffpolicy") if which("diffpolicy") or not installed.exists() else _short(installed),
-            Path(command),
-        ]
+        is_elsewhere = installed.exists() and not which("diffpolicy")
+        program = [_short(installed) if is_elsewhere else Path("diffpolicy"), Path(command)]
     return " ".join([*(quote(str(part)) for part in program), *(f"{k}={quote(str(v))}" for k, v in settings.items())])
 
 

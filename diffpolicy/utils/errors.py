@@ -45,7 +45,5 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"This needs {module}, which does not import ({error}). "
-            f"In diffpolicy's folder, run: pip install '.[{extra}]'"
-        ) from error
+        fix = f"In diffpolicy's folder, run: pip install '.[{extra}]'"
+        raise UserError(f"This needs {module}, which does not import ({error}). {fix}") from error

@@ -16,12 +16,8 @@ THREADS = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity
 def in_parallel(title: str, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Results in order. After an error or Ctrl-C, the items under way are finished and no others begun."""
     results = []
-    with progress(title, len(items)) as advance:
-        pool = ThreadPoolExecutor(THREADS)
-        try:
-            for result in pool.map(work, items):
-                results.append(result)
-                advance()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with progress(title, len(items)) as advance, ThreadPoolExecutor(THREADS) as pool:
+        for result in pool.map(work, items):  # leaving this loop early cancels the rest
+            results.append(result)
+            advance()
     return results

@@ -40,9 +40,7 @@ class FusedConv1d(nn.Module):
         mode = sequence_mode(mode)
         margin = kernel_size - (stride if transposed else 1)
         if min(in_channels, out_channels, stride) < 1 or margin < 0:
-            raise ValueError(
-                "Channels, kernel and stride must be positive, and a transposed kernel at least its stride."
-            )
+            raise ValueError("Channels, kernel and stride must be positive, and kernel >= stride if transposed.")
         if causal and mode not in ("constant", "replicate"):
             raise ValueError(f"mode={mode!r} copies later steps to the front. Use 'constant' or 'replicate' if causal.")
         if transposed and mode != "constant":
@@ -95,15 +93,12 @@ class FusedConv1d(nn.Module):
         elif mode == "constant" and before == after:
             y = F.conv1d(x_BCT, self.weight, self.bias, stride, before).transpose(1, 2)
         else:
-            y = F.conv1d(pad(x_BCT, left=before, right=after, mode=mode), self.weight, self.bias, stride).transpose(
-                1, 2
-            )
-        if norm is not None:
-            y = F.mish(
-                norm(y.flatten(0, 1)[..., None]).view(y.shape)
-                if self.causal
-                else norm(y.transpose(1, 2)).transpose(1, 2)
-            )
+            padded_BCT = pad(x_BCT, left=before, right=after, mode=mode)
+            y = F.conv1d(padded_BCT, self.weight, self.bias, stride).transpose(1, 2)
+        if norm is not None and self.causal:
+            y = F.mish(norm(y.flatten(0, 1)[..., None]).view(y.shape))
+        elif norm is not None:
+            y = F.mish(norm(y.transpose(1, 2)).transpose(1, 2))
         if film is not None:
             scale, shift = film[:, None].chunk(2, dim=-1)
             y = y * scale + shift
@@ -120,11 +115,7 @@ class FusedConv1d(nn.Module):
             raise ValueError(f"norm has {norm.num_channels} channels; the convolution gives {channels}.")
         if film is not None and (norm is None or film.shape != (shape[0], 2 * channels)):
             raise ValueError(f"film needs a norm, and the shape ({shape[0]}, {2 * channels}); got {tuple(film.shape)}.")
-        if residual is not None and residual.shape != (
-            shape[0],
-            self.geometry.output_length(shape[1]),
-            channels,
-        ):
+        if residual is not None and residual.shape != (shape[0], self.geometry.output_length(shape[1]), channels):
             raise ValueError(f"residual has shape {tuple(residual.shape)}, which is not the output's.")
 
 

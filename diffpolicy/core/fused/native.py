@@ -115,9 +115,7 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError(
-                "The CPU kernel has no second derivative. Set DIFFPOLICY_KERNEL=0 for create_graph=True."
-            )
+            raise RuntimeError("The CPU kernel has no second derivative. Set DIFFPOLICY_KERNEL=0.")
         saved = ctx.saved_tensors
         x, weight, gain, offset, film = saved[:5]
         wanted = ctx.needs_input_grad
