@@ -17,10 +17,7 @@ EXAMPLE = "[{'state': states, 'action': actions}, ...]"
 
 def open_arrays(episodes: Episodes) -> EpisodeSource:
     """What a file reader would skip with a warning is an error here, since the caller can fix it at once."""
-    require(
-        isinstance(episodes, Sequence),
-        f"The data is of type {type(episodes).__name__}. Give a path, or a list with a dict per episode: {EXAMPLE}.",
-    )
+    require(isinstance(episodes, Sequence), f"The data is of type {type(episodes).__name__}. Give a path or {EXAMPLE}.")
     require(len(episodes), f"The list of episodes is empty. Give at least one: {EXAMPLE}.")
     source = ColumnSource(Path("<arrays>"), "arrays", [_episode(*item) for item in enumerate(episodes)], {})
     source.in_memory = True

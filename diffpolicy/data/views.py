@@ -29,12 +29,8 @@ class StridedSource(View):
         stride = self._stride
         per_read = max(1, READ_BYTES // max(1, stride * frame_bytes(self.keys[key])))
         spans = [(first, min(first + per_read, stop) - 1) for first in range(start, stop, per_read)]
-        return np.concatenate(
-            [
-                self.source.read(key, episode, first * stride, last * stride + 1)[::stride].copy()
-                for first, last in spans
-            ]
-        )
+        reads = (self.source.read(key, episode, first * stride, last * stride + 1) for first, last in spans)
+        return np.concatenate([frames[::stride].copy() for frames in reads])
 
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
         files, location = super().origin(key, episode)

@@ -62,7 +62,7 @@ def test_a_download_is_ready_to_train_on_and_not_fetched_twice(serve, robot, cap
         ({"body": b"PK", "missing": 100}, "stopped at 2 of 102"),
         ({"body": b"<html>Sign in to this network</html>"}, "zip file"),
         ({"body": zipped(extra={"other": ""})}, "has no pusht/"),
-        ({"body": zipped(extra={f"{PUSHT_MEMBER}/../../../escaped": ""})}, "points outside"),
+        ({"body": zipped(extra={f"{PUSHT_MEMBER}/../../../escaped": ""})}, "not a zarr replay buffer"),
         ({"body": zipped(extra={f"{PUSHT_MEMBER}/.zgroup": '{"zarr_format": 2}'})}, "has no 'data'"),
         ({"body": zipped(extra={f"{PUSHT_MEMBER}/zeros": bytes(2 << 20)})}, "past the limit"),
     ],

@@ -106,14 +106,12 @@ class FrameCache:
     def read_into(self, frames: np.ndarray, shard: int, offset: int) -> None:
         # Plain reads, not a memory map, whose touched pages would count against a job's memory limit.
         try:
-            with self._files[shard].open("rb") as file:
+            with (path := self._files[shard]).open("rb") as file:
                 file.seek(offset * self._frame_bytes)
                 if file.readinto(frames.data.cast("B")) != frames.nbytes:
                     raise OSError("it was cut short")
         except OSError as error:
-            raise UserError(
-                f"Cannot read the cache file {self._files[shard]}: {error}. Resume the run to rebuild it."
-            ) from error
+            raise UserError(f"Cannot read the cache file {path}: {error}. Resume the run to rebuild it.") from error
 
     def _missing(self) -> list[tuple[Path, Shard]]:
         return [

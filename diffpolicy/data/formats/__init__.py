@@ -29,10 +29,7 @@ def open_source(data: str | Path | Episodes) -> EpisodeSource:
         return open_arrays(data)
     path = download_dataset(data) if is_address(data) else Path(data).expanduser()
     try:
-        require(
-            path.exists() or path.is_symlink(),
-            f"{path} does not exist. Give a dataset's folder or file, or hf://owner/name for one on the hub.",
-        )
+        require(path.exists() or path.is_symlink(), f"{path} does not exist. Give a folder, a file or hf://owner/name.")
         if not path.is_dir():
             check_file(path)
         if module := _format_of(path):

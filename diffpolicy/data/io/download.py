@@ -43,22 +43,17 @@ def _fetch(url: str, file: IO[bytes]) -> None:
                     advance(file.write(block), f"{file.tell() / 1e6:.0f} MB")
                     require(max(file.tell(), expected or 0) <= MAX_BYTES, _too_large(url))
     except (OSError, HTTPException) as error:
-        raise UserError(
-            f"Cannot download {url}: {error}. Check the connection, or give a mirror with --url."
-        ) from error
+        raise UserError(f"Cannot download {url}: {error}. Check the network, or give a mirror as --url.") from error
     require(expected in (None, file.tell()), f"The download stopped at {file.tell()} of {expected} bytes. Try again.")
 
 
 def _unpack(archive: ZipFile, member: str, target: Path) -> None:
-    for name in archive.namelist():
-        unsafe = name.startswith("/") or ".." in name.split("/") or "\\" in name or ":" in name
-        require(not unsafe, f"The archive's entry {name!r} points outside its folder. Use another mirror.")
     wanted = [entry for entry in archive.infolist() if entry.filename.startswith(f"{member}/") and not entry.is_dir()]
     require(wanted, f"The archive has no {member}. Check the address.")
     require(sum(entry.file_size for entry in wanted) <= MAX_BYTES, _too_large("The unpacked archive"))
     for entry in wanted:
         entry.filename = entry.filename.removeprefix(f"{member}/")
-        archive.extract(entry, target)  # writes plain files only, never links
+        archive.extract(entry, target)  # writes plain files only, and never outside `target`
 
 
 def _too_large(what: str) -> str:

@@ -118,10 +118,7 @@ def _check(array: Any) -> None:
         limits.check_limit(subject, chunk_bytes, limits.BLOCK_BYTES, "bytes in one chunk")
         pipeline = array.id.get_create_plist()
         for code, *_ in map(pipeline.get_filter, range(pipeline.get_nfilters())):
-            require(
-                h5py().h5z.filter_avail(code),
-                f"{subject} is compressed with filter {code}, which h5py lacks. Run: pip install hdf5plugin",
-            )
+            require(h5py().h5z.filter_avail(code), f"{subject} needs filter {code}. Run: pip install hdf5plugin")
 
 
 def _column(array: Any, opencv_order: bool) -> Column:

@@ -177,8 +177,6 @@ def _to_numpy(array: Any, subject: str) -> np.ndarray:
     if "string" in str(array.type) and not array.type.num_fields:
         sentences = np.array([text or "" for text in array.to_pylist()], str)
         return sentences if len(sentences) == shape[0] else sentences.reshape(shape)
-    require(
-        not array.null_count or arrow.types.is_floating(array.type),  # there, they become NaN and are named later
-        f"{subject} has rows without a value. Fill them in.",
-    )
+    # Among floats, nulls become NaN and are named later.
+    require(not array.null_count or arrow.types.is_floating(array.type), f"{subject} has rows without a value.")
     return array.to_numpy(zero_copy_only=False, writable=True).reshape(shape)

@@ -44,11 +44,7 @@ class ZarrSource(EpisodeSource):
             self._store = _CheckedStore(store)
             root = zarr.open_group(self._store, path=group, mode="r", use_consolidated=False)
             for required in ("data", "meta/episode_ends"):
-                require(
-                    required in root,
-                    f"{path} has no '{required}'. A replay buffer holds data/<key> arrays and meta/episode_ends. "
-                    f"If this copy is incomplete, {COPY_AGAIN}.",
-                )
+                require(required in root, f"{path} has no '{required}'. If it is a replay buffer, {COPY_AGAIN}.")
             members = dict(_members(root.require_group("data")))
             self._arrays = {key: array for key in sorted(members) if (array := members[key]) is not None}
             if strays := [key for key in members if key not in self._arrays]:
@@ -99,17 +95,10 @@ class ZarrSource(EpisodeSource):
         require(self._arrays, f"{self.path} has no arrays under data/. Copy the dataset again.")
         ends = [int(end) for end in stored]
         for episode, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            require(
-                end > start,
-                f"{name}[{episode}] is {end}, which is not past {start}, where that episode starts. "
-                "Ends are cumulative, and no episode may be empty.",
-            )
+            require(end > start, f"{name}[{episode}] is {end}, not past {start}. Cumulative ends must increase.")
         lengths = {key: array.shape[0] if array.shape else 0 for key, array in self._arrays.items()}
         wrong = ", ".join(f"data/{key} has {length}" for key, length in lengths.items() if length != ends[-1])
-        require(
-            not wrong,
-            f"{name}[{len(ends) - 1}] says there are {ends[-1]} frames, but {wrong}. Make the lengths agree.",
-        )
+        require(not wrong, f"{name}[{len(ends) - 1}] says there are {ends[-1]} frames, but {wrong}. Make them agree.")
         return ends
 
     def _safe(self, key: str, array: zarr.Array) -> zarr.Array:
@@ -117,20 +106,15 @@ class ZarrSource(EpisodeSource):
         limits.check_limit(f"'{key}' in {self.path}", chunk_bytes, limits.BLOCK_BYTES, "bytes in one chunk")
         limits.check_limit(f"'{key}' in {self.path}", array.nchunks, limits.MAX_FRAMES, "chunks")
         codecs = [*array.filters, *array.compressors]
-        require(
-            not any("pickle" in type(codec).__name__.lower() for codec in codecs),
-            f"'{key}' in {self.path} is pickled, and reading it could run code. Store it as plain numbers.",
-        )
+        is_pickled = any("pickle" in type(codec).__name__.lower() for codec in codecs)
+        require(not is_pickled, f"'{key}' in {self.path} is pickled, and reading it could run code. Store numbers.")
         if codecs and "blosc" in type(codecs[-1]).__name__.lower() and not array.shards:
             self._store.blosc_arrays |= {f"{array.path}/"}
         return array
 
     def _reading(self, what: str) -> AbstractContextManager[None]:
-        return reading(
-            f"{what} in {self.path}",
-            "The dataset is damaged or needs a codec that is not installed. "
-            "Copy it again (after a git clone, run `git lfs pull`).",
-        )
+        advice = "It is damaged or needs a missing codec. Copy it again (after a git clone, run `git lfs pull`)."
+        return reading(f"{what} in {self.path}", advice)
 
 
 class _CheckedStore(WrapperStore[Store]):

@@ -24,10 +24,7 @@ class Metadata:
         if not (root / "meta/info.json").exists():
             self.warnings.append(f"{root / 'meta/info.json'} is missing, so the data files alone are read.")
         self.version = str(self.info.get("codebase_version", ""))[:8]
-        require(
-            not self.version.startswith("v1"),
-            f"{root} is a LeRobot {self.version} dataset. Convert it to v2.0 or later with LeRobot's script.",
-        )
+        require(not self.version.startswith("v1"), f"{root} is LeRobot {self.version}. Convert it to v2.0 or later.")
         self.fps = frame_rate(self.info.get("fps"))
         features = _mapping(self.info.get("features"))
         self.features = {key: _mapping(feature) for key, feature in features.items()}
@@ -59,9 +56,8 @@ class Metadata:
         return {name.removeprefix("video."): value for name, value in settings.items()}
 
     def splits(self) -> dict[str, range]:
-        spans = {
-            name: re.fullmatch(r"(\d{1,9}):(\d{1,9})", str(s)) for name, s in _mapping(self.info.get("splits")).items()
-        }
+        stated = _mapping(self.info.get("splits"))
+        spans = {name: re.fullmatch(r"(\d{1,9}):(\d{1,9})", str(span)) for name, span in stated.items()}
         return {name: range(int(span[1]), int(span[2])) for name, span in spans.items() if span}
 
     def file_numbers(self, episode: int, prefix: str) -> tuple[int, int] | None:

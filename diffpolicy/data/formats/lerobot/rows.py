@@ -42,9 +42,7 @@ def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
 
 def find_episodes(meta: Metadata) -> tuple[dict[int, list[Rows]], dict[str, Problem]]:
     """The episodes by number, and the reason for each episode or file that cannot be read."""
-    declared = meta.fill(
-        "data_path", **dict.fromkeys(("episode_chunk", "episode_index", "chunk_index", "file_index"), 0)
-    )
+    declared = meta.fill("data_path", episode_chunk=0, episode_index=0, chunk_index=0, file_index=0)
     top = declared.relative_to(meta.root).parts if declared else ()
     files = files_under(meta.root / "data", [".parquet"])
     files = files or (files_under(meta.root / top[0], [".parquet"]) if len(top) > 1 else [])
@@ -128,8 +126,5 @@ def _deduplicate(number: int, parts: list[Rows], meta: Metadata) -> list[Rows]:
         meta.warnings.append(f"Episode {number} is read from {used.table.path}. Its copy in {others} is left out.")
         parts = [used]
     steps = np.diff(np.concatenate([part.frames for part in parts]))
-    require(
-        (steps > 0).all(),
-        f"It repeats a 'frame_index' in {parts[0].table.path}, as two recordings with one number do. Renumber them.",
-    )
+    require((steps > 0).all(), f"It repeats a 'frame_index' in {parts[0].table.path}. Renumber the recordings.")
     return parts
