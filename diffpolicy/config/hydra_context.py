@@ -88,9 +88,8 @@ def _explained() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        raise UserError(
-            f"There is no {group or 'config'} named '{name}'. {suggest(name, error.options or [])}"
-        ) from error
+        hint = suggest(name, error.options or [])
+        raise UserError(f"There is no {group or 'config'} named '{name}'. {hint}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         cause = f"\n{error.__cause__}" if error.__cause__ else ""
         raise UserError(f"Cannot put the configuration together: {error}{cause}") from error

@@ -87,6 +87,5 @@ def _draw_columns(scene: Image.Image, actions: np.ndarray, start: int, stop: int
 
 
 def _dot(image: Image.Image, place: np.ndarray, radius: int, colour: str | tuple[int, ...]) -> None:
-    ImageDraw.Draw(image).ellipse(
-        [*(place - radius).tolist(), *(place + radius).tolist()], fill=colour, outline="black"
-    )
+    box = [*(place - radius).tolist(), *(place + radius).tolist()]
+    ImageDraw.Draw(image).ellipse(box, fill=colour, outline="black")

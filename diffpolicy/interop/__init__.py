@@ -14,10 +14,8 @@ from diffpolicy.utils.files import staged
 
 def import_policy(location: str, output: Path, ema: bool = True) -> tuple[ForeignPolicy, Policy]:
     """Convert the checkpoint at `location`, and save it in the new folder `output`."""
-    require(
-        not output.exists() or (output.is_dir() and not any(output.iterdir())),
-        f"{output} already exists. Choose a new folder for --output.",
-    )
+    is_free = not output.exists() or (output.is_dir() and not any(output.iterdir()))
+    require(is_free, f"{output} already exists. Choose a new folder for --output.")
     try:
         foreign = _read(location, ema)
         policy = convert(foreign)

@@ -48,10 +48,7 @@ def read_lerobot(path: str | Path, ema: bool = True) -> ForeignPolicy:
     files, place = _on_hub(path, ema) if hub.is_address(path) else _on_disk(Path(path), ema)
     config = Settings(read_json(_needed(files, CONFIG)))
     require(not config.has("format_version"), "It is one of diffpolicy's own policies already. Use it as it is.")
-    require(
-        not config.has("input_shapes"),
-        "Its config has `input_shapes`, from before February 2025. Import a copy saved by a later LeRobot.",
-    )
+    require(not config.has("input_shapes"), "It has `input_shapes`, from before February 2025. Use a later LeRobot's.")
     kind = config.get("type", str)
     require(kind == "diffusion", f"It holds LeRobot's '{kind:.100}' policy. Only 'diffusion' can be imported.")
     config.get("vision_backbone", Literal["resnet18", "resnet34", "resnet50"], None)

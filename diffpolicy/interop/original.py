@@ -39,10 +39,8 @@ def read_original(path: Path, ema: bool = True) -> ForeignPolicy:
     with open_zip(path) as file:
         archive = Archive(file)
         content = unwrapped(archive.content)
-        require(
-            isinstance(content, dict) and {"cfg", "state_dicts"} <= content.keys(),
-            "It has no `cfg` and `state_dicts`, so the original Diffusion Policy code did not write it.",
-        )
+        is_original = isinstance(content, dict) and {"cfg", "state_dicts"} <= content.keys()
+        require(is_original, "It has no `cfg` and `state_dicts`, so the original Diffusion Policy did not write it.")
         config = Settings(content["cfg"])
         policy = config.section("policy")
         kind = _class_name(policy)

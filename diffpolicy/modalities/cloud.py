@@ -59,9 +59,8 @@ class PointCloud(Modality):
         """Evenly spaced points, and their leading columns."""
         import torch
 
-        return values[
-            ..., torch.arange(self.points, device=values.device) * self.shape[0] // self.points, : self.columns
-        ]
+        kept = torch.arange(self.points, device=values.device) * self.shape[0] // self.points
+        return values[..., kept, : self.columns]
 
     def new_encoder(self) -> nn.Module:
         from diffpolicy.models.encoders.point_cloud import PointCloudEncoder

@@ -40,11 +40,8 @@ class Image(Modality):
         self.size = image.resize or self.shape[:2]
         self.steps, self.normalizer_shape = image.history or self.steps, None
         self.encoder_id = Image if image.shared_encoder else key
-        require(
-            all(kept <= side for kept, side in zip(image.crop or (), self.size, strict=False)),
-            f"image.crop={list(image.crop or ())} is larger than camera '{key}', {list(self.size)}. "
-            "Crop less, or set it to null.",
-        )
+        fits = all(kept <= side for kept, side in zip(image.crop or (), self.size, strict=False))
+        require(fits, f"image.crop={list(image.crop or ())} is larger than camera '{key}', {list(self.size)}.")
         self._white: Any = lru_cache(maxsize=2)(lambda source: probed_white(source, key))
 
     @staticmethod

@@ -77,9 +77,8 @@ class Text(Modality):
             given = self.embed(sentences).reshape(*given.shape, -1)
         require(given.ndim, f"'{self.key}' must be text.")
         if leading and given.ndim < 3:
-            given = np.tile(
-                given.reshape(-1, 1, given.shape[-1]), (leading[0] if given.ndim == 1 else 1, leading[1], 1)
-            )
+            rows = leading[0] if given.ndim == 1 else 1
+            given = np.tile(given.reshape(-1, 1, given.shape[-1]), (rows, leading[1], 1))
         return super().convert(given, leading)
 
     def new_encoder(self) -> nn.Module:
@@ -110,13 +109,10 @@ def _commonest_first(texts: Sequence[str]) -> list[str]:
 
 
 def _decode(sentence: str, stored: str, size: int) -> np.ndarray:
-    try:
-        values = np.frombuffer(b64decode(stored), "<f4")
-    except ValueError:
-        values = np.empty(0, "<f4")
-    is_whole = len(values) == size and np.isfinite(values).all()
+    content = b64decode(stored)
+    is_whole = len(content) == 4 * size and np.isfinite(np.frombuffer(content, "<f4")).all()
     require(is_whole, f"The saved embedding of {sentence!r:.80} is not {size} numbers.")
-    return values
+    return np.frombuffer(content, "<f4")
 
 
 @lru_cache(maxsize=16)

@@ -28,11 +28,7 @@ class ConvBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, groups: int, conv: Conv) -> None:
         super().__init__()
-        require(
-            outputs % groups == 0,
-            f"{outputs} channels do not split into {groups} groups. "
-            f"Make the entries of denoiser.down_dims multiples of {groups}.",
-        )
+        require(outputs % groups == 0, f"denoiser.down_dims has {outputs}. Make its entries multiples of {groups}.")
         self.block = nn.ModuleList([conv(inputs, outputs), nn.GroupNorm(groups, outputs)])
 
     def forward(self, x: Tensor, film: Tensor | None = None, residual: Tensor | None = None) -> Tensor:

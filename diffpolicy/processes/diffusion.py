@@ -44,11 +44,7 @@ class Diffusion(Process):
         beta_end: Beta = 0.02,
         timestep_spacing: Literal["leading", "trailing"] | None = None,
     ) -> None:
-        require(
-            inference_steps <= num_train_timesteps,
-            f"process.inference_steps={inference_steps} is more than the {num_train_timesteps} noise levels "
-            f"trained on. Use at most {num_train_timesteps}.",
-        )
+        require(inference_steps <= num_train_timesteps, f"process.inference_steps is at most {num_train_timesteps}.")
         from diffusers import DDPMScheduler  # seconds to import, so only when it is used
 
         self.scheduler = DDPMScheduler(

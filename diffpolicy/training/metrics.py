@@ -31,9 +31,7 @@ class MetricsLog:
                 file.write(json.dumps(record) + "\n")
         except OSError as error:
             os.truncate(self.path, size)  # a full disk may have taken part of the line
-            raise UserError(
-                f"Cannot write {self.path}: {error.strerror}. Free some space or move the run folder, then resume."
-            ) from error
+            raise UserError(f"Cannot write {self.path}: {error.strerror}. Free some space, then resume.") from error
         self._to_dashboard(lambda logger: logger.log(record, videos))
 
     def sync(self) -> None:

@@ -59,6 +59,5 @@ class Muon(torch.optim.Optimizer):
         ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov
         for parameter, update in zip(parameters, orthogonalize([m.flatten(1) for m in ahead]), strict=True):
             rows, columns = update.shape
-            parameter.mul_(1 - lr * weight_decay).sub_(
-                update.view_as(parameter), alpha=lr * max(1, rows / columns) ** 0.5
-            )
+            step_size = lr * max(1, rows / columns) ** 0.5
+            parameter.mul_(1 - lr * weight_decay).sub_(update.view_as(parameter), alpha=step_size)

@@ -90,10 +90,8 @@ class GymnasiumEnv:
         return self._map.read(self._observation, keys, self.render)
 
     def render(self) -> np.ndarray:
-        require(
-            self._env.render_mode == "rgb_array",
-            f"{self.id} gives no images: its render_mode is {self._env.render_mode}, not rgb_array.",
-        )
+        mode = self._env.render_mode
+        require(mode == "rgb_array", f"{self.id} gives no images: its render_mode is {mode}, not rgb_array.")
         opengl.prepare(self._env)
         opengl.take_context(self._env)
         with self._as_user_error("cannot render"):

@@ -1,5 +1,6 @@
 """DINOv2 (Oquab et al., 2023) through transformers, with keypoints learnt on its patch features."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import PositiveInt
@@ -20,6 +21,7 @@ PUBLISHED_NAMES = {
     ".attention.o_proj.": ".attention.output.dense.",
 }
 """transformers has renamed these layers. Weights are stored as they were published, and so load in any release."""
+CURRENT_NAMES = {published: current for current, published in PUBLISHED_NAMES.items()}
 
 
 @ENCODERS.register("dinov2")
@@ -51,8 +53,8 @@ class Dinov2Encoder(CameraEncoder):
         self.backbone = transformers.Dinov2Model(config).requires_grad_(not freeze)
         self.backbone.embeddings.mask_token.requires_grad_(False)  # only pre-training uses it
         if any(".q_proj." in name for name, _ in self.backbone.named_parameters()):
-            self.backbone.register_state_dict_post_hook(_to_published_names)
-            self.backbone.register_load_state_dict_pre_hook(_from_published_names)
+            self.backbone.register_state_dict_post_hook(partial(_rename, PUBLISHED_NAMES))
+            self.backbone.register_load_state_dict_pre_hook(partial(_rename, CURRENT_NAMES))
         self.pool = SpatialSoftmax(width, keypoints)
 
     def load_pretrained(self) -> None:
@@ -80,15 +82,7 @@ class Dinov2Encoder(CameraEncoder):
         return self.pool(maps).unflatten(0, frames.shape[:2])
 
 
-def _to_published_names(module: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    _rename(weights, prefix, PUBLISHED_NAMES)
-
-
-def _from_published_names(module: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    _rename(weights, prefix, {published: current for current, published in PUBLISHED_NAMES.items()})
-
-
-def _rename(weights: dict[str, Tensor], prefix: str, names: dict[str, str]) -> None:
+def _rename(names: dict[str, str], module: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for name in [name for name in weights if name.startswith(prefix)]:
         for old, new in names.items():
             if old in name:

@@ -24,10 +24,7 @@ class PixelNormalization(nn.Module):
     def adopt(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
         """Use a backbone's own figures, where it states them."""
         if mean is not None and std is not None:
-            require(
-                len(mean) == len(std) == 3 and min(std) > 0,
-                f"The backbone's pixel mean {mean} and deviation {std} are not those of RGB frames. Choose another.",
-            )
+            require(len(mean) == len(std) == 3 and min(std) > 0, f"The backbone's {mean=} and {std=} are not for RGB.")
             self.mean.copy_(torch.tensor(mean))
             self.std.copy_(torch.tensor(std))
 

@@ -127,10 +127,7 @@ class ResNetEncoder(CameraEncoder):
         center_crop: Size | None = None,
     ) -> None:
         super().__init__()
-        require(
-            not (pretrained and norm == "group"),
-            "Pretrained ResNets need the BatchNorm that they were trained with. Set encoder.norm=frozen.",
-        )
+        require(not (pretrained and norm == "group"), "Pretrained ResNets need their BatchNorm: encoder.norm=frozen.")
         require(not (freeze and norm == "batch"), "encoder.freeze=true needs fixed statistics: encoder.norm=frozen.")
         if norm == "auto":
             norm = "frozen" if pretrained else "group"
@@ -167,10 +164,8 @@ class ResNetEncoder(CameraEncoder):
             images = interpolate(images, self.resize, mode="bilinear", antialias=self.antialias)
         if self.center_crop:
             (height, width), size = self.center_crop, [int(side) for side in images.shape[-2:]]
-            require(
-                height <= size[0] and width <= size[1],
-                f"encoder.center_crop={[height, width]} is larger than the frames, {size}. Set it to null.",
-            )
+            fits = height <= size[0] and width <= size[1]
+            require(fits, f"encoder.center_crop={[height, width]} is larger than the frames, {size}. Set it to null.")
             top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
             images = images[..., top : top + height, left : left + width]
         return self.pixels(images) if self.pixels else images

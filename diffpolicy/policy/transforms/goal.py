@@ -22,10 +22,7 @@ class Goal(Transform):
 
     def check(self, obs: Observations, action_dim: int) -> None:
         self.require_key(obs, self.key, len(self.value))
-        require(
-            self.into not in obs,
-            f"The goal would replace the observation '{self.into}'. Give it another name.",
-        )
+        require(self.into not in obs, f"The goal would replace the observation '{self.into}'. Give it another name.")
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         if not self.needs_final_obs:

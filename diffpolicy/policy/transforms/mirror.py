@@ -36,10 +36,7 @@ class Mirror(PlanarTransform):
         self.angle_sum = 2 * math.radians(line_degrees - body_degrees)
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
-        require(
-            not batch.others,
-            f"mirror cannot reflect {list(batch.others)}. Drop it, or take them out of data.obs_keys.",
-        )
+        require(not batch.others, f"mirror cannot reflect {list(batch.others)}. Drop it, or change data.obs_keys.")
         choose = row_chooser(batch, 0.5, generator)
 
         def mirror(obs: Observations) -> Observations:

@@ -18,10 +18,7 @@ class PoseFromPoints(Transform):
     def check(self, obs: Observations, action_dim: int) -> None:
         self.require_key(obs, self.key, 2)
         shape, expected = tuple(obs[self.key].shape[2:]), tuple(self.template.shape)
-        require(
-            shape == expected,
-            f"'{self.key}' has shape {shape}, but the template of its points has {expected}.",
-        )
+        require(shape == expected, f"'{self.key}' has shape {shape}, but the template of its points has {expected}.")
 
     def observe(self, obs: Observations) -> Observations:
         rest = dict(obs)

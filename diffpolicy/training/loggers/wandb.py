@@ -44,9 +44,7 @@ class WandbLogger(Logger):
             self._run = start(mode=mode)
         except wandb.Error as error:
             if isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError):
-                raise UserError(
-                    f"wandb did not start: {error}\nRun `wandb login`, or add logger.mode=offline."
-                ) from error
+                raise UserError(f"wandb: {error}\nRun `wandb login`, or add logger.mode=offline.") from error
             warn(
                 f"wandb did not start, so this run logs offline: {error}\n"
                 f"Upload it later with: wandb sync {quote(str(run_dir / 'wandb'))}/offline-run-*"
