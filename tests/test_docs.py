@@ -6,13 +6,15 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import diffpolicy
 from diffpolicy.cli import serve
 from diffpolicy.cli.main import main
-from diffpolicy.registry import DENOISERS
+from diffpolicy.registry import DENOISERS, MODALITIES, OBJECTIVES
 from tests.data import writers
-from tests.helpers import ROOT, TINY
+from tests.helpers import ROOT, TINY, robot_data, write_zarr
 from tests.interop import foreign
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -113,9 +115,48 @@ async def listen_briefly(server, options):
         assert port
 
 
-def test_the_documented_denoiser_trains(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(DENOISERS, "_factories", dict(DENOISERS.names() and DENOISERS._factories))
-    exec(blocks(ROOT / "docs/extending.md", "python")[1], {})
-    (tmp_path / "mine/denoiser").mkdir(parents=True)
-    (tmp_path / "mine/denoiser/linear.yaml").write_text("name: linear\nbias: true\n")
-    assert "name: linear" in (train("--config-dir", "mine", "denoiser=linear") / "config.yaml").read_text()
+@pytest.fixture
+def scratch_registries(monkeypatch):
+    """What a page registers is forgotten after the test."""
+    for registry in (DENOISERS, MODALITIES, OBJECTIVES):
+        registry.names()  # imports the built-in ones
+        monkeypatch.setattr(registry, "_factories", dict(registry._factories))
+
+
+def test_the_python_page_runs(scratch_registries, capsys):
+    namespace = {}
+    for block in blocks(ROOT / "docs/python.md", "python"):
+        exec(block, namespace)
+    assert Path("outputs/reach/checkpoints/step_00000030").is_dir()
+    assert namespace["policy"].denoiser.hidden.out_features == 32
+    assert "Did you mean 'train.steps'?" in capsys.readouterr().out
+
+
+def test_the_documented_components_train(scratch_registries, train):
+    page = ROOT / "docs/extending.md"
+    for block in blocks(page, "python")[1:]:
+        exec(block, {})
+    scan = np.random.default_rng(0).uniform(1, 9, (20, 1440)).astype(np.float32)
+    data = write_zarr(Path("lidar.zarr"), robot_data() | {"scan": scan}, [8, 14, 20])
+    (objectives,) = re.findall(r"`'(objectives=.*?)'`", page.read_text())
+    run = train(f"data.path={data}", "denoiser=linear", "denoiser.bias=false", objectives, "train.accumulation=2")
+    policy = diffpolicy.load(run, "cpu")
+    assert policy.denoiser.layer.bias is None
+    assert policy.spec.observations["scan"]["name"] == "lidar"
+    assert [type(objective).__name__ for objective in policy.objectives.values()] == ["FeaturePenalty"]
+
+
+def reading_order():
+    section = (ROOT / "docs/architecture.md").read_text().partition("## Reading order")[2].partition("\n## ")[0]
+    return [ROOT / "diffpolicy" / name for name in re.findall(r"`([\w/]+\.py)`", section)]
+
+
+def test_the_reading_order_names_files_that_exist():
+    files = reading_order()
+    assert len(set(files)) == len(files) > 10
+    assert [file for file in files if not file.is_file()] == []
+
+
+@pytest.mark.xfail(reason="the path is still longer than its target", raises=AssertionError, strict=True)
+def test_the_reading_order_is_under_2500_lines():
+    assert sum(len(file.read_text().splitlines()) for file in reading_order()) < 2500

@@ -36,14 +36,40 @@ def test_the_documented_format_and_denoiser_train_from_another_package():
     reader, denoiser, *_ = blocks(ROOT / "docs/extending.md", "python")
     install("own_format", reader, "diffpolicy.formats")
     install("own_denoiser", denoiser, "diffpolicy.plugins")
-    Path("mine/denoiser").mkdir(parents=True)
-    Path("mine/denoiser/linear.yaml").write_text("name: linear\nbias: true\n")
     Path("arm").mkdir()
     for number, values in enumerate(np.random.default_rng(0).normal(size=(3, 9, 5))):
-        np.savez(f"arm/episode_{number}.npz", state=values[:, :3], action=values[:, 3:])
-    python(ROOT / "train.py", "task=custom", "data.path=arm", "run_dir=run", "-cd", "mine", "denoiser=linear", *TINY)
+        header = "state.0,state.1,state.2,action.0,action.1"
+        np.savetxt(f"arm/episode_{number}.csv", values, delimiter=",", header=header, comments="")
+    python(ROOT / "train.py", "task=custom", "data.path=arm", "run_dir=run", "denoiser=linear", *TINY)
     config = json.loads(Path("run/checkpoints/step_00000002/policy/config.json").read_text())
     assert config["denoiser"] == {"name": "linear", "bias": True}
+    assert (config["vectors"], config["action_dim"]) == ({"state": [3]}, 2)
+
+
+RELEASED_FORMAT = """
+import numpy as np
+
+from diffpolicy.data.columns import ColumnSource, Episode, array_column
+
+
+def recognises(path):
+    return any(path.glob("episode_*.npz"))
+
+
+def open_source(path):
+    episodes = [
+        Episode(file.stem, {key: array_column(values) for key, values in np.load(file).items()})
+        for file in sorted(path.glob("episode_*.npz"))
+    ]
+    return ColumnSource(path, "own_npz", episodes, unread={})
+"""
+
+
+def test_a_format_written_for_the_first_release_takes_precedence_over_a_built_in_one():
+    install("own_format", RELEASED_FORMAT, "diffpolicy.formats")
+    np.savez("episode_0.npz", state=np.zeros((9, 3)), action=np.zeros((9, 2)))
+    report = json.loads(python("-c", "import diffpolicy, json; print(json.dumps(diffpolicy.inspect('.')))"))
+    assert (report["format"], report["frames"]) == ("own_npz", 9)
 
 
 USES_BOTH = """
