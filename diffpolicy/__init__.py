@@ -46,7 +46,7 @@ def train(
 
     settings, arrays = _split(data, settings)
     overrides = Overrides.from_dict(settings | ({"run_dir": run_dir} if run_dir else {}), config_dir)
-    finished = run.train(replace(overrides, default_task="custom"), arrays)
+    finished = run.train(replace(overrides, default_task="auto"), arrays)
     return load(finished.folder, finished.config.device)
 
 

@@ -33,6 +33,7 @@ class ChunkAgent:
             raise ValueError("An agent needs `diffpolicy serve` of this client's version. For other servers use infer.")
         self._planner, self._seed, self._latency, self._join = planner, seed, latency, join
         self._limits = Limits(**metadata["limits"])
+        self._sends_commands = metadata.get(protocol.PREVIOUS_ACTION, False)
         self._worker = ThreadPoolExecutor(1, "diffpolicy-agent")
         self._reply: Future[dict[str, Any]] | None = None
         self.reset()
@@ -49,6 +50,8 @@ class ChunkAgent:
         self._schedule = Schedule(metadata["n_action_steps"], metadata["max_action_steps"], self._latency, self._join)
         self._history: deque[dict[str, Any]] = deque(maxlen=metadata["n_obs_steps"])
         self._last_action = None if last_action is None else np.array(last_action, np.float32)
+        self._commands = np.full((metadata["n_obs_steps"], metadata["action_dim"]), np.nan, np.float32)
+        self._commands[-1] = np.nan if last_action is None else last_action
         self._reset_fields = {protocol.RESET: True, protocol.SEED: seed}
         self._reply = None
         self.pauses = 0
@@ -57,11 +60,14 @@ class ChunkAgent:
     def act(self, observation: Mapping[str, Any]) -> np.ndarray:
         """{key: array} for one time step -> the action (A,). Once a request has failed, it raises until `reset`."""
         self._history.append(self._copied(observation))
+        if self._sends_commands and observation.get(protocol.PREVIOUS_ACTION) is not None:
+            self._commands[-1] = observation[protocol.PREVIOUS_ACTION]  # the last action, as it was really sent
         self._take_reply()
         if self._schedule.should_ask:
             self._reply = self._worker.submit(self._planner.infer, self._request())
             self._take_reply()
         self._last_action = self._limits.hold(self._schedule.pop()[None], self._last_action)[0]
+        self._commands = np.vstack([self._commands[1:], self._last_action])
         return self._last_action.copy()
 
     def _take_reply(self) -> None:
@@ -81,6 +87,8 @@ class ChunkAgent:
             key: newest if isinstance(newest, str) else np.stack([obs[key] for obs in history])
             for key, newest in history[-1].items()
         }
+        if self._sends_commands:
+            request[protocol.PREVIOUS_ACTION] = self._commands.copy()
         chunk, reset, self._reset_fields = self._schedule.ask(), self._reset_fields, {}
         return {
             **request,

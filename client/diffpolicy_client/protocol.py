@@ -10,6 +10,8 @@ STEPS = PREFIX + "steps"
 COMMITTED = PREFIX + "committed"
 LATENCY = PREFIX + "latency"
 LAST_ACTION = PREFIX + "last_action"
+PREVIOUS_ACTION = "previous_action"
+"""Beside the observations, if the metadata has it true: the command sent just before each one, or NaN for none."""
 
 CONTROLS = {
     RESET: "true: start an episode, with no history and fresh noise; it may be sent without observations",

@@ -21,14 +21,14 @@ Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
 
   python train.py                              Push-T from built-in demonstrations, about five minutes
   python train.py data.path=PATH               Push-T from yours (`diffpolicy download pusht` gets the official ones)
-  python train.py task=custom data.path=PATH   any dataset; format, keys and shapes are detected
+  python train.py task=auto data.path=PATH     any dataset; the settings are chosen from it
   python train.py resume=RUN_DIR               continue a run; add train.steps=N to train for longer
   python train.py -m seed=0,1,2                a sweep, here or on Slurm: one job for each combination
   torchrun --nproc-per-node 4 train.py         several GPUs
 
 Choose a part with group=name (the first is the default):
-  task       pusht_state, pusht_keypoints, pusht_image, metaworld, metaworld_image, custom
-  recipe     default, best, few_demos, paper
+  task       pusht_state, pusht_keypoints, pusht_image, metaworld, metaworld_image, auto, custom
+  recipe     default, auto, best, few_demos, paper
   denoiser   unet, unet_paper, causal_unet, transformer, mlp
   encoder    causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2
   process    diffusion, flow

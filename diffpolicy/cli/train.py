@@ -50,7 +50,7 @@ def _say_what_is_next(finished: Run) -> None:
     if config.data.path:
         ideas["Use it from Python"] = f"diffpolicy.load({str(run_dir)!r}).agent().act(observation)"
     else:
-        ideas["Train on your own data"] = command_line("train", task="custom", **{"data.path": "PATH"})
+        ideas["Train on your own data"] = command_line("train", task="auto", **{"data.path": "PATH"})
     say("\nWhat to try next", style="bold")
     for idea, command in ideas.items():
         say(f"  {idea}:\n    {command}")

@@ -80,7 +80,8 @@ class Overrides:
     def compose(self) -> tuple[dict[str, Any], dict[str, str]]:
         """Training's settings: the defaults, the chosen YAML files, then these. And each group's option."""
         groups = [text for text in self.arguments if text.partition("=")[0] in GROUPS]
-        task = [f"task={self.default_task}"] if self.default_task else []
+        task = dict(text.split("=", 1) for text in groups).get("task", self.default_task)
+        implied = [f"task={task}", *["recipe=auto"] * (task == "auto")] if task else []
         with hydra_context(self.config_dir) as search_path:
             store = ConfigStore.instance()
             store.store(BASE, defaults(TrainConfig), package="_global_")
@@ -88,7 +89,7 @@ class Overrides:
                 has_file = name in option_names(group, self.config_dir)
                 if not has_file and group in COMPONENTS and name in COMPONENTS[group].names():
                     store.store(name, {"name": name}, group)  # a registered component needs no YAML file
-            config = compose("config", [*search_path, *task, *groups], return_hydra_config=True)
+            config = compose("config", [*search_path, *implied, *groups], return_hydra_config=True)
             choices = {group: name for group, name in config.hydra.runtime.choices.items() if group in GROUPS}
             chosen = cast(dict[str, Any], OmegaConf.to_container(config))
             del chosen["hydra"]

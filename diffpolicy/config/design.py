@@ -7,6 +7,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationInfo,
     field_validator,
@@ -33,16 +34,19 @@ class Settings(BaseModel):
 
 
 class PolicySettings(Settings):
-    horizon: Steps = 16  # actions predicted, from the oldest observation on
-    n_obs_steps: Steps = 2  # observations that a chunk is planned from
-    n_action_steps: Steps = 8  # actions executed, from the newest observation on
+    horizon: OrAuto[Steps] = 16  # actions predicted, from the oldest observation on
+    n_obs_steps: OrAuto[Steps] = 2  # observations that a chunk is planned from
+    n_action_steps: OrAuto[Steps] = 8  # actions executed, from the newest observation on
     normalize: Literal["min_max", "mean_std", "quantile"] = "mean_std"  # quantile: the 1st to the 99th percentile
     normalize_per_step: bool = True  # separate statistics for each step of the horizon
     obs_mlp: Widths = [128, 128, 96]  # layers between the observation and the denoiser; [] for none
+    encoded_steps: PositiveInt | None = None  # how many of the newest observations the network sees; null: all
     action_delay: NonNegativeInt = 0  # some imported policies execute from this many steps after the observation
 
     @model_validator(mode="after")
     def _actions_fit_horizon(self) -> Self:
+        if AUTO in (self.horizon, self.n_obs_steps, self.n_action_steps):
+            return self
         most = self.horizon - self.n_obs_steps + 1 - self.action_delay
         require(most > 0, f"policy.n_obs_steps={self.n_obs_steps} is more than policy.horizon={self.horizon}.")
         require(
@@ -57,8 +61,8 @@ class ImageSettings(Settings):
     resize: OrAuto[tuple[Side, Side] | None] = AUTO  # [H, W], applied first; auto: what the device can afford
     letterbox: bool = False  # resize by keeping the aspect ratio and padding
     crop: tuple[PositiveInt, PositiveInt] | None = None  # [H, W]: random in training, central otherwise
-    shift: Annotated[int, Field(ge=0, le=1024)] = 0  # training shifts each image by up to this many pixels
-    history: PositiveInt | None = None  # how many of the newest frames the encoder sees; null: n_obs_steps
+    shift: OrAuto[Annotated[int, Field(ge=0, le=1024)]] = 0  # training shifts each image by up to this many pixels
+    history: PositiveInt | None = None  # how many of the newest frames it sees; null: as for vectors
     shared_encoder: bool = False  # one encoder for all cameras
     colour_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0  # of brightness, contrast and saturation, in training
 
@@ -74,6 +78,26 @@ class TextSettings(Settings):
     model: str = "sentence-transformers/all-MiniLM-L6-v2"  # a frozen sentence encoder: a Hub name or a folder
 
 
+class JoinedColumn(Settings):
+    action: NonNegativeInt
+    momentum: list[float] = []  # each change, as weights on the ones before it, oldest first
+    state: tuple[str, NonNegativeInt] | None = None  # the key and column that it drives: action = gain * state + offset
+    gain: float = 1.0
+    offset: float = 0.0
+    wrap: tuple[PositiveFloat, float] | None = None  # the period and the middle of an angle's range
+
+
+class ContinuitySettings(Settings):
+    steps: OrAuto[NonNegativeInt] = 0  # over which a chunk merges from the previous commands into the plan; 0: at once
+    settle_steps: OrAuto[PositiveFloat] = 30.0  # over which an offset between the commands and the plan decays
+    smoothing: OrAuto[Annotated[float, Field(ge=0, le=100)]] = 0.0  # flattens wiggles of about this many steps
+    columns: OrAuto[list[JoinedColumn]] = []  # the position targets that are joined, each with the joint that it drives
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.steps and self.columns)
+
+
 class PolicyDesign(Settings):
     """What the user chooses. Each `Component` is checked against its constructor, which has its defaults."""
 
@@ -82,10 +106,11 @@ class PolicyDesign(Settings):
     denoiser: Component
     encoder: Component
     process: Component
-    transforms: dict[str, Component | None] = {}  # label: {name: ..., settings}, applied in order; null drops one
+    transforms: dict[str, OrAuto[Component | None]] = {}  # label: {name: ..., settings}, in order; null drops one
     env: Component | None = None  # the simulator for rollouts, if the task has one
     cloud: CloudSettings = CloudSettings()
     text: TextSettings = TextSettings()
+    continuity: ContinuitySettings = ContinuitySettings()
     objectives: dict[str, Component | None] = {}  # further losses, written as transforms are
     auxiliary: dict[str, Any] = Field({}, validate_default=True)  # the settings of the objective of this name
     locator: dict[str, Any] | None = None  # likewise; null leaves it out
@@ -104,7 +129,7 @@ class PolicyDesign(Settings):
     @classmethod
     def _check_components(cls, components: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         registry = TRANSFORMS if info.field_name == "transforms" else OBJECTIVES
-        return {label: each and registry.check(each) for label, each in components.items()}
+        return {label: each if each == AUTO else each and registry.check(each) for label, each in components.items()}
 
     @field_validator("auxiliary", "locator")
     @classmethod
@@ -117,7 +142,7 @@ class PolicyDesign(Settings):
     @model_validator(mode="after")
     def _history_fits(self) -> Self:
         require(
-            (self.image.history or 1) <= self.policy.n_obs_steps,
+            self.policy.n_obs_steps == AUTO or (self.image.history or 1) <= self.policy.n_obs_steps,
             f"image.history={self.image.history} is more than policy.n_obs_steps={self.policy.n_obs_steps}.",
         )
         return self

@@ -51,6 +51,7 @@ class DataSettings(Settings):
     path: Location | None = None  # a dataset in any supported format: a folder, a file, or hf://owner/name
     more_paths: list[Location] = []  # further datasets with the same keys
     weights: list[PositiveFloat] | None = None  # each dataset's share of the samples, path first; null: by size
+    fps: PositiveFloat | None = None  # the recording's frame rate, where its files do not say
     stride: PositiveInt = 1  # use every Nth frame; the robot then runs at 1/N of the recorded rate
     train_mask: str | None = None  # a named set of episodes that the dataset defines, such as robomimic's train
     val_mask: str | None = None  # likewise, to validate on; null: draw val_fraction
@@ -60,7 +61,11 @@ class DataSettings(Settings):
     aliases: ByKey = {}  # further names for keys or their columns, such as agent_pos: state[:2]
     kinds: ByKey = {}  # overrides the guess of a key's kind: vector, image, depth, point_cloud or text
     episodes: list[int] | int | None = None  # null: all. Or a list of episode numbers, or N for the first N
-    val_fraction: Fraction = 0.02  # the share of episodes held out; at least one, unless this is 0
+    exclude: list[int] = []  # episodes to leave out, by number
+    val_fraction: OrAuto[Fraction] = 0.02  # the share of episodes held out; at least one, unless this is 0
+    val_episodes: list[int] | None = None  # the episodes to hold out, by number; null: by val_mask or val_fraction
+    trim_idle: bool = False  # do not learn from the wait at the start and the end of each episode
+    hide_object_state: bool = False  # beside cameras, detection skips a simulator's object poses, such as obs/object
     max_train_episodes: PositiveInt | None = None  # train on a fixed random draw of this many
     pad_after: Annotated[int, Field(ge=0, le=4096)] | None = None  # how far a window may run past its episode
     cache_dir: UserPath | None = Path("data/cache")  # for frames too large for memory; null: read them each time
@@ -68,7 +73,7 @@ class DataSettings(Settings):
 
 
 class TrainSettings(Settings):
-    steps: PositiveInt = 3500  # optimiser steps in all
+    steps: OrAuto[PositiveInt] = 3500  # optimiser steps in all
     batch_size: OrAuto[Count] = AUTO  # over all processes; auto: 256, or with cameras or clouds 32 (64 on a GPU)
     accumulation: PositiveInt = 1  # micro-batches per process and step, to save memory
     noise_draws: OrAuto[SmallCount] = AUTO  # noise levels per encoded sample; auto: 1, or 4 with cameras or clouds
@@ -111,7 +116,7 @@ class RolloutSettings(Settings):
 
 
 class ValidationSettings(RolloutSettings):
-    every: NonNegativeInt = 1000  # steps between validations; 0: only after the last
+    every: OrAuto[NonNegativeInt] = 1000  # steps between validations; 0: only after the last
 
 
 class TrainConfig(PolicyDesign):

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from diffpolicy.config.settings import DataSettings
@@ -12,9 +13,11 @@ from diffpolicy.data import limits
 from diffpolicy.data.aliases import AliasedSource, with_kinds
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.selection import ACTION_NAMES, choose_action_keys, choose_obs_keys, episodes_with
-from diffpolicy.data.source import EpisodeSource, episode_numbers
-from diffpolicy.data.split import at_most, choose_episodes, hold_out, own_split
+from diffpolicy.data.idle import active_spans
+from diffpolicy.data.profile import Profile, profile_actions
+from diffpolicy.data.selection import ACTION_NAMES, choose_action_keys, choose_obs_keys, episodes_with, object_state
+from diffpolicy.data.source import EpisodeSource, View, episode_numbers
+from diffpolicy.data.split import at_most, choose_episodes, hold_out, own_split, positions_of
 from diffpolicy.data.views import JoinedSource, StridedSource
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require, suggest
@@ -32,6 +35,14 @@ class Dataset:
     validation: list[int]
     episode_weights: list[float] | None = None
     """For each training episode, how often its frames are drawn relative to others'. None: all alike."""
+
+    @cached_property
+    def profile(self) -> Profile:
+        """Of the training episodes."""
+        return profile_actions(self.source, self.obs_keys, self.action_keys, self.training)
+
+    def active_spans(self, episodes: Sequence[int]) -> list[range]:
+        return active_spans(self.source, self.profile, self.action_keys, episodes)
 
 
 @dataclass(frozen=True)
@@ -54,10 +65,15 @@ def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Seque
     sources = _open_sources(data, first)
     source = sources[0] if count == 1 else _join(sources)
     action_keys = choose_action_keys(source, data.action_keys)
-    shares = _shares(data, sources, set(choose_episodes(episode_numbers(source), data.episodes)))
+    numbers = episode_numbers(source)
+    wanted = set(choose_episodes(numbers, data.episodes)) - set(positions_of(numbers, data.exclude, "data.exclude"))
+    shares = _shares(data, sources, wanted)
     chosen = sorted(episode for share in shares for episode in share.training | (share.validation or set()))
-    require(chosen, "No episode is left by data.episodes and the masks together. Loosen one of them.")
+    require(chosen, "No episode is left by data.episodes, data.exclude and the masks together. Loosen one of them.")
     obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys, chosen)
+    if data.hide_object_state and data.obs_keys is None:
+        skipped |= dict.fromkeys(object_state(source, obs_keys), "a simulator's object state, which a robot lacks")
+        obs_keys = [key for key in obs_keys if key not in skipped]
     for key in data.kinds:
         require(key in source.keys, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
     usable = set(episodes_with(source, [*action_keys, *obs_keys], chosen))
@@ -72,7 +88,10 @@ def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Seque
     training, validation = [], []
     for share in shares:
         own, held_out = sorted(share.training & usable), sorted((share.validation or set()) & usable)
-        if share.validation is None:
+        if data.val_episodes is not None:
+            named = set(positions_of(numbers, data.val_episodes, "data.val_episodes"))
+            own, held_out = sorted(set(own) - named), sorted(named.intersection([*own, *held_out]))
+        elif share.validation is None:
             own, held_out = hold_out(own, data.val_fraction)
         training += own
         validation += held_out
@@ -80,6 +99,8 @@ def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Seque
     training = at_most(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
     say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
+    if validation:
+        say(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
     _say_ignored(source, skipped)
     episode_weights = _episode_weights(source, shares, training, data.weights) if data.weights and count > 1 else None
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
@@ -90,7 +111,8 @@ def _open_sources(data: DataSettings, first: str | Path | Episodes) -> list[Epis
     sources: list[EpisodeSource] = []
     wanted = [*(data.obs_keys or ()), *(data.action_keys or ())]
     for location in (first, *data.more_paths):
-        source = open_source(location)
+        source: EpisodeSource = View(open_source(location))
+        source.fps = data.fps or source.fps
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
         say(f"Data      {source.path}")
         say(f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}")

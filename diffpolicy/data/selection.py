@@ -35,6 +35,7 @@ COUNTERS = re.compile(
 )
 """Bookkeeping when they are one number. A camera may well be called `frame`, and a pose `tcp_in_base_frame`."""
 INSTRUCTION = re.compile(r"task|lang|instruct|prompt|text|descri|goal|command|caption|sentence", re.IGNORECASE)
+OBJECT_STATE = re.compile(r"(.*[._/])?(obj|objects?|env(ironment)?_state)([._/-].*)?", re.IGNORECASE)
 SEGMENTATION = re.compile(r"(.*[._/])?(seg|segmentation|masks?)([._/].*)?", re.IGNORECASE)
 
 
@@ -89,6 +90,13 @@ def choose_obs_keys(
         headline = f"Found no observations in {source.path}. " + f"It has {ignored}. " * bool(ignored)
         raise UserError("\n".join([f"{headline}Name them with data.obs_keys=[KEY].", *map(str, source.problems[-3:])]))
     return [key for key, reason in reasons.items() if not reason], {k: why for k, why in reasons.items() if why}
+
+
+def object_state(source: EpisodeSource, obs_keys: Sequence[str]) -> list[str]:
+    """The vectors that only a simulator knows, if a camera or a cloud is observed that could stand in for them."""
+    vectors = [key for key in obs_keys if source.keys[key].kind == "vector"]
+    can_see = any(source.keys[key].modality.group != "vectors" for key in obs_keys)
+    return [key for key in vectors if can_see and OBJECT_STATE.fullmatch(key)]
 
 
 def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> list[int]:

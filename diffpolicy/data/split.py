@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from diffpolicy.registry import AUTO
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import listed
 
@@ -20,17 +21,22 @@ def choose_episodes(numbers: Sequence[int], chosen: Sequence[int] | int | None) 
         require(0 < chosen <= count, f"data.episodes={chosen}, but the dataset has {count}. Use 1 to {count}.")
         return list(range(chosen))
     require(chosen, "data.episodes is empty. List episode numbers, or use null for all.")
-    positions = {number: position for position, number in enumerate(numbers)}
-    low, high = min(numbers), max(numbers)
-    has = f"{low} to {high}" if high - low + 1 == count else listed(numbers)
-    for episode in chosen:
-        require(episode in positions, f"data.episodes names episode {episode}; the dataset has {has}.")
-    return sorted({positions[episode] for episode in chosen})
+    return positions_of(numbers, chosen, "data.episodes")
+
+
+def positions_of(numbers: Sequence[int], wanted: Sequence[int], setting: str) -> list[int]:
+    positions, low, high = {number: position for position, number in enumerate(numbers)}, min(numbers), max(numbers)
+    has = f"{low} to {high}" if high - low + 1 == len(numbers) else listed(numbers)
+    for episode in wanted:
+        require(episode in positions, f"{setting} names episode {episode}; the dataset has {has}.")
+    return sorted({positions[episode] for episode in wanted})
 
 
 def hold_out(episodes: Sequence[int], val_fraction: float) -> tuple[list[int], list[int]]:
-    held_out = min(max(1, round(len(episodes) * val_fraction)), len(episodes) - 1) if val_fraction else 0
-    validation = _sample(episodes, held_out) if episodes else []
+    """`auto` is an eighth of a small dataset, and the square root of a large one."""
+    count = len(episodes)
+    wanted = min(count / 8, count**0.5) if val_fraction == AUTO else count * val_fraction
+    validation = _sample(episodes, min(max(1, round(wanted)), count - 1)) if val_fraction and episodes else []
     return sorted(set(episodes) - set(validation)), validation
 
 

@@ -1,5 +1,6 @@
 """Training windows, which never cross episodes. Axes: B batch, T time, A action."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from diffpolicy.data.tables import Table
 from diffpolicy.utils.errors import require
 
 Observations = dict[str, Tensor]
+PREVIOUS_ACTION = "previous_action"
 MAX_REPEATED_WINDOWS = 20_000_000
 
 
@@ -114,8 +116,19 @@ class Windows:
         return batch
 
     def previous_actions(self, indices: Tensor) -> Tensor:
-        """(B,A): the action before each window's newest observation, or the episode's first."""
-        return self.actions[(self._start[indices] + self.n_obs_steps - 2).maximum(self._first[indices])]
+        """(B, n_obs_steps, A): the action before each observation. NaN before an episode's first."""
+        frames = self._start[indices, None] + torch.arange(-1, self.n_obs_steps - 1)
+        return self.actions[frames.clamp(min=0)].where((frames >= self._first[indices, None])[..., None], torch.nan)
+
+    def within(self, spans: Sequence[range]) -> Self:
+        """The windows whose newest observation lies in its episode's span of frames."""
+        episode = torch.arange(len(spans)).repeat_interleave(torch.tensor(self.counts))
+        starts, stops = torch.tensor([(span.start, span.stop) for span in spans])[episode].T
+        newest = self._start + self.n_obs_steps - 1 - self._first
+        kept, windows = (starts <= newest) & (newest < stops), copy.copy(self)
+        windows._start, windows._first, windows._stop = self._start[kept], self._first[kept], self._stop[kept]
+        windows.counts = episode[kept].bincount(minlength=len(spans)).tolist()
+        return windows
 
     def digest(self) -> str:
         """Tells whether a resumed run has the same episodes, actions and observations."""

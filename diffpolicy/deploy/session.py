@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diffpolicy.data.windows import Observations
+from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
-from diffpolicy.policy.inputs import checked_observations
+from diffpolicy.policy.inputs import checked_commands, checked_observations
 from diffpolicy.utils.errors import UserError, as_user_errors, require, suggest
 from diffpolicy.utils.random import new_generator
 from diffpolicy_client import Limits, protocol
@@ -48,6 +48,8 @@ class Session:
             "n_obs_steps": policy.n_obs_steps,
             "n_action_steps": policy.n_action_steps,
             "max_action_steps": max_action_steps(policy),
+            "fps": policy.fps,
+            PREVIOUS_ACTION: policy.continuity is not None,
             "history": f"{HISTORY_NOTES[history]} For the policy as trained, send each key as (n_obs_steps, ...), "
             "from consecutive steps, oldest first.",
             "limits": self._limits.describe(),
@@ -68,11 +70,14 @@ class Session:
             return {}
         observations, chunk_request = self._observations(request), self._chunk_request(request)
         last_action = _actions(request, protocol.LAST_ACTION, (self._policy.spec.action_dim,))
+        previous = self._previous_actions(request, last_action)
 
         if reset:
             self._reset(seed)
         if self._history_mode == "repeat":
-            self._history = History(self._policy.n_obs_steps)
+            self._history.forget_observations()
+        if previous is not None:
+            self._history.push_commands(previous)
         for observation in observations:
             self._history.push(observation)
         (actions,) = plan_chunks(self._policy, self._history.window(), [self._generator], [chunk_request])
@@ -83,10 +88,11 @@ class Session:
         )
         actions = self._limits.hold(actions, self._last_action if last_action is None else last_action)
         self._last_action = actions[-1].copy()
+        self._history.push_commands(actions)
         return {"actions": actions}
 
     def _reset(self, seed: int | None) -> None:
-        self._generator, self._history = new_generator(seed), History(self._policy.n_obs_steps)
+        self._generator, self._history = new_generator(seed), History(self._policy.spec)
         self._last_action = None
 
     def _observations(self, request: Mapping[str, Any]) -> list[Observations]:
@@ -117,6 +123,16 @@ class Session:
             checked_observations({key: values[step] for key, values in given.items()} | texts, spec, history=False)
             for step in range(steps)
         ]
+
+    def _previous_actions(self, request: Mapping[str, Any], last_action: np.ndarray | None) -> np.ndarray | None:
+        """(n_obs_steps, A), or None to take it that the last reply was run to its end."""
+        commands, given = self._history.commands, request.get(PREVIOUS_ACTION) if self._policy.continuity else None
+        if given is not None and len(_shape(PREVIOUS_ACTION, given)) > 1:
+            return checked_commands(given, commands.shape)
+        last = last_action if given is None else checked_commands(given, commands.shape[1:])
+        if last is None or (np.array_equal(last, commands[-1]) and not request.get(protocol.RESET)):
+            return None
+        return np.vstack([np.full_like(commands[1:], np.nan), last])
 
     def _chunk_request(self, request: Mapping[str, Any]) -> ChunkRequest:
         policy, most = self._policy, max_action_steps(self._policy)

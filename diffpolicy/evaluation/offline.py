@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.dataset import Dataset
-from diffpolicy.data.source import EpisodeSource
-from diffpolicy.data.windows import Windows
+from diffpolicy.data.profile import column_names
+from diffpolicy.data.windows import PREVIOUS_ACTION, Windows
 from diffpolicy.evaluation.offline_plots import Errors, Trace, draw_report
 from diffpolicy.policy import Policy
 from diffpolicy.utils.console import progress, warn
@@ -54,14 +54,17 @@ class OfflineReport:
 
 def evaluate_offline(policy: Policy, dataset: Dataset, windows: Windows, folder: Path) -> OfflineReport:
     """Write `offline.json` and `report.png`. Every call takes the same windows and the same noise."""
-    labels = action_labels(dataset.source, dataset.action_keys)
+    labels = column_names(dataset.source, dataset.action_keys)
     chosen = torch.arange(min(len(windows), MAX_WINDOWS)) * len(windows) // min(len(windows), MAX_WINDOWS)
     traced = torch.arange(0, windows.counts[0], policy.n_action_steps)[:MAX_TRACED_CHUNKS]
     predicted_WSA, recorded_WSA, mask_WS = _sample(policy, windows, torch.cat([chosen, traced]))
     require(predicted_WSA.isfinite().all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
     count, steps = len(chosen), policy.n_action_steps
     errors = partial(_errors, recorded=recorded_WSA[:count], action_mask=mask_WS[:count], executed=steps)
-    report = OfflineReport(errors(predicted_WSA[:count]), errors(windows.previous_actions(chosen)[:, None]), labels)
+    last = windows.previous_actions(chosen)[:, -1:]
+    report = OfflineReport(
+        errors(predicted_WSA[:count]), errors(last.where(~last.isnan(), recorded_WSA[:count, :1])), labels
+    )
 
     content = {"columns": list(labels), "policy": report.policy._asdict(), "hold_still": report.hold_still._asdict()}
     write_json(folder / "offline.json", {"format_version": FORMAT_VERSION, **report.summary(), **content})
@@ -73,16 +76,6 @@ def evaluate_offline(policy: Policy, dataset: Dataset, windows: Windows, folder:
     return report
 
 
-def action_labels(source: EpisodeSource, action_keys: Sequence[str]) -> list[str]:
-    """A name for each column of the action: the dataset's own, where it has them."""
-    widths = {key: math.prod(source.keys[key].shape) for key in action_keys}
-    return [
-        name
-        for key, width in widths.items()
-        for name in source.columns.get(key) or [f"{key}[{n}]" for n in range(width)]
-    ]
-
-
 @torch.inference_mode()
 def _sample(policy: Policy, windows: Windows, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Sampled and recorded actions (W,S,A), and which steps (W,S) lie inside their episode."""
@@ -91,7 +84,9 @@ def _sample(policy: Policy, windows: Windows, indices: Tensor) -> tuple[Tensor, 
         for some in indices.split(WINDOWS_AT_ONCE):
             batch = windows.batch(some)
             draw = partial(policy.draw_noise, [new_generator(index) for index in some.tolist()])
-            sampled = policy.sample_actions(policy.encode_obs(batch.obs), draw(), draw).cpu()
+            sampled = policy.sample_actions(
+                policy.encode_obs(batch.obs | {PREVIOUS_ACTION: windows.previous_actions(some)}), draw(), draw
+            ).cpu()
             steps = slice(now, now + sampled.shape[1])
             parts.append((sampled, batch.actions[:, steps], batch.action_mask[:, steps]))
             advance(len(some))

@@ -23,7 +23,7 @@ COLOURS = [tuple(colour) for colour in colormaps["tab20"](range(20), bytes=True)
 def annotated_replay(env: Environment, episode: Episode, policy: Policy) -> Iterator[np.ndarray]:
     """Frames (H,W,3) uint8: the scene with the current chunk, then what each encoder gets, with its keypoints."""
     env.reset(episode.seed)
-    history, actions = History(policy.n_obs_steps), np.array(episode.actions)
+    history, actions = History(policy.spec), np.array(episode.actions)
     for start, stop in pairwise(dict.fromkeys([0, *episode.chunk_starts, len(actions)])):
         for step in range(start, stop):
             history.push({key: torch.from_numpy(frame) for key, frame in env.observe(policy.spec.cameras).items()})

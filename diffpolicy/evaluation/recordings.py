@@ -17,7 +17,7 @@ from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted
 
-SELECTION = ("train_mask", "val_mask", "max_train_episodes", "episodes")
+SELECTION = ("train_mask", "val_mask", "val_episodes", "max_train_episodes", "episodes")
 
 
 class Recordings(NamedTuple):
@@ -40,7 +40,7 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     if not is_held_out:
         settings |= dict.fromkeys(SELECTION) | {"val_fraction": 0}
     if is_other:
-        settings |= {"more_paths": [], "weights": None}
+        settings |= {"more_paths": [], "weights": None, "exclude": []}
     kinds = {key: each["name"] for key, each in policy.spec.observations.items()}
     settings |= given.model_dump(exclude_none=True) | {"obs_keys": list(kinds), "kinds": kinds}
     data = validate(DataSettings, settings, "data")

@@ -36,8 +36,8 @@ class Episode:
 class _Rollout:
     """An episode in progress."""
 
-    def __init__(self, episode: Episode, n_obs_steps: int, schedule: Schedule) -> None:
-        self.episode, self.generator, self.history = episode, new_generator(episode.seed), History(n_obs_steps)
+    def __init__(self, episode: Episode, spec: PolicySpec, schedule: Schedule) -> None:
+        self.episode, self.generator, self.history = episode, new_generator(episode.seed), History(spec)
         self.schedule = schedule
 
     def actions_until_next_request(self, chunk: np.ndarray) -> np.ndarray:
@@ -56,6 +56,7 @@ class _Rollout:
     def record(self, actions: np.ndarray, transitions: Transitions) -> None:
         episode = self.episode
         episode.actions.extend(actions[: len(transitions.outcomes)])
+        self.history.push_commands(actions)
         episode.chunk_starts = [start for start in self.schedule.chunk_starts if start < len(episode.actions)]
         for outcome in transitions.outcomes:
             episode.score = max(episode.score, outcome.score)
@@ -88,7 +89,7 @@ def roll_out(
         while running or waiting:
             starting = {free.pop(): waiting.popleft() for _ in range(min(len(free), len(waiting)))}
             for slot, observation in pool.reset({slot: episode.seed for slot, episode in starting.items()}).items():
-                running[slot] = _Rollout(starting[slot], policy.n_obs_steps, _schedule(policy, latency, join))
+                running[slot] = _Rollout(starting[slot], policy.spec, _schedule(policy, latency, join))
                 running[slot].observe(observation)
             actions = dict(zip(running, _plan(policy, list(running.values())), strict=True))
             for slot, transitions in pool.step(actions).items():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from diffpolicy.config.design import PolicyDesign, Shape
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.modalities.modality import Modality
@@ -26,6 +27,10 @@ MAX_SIZE = 1024
 class Vector(Modality):
     priority, group = -2, "vectors"
 
+    def __init__(self, key: str, design: PolicyDesign, shape: Shape) -> None:
+        super().__init__(key, design, shape)
+        self._encoded_steps, self.steps = self.steps, design.policy.n_obs_steps  # transforms and continuity read all
+
     @staticmethod
     def recognises(info: KeyInfo) -> bool:
         is_mask = info.channels == 1 and info.dtype == np.uint8
@@ -39,4 +44,4 @@ class Vector(Modality):
     def new_encoder(self) -> nn.Module:
         from diffpolicy.models.encoders.observation import Flatten
 
-        return Flatten(self.steps, math.prod(self.shape))
+        return Flatten(self._encoded_steps, math.prod(self.shape))

@@ -50,7 +50,11 @@ def _continue(
         weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
     limit = policy.action_normalizer.limit
     sample = policy.process.inpaint(policy.denoiser, encoded.cond, draw(), draw, limit, known, weights)
-    return policy.preprocessor.decode_actions(sample, encoded.stages)[:, policy.first_action :]
+    # Rows differ in how many actions will have run, and each goes on from its own.
+    latencies = [0 if request.committed is None else request.latency for request in requests]
+    committed = actions[:, policy.first_action :]
+    futures = {n: policy.decode_actions(sample, encoded, committed[:, :n] if n else None) for n in set(latencies)}
+    return torch.stack([futures[latency][row] for row, latency in enumerate(latencies)])
 
 
 def _commitment(policy: Policy, request: ChunkRequest) -> tuple[Tensor, Tensor]:

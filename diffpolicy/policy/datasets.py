@@ -35,6 +35,7 @@ def spec_for(design: PolicyDesign, dataset: Dataset, earlier: PolicySpec | None 
     found = {
         "observations": observations,
         "labels": {key: source.keys[key].shape for key in label_keys},
+        "fps": source.fps,
         "action_dim": joined_width(source, dataset.action_keys),
     }
     return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | found)

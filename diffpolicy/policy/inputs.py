@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from diffpolicy.data.windows import Observations
+from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.errors import UserError, require
 
@@ -39,10 +39,23 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         else:
             require(values.shape == shape, f"'{key}' has shape {values.shape}; one time step of it is {shape}.")
         arrays[key] = values
+    if history and spec.continuity.is_on and obs.get(PREVIOUS_ACTION) is not None:
+        arrays[PREVIOUS_ACTION] = checked_commands(obs[PREVIOUS_ACTION], (len(values), steps, spec.action_dim))
     if history:
         sizes = {key: len(values) for key, values in arrays.items()}
         require(len(set(sizes.values())) == 1, f"The observations differ in batch size: {sizes}.")
     return {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+
+def checked_commands(given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """NaN stands for a command that is not known."""
+    try:
+        values = _as_array(given).astype(np.float32)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"'{PREVIOUS_ACTION}' is not an array of numbers: {error}") from error
+    require(values.shape == shape, f"'{PREVIOUS_ACTION}' has shape {values.shape}; it must be {shape}.")
+    require(not np.isinf(values).any(), f"'{PREVIOUS_ACTION}' holds an infinity.")
+    return values
 
 
 def checked_noise(noise: ArrayLike, shape: tuple[int, ...]) -> torch.Tensor:

@@ -13,10 +13,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.data.windows import PREVIOUS_ACTION, Batch, Observations
 from diffpolicy.models.encoders.camera import StreamingEncoder
 from diffpolicy.models.encoders.observation import ObservationEncoder
 from diffpolicy.policy.agent import Agent
+from diffpolicy.policy.continuity import Continuity
 from diffpolicy.policy.inputs import checked_noise, checked_observations
 from diffpolicy.policy.objectives import Objective
 from diffpolicy.policy.preprocessor import Preprocessor, Stages
@@ -29,6 +30,7 @@ from diffpolicy.utils.random import BatchRandom, new_generator
 class EncodedObs(NamedTuple):
     cond: Tensor
     stages: Stages
+    previous_actions: Tensor | None
 
 
 class Policy(nn.Module):
@@ -56,6 +58,7 @@ class Policy(nn.Module):
         self.encoder = ObservationEncoder(encoders, spec.policy.obs_mlp)
         self.streamed_keys = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
         self.denoiser: nn.Module = DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim)
+        self.continuity = Continuity(spec, self.horizon - self.first_action) if spec.continuity.is_on else None
         for name, objective in self.objectives.items():
             objective.build(spec, {key: encoder.features for key, encoder in encoders.items()})
             preprocessor.fitted |= objective.normalizers
@@ -65,6 +68,11 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self.action_normalizer.center.device
 
+    @property
+    def fps(self) -> float | None:
+        """The rate to run it at, stride included. None if the data did not say."""
+        return self.spec.fps
+
     def predict(
         self, obs: Mapping[str, ArrayLike], seed: int | None = None, noise: ArrayLike | None = None
     ) -> np.ndarray:
@@ -72,6 +80,7 @@ class Policy(nn.Module):
 
         Images are uint8, height x width x channel. The starting noise is `noise` (B, horizon, A) as given,
         or else is drawn from `seed` (at random without one) and scaled by `process.noise_scale`.
+        With continuity, `previous_action` (B, n_obs_steps, A) may give the command sent just before each observation.
         """
         tensors = checked_observations(obs, self.spec, history=True)
         rows = len(next(iter(tensors.values())))
@@ -109,12 +118,22 @@ class Policy(nn.Module):
             vectors |= objective.observe(obs)
         stages = self.preprocessor.transform(vectors)
         features = self.encoder.encode(self.preprocessor.normalize(obs | stages[-1]))
-        return EncodedObs(self.encoder(features | (streamed or {})), stages)
+        return EncodedObs(self.encoder(features | (streamed or {})), stages, obs.get(PREVIOUS_ACTION))
 
     def sample_actions(self, encoded: EncodedObs, noise: Tensor, fresh_noise: Callable[[], Tensor]) -> Tensor:
         """From the newest observation to the end of the horizon."""
         sample = self.process.sample(self.denoiser, encoded.cond, noise, fresh_noise, self.action_normalizer.limit)
-        return self.preprocessor.decode_actions(sample, encoded.stages)[:, self.first_action :]
+        return self.decode_actions(sample, encoded)
+
+    def decode_actions(self, sample: Tensor, encoded: EncodedObs, committed: Tensor | None = None) -> Tensor:
+        """The denoiser's sample -> actions from the newest observation on, which continue any `committed` (B,N,A)."""
+        plan = self.preprocessor.decode_actions(sample, encoded.stages)
+        if not self.continuity:
+            return plan[:, self.first_action :]
+        previous = encoded.previous_actions
+        if previous is None:
+            previous = torch.full_like(plan[:, : self.n_obs_steps], torch.nan)
+        return self.continuity(plan[:, self.first_action - 1 :], previous, encoded.stages[0], committed)
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""

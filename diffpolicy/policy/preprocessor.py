@@ -44,7 +44,7 @@ class Preprocessor:
     def prepare(self, obs: Observations) -> Observations:
         """A robot's observations (B,T,...) as a dataset's batches hold them."""
         kinds = self.spec.modalities
-        return {key: kinds[key].prepare(obs[key][:, -kinds[key].steps :]) for key in kinds if key in obs}
+        return obs | {key: kinds[key].prepare(obs[key][:, -kinds[key].steps :]) for key in kinds if key in obs}
 
     def transform(self, vectors: Observations) -> Stages:
         stages = [vectors]

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Self
 
-from pydantic import field_validator, model_validator
+from pydantic import PositiveFloat, field_validator, model_validator
 
 from diffpolicy.config.design import PolicyDesign, Shape, Width
 from diffpolicy.modalities import Modality
@@ -19,6 +19,8 @@ class PolicySpec(PolicyDesign):
     """Each key's modality."""
     action_dim: Width
     labels: dict[str, Shape] = {}
+    fps: PositiveFloat | None = None
+    """The rate to run the policy at, stride included."""
 
     _read_sections = model_validator(mode="before")(from_sections)
 

@@ -1,24 +1,76 @@
 """Turns the user's settings into the frozen ones that a run saves, and resumes with on any device."""
 
 import json
+from typing import Any
 
 import torch
 
-from diffpolicy.config.settings import TrainConfig, flatten
+from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
-from diffpolicy.recipe.sizes import choose_sizes
+from diffpolicy.data.source import episode_numbers
+from diffpolicy.recipe import continuity, sizes, timing, transforms
+from diffpolicy.recipe.context import Context, Rule
+from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
 from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import require
+
+MAX_SHOWN_LENGTH = 40
+RULES: dict[str, Rule] = {
+    "image.resize": sizes.resize,
+    "image.shift": sizes.shift,
+    "transforms.state_noise": transforms.state_noise,
+    "transforms.angles": transforms.angles,
+    "transforms.rotations": transforms.rotations,
+    "continuity.columns": continuity.columns,
+    "continuity.steps": continuity.steps,
+    "continuity.settle_steps": continuity.settle_steps,
+    "continuity.smoothing": continuity.smoothing,
+    "policy.n_obs_steps": timing.n_obs_steps,
+    "policy.horizon": timing.horizon,
+    "policy.n_action_steps": timing.n_action_steps,
+    "denoiser.horizon": lambda context: (context["policy.horizon"], ""),
+    "denoiser.down_dims": sizes.down_dims,
+    "train.batch_size": sizes.batch_size,
+    "train.noise_draws": sizes.noise_draws,
+    "train.steps": sizes.steps,
+    "eval.every": sizes.validation_interval,
+}
+"""Each may read the settings above it."""
 
 
 def resolve(config: TrainConfig, dataset: Dataset, device: torch.device) -> TrainConfig:
-    settings = config.model_dump(mode="json")
-    settings["data"] |= {"obs_keys": dataset.obs_keys, "action_keys": dataset.action_keys}
-    given = flatten(settings)
-    for key, (value, reason) in choose_sizes(config, dataset, device).items():
-        if given.get(key) == AUTO:
-            section, name = key.split(".")
-            settings[section][name] = value
+    settings, numbers = config.model_dump(mode="json"), episode_numbers(dataset.source)
+    settings["data"] |= {
+        "obs_keys": dataset.obs_keys,
+        "action_keys": dataset.action_keys,
+        "val_episodes": [numbers[episode] for episode in dataset.validation],
+    }
+    context = Context(settings, dataset, device)
+    if context["continuity.columns"] == AUTO:
+        describe_actions(dataset.profile)
+    check_relative_actions(config, dataset)
+    for key, rule in RULES.items():
+        if context[key] == AUTO:
+            value, reason = rule(context)
+            context[key] = value
             if reason:
-                say(f"Chose     {key}={json.dumps(value, separators=(',', ':'))}: {reason}")
+                say(f"Chose     {key}={_shown(value)}: {reason}")
+    settings["transforms"] = _flattened(settings["transforms"])
     return validate(TrainConfig, settings)
+
+
+def _shown(value: Any) -> str:
+    """A long value is left to the run's config.yaml."""
+    text = json.dumps(value, separators=(",", ":"))
+    return text if len(text) <= MAX_SHOWN_LENGTH else text[0] + "..." + text[-1]
+
+
+def _flattened(chosen: dict[str, Any]) -> dict[str, Any]:
+    """A rule may give a list of transforms for its label."""
+    flat = {}
+    for label, value in chosen.items():
+        require(value != AUTO, f"transforms.{label} cannot be auto. Give a transform, or null.")
+        for number, transform in enumerate(value if isinstance(value, list) else [value], start=1):
+            flat[label if number == 1 else f"{label}_{number}"] = transform
+    return flat

@@ -1,40 +1,59 @@
-"""Sizes of frames, batches and the denoiser."""
+"""Sizes of frames, batches and the denoiser, and the length of training."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
-import torch
-
-from diffpolicy.config.settings import TrainConfig
-from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import joined_width
+from diffpolicy.recipe.context import Choice, Context
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
+SHIFT_SHARE = 0.04  # of a frame's shorter side
 CHANNELS_PER_ACTION = 1.5  # the first level must carry every column's noise, and something besides
+VALIDATIONS = 4
 
 
-def choose_sizes(config: TrainConfig, dataset: Dataset, device: torch.device) -> dict[str, tuple[Any, str]]:
-    """Each setting's value, and the reason if that is not the usual one."""
-    observed, on_cpu = [dataset.source.keys[key] for key in dataset.obs_keys], device.type == "cpu"
-    frames = [info.image_shape[:2] for info in observed if info.modality.group == "frames"]
-    # A crop was chosen for the frames as they are.
-    resize = None if config.image.crop else _shrunk(frames, CPU_PIXELS if on_cpu else GPU_PIXELS)
-    costly = "encoding is costly" * any(info.modality.group != "vectors" for info in observed)
-    action_dim = joined_width(dataset.source, dataset.action_keys)
+def resize(context: Context) -> Choice:
+    """The largest frame's shape within what the device can afford, in multiples of 8."""
+    height, width = _largest_frame(context)
+    pixels = CPU_PIXELS if context.on_cpu else GPU_PIXELS
+    if height * width <= pixels or context["image.crop"]:  # a crop was chosen for the frames as they are
+        return None, ""
+    scale = math.sqrt(pixels / (height * width))
+    size = [8 * max(1, round(side * scale / 8)) for side in (height, width)]
+    return size, f"what a {'CPU' if context.on_cpu else 'GPU'} can afford"
+
+
+def shift(context: Context) -> Choice:
+    pixels = round(SHIFT_SHARE * min(context["image.resize"] or _largest_frame(context)))
+    return pixels, "augmentation, so that the encoder cannot memorise frames" * bool(pixels)
+
+
+def down_dims(context: Context) -> Choice:
+    action_dim = joined_width(context.dataset.source, context.dataset.action_keys)
     width = max(32, 16 * math.ceil(CHANNELS_PER_ACTION * action_dim / 16))
-    return {
-        "image.resize": (resize, f"what a {'CPU' if on_cpu else 'GPU'} can afford" * bool(resize)),
-        "train.batch_size": ((32 if on_cpu else 64) if costly else 256, costly),
-        "train.noise_draws": (4 if costly else 1, costly),
-        "denoiser.down_dims": ([width, 2 * width], f"actions have {action_dim} columns" * (width > 32)),
-    }
+    return [width, 2 * width], f"actions have {action_dim} columns" * (width > 32)
 
 
-def _shrunk(frames: Sequence[tuple[int, ...]], max_pixels: int) -> tuple[int, int] | None:
-    """The largest frame's shape within `max_pixels`, in multiples of 8; None if every frame is within it."""
-    height, width = max(frames, key=math.prod, default=(0, 0))
-    if height * width <= max_pixels:
-        return None
-    scale = math.sqrt(max_pixels / (height * width))
-    return 8 * max(1, round(height * scale / 8)), 8 * max(1, round(width * scale / 8))
+def batch_size(context: Context) -> Choice:
+    if context.observed("frames", "others"):
+        return 32 if context.on_cpu else 64, "encoding is costly"
+    return 256, ""
+
+
+def noise_draws(context: Context) -> Choice:
+    return (4, "several noise levels share the cost of encoding") if context.observed("frames", "others") else (1, "")
+
+
+def steps(context: Context) -> Choice:
+    dataset = context.dataset
+    frames = sum(dataset.source.episode_lengths[episode] for episode in dataset.training)
+    count = min(max(40 * frames // context["train.batch_size"], 500), 3000 if context.on_cpu else 20_000)
+    count = round(count, -2)
+    return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
+
+
+def validation_interval(context: Context) -> Choice:
+    return math.ceil(context["train.steps"] / VALIDATIONS), ""
+
+
+def _largest_frame(context: Context) -> tuple[int, ...]:
+    return max((info.image_shape[:2] for info in context.observed("frames")), key=math.prod, default=(0, 0))

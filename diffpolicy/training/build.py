@@ -39,6 +39,8 @@ def build_trainer(
     dataset = open_dataset(
         given.data, dataset_for(given.data, given.env) if arrays is None else arrays, given.label_keys
     )
+    if (given.choices["task"], given.choices["recipe"]) == ("custom", "default") and not checkpoint:
+        say("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
     config = resolve(given, dataset, device)
     distributed.check_batch(config.train.batch_size)
 
@@ -56,6 +58,8 @@ def build_trainer(
     held_out = (
         windows_for(policy, dataset, dataset.validation, data.cache_dir, data.pad_after) if dataset.validation else None
     )
+    if data.trim_idle:
+        windows = _without_waits(windows, dataset)
     if not checkpoint:
         _initialise(policy, config, windows, pretrained)
     trainer = Trainer(config, policy.to(device), windows.load(), distributed, checkpoint)
@@ -84,6 +88,12 @@ def _new_policy(spec: PolicySpec, seed: int) -> Policy:
         }
         policy.eval().encoder.encode(policy.preprocessor.normalize(policy.preprocessor.prepare(blank)))
     return policy.train()
+
+
+def _without_waits(windows: Windows, dataset: Dataset) -> Windows:
+    active = windows.within(dataset.active_spans(windows.episodes))
+    say(f"Trims     {1 - len(active) / len(windows):.0%} of the frames: waits at the start and the end of episodes")
+    return active
 
 
 def _initialise(policy: Policy, config: TrainConfig, windows: Windows, pretrained: Policy | None) -> None:

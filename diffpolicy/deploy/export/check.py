@@ -25,9 +25,7 @@ def largest_difference(policy: Policy, path: Path) -> float:
         expected, (actual,) = policy.predict(inputs, noise=inputs[NOISE]), session.run(None, inputs)
         assert actual.shape == expected.shape, f"The graph gives {actual.shape}, and the policy {expected.shape}."
         magnitude = np.abs(expected)
-        if (
-            policy.preprocessor.transforms
-        ):  # which may mix an action's columns with each other, and with sines and cosines
+        if policy.preprocessor.transforms:  # which may mix columns with each other, and with sines and cosines
             magnitude = magnitude.max(axis=-1, keepdims=True).clip(min=1)
         beyond_rounding = (np.abs(actual - expected) - ROUNDING * magnitude).clip(min=0)
         differences.append(np.max(beyond_rounding / _unit(policy, inputs)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diffpolicy.data.windows import PREVIOUS_ACTION
 from diffpolicy.policy import Policy
 from diffpolicy.utils.errors import require
 
@@ -26,6 +27,10 @@ def example_inputs(policy: Policy, rows: int) -> dict[str, np.ndarray]:
         "Train it on a copy of that key under another name.",
     )
     inputs = {key: kind.example(random, (rows, policy.n_obs_steps)) for key, kind in spec.modalities.items()}
+    if policy.continuity:
+        previous = random.standard_normal((rows, policy.n_obs_steps, spec.action_dim), np.float32)
+        previous[1:2], previous[2:3, 0] = np.nan, np.nan  # as at an episode's start
+        inputs[PREVIOUS_ACTION] = previous
     return inputs | {NOISE: random.standard_normal((rows, policy.horizon, policy.sample_dim), np.float32)}
 
 
@@ -42,6 +47,7 @@ def metadata(policy: Policy) -> dict[str, str]:
         "n_obs_steps": policy.n_obs_steps,
         "n_action_steps": policy.n_action_steps,
         "action_dim": spec.action_dim,
+        "fps": policy.fps,
         "noise_scale": policy.process.noise_scale,
         "process": spec.process,
     }

@@ -39,7 +39,7 @@ class Sampler(nn.Module):
                 return policy(obs, noise, partial(self._no_fresh_noise, noise))
             (x, row, last), encoded = loop, policy.encode_obs(policy.preprocessor.prepare(obs))
             prediction = policy.denoiser(x, row[0], encoded.cond)
-            actions = policy.preprocessor.decode_actions(last, encoded.stages)[:, policy.first_action :]
+            actions = policy.decode_actions(last, encoded)
             return self.steps.advance(x, prediction, row[1:], policy.action_normalizer.limit), actions[
                 :, : policy.n_action_steps
             ]

@@ -16,7 +16,7 @@ class Flatten(nn.Module):
         self.steps, self.features = steps, features
 
     def forward(self, values: Tensor) -> Tensor:
-        return values.reshape(*values.shape[:2], -1)
+        return values.reshape(*values.shape[:2], -1)[:, -self.steps :]
 
 
 class ObservationEncoder(nn.Module):

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
@@ -15,19 +17,39 @@ class RelativePose(Transform):
 
     The pose is the action's nine columns from `start`: position, then 6D rotation. The rest, such as a
     gripper, stay as they are. `position` (3) and `rotation` (6) name the observed pose.
+
+    With `observations`, its history becomes relative too, so that the policy knows no origin. `others` are further
+    poses, such as a second gripper's, that it also sees in this frame.
     """
 
-    def __init__(self, position: str, rotation: str, start: NonNegativeInt = 0) -> None:
+    def __init__(
+        self,
+        position: str,
+        rotation: str,
+        start: NonNegativeInt = 0,
+        observations: bool = False,
+        others: Sequence[tuple[str, str]] = (),
+    ) -> None:
         self.position, self.rotation, self.start = position, rotation, start
+        self.observed = {(position, rotation): ""} if observations else {}
+        self.observed |= {(place, turn): f" from {position}" for place, turn in others}
 
     def check(self, obs: Observations, action_dim: int) -> None:
         self.require_key(obs, self.position, 3)
-        self.require_key(obs, self.rotation)
+        for key in (self.rotation, *(key for pose in self.observed for key in pose)):
+            self.require_key(obs, key)
         require(
             obs[self.rotation].shape[2:] == (6,) and self.start + 9 <= action_dim,
             f"relative_pose needs 6D rotations in '{self.rotation}' and in the action, from its column "
             f"{self.start + 3}. Put rotation_6d before it.",
         )
+
+    def observe(self, obs: Observations) -> Observations:
+        (origin, frame), relative = self._frame(obs), {}
+        for (position, rotation), suffix in self.observed.items():
+            relative[position + suffix] = (frame.mT @ (obs[position][..., None] - origin))[..., 0]
+            relative[rotation + suffix] = to_6d(frame.mT @ from_6d(obs[rotation]))
+        return obs | relative
 
     def encode(self, actions: Tensor, obs: Observations) -> Tensor:
         (origin, frame), (position, rotation) = self._frame(obs), self._pose(actions)

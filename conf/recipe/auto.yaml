@@ -1,0 +1,32 @@
+# @package _global_
+# No task knowledge: each `auto` is chosen from the data by a rule in diffpolicy/recipe/, and printed with its reason.
+data:
+  val_fraction: auto
+  trim_idle: true
+  hide_object_state: true
+policy:
+  horizon: auto
+  n_obs_steps: auto
+  n_action_steps: auto
+  encoded_steps: 2
+continuity:
+  columns: auto
+  steps: auto
+  settle_steps: auto
+  smoothing: auto
+transforms:
+  state_noise: auto
+  angles: auto
+  rotations: auto
+image:
+  shift: auto
+  colour_jitter: 0.2
+process:
+  noise_scale: 0.0
+train:
+  steps: auto
+  batch_size: auto
+  noise_draws: auto
+  mask_padding: false
+eval:
+  every: auto

@@ -1,0 +1,2 @@
+# @package _global_
+# Any dataset, with settings chosen from it: task=custom recipe=auto.

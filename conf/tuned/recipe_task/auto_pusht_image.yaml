@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - /task/shared/pusht_no_knowledge@_global_

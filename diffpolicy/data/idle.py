@@ -1,0 +1,51 @@
+"""The waits at the start and the end of an episode. Pauses in between are part of the task."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from diffpolicy.data.profile import Profile, Trajectory, read_trajectory
+from diffpolicy.data.rotations import unwrapped
+from diffpolicy.data.source import EpisodeSource
+
+DEPARTURE = 0.05  # of the furthest that an episode goes
+MARGIN_SECONDS = 0.1  # of each wait are kept
+
+
+def active_spans(
+    source: EpisodeSource, profile: Profile, action_keys: Sequence[str], episodes: Sequence[int]
+) -> list[range]:
+    """Each episode's frames, less its opening and closing waits."""
+    wraps = profile.state_wraps, [column.wrap for column in profile.actions]
+    weights, spans = _weights([_path(each, profile) for each in profile.trajectories]), []
+    for episode in episodes:
+        trajectory = read_trajectory(source, profile.keys(), action_keys, episode)
+        path = np.nan_to_num(_path(Trajectory(*map(unwrapped, trajectory, wraps)), profile))
+        start, end = (_wait(way, weights, round(MARGIN_SECONDS * profile.fps)) for way in (path, path[::-1]))
+        spans.append(range(start, len(path) - end) or range(len(path)))
+    return spans
+
+
+def _path(trajectory: Trajectory, profile: Profile) -> np.ndarray:
+    """Where the robot is told to be. A steady velocity is no wait, so an increment counts by what it drives."""
+    path = trajectory.actions.copy()
+    for number, column in enumerate(profile.actions):
+        if column.kind == "rotation":
+            path[:, number] = np.abs(path[:, number])
+        elif column.kind == "increment":
+            path[:, number] = trajectory.states[:, column.state]
+    return path
+
+
+def _weights(paths: Sequence[np.ndarray]) -> np.ndarray:
+    """A column counts by the share of its variance that is travel, less jitter, so a parked arm counts little."""
+    every = np.concatenate(paths)
+    variance = np.where(np.ptp(every, axis=0) > 0, every.var(0), np.inf)
+    travel = np.mean([path.var(0) for path in paths], axis=0)
+    jitter = np.concatenate([np.diff(path, axis=0, prepend=path[:1]) for path in paths]).var(0)
+    return (travel - 10 * jitter).clip(0.01 * travel) / variance**2
+
+
+def _wait(path: np.ndarray, weights: np.ndarray, margin: int) -> int:
+    distance = np.sqrt((path - path[0]) ** 2 @ weights)
+    return max(0, int(np.argmax(distance > DEPARTURE * distance.max())) - margin)
