@@ -20,7 +20,7 @@ def _plots_only_where_looked_at(request, monkeypatch):
     """Drawing them is most of a tiny run's time."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("diffpolicy.training.loop.draw_curves", lambda *arguments: None)
-        monkeypatch.setattr("diffpolicy.evaluation.offline.draw_report", lambda *arguments: None)
+        monkeypatch.setattr("diffpolicy.evaluation.offline.report.draw_report", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session")

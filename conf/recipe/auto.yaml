@@ -1,5 +1,8 @@
 # @package _global_
 # No task knowledge: each `auto` is chosen from the data by a rule in diffpolicy/recipe/, and printed with its reason.
+defaults:
+  - override /denoiser: mlp
+
 data:
   val_fraction: auto
   trim_idle: true
@@ -15,7 +18,10 @@ continuity:
   settle_steps: auto
   smoothing: auto
 transforms:
+  ignored: auto
   state_noise: auto
+  objects: auto
+  endings: auto
   angles: auto
   rotations: auto
 image:
@@ -23,10 +29,12 @@ image:
   colour_jitter: 0.2
 process:
   noise_scale: 0.0
+optimizer:
+  muon_lr: 0.01
 train:
   steps: auto
   batch_size: auto
   noise_draws: auto
-  mask_padding: false
+  mask_padding: true
 eval:
   every: auto

@@ -15,7 +15,7 @@ from diffpolicy.data.rotations import Rotation, Wrap, find_rotations, find_wraps
 from diffpolicy.data.source import EpisodeSource
 
 DEFAULT_FPS = 10.0  # where the data does not say
-MAX_EPISODES, MAX_FRAMES, MAX_STATE_WIDTH = 100, 40_000, 256
+MAX_EPISODES, MAX_FRAMES, MAX_STATE_WIDTH = 250, 40_000, 256
 MAX_LAG_SECONDS = 1.2
 STRIDE_SECONDS = 0.4  # over which changes are compared: long enough to rise above sensor noise
 MIN_CORRELATION, SURE_CORRELATION = 0.5, 0.99
@@ -46,8 +46,10 @@ class ActionColumn:
 
 @dataclass(frozen=True)
 class Profile:
+    episodes: list[int]
+    """An even sample."""
     trajectories: list[Trajectory]
-    """Of a sample of the episodes, with angles unwrapped."""
+    """Theirs, with angles unwrapped."""
     fps: float
     actions: list[ActionColumn]
     action_rotations: list[Rotation]
@@ -57,9 +59,20 @@ class Profile:
     state_names: list[str]
     state_wraps: list[Wrap | None]
     state_rotations: list[Rotation]
+    state_spreads: np.ndarray
+    """Standard deviations."""
 
     def of_kind(self, *kinds: str) -> list[int]:
         return [number for number, column in enumerate(self.actions) if column.kind in kinds]
+
+    def driven(self, *kinds: str) -> list[int]:
+        """The state columns that actions of these kinds drive."""
+        return [column.state for column in self.actions if column.kind in kinds and column.state is not None]
+
+    def undriven(self) -> list[int]:
+        """The state columns that vary, less those that go with an action or belong to a rotation."""
+        taken = {column.state for column in self.actions} | {n for each in self.state_rotations for n in each.columns}
+        return [n for n, spread in enumerate(self.state_spreads) if n not in taken and spread]
 
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for key, _ in self.state_columns))
@@ -73,11 +86,10 @@ def profile_actions(
     keys = [key for key, width in widths.items() if width <= MAX_STATE_WIDTH]
     frames = sum(source.episode_lengths[episode] for episode in episodes)
     sample = episodes[:: max(1, math.ceil(len(episodes) / MAX_EPISODES), frames // MAX_FRAMES)]
-    read = [read_trajectory(source, keys, action_keys, episode, MAX_FRAMES) for episode in sample]
-    read = [each for each in read if all(np.isfinite(part).all() for part in each)] or [
-        Trajectory(*map(np.nan_to_num, read[0]))
-    ]
-    states, actions = zip(*read, strict=True)
+    read = {episode: read_trajectory(source, keys, action_keys, episode, MAX_FRAMES) for episode in sample}
+    finite = {episode: each for episode, each in read.items() if all(np.isfinite(part).all() for part in each)}
+    read = finite or {sample[0]: Trajectory(*map(np.nan_to_num, read[sample[0]]))}
+    states, actions = zip(*read.values(), strict=True)
     state_columns = [(key, index) for key in keys for index in range(widths[key])]
     state_rotations, action_rotations = find_rotations(states), find_rotations(actions)
     flat = {key for key in keys if len(source.keys[key].shape) == 1}
@@ -85,9 +97,9 @@ def profile_actions(
         r for r in state_rotations if len(own := {state_columns[c][0] for c in r.columns}) == 1 and own <= flat
     ]
     state_wraps, action_wraps = find_wraps(states, state_rotations), find_wraps(actions, action_rotations)
-    trajectories = [Trajectory(unwrapped(s, state_wraps), unwrapped(a, action_wraps)) for s, a in read]
+    trajectories = [Trajectory(unwrapped(s, state_wraps), unwrapped(a, action_wraps)) for s, a in read.values()]
     state_names, action_names = column_names(source, keys), column_names(source, action_keys)
-    every = np.concatenate([each.actions for each in read]).T
+    every = np.concatenate(actions).T
     columns = [
         ActionColumn(n, _kind_alone(x), wrap=w) for n, x, w in zip(action_names, every, action_wraps, strict=True)
     ]
@@ -95,8 +107,19 @@ def profile_actions(
     columns = _paired(columns, trajectories, fps, _namesakes(action_names, state_names))
     for number in (number for rotation in action_rotations for number in rotation.columns):
         columns[number] = replace(columns[number], kind="rotation")
+    stacked = np.concatenate(states)
+    spreads = stacked.std(0) * (np.ptp(stacked, axis=0) > 1e-6 * np.abs(stacked).max(0))
     return Profile(
-        trajectories, fps, columns, action_rotations, state_columns, state_names, state_wraps, state_rotations
+        list(read),
+        trajectories,
+        fps,
+        columns,
+        action_rotations,
+        state_columns,
+        state_names,
+        state_wraps,
+        state_rotations,
+        spreads,
     )
 
 
@@ -144,14 +167,14 @@ def _paired(
     def changes(paths: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [x[stride:] - x[:-stride] for x in paths]
 
-    def correlations(x: Sequence[np.ndarray], y: Sequence[np.ndarray]) -> np.ndarray:
-        return np.stack([_correlations(*_lagged(x, y, lag)) for lag in lags])
+    def by_lag(x: Sequence[np.ndarray], y: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack([correlations(*_lagged(x, y, lag)) for lag in lags])
 
     # A target goes with its joint both in value and in change. An increment's running sum goes with it in change.
     moved, summed = changes(states), changes([a.cumsum(0) for a in actions])
-    in_value, in_change = correlations(actions, states), correlations(changes(actions), moved)
+    in_value, in_change = by_lag(actions, states), by_lag(changes(actions), moved)
     as_position = np.where(in_value * in_change > 0, np.abs(in_value + in_change) / 2, 0)
-    fits_KLAS = np.stack([as_position, np.abs(correlations(summed, moved))])  # K: as a position, as an increment; L lag
+    fits_KLAS = np.stack([as_position, np.abs(by_lag(summed, moved))])  # K: as a position, as an increment; L lag
     best_AS = fits_KLAS.max((0, 1))
     for a, s in namesakes.items():
         best_AS[a, s] += 1
@@ -178,6 +201,7 @@ def _lagged(actions: Sequence[np.ndarray], states: Sequence[np.ndarray], lag: in
     return np.concatenate([a[: max(0, len(a) - lag)] for a in actions]), np.concatenate([s[lag:] for s in states])
 
 
-def _correlations(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def correlations(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """(N,X) and (N,Y) -> (X,Y). 0 for a constant column."""
     x, y = ((v - v.mean(0)) / np.where(v.std(0) > 1e-9 * np.abs(v).max(0), v.std(0), np.inf) for v in (x, y))
     return x.T @ y / len(x)

@@ -63,6 +63,6 @@ def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: 
     report = evaluate_offline(
         policy, dataset, windows_for(policy, dataset, episodes, cache_dir, with_labels=False), folder
     )
-    say(f"{report.describe()}\nResults   {folder / 'offline.json'}\nReport    {folder / 'report.png'}")
+    say(f"Results   {folder / 'offline.json'}\nReport    {folder / 'report.png'}\n\n{report.describe()}")
     conditions = {"offline on": dataset.source.path, "episodes": len(episodes), "action steps": policy.n_action_steps}
     add_result(source, policy, conditions, {name.replace("_", " "): f"{v:.4g}" for name, v in report.summary().items()})

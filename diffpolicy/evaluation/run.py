@@ -16,9 +16,10 @@ from diffpolicy.evaluation.statistics import compare
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import find_policy, load_policy
 from diffpolicy.registry import ENVS, Component, validate
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import new_folder, new_output_folder, write_json
+from diffpolicy.utils.text import listed
 
 
 def eval_config(overrides: Overrides) -> EvalConfig:
@@ -36,6 +37,8 @@ def evaluate(config: EvalConfig, arrays: Episodes | None = None) -> dict[str, An
     if "name" in env and arrays is None and not _given(dict(config.data)):
         results = _roll_out(sources, policies, ENVS.check(env), config) / "results.json"
     else:
+        if unused := [f"eval.{name}" for name, value in config.eval if value != getattr(EvalConfig().eval, name)]:
+            warn(f"Only rollouts in a simulator read {listed(unused)}. This evaluation is offline.")
         recordings = open_recordings(config.data, arrays, sources[0], policies[0])
         results = _output_folder(config, sources[0], "offline") / "offline.json"
         for source, policy, subfolder in zip(sources, policies, ("", "compared"), strict=False):

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.keys import KeyInfo
+from diffpolicy.recipe.spacing import Spacing, spacing_of
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,21 @@ class Context:
     @property
     def on_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    @cached_property
+    def spacing(self) -> Spacing:
+        return spacing_of(self.dataset.profile)
+
+    @property
+    def has_increments(self) -> bool:
+        """Whether the robot is mainly told how to move, rather than where to be."""
+        profile = self.dataset.profile
+        return len(profile.of_kind("increment")) > len(profile.of_kind("position"))
+
+    def transforms(self, label: str) -> list[dict[str, Any]]:
+        """A rule may give several for its label."""
+        chosen = self[f"transforms.{label}"]
+        return chosen if isinstance(chosen, list) else [chosen] if chosen else []
 
     def observed(self, *groups: str) -> list[KeyInfo]:
         infos = (self.dataset.source.keys[key] for key in self.dataset.obs_keys)

@@ -11,8 +11,10 @@ from diffpolicy.data.profile import ActionColumn, Profile
 from diffpolicy.policy.continuity import coasting_weights
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.recipe.transforms import gripper_poses
+from diffpolicy.registry import AUTO
 
-MERGE_SECONDS, SETTLE_SECONDS, SMOOTHING_SECONDS = 0.9, 1.0, 0.1
+MERGE_SPACINGS, MIN_MERGE_STEPS, MAX_MERGE_SECONDS = 6, 3, 0.9
+SETTLE_SHARE, SMOOTHING_SHARE = 1.1, 0.11  # of the merge
 COASTING_SECONDS = 0.4
 MAX_WINDOWS = 3000
 SAME_UNITS = 1.5  # a fitted gain within this factor of 1 is a joint that lags or falls short, not another unit
@@ -27,8 +29,10 @@ def columns(context: Context) -> Choice:
     profile, poses = context.dataset.profile, gripper_poses(context.dataset)
     turning = {column for pose in poses for column in range(pose.start + 3, pose.start + 6)}
     numbers = [n for n in profile.of_kind("position") if n not in turning]
-    if not numbers:
-        return [], "no action is a position target, so chunks are run as planned"
+    if not numbers or context.has_increments:
+        return [], "chunks run as planned, since the actions are not position targets"
+    if context["continuity.steps"] == AUTO and _merge_steps(context) < MIN_MERGE_STEPS:
+        return [], "chunks run as planned, since the demonstrations lie closer together than one step moves"
     steps = context.steps_in(COASTING_SECONDS)
     errors = {n: _coasting_errors([each.actions[:, n] for each in profile.trajectories], steps) for n in numbers}
     for pose in poses:  # one momentum for x, y and z, whichever way the axes point
@@ -44,15 +48,20 @@ def columns(context: Context) -> Choice:
 def steps(context: Context) -> Choice:
     if not context["continuity.columns"]:
         return 0, ""
-    return context.steps_in(MERGE_SECONDS), f"they merge into the plan over {MERGE_SECONDS:g} s"
+    count, spacing = _merge_steps(context), context.spacing.steps
+    return count, f"they merge into the plan, which may be {spacing:.1f} steps away, as demonstrations are from another"
 
 
 def settle_steps(context: Context) -> Choice:
-    return context.steps_in(SETTLE_SECONDS), ""
+    return round(SETTLE_SHARE * max(context["continuity.steps"], 1), 1), ""
 
 
 def smoothing(context: Context) -> Choice:
-    return min(round(SMOOTHING_SECONDS * context.dataset.profile.fps, 2), 100), ""
+    return min(round(SMOOTHING_SHARE * context["continuity.steps"], 1), 100), ""
+
+
+def _merge_steps(context: Context) -> int:
+    return min(round(MERGE_SPACINGS * context.spacing.steps), context.steps_in(MAX_MERGE_SECONDS))
 
 
 def _coasting_errors(series: Sequence[np.ndarray], steps: int) -> np.ndarray:

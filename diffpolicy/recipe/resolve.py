@@ -8,7 +8,7 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.recipe import continuity, sizes, timing, transforms
+from diffpolicy.recipe import continuity, objects, sizes, timing, transforms
 from diffpolicy.recipe.context import Context, Rule
 from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
@@ -19,7 +19,10 @@ MAX_SHOWN_LENGTH = 40
 RULES: dict[str, Rule] = {
     "image.resize": sizes.resize,
     "image.shift": sizes.shift,
+    "transforms.ignored": transforms.ignored,
     "transforms.state_noise": transforms.state_noise,
+    "transforms.objects": objects.objects,
+    "transforms.endings": objects.goal,
     "transforms.angles": transforms.angles,
     "transforms.rotations": transforms.rotations,
     "continuity.columns": continuity.columns,

@@ -9,6 +9,7 @@ CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 SHIFT_SHARE = 0.04  # of a frame's shorter side
 CHANNELS_PER_ACTION = 1.5  # the first level must carry every column's noise, and something besides
 VALIDATIONS = 4
+EPOCH_SPACINGS = 2
 
 
 def resize(context: Context) -> Choice:
@@ -46,8 +47,8 @@ def noise_draws(context: Context) -> Choice:
 def steps(context: Context) -> Choice:
     dataset = context.dataset
     frames = sum(dataset.source.episode_lengths[episode] for episode in dataset.training)
-    count = min(max(40 * frames // context["train.batch_size"], 500), 3000 if context.on_cpu else 20_000)
-    count = round(count, -2)
+    epochs = EPOCH_SPACINGS / max(context.spacing.deviations, 0.01)
+    count = round(min(max(round(epochs * frames / context["train.batch_size"]), 500), 12_000), -2)
     return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
 
 

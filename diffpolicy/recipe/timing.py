@@ -3,7 +3,7 @@
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.registry import AUTO
 
-PLANNED_SECONDS, EXECUTED_SECONDS = 1.0, 0.66
+PLANNED_SECONDS = 1.0
 MIN_HORIZON, MAX_HORIZON = 16, 64
 
 
@@ -22,7 +22,9 @@ def horizon(context: Context) -> Choice:
 
 def n_action_steps(context: Context) -> Choice:
     planned = context["policy.horizon"] - context["policy.n_obs_steps"] + 1
-    steps = max(1, min(context.steps_in(EXECUTED_SECONDS), 2 * planned // 3))
+    # Continuity needs time to reach the plan, and errors in increments add up until the next look.
+    seconds = 0.66 if context["continuity.steps"] else 0.3 if context.has_increments else 0.5
+    steps = max(1, min(context.steps_in(seconds), 2 * planned // 3))
     return steps, _duration(context, steps)
 
 

@@ -11,7 +11,9 @@ from diffpolicy.data.profile import column_names
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.utils.text import listed
 
-STATE_NOISE = 0.05  # of a column's standard deviation
+NOISE_JITTER = 0.5  # a column's change from frame to frame, in its standard deviations; white noise has 1.4
+NOISE_SHARES, MAX_NOISE = {"position": 1 / 3, "increment": 1.0}, 0.2  # of the spacing; errors in increments add up
+RECOVERY_SECONDS = 0.3
 UMI_POSITION = re.compile(r"(robot\d+)_eef_pos\[0\]")
 
 
@@ -31,17 +33,42 @@ def gripper_poses(dataset: Dataset) -> list[GripperPose]:
     return [pose for pose in poses if {pose.position, pose.rotation} <= set(dataset.obs_keys)]
 
 
-def state_noise(context: Context) -> Choice:
-    profile = context.dataset.profile
-    driven = {profile.actions[n].state for n in profile.of_kind("position")}
-    if not driven or gripper_poses(context.dataset):
+def ignored(context: Context) -> Choice:
+    profile, columns = context.dataset.profile, defaultdict(list)
+    jitter = np.concatenate([np.diff(each.states, axis=0, prepend=each.states[:1]) for each in profile.trajectories])
+    noisy = [n for n in profile.undriven() if jitter[:, n].std() > NOISE_JITTER * profile.state_spreads[n]]
+    if not noisy or not profile.driven("position", "increment"):  # without a robot to compare with, all may be fast
         return None, ""
-    spreads = np.concatenate([each.states for each in profile.trajectories]).std(0)
-    deviations = defaultdict(list)
-    for column, (key, _) in enumerate(profile.state_columns):
-        deviations[key].append(float(f"{STATE_NOISE * spreads[column] * (column in driven):.3g}"))
-    transform = {"name": "state_noise", "deviations": {key: each for key, each in deviations.items() if any(each)}}
-    return transform, "noise on the joints, so that the policy returns to the demonstrations from beside them"
+    for key, column in (profile.state_columns[n] for n in noisy):
+        columns[key].append(column)
+    return {
+        "name": "ignore_columns",
+        "columns": columns,
+    }, f"only noise in {listed([profile.state_names[n] for n in noisy])}"
+
+
+def state_noise(context: Context) -> Choice:
+    profile, kind = context.dataset.profile, "increment" if context.has_increments else "position"
+    if not profile.driven(kind) or gripper_poses(context.dataset):
+        return None, ""
+    share, deviations = min(NOISE_SHARES[kind] * context.spacing.deviations, MAX_NOISE), defaultdict(list)
+    for n, (key, _) in enumerate(profile.state_columns):
+        deviations[key].append(float(f"{share * profile.state_spreads[n] * (n in profile.driven(kind)):.3g}"))
+    increments = [
+        [number, *profile.state_columns[column.state], column.gain]
+        for number, column in enumerate(profile.actions)
+        if column.kind == kind == "increment" and column.state is not None
+    ]
+    transform = {
+        "name": "state_noise",
+        "deviations": {key: each for key, each in deviations.items() if any(each)},
+        "increments": increments,
+        "recovery": 1 / context.steps_in(RECOVERY_SECONDS),
+    }
+    return (
+        transform,
+        f"displaced by {share:.2g} deviations in training, the robot learns to return to the demonstrations",
+    )
 
 
 def angles(context: Context) -> Choice:

@@ -18,6 +18,7 @@ from diffpolicy.training import run_folder
 from diffpolicy.training.build import build_trainer
 from diffpolicy.training.checkpoints import Checkpoints, newest_intact, step_name
 from diffpolicy.training.distributed import process_group
+from diffpolicy.training.forgetting import describe_forgetting
 from diffpolicy.training.loop import TrainingLoop
 from diffpolicy.training.metrics import MetricsLog, read_metrics
 from diffpolicy.training.run_config import config_for, saved_form
@@ -73,6 +74,8 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         checkpoints = Checkpoints(run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, _facts(trainer))
         metrics = held.enter_context(closing(_open_log(config, checkpoints, step))) if is_main else None
         distributed.barrier()  # a dashboard may have been slow to start
+        if config.init_from and not step:
+            validator.say_starting_error(trainer.ema.policy)
         try:
             report = TrainingLoop(trainer, validator, checkpoints, metrics).run()
         except (KeyboardInterrupt, Exception):
@@ -122,6 +125,8 @@ def _say_how_to_resume(checkpoints: Checkpoints, arrays: Episodes | None) -> Non
 def _say_what_was_made(trainer: Trainer, checkpoints: Checkpoints, report: Report | None) -> None:
     run_dir, state = checkpoints.run_dir, trainer.state
     say(f"\nTrained {state.step} steps in {timedelta(seconds=round(state.seconds))}.", style="bold")
+    if trainer.config.init_from and trainer.distributed.is_main:
+        say(describe_forgetting(trainer.ema.policy, trainer.config.init_from))
     if report:
         say(report.describe())
         for video in report.videos:

@@ -8,13 +8,14 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.windows import Windows
-from diffpolicy.evaluation.offline import evaluate_offline
+from diffpolicy.evaluation.offline import action_errors, evaluate_offline
 from diffpolicy.evaluation.report import Report, evaluate_rollouts
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import loss_batch
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.checkpoints import step_name
 from diffpolicy.training.distributed import Distributed
+from diffpolicy.utils.console import say
 
 MAX_WINDOWS = 2048
 
@@ -37,9 +38,16 @@ class Validator:
             if report := evaluate_rollouts(policy, config.env, folder, config.eval, share=share):
                 results |= {"score": report.score.mean, "success": report.success.mean}
         elif self.held_out and not config.env and self.distributed.is_main:
-            folder = run_dir / "offline" / step_name(step)
-            results |= evaluate_offline(policy, self.dataset, self.held_out, folder).summary()
+            offline = evaluate_offline(policy, self.dataset, self.held_out, run_dir / "offline" / step_name(step))
+            results |= offline.summary()
+            if step == config.train.steps:
+                say(f"\n{offline.describe()}\n")
         return results, report
+
+    def say_starting_error(self, policy: Policy) -> None:
+        if self.held_out and self.distributed.is_main:
+            errors = action_errors(policy, self.dataset, self.held_out)
+            say("Step 0:  " + "  ".join(f"{name} {value:.3f}" for name, value in errors.items()))
 
     @torch.no_grad()
     def _loss(self, policy: Policy, windows: Windows) -> float:

@@ -22,14 +22,11 @@ class Angles(Transform):
         self.actions, self.observations = actions, observations or {}
 
     def check(self, obs: Observations, action_dim: int) -> None:
-        for key in self.observations:
-            self.require_key(obs, key)
-        widths = [
-            (self.actions, action_dim),
-            *((each, obs[key][0, 0].numel()) for key, each in self.observations.items()),
-        ]
-        for angles, width in widths:
-            require(all(column < width for column, _, _ in angles), f"angles: {angles} is past the {width} columns.")
+        for key, angles in self.observations.items():
+            self.require_column(obs, key, max((column for column, _, _ in angles), default=0))
+        require(
+            all(column < action_dim for column, _, _ in self.actions), f"angles: actions have {action_dim} columns."
+        )
 
     def observe(self, obs: Observations) -> Observations:
         flat = {key: obs[key].reshape(*obs[key].shape[:2], -1) for key in self.observations}

@@ -32,7 +32,7 @@ class RelativePose(Transform):
     ) -> None:
         self.position, self.rotation, self.start = position, rotation, start
         self.observed = {(position, rotation): ""} if observations else {}
-        self.observed |= {(place, turn): f" from {position}" for place, turn in others}
+        self.observed |= dict.fromkeys(others, f" from {position}")
 
     def check(self, obs: Observations, action_dim: int) -> None:
         self.require_key(obs, self.position, 3)

@@ -1,36 +1,55 @@
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.policy.transforms.transform import Transform
+from diffpolicy.policy.transforms.transform import Transform, column_of
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
+
+Increment = tuple[NonNegativeInt, str, NonNegativeInt, float]
+"""An action column, the key and column that it drives, and the action that moves that by one unit in a step."""
 
 
 @TRANSFORMS.register("state_noise")
 class StateNoise(Transform):
-    """Shifts a training sample's vectors by Gaussian noise, alike at every step, and leaves its actions.
+    """Displaces a training sample's vectors, alike at every step, so that the policy learns to return from nearby.
 
-    The policy cannot then tell demonstrations apart by their last digits, and learns to return to them from nearby.
-    `deviations` has one for each column of a key.
+    `deviations` has one for each column of a key. Position targets lead back as they are. The `increments` are
+    corrected, so that each step takes away the share `recovery` of the displacement that is left.
     """
 
-    def __init__(self, deviations: dict[str, list[NonNegativeFloat]]) -> None:
+    def __init__(
+        self,
+        deviations: dict[str, list[NonNegativeFloat]],
+        increments: Sequence[Increment] = (),
+        recovery: Annotated[float, Field(gt=0, le=1)] = 0.25,
+    ) -> None:
         self.deviations = {key: torch.tensor(values) for key, values in deviations.items()}
+        self.increments, self.recovery = increments, recovery
 
     def check(self, obs: Observations, action_dim: int) -> None:
         for key, deviations in self.deviations.items():
             self.require_key(obs, key)
             width = obs[key][0, 0].numel()
-            require(
-                len(deviations) == width, f"state_noise needs a deviation for each of the {width} columns of '{key}'."
-            )
+            require(len(deviations) == width, f"state_noise needs {width} deviations for '{key}', one a column.")
+        for action, key, column, _ in self.increments:
+            fits = action < action_dim and column < len(self.deviations.get(key, ()))
+            require(fits, f"state_noise: action {action} and '{key}'[{column}] are no pair of displaced columns.")
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
-        vectors = dict(batch.vectors)
+        rows, vectors, actions, shifts = len(batch.actions), dict(batch.vectors), batch.actions.clone(), {}
+        # Some samples stay close, which in many dimensions Gaussian noise alone never does.
+        size = 3**0.5 * torch.rand(rows, 1, generator=generator)
         for key, deviations in self.deviations.items():
-            noise = torch.randn(len(batch.actions), len(deviations), generator=generator) * deviations
-            vectors[key] = vectors[key] + noise.view_as(vectors[key][:, :1])
-        return replace(batch, vectors=vectors)
+            noise = size * deviations * torch.randn(rows, len(deviations), generator=generator)
+            shifts[key] = noise.view_as(vectors[key][:, :1])
+            vectors[key] = vectors[key] + shifts[key]
+        for action, key, column, gain in self.increments:
+            now = vectors[key].shape[1] - 1
+            shares = self.recovery * (1 - self.recovery) ** torch.arange(actions.shape[1] - now)
+            actions[:, now:, action] -= gain * column_of(shifts[key], column) * shares
+        return replace(batch, vectors=vectors, actions=actions)

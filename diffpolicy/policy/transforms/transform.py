@@ -15,6 +15,11 @@ def row_chooser(batch: Batch, probability: float, generator: torch.Generator) ->
     return lambda changed, original: torch.where(chosen.view(-1, *[1] * (original.ndim - 1)), changed, original)
 
 
+def column_of(values: Tensor, column: int) -> Tensor:
+    """(B,T,...) -> (B,T): one of the flattened values."""
+    return values.reshape(*values.shape[:2], -1)[..., column]
+
+
 class Transform:
     """Each method does nothing until it is overridden. `obs` holds vectors (B,T,...) as they reach this transform."""
 
@@ -38,6 +43,10 @@ class Transform:
     def decode(self, actions: Tensor, obs: Observations) -> Tensor:
         """The inverse of `encode`."""
         return actions
+
+    def require_column(self, obs: Observations, key: str, column: int) -> None:
+        self.require_key(obs, key)
+        require(column < obs[key][0, 0].numel(), f"{type(self).__name__}: '{key}' has no column {column}.")
 
     def require_key(self, obs: Observations, key: str, width: int | None = None) -> None:
         name = type(self).__name__

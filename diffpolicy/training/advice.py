@@ -1,0 +1,51 @@
+"""What to try after a run, going by what it measured."""
+
+from pathlib import Path
+from shlex import quote
+
+from diffpolicy.config.settings import TrainConfig
+from diffpolicy.training.checkpoints import step_name
+from diffpolicy.training.metrics import read_metrics
+from diffpolicy.utils.commands import command_line
+from diffpolicy.utils.files import read_json
+
+OVERFITTED, IMPROVING = 1.1, 0.97  # the last held-out error, over the least one before it
+
+
+def next_steps(run_dir: Path, config: TrainConfig) -> dict[str, str]:
+    """Each idea, with the command or the line of Python for it."""
+    longer = {"Train for longer": command_line("train", resume=run_dir, **{"train.steps": 2 * config.train.steps})}
+    own_data = {"Train on your own data": command_line("train", task="auto", **{"data.path": "PATH"})}
+    if config.env:
+        score = {"Score it on the 500 test episodes": command_line("eval", checkpoint=run_dir)}
+        return score | longer | (_in_python(run_dir) if config.data.path else own_data)
+
+    errors = {each["step"]: each["action_error"] for each in read_metrics(run_dir) if "action_error" in each}
+    last = errors.pop(config.train.steps, None)
+    if last is None:
+        return {"Score it on other episodes": command_line("eval", checkpoint=run_dir, **{"data.path": "PATH"})}
+    ideas, best = {}, min(errors, key=errors.__getitem__, default=None)
+    if best and last > OVERFITTED * errors[best] and (earlier := run_dir / "checkpoints" / step_name(best)).exists():
+        ideas[f"It overfitted, so judge step {best} instead"] = command_line("eval", checkpoint=earlier)
+    elif best and last < IMPROVING * errors[best]:
+        ideas |= longer
+    report = run_dir / "offline" / step_name(config.train.steps) / "offline.json"
+    if not report.exists() or read_json(report).get("problems"):
+        return _remedies(config) | ideas
+    return ideas | {
+        "Serve it to a robot": f"{command_line('serve')} {quote(str(run_dir))}",
+        "Export it to ONNX": f"{command_line('export')} {quote(str(run_dir))}",
+        **_in_python(run_dir),
+    }
+
+
+def _remedies(config: TrainConfig) -> dict[str, str]:
+    path = config.data.path or "PATH"
+    look = {"Look for bad episodes, and record more good ones": f"{command_line('inspect')} {quote(path)} --all"}
+    if config.choices.get("recipe") == "auto":
+        return look
+    return {"Let the data choose the settings": command_line("train", task="auto", **{"data.path": path})} | look
+
+
+def _in_python(run_dir: Path) -> dict[str, str]:
+    return {"Use it from Python": f"diffpolicy.load({str(run_dir)!r}).agent().act(observation)"}

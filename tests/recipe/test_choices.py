@@ -1,0 +1,197 @@
+import numpy as np
+import pytest
+import torch
+import zarr
+from scipy.spatial.transform import Rotation
+
+import diffpolicy
+from diffpolicy.envs.demos import expert_for_task
+from tests.helpers import reference_file
+from tests.recipe.recordings import (
+    ARM_ORDER,
+    arm_episodes,
+    auto_trainer,
+    disguised,
+    following,
+    smooth_path,
+    transforms_of,
+    velocity_episodes,
+)
+
+
+def episodes_in(path):
+    root = zarr.open_group(path, mode="r")
+    parts = {key: np.split(root[f"data/{key}"][:], root["meta/episode_ends"][:-1]) for key in ("state", "action")}
+    return [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
+
+
+@pytest.fixture(scope="module")
+def pushing(tmp_path_factory):
+    return episodes_in(expert_for_task("pusht").record(30, False, tmp_path_factory.mktemp("pushing") / "demos.zarr"))
+
+
+def test_an_arms_actions_are_paired_from_the_data_and_every_choice_is_printed(capsys):
+    trainer = auto_trainer(arm_episodes(), data__fps=30)
+    config, printed = trainer.config, capsys.readouterr().out
+    assert [(each.action, each.state) for each in config.continuity.columns] == [
+        (number, ("state", column)) for number, column in enumerate(ARM_ORDER)
+    ]
+    assert "switches (1): action[4]" in printed
+    assert transforms_of(trainer)["ignore_columns"]["columns"] == {"state": [2]}
+    assert "policy.n_action_steps=20: 0.67 s at 30 Hz" in printed
+    assert f"Held out  {config.data.val_episodes[0]}\n" in printed
+
+
+@pytest.mark.parametrize(("fps", "horizon", "executed"), [(15, 18, 10), (30, 32, 20), (50, 52, 33), (200, 64, 41)])
+def test_chunks_last_as_long_at_any_rate(fps, horizon, executed):
+    policy = auto_trainer(arm_episodes(), data__fps=fps).policy
+    assert (policy.horizon, policy.n_action_steps, policy.fps) == (horizon, executed, fps)
+
+
+def test_any_choice_can_be_overridden_and_the_others_follow():
+    settings = {"policy__n_action_steps": 40, "continuity__steps": 0, "transforms__state_noise": None}
+    trainer = auto_trainer(arm_episodes(), data__fps=30, denoiser="unet", process="flow", **settings)
+    assert (trainer.policy.horizon, trainer.policy.n_obs_steps, trainer.policy.continuity) == (42, 2, None)
+    assert "state_noise" not in transforms_of(trainer)
+
+
+def test_waits_at_the_ends_are_left_out_and_a_pause_in_between_is_kept():
+    episodes = arm_episodes(wait=60)
+    paused = np.r_[:105, [105] * 30, 105:210]
+    windows = auto_trainer([{k: v[paused] for k, v in each.items()} for each in episodes], data__fps=30).windows
+    newest = windows.frame_numbers(torch.arange(windows.counts[0]))[0][:, windows.n_obs_steps - 1]
+    assert 55 <= newest[0] <= 70
+    assert 165 <= newest[-1] <= 185
+    assert (newest.diff() == 1).all()
+
+
+def test_increments_are_corrected_to_lead_back_from_a_displaced_state():
+    trainer = auto_trainer(velocity_episodes())
+    assert trainer.policy.continuity is None
+    batch = trainer.load_batch(0)
+    displaced = trainer.policy.preprocessor.transforms[0].augment(batch, torch.Generator().manual_seed(0))
+    shift = (displaced.vectors["state"] - batch.vectors["state"])[:, -1]
+    assert shift.abs().mean() > 0.005
+    torch.testing.assert_close((displaced.actions - batch.actions).sum(1) / 20, -shift, atol=1e-3, rtol=0.02)
+    assert torch.equal(displaced.actions[:, 0], batch.actions[:, 0])  # that one is in the past
+
+
+def test_a_held_object_is_seen_as_an_offset_and_where_it_is_left_as_a_goal():
+    random, episodes = np.random.default_rng(0), []
+    for _ in range(12):
+        start, end = random.normal(size=3) + 3, 0.01 * random.normal(size=3)
+        hand = np.concatenate([np.linspace(random.normal(size=3), start, 30), np.linspace(start, end, 30)])
+        held = np.concatenate([[start] * 30, hand[30:]])
+        episodes.append({"hand": hand, "thing": 100 * held[:, ::-1] + 7, "action": np.roll(hand, -1, 0)[:59]})
+    episodes = [{key: values[:59] for key, values in each.items()} for each in episodes]
+    trainer = auto_trainer(episodes)
+    carrying = {key: torch.tensor(episodes[0][key][None, 40:42]).float() for key in ("hand", "thing")}
+    assert trainer.policy.preprocessor.transform(carrying)[-1]["object offsets"].abs().max() < 0.1
+    goals = transforms_of(trainer)["goal_distance"]["columns"]
+    assert [each[:2] for each in goals] == [["thing", n] for n in range(3)]
+
+
+def test_angles_that_wrap_and_quaternions_that_flip_are_made_continuous():
+    random, episodes = np.random.default_rng(0), []
+    for _ in range(8):
+        path = smooth_path(random, 80, 5)
+        turn = Rotation.from_euler("xyz", path[:, 2:] * [0.2, 0.2, 1] + [0, 0, 2.4]).as_quat(canonical=True)
+        values = np.column_stack([path[:, 0], (200 * path[:, 1] + 180) % 360 - 180, turn])
+        episodes.append({"state": values[:-1], "action": values[1:]})
+    trainer = auto_trainer(episodes)
+    assert [each[:2] for each in transforms_of(trainer)["angles"]["actions"]] == [[1, 360]]
+    assert transforms_of(trainer)["rotation_6d"]["actions"] == [2]
+    batch, preprocessor = trainer.load_batch(0), trainer.policy.preprocessor
+    stages = preprocessor.transform(batch.vectors)
+    assert batch.actions.diff(dim=1)[..., 2:].abs().max() > 1
+    assert preprocessor.transform_batch(batch, torch.Generator()).actions.diff(dim=1).abs().max() < 0.5
+    decoded = preprocessor.decode_actions(preprocessor.encode_actions(batch.actions, stages), stages)
+    torch.testing.assert_close(decoded[..., :2], batch.actions[..., :2], atol=1e-2, rtol=0)
+    assert (decoded[..., 2:] * batch.actions[..., 2:]).sum(-1).abs().min() > 0.999
+
+
+def test_a_simulators_object_state_is_hidden_only_beside_a_camera():
+    episodes = [each | {"obs/object": each["state"] ** 2} for each in arm_episodes(3, 30)]
+    assert auto_trainer(episodes).config.data.obs_keys == ["state", "obs/object"]
+    seeing = auto_trainer([each | {"camera": np.zeros((30, 48, 48, 3), np.uint8)} for each in episodes]).config
+    assert seeing.data.obs_keys == ["state", "camera"]
+    assert seeing.image.shift > 0 < seeing.image.colour_jitter
+
+
+def test_moving_the_origin_of_a_umi_recording_moves_the_actions_with_it(tmp_path):
+    random = np.random.default_rng(0)
+    poses = np.concatenate([following(0.3 * smooth_path(random, 40, 7)) for _ in range(4)])
+    arrays = {"robot0_eef_pos": poses[:, :3], "robot0_eef_rot_axis_angle": poses[:, 3:6]}
+    root = zarr.open_group(tmp_path / "umi.zarr", mode="w", zarr_format=2)
+    for key, values in (arrays | {"robot0_gripper_width": poses[:, 6:]}).items():
+        root.create_array(f"data/{key}", data=values)
+    root.create_array("meta/episode_ends", data=np.arange(40, 161, 40))
+    policy = diffpolicy.train(tmp_path / "umi.zarr", {"train.steps": 2, "device": "cpu"}, "run")
+    turn, shift, seen = (
+        Rotation.from_rotvec([0.3, -0.2, 0.5]),
+        np.array([0.2, -0.1, 0.1]),
+        poses[10 : 10 + policy.n_obs_steps],
+    )
+
+    def moved(pose):
+        turned = (turn * Rotation.from_rotvec(pose[:, 3:6].copy())).as_rotvec()
+        return np.column_stack([turn.apply(pose[:, :3].copy()) + shift, turned, pose[:, 6:]])
+
+    def act(pose):
+        parts = (pose[None, :, :3], pose[None, :, 3:6], pose[None, :, 6:])
+        return policy.predict(dict(zip([*arrays, "robot0_gripper_width"], parts, strict=True)))[0].astype(float)
+
+    np.testing.assert_allclose(act(moved(seen)), moved(act(seen)), atol=2e-3)
+
+
+def test_a_pushed_object_gives_its_frame_and_its_goal(pushing):
+    chosen = transforms_of(auto_trainer(pushing))
+    assert {"planar_frame", "goal", "relative_actions"} <= chosen.keys()
+    tool, pose = (chosen["linear"]["observations"][key] for key in ("tool", "object pose"))
+    assert [terms[0][2] for _, terms in tool + pose] == [0, 1, 2, 3, 4]
+    assert pose[2][1][0][0] == pytest.approx(1)
+    assert pose[0][1][0][0] == pytest.approx(tool[0][1][0][0], rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "kind", ["arm", "velocities", "pushing", "pusht/pusht_cchi_v7_replay.zarr", "kitchen/kitchen.zarr"]
+)
+def test_choices_do_not_depend_on_names_order_origins_or_units(kind, seed, request):
+    makers = {"arm": arm_episodes, "velocities": velocity_episodes, "pushing": lambda: request.getfixturevalue(kind)}
+    episodes = makers[kind]() if kind in makers else episodes_in(reference_file(f"datasets/{kind}"))
+    other, orders = disguised(episodes, seed)
+
+    def choices(trainer, state_order, action_order):
+        config, chosen = trainer.config, transforms_of(trainer)
+        ignored = chosen.get("ignore_columns", {"columns": {}})["columns"].values()
+        return {
+            "sizes": (config.policy, config.train, config.denoiser, config.continuity.steps, len(trainer.windows)),
+            "transforms": list(chosen),
+            "joined": {
+                (action_order[c.action], state_order[c.state[1]], *c.momentum) for c in config.continuity.columns
+            },
+            "corrected": {(action_order[a], state_order[s]) for a, _, s, _ in chosen["state_noise"]["increments"]},
+            "ignored": {state_order[column] for columns in ignored for column in columns},
+            "goals": {state_order[each[1]] for each in chosen.get("goal_distance", {"columns": []})["columns"]},
+        }
+
+    assert choices(auto_trainer(other), orders["state"], orders["action"]) == choices(
+        auto_trainer(episodes), range(99), range(99)
+    )
+
+
+def test_an_auto_run_resumes_exactly_and_loads_what_it_chose():
+    episodes, settings = arm_episodes(), {"train.steps": 4, "train.batch_size": 8, "device": "cpu", "eval.every": 0}
+    whole = diffpolicy.train(episodes, settings, "whole")
+    diffpolicy.train(episodes, settings | {"train.stop_at": 2}, "parts")
+    resumed = diffpolicy.train(episodes, {"resume": "parts"})
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert resumed.spec.continuity == whole.spec.continuity
+    assert resumed.continuity is not None
+
+
+def test_relative_actions_that_pair_the_wrong_joints_are_noticed(capsys):
+    relative = {"name": "relative_actions", "anchor": "state", "columns": 4}
+    auto_trainer(arm_episodes(), task="custom", **{"+transforms__relative": relative})
+    assert "action[0] drives state[3]" in capsys.readouterr().out
