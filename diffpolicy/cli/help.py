@@ -27,7 +27,8 @@ Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
   torchrun --nproc-per-node 4 train.py         several GPUs
 
 Choose a part with group=name (the first is the default):
-  task       pusht_state, pusht_keypoints, pusht_image, metaworld, metaworld_image, auto, custom
+  task       pusht_state, pusht_keypoints, pusht_image, kitchen, auto, custom,
+             metaworld, metaworld_image
   recipe     default, auto, best, few_demos, paper
   denoiser   unet, unet_paper, causal_unet, transformer, mlp
   encoder    causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2

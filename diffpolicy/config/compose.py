@@ -136,6 +136,7 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
         key in known
         or key.startswith(("+", "~"))
         or (parent in known and parent in (*COMPONENTS, "auxiliary", "locator"))
+        or (parent == "env" and known.get(parent))
     ):
         return
     require(not key.startswith(("hydra.", "hydra/")), f"{key} only applies to a sweep, which --multirun starts.")

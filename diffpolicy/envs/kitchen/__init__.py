@@ -1,0 +1,5 @@
+"""Franka Kitchen. It has no scripted expert: its demonstrations are people's."""
+
+from diffpolicy.envs.kitchen.env import Kitchen
+
+__all__ = ["Kitchen"]
