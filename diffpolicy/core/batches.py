@@ -142,7 +142,8 @@ def _per_sample_width(width: int | Tensor, x: Tensor) -> Tensor:
     if not isinstance(width, Tensor):
         return torch.full((1,), as_integer(width, "A padding width"), device=x.device)
     if width.dtype not in INTEGER_DTYPES or width.shape not in ((), (len(x),)):
-        raise ValueError(f"Widths must be integers of shape ({len(x)},), got {width.dtype} of {tuple(width.shape)}.")
+        found = f"{width.dtype} of shape {tuple(width.shape)}"
+        raise ValueError(f"Widths must be integers of shape ({len(x)},), got {found}. Round computed widths.")
     if (width < 0).any():
         raise ValueError(f"A padding width must be at least 0, got {int(width.min())}.")
     return width.to(x.device, torch.int64).reshape(-1)

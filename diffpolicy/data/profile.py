@@ -157,12 +157,13 @@ def _paired(
     columns: list[ActionColumn], trajectories: Sequence[Trajectory], fps: float, namesakes: dict[int, int]
 ) -> list[ActionColumn]:
     """Greedily, the surest pair first. Each state column is driven by one action column at most."""
-    stride = max(1, round(STRIDE_SECONDS * fps))
+    length = int(np.median([len(each.actions) for each in trajectories]))
+    stride = max(1, min(round(STRIDE_SECONDS * fps), length // 8))
     usable = [each for each in trajectories if len(each.actions) > 2 * stride]
     if not usable or not usable[0].states.shape[1]:
         return columns
     states, actions = ([each[part] for each in usable] for part in (0, 1))
-    lags = range(min(round(MAX_LAG_SECONDS * fps), int(np.median([len(x) for x in states])) // 4) + 1)
+    lags = range(min(round(MAX_LAG_SECONDS * fps), length // 4) + 1)
 
     def changes(paths: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [x[stride:] - x[:-stride] for x in paths]

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
-
-from diffpolicy.evaluation.rollout import Episode
 
 Z_95 = 1.959964
 RESAMPLES = 4000
 SIGNIFICANCE = 0.05
+
+
+class Result(Protocol):
+    seed: int
+    score: float
+    success: bool
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def paired_p_value(differences: Sequence[float]) -> float:
     return float((1 + np.sum(np.abs(swapped) >= abs(sample.sum()) - 1e-12)) / (1 + RESAMPLES))
 
 
-def compare(first: Sequence[Episode], second: Sequence[Episode]) -> dict[str, Difference]:
+def compare(first: Sequence[Result], second: Sequence[Result]) -> dict[str, Difference]:
     """Whether two policies differ by more than noise, on the same seeds."""
     if [episode.seed for episode in first] != [episode.seed for episode in second]:
         raise ValueError("A paired comparison needs the same seeds on both sides.")

@@ -41,7 +41,9 @@ class Image(Modality):
         self.steps, self.normalizer_shape = image.history or self.steps, None
         self.encoder_id = Image if image.shared_encoder else key
         fits = all(kept <= side for kept, side in zip(image.crop or (), self.size, strict=False))
-        require(fits, f"image.crop={list(image.crop or ())} is larger than camera '{key}', {list(self.size)}.")
+        require(
+            fits, f"image.crop={list(image.crop or ())} is larger than camera '{key}', {list(self.size)}. Crop less."
+        )
         self._white: Any = lru_cache(maxsize=2)(lambda source: probed_white(source, key))
 
     @staticmethod

@@ -20,7 +20,7 @@ MAX_WINDOWS = 3000
 SAME_UNITS = 1.5  # a fitted gain within this factor of 1 is a joint that lags or falls short, not another unit
 MOMENTA = [
     (older / 10, total - older / 10)
-    for total in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.94)
+    for total in (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.94, 0.97, 1)
     for older in range(-6, 5)
 ]
 

@@ -16,7 +16,7 @@ STRIDE_SECONDS = 0.2
 MOVING = 0.01  # of a column's standard deviation, in a stride
 MIN_CORRELATION, MIN_MOVING_FRAMES = 0.5, 50
 MAX_MOVING_SHARE = 0.8  # of the robot's moving frames: what moves in more of them is part of the robot
-MIN_EPISODES, AGREEMENT, MIN_TRAVEL = 8, 0.25, 0.5  # of a goal; the last two in standard deviations
+MIN_EPISODES, AGREEMENT, MIN_SCATTER = 8, 0.25, 0.5  # of a goal; the last two in standard deviations
 SMALL_DISTANCE = 0.1  # in standard deviations
 MAX_FRAME_ERROR = 0.9  # of the error without the frame
 MAX_COMPARED = 3000
@@ -68,14 +68,15 @@ def goal(context: Context) -> Choice:
 
 
 def _goals(context: Context) -> dict[int, float]:
-    """The columns that go a long way to end alike, each with its usual ending."""
+    """The columns that start anywhere and end alike, each with its usual ending."""
     profile, goals = context.dataset.profile, {}
     starts, endings = (np.stack([each.states[end] for each in profile.trajectories]) for end in (0, -1))
     for n in profile.undriven() if len(endings) >= MIN_EPISODES else []:
         spread, period = profile.state_spreads[n], _period(profile, n)
         middle = endings[np.abs(_shortest(endings[:, n, None] - endings[:, n], period)).sum(0).argmin(), n]  # a median
-        misses, travels = (_shortest(values[:, n] - middle, period) for values in (endings, starts))
-        if np.quantile(np.abs(misses), 0.9) < AGREEMENT * spread < AGREEMENT / MIN_TRAVEL * np.median(np.abs(travels)):
+        misses = _shortest(endings[:, n] - middle, period)
+        scatter = np.median(np.abs(_shortest(starts[:, n, None] - starts[:, n], period)))
+        if np.quantile(np.abs(misses), 0.9) < AGREEMENT * spread and scatter > MIN_SCATTER * spread:
             goals[n] = float(middle + misses[np.abs(misses) < AGREEMENT * spread].mean())
     return goals
 

@@ -12,7 +12,7 @@ from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.utils.text import listed
 
 NOISE_JITTER = 0.5  # a column's change from frame to frame, in its standard deviations; white noise has 1.4
-NOISE_SHARES, MAX_NOISE = {"position": 1 / 3, "increment": 1.0}, 0.2  # of the spacing; errors in increments add up
+NOISE_SHARES, MAX_NOISE = {"position": 0.8, "increment": 1.0}, 0.3
 RECOVERY_SECONDS = 0.3
 UMI_POSITION = re.compile(r"(robot\d+)_eef_pos\[0\]")
 

@@ -89,7 +89,7 @@ def test_weights_set_each_datasets_share_of_the_samples(tmp_path):
         for value, n in ((0.0, 200), (1.0, 20))
     ]
     options = [f"data.more_paths=[{paths[1]}]", "data.weights=[1,3]", "data.val_fraction=0"]
-    windows = make_trainer(paths[0], *options).training
+    windows = make_trainer(paths[0], *options).windows
     assert windows.batch(np.arange(len(windows))).actions.mean() == pytest.approx(0.75, abs=0.01)
 
 

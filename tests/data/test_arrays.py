@@ -48,7 +48,7 @@ def test_arrays_are_neither_copied_nor_written_to(convert):
     ("episodes", "named"),
     [
         ([], "is empty"),
-        (GOOD, "type dict. Give a path, or a list"),
+        (GOOD, "type dict. Give a path or"),
         (None, "type NoneType"),
         ([GOOD, np.ones(3)], "Episode 1 is of type ndarray"),
         ([{}], "no frames"),

@@ -194,10 +194,12 @@ def test_the_documented_example_adds_a_format(tmp_path, monkeypatch):
     exec(example, module := {})
     monkeypatch.setattr(formats, "_formats", lambda: [SimpleNamespace(**module)])
     for number, episode in enumerate(EPISODES):
-        np.savez(tmp_path / f"episode_{number}", **episode)
+        header = [f"{key}.{n}" for key in ("state", "action") for n in range(episode[key].shape[1])]
+        values = np.hstack([episode["state"], episode["action"]])
+        np.savetxt(tmp_path / f"episode_{number}.csv", values, delimiter=",", header=",".join(header), comments="")
     found = dataset(tmp_path)
-    assert found.obs_keys == ["state", "camera"]
-    np.testing.assert_array_equal(everything(found.source, "camera"), joined(EPISODES, "camera"))
+    assert found.obs_keys == ["state"]
+    np.testing.assert_array_equal(everything(found.source, "state"), joined(EPISODES, "state"))
 
 
 def test_umi_joins_each_gripper_into_the_action(tmp_path):
@@ -262,7 +264,7 @@ def test_a_hub_address_is_read_from_the_hub_cache(tmp_path, monkeypatch):
     for address, count in (("hf://lab/cubes", 3), ("hf:/lab/cubes", 3), ("hf://datasets/lab/cubes@v2.1", 1)):
         source = dataset(address).source
         np.testing.assert_array_equal(everything(source, writers.CAMERA), joined(EPISODES[:count], "camera"))
-    for address, named in (("hf://lab/other", "hf://lab/other is not in the cache"), ("hf://cubes", "owner/name")):
+    for address, named in (("hf://lab/other", "hf://lab/other is not cached"), ("hf://cubes", "owner/name")):
         with pytest.raises(UserError, match=named):
             open_source(address)
 

@@ -17,7 +17,7 @@ def test_every_layout_gives_the_same_samples(robot, tmp_path, zarr_format, packi
     if packing != "folder":
         folders = (path, ".") if packing == "zip" else (tmp_path, path.name)
         path = shutil.make_archive(str(path), "zip", *folders)
-    ours, expected = (vars(make_trainer(p).training.batch(torch.arange(12))) for p in (path, robot))
+    ours, expected = (vars(make_trainer(p).windows.batch(torch.arange(12))) for p in (path, robot))
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
 

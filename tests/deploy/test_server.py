@@ -225,10 +225,14 @@ def test_depth_clouds_and_a_prompt_reach_the_policy(policy):
     more = {
         "cameras": {"depth": (16, 20, 1)},
         "depth_ranges": {"depth": (0, 2)},
+        "vectors": {"joints": (4,)},
         "clouds": {"points": (30, 3)},
         "texts": {"task": {"size": 4, "known": known}},
     }
-    policy, random = Policy(PolicySpec(**policy.spec.model_dump() | more)).eval(), np.random.default_rng(0)
+    policy, random = (
+        Policy(PolicySpec(**policy.spec.model_dump(exclude={"observations"}) | more)).eval(),
+        np.random.default_rng(0),
+    )
     moment = {"depth": random.random((16, 20)), "points": random.random((30, 3)), "joints": np.zeros(4)}
     history = {key: np.stack([values] * 2) for key, values in moment.items()}
     left, right = (policy.agent(0).act(moment | {"task": text}) for text in known)

@@ -9,9 +9,16 @@ import torch
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from diffpolicy.evaluation.offline import evaluate_offline
+from diffpolicy.config.compose import Overrides
+from diffpolicy.config.settings import DataSettings
+from diffpolicy.data.dataset import open_dataset
+from diffpolicy.evaluation.offline import chunks, evaluate_offline
+from diffpolicy.evaluation.offline.lag_model import LagModel
+from diffpolicy.training.advice import next_steps
 from diffpolicy.training.metrics import read_metrics
+from diffpolicy.training.run_config import resumed_config
 from tests.helpers import TINY, build, newest_checkpoint, robot_data, write_zarr
+from tests.recipe.recordings import ARM_ORDER, arm_episodes
 
 
 @pytest.mark.plots
@@ -26,9 +33,11 @@ def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
         (encoded.stages[0]["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
     )
     report = evaluate_offline(policy, held.dataset, held.held_out, tmp_path)
-    assert report.policy.by_step_and_column == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
-    assert report.policy.by_column == pytest.approx([0, (12 * 3 + 11 * 6) / 23])
-    assert report.hold_still.by_step_and_column[0] == pytest.approx([11 / 12, 110 / 12])  # the first frame has no past
+    assert report.errors["policy"].by_step_and_column == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
+    assert report.errors["policy"].by_column == pytest.approx([0, (12 * 3 + 11 * 6) / 23])
+    assert report.errors["hold_still"].by_step_and_column[0] == pytest.approx(
+        [11 / 12, 110 / 12]
+    )  # the first frame has no past
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -59,17 +68,85 @@ def test_a_lone_policy_is_scored_on_the_dataset_given(train, robot, refused, tmp
     assert len(json.loads((tmp_path / "out/offline.json").read_text())["policy"]["by_column"]) == 3
 
 
-def test_a_policy_that_loses_to_holding_still_is_told_how_to_do_better(tmp_path, capsys):
-    ramp = np.arange(80.0)[:, None]
-    path = write_zarr(tmp_path / "ramp.zarr", {"action": ramp + 1, "arm state": ramp}, [40, 80])
+def test_the_baselines_are_what_they_say(tmp_path):
+    ramps = np.tile(np.arange(20.0), 3)[:, None]
+    path = write_zarr(tmp_path / "ramps.zarr", {"action": 2 * ramps, "position": ramps}, [20, 40, 60])
     trainer, held = build(path, "policy.horizon=4", "policy.n_action_steps=2")
-    evaluate_offline(trainer.ema.policy, held.dataset, held.held_out, tmp_path)
-    (setting,) = shlex.split(capsys.readouterr().out.rpartition("less data: ")[2])
-    trainer, held = build(path, "policy.horizon=4", "policy.n_action_steps=2", setting)
-    assert (
-        evaluate_offline(trainer.ema.policy, held.dataset, held.held_out, tmp_path).policy.total < 0.2
-    )  # holding still: 1.5
-    assert "holding still" not in capsys.readouterr().out
+    recorded = chunks.Recorded(trainer.ema.policy, held.dataset, held.held_out, torch.tensor([5]))
+    assert recorded.actions.flatten().tolist() == [10, 12, 14]
+    assert chunks.holding_still(recorded).flatten().tolist() == [8, 8, 8]
+    assert chunks.coasting(recorded).flatten().tolist() == [10, 12, 14]
+    assert chunks.nearest_neighbours(recorded).flatten().tolist() == [10, 12, 14]
+
+
+def test_the_lag_model_follows_targets_as_the_recorded_arm_does():
+    episodes = arm_episodes()
+    profile = open_dataset(DataSettings(), episodes[1:]).profile
+    model, targets = LagModel(profile, [0, 1, 2, 3], ARM_ORDER), episodes[0]["action"][:, :4]
+    positions = [targets[0], targets[0]]
+    for step in range(1, len(targets) - 1):
+        positions.append(model.step(targets[None, step - 1 : step + 1], np.stack(positions[-2:])[None])[0])
+    np.testing.assert_allclose(positions, episodes[0]["state"][:, ARM_ORDER], atol=0.01)
+
+
+@pytest.fixture(scope="module")
+def arm(tmp_path_factory):
+    episodes = arm_episodes(24, 60)
+    arrays = {key: np.concatenate([each[key] for each in episodes]) for key in episodes[0]}
+    arrays["weather"] = np.ones((len(arrays["action"]), 2))
+    return write_zarr(tmp_path_factory.mktemp("arm") / "arm.zarr", arrays, np.arange(1, 25) * 60)
+
+
+@pytest.mark.plots
+def test_a_sound_policy_is_sent_to_the_robot(arm, capsys):
+    settings = [
+        "train.steps=150",
+        "train.batch_size=64",
+        "optimizer.warmup_steps=10",
+        "eval.every=0",
+        "denoiser.depth=2",
+    ]
+    assert main(["train", "task=auto", f"data.path={arm}", "data.fps=15", "run_dir=run", *settings]) == 0
+    printed, found = capsys.readouterr().out, diffpolicy.evaluate("run", {"eval.latency": 2})
+    assert "Worth a careful trial" in printed
+    assert "next to no use of weather" in printed
+    assert "Serve it" in printed
+    assert "Only rollouts in a simulator read eval.latency" in capsys.readouterr().out
+    assert found["problems"] == {}
+    assert found["importance"]["state"] > 1.5
+    assert found["importance"]["weather"] == 1
+    assert found["lag_model"]["got_going"] == found["lag_model"]["starts"] == len(found["by_episode"]) == 3
+
+
+def test_a_poor_policy_is_kept_off_the_robot_and_the_advice_works(arm, capsys):
+    assert main(["train", "task=custom", f"data.path={arm}", "run_dir=run", *TINY]) == 0
+    printed = capsys.readouterr().out
+    assert "Not ready for the robot" in printed
+    assert "Serve it" not in printed
+    assert {"inaccurate", "rough"} <= diffpolicy.evaluate("run")["problems"].keys()
+    remedy = shlex.split(printed.partition("Let the data choose the settings:\n")[2].splitlines()[0])
+    assert main(["train", *remedy[-2:], *TINY]) == 0
+
+
+@pytest.mark.parametrize(("errors", "idea"), [((1.0, 2.0), "It overfitted"), ((2.0, 1.0), "Train for longer")])
+def test_the_advice_follows_the_held_out_error(train, errors, idea):
+    run_dir = train("checkpoint.every=1")
+    lines = [json.dumps({"step": step, "action_error": error}) for step, error in enumerate(errors, start=1)]
+    (run_dir / "metrics.jsonl").write_text("\n".join(lines))
+    ideas = next_steps(run_dir, resumed_config(Overrides(), run_dir))
+    assert [each[: len(idea)] for each in ideas if each.startswith(("It overfitted", "Train for longer"))] == [idea]
+
+
+def test_a_fine_tune_shows_where_it_started_and_what_it_forgot(train, tmp_path, capsys):
+    source = train(name="source")
+    error = read_metrics(source)[-1]["action_error"]
+    capsys.readouterr()
+    train(f"init_from={source}")
+    printed = capsys.readouterr().out
+    assert f"Step 0:  action_error {error:.3f}" in printed
+    assert f"Old data  action_error {error:.3g} before fine-tuning" in printed
+    train(f"init_from={shutil.copytree(newest_checkpoint(source) / 'policy', tmp_path / 'lone')}", name="other")
+    assert "not at hand" in capsys.readouterr().out
 
 
 def test_one_short_episode_with_every_shape_of_key_goes_from_training_to_acting(tmp_path, capsys):

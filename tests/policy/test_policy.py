@@ -132,7 +132,7 @@ def test_loading_needs_no_hydra_and_no_dataset_reader(policy, tmp_path):
     ("change", "named"),
     [
         ({"format_version": 99}, "Upgrade diffpolicy"),
-        ({"format_version": None}, "did not write it"),
+        ({"format_version": None}, "has no format_version"),
         ({"denoiser": {"name": "os.system"}}, "no denoiser named 'os.system'"),
         ({"action_dim": 5}, "do not fit"),
     ],

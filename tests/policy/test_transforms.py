@@ -63,7 +63,7 @@ def test_hindsight_aims_at_the_ending_and_prediction_at_the_goal():
 
 
 def test_the_pusht_mirror_maps_the_task_onto_itself(pusht):
-    mirror = next(t for t in make_policy(pusht, "task=pusht_state").transforms if isinstance(t, Mirror))
+    mirror = next(t for t in make_policy(pusht, "task=pusht_state").preprocessor.transforms if isinstance(t, Mirror))
     obs = {"agent_pos": [10.0, 30], "block": [100.0, 50, 0.5], "goal": [256, 256, math.pi / 4]}
     batch = batch_of({k: torch.tensor(v).expand(200, 1, -1) for k, v in obs.items()}, torch.zeros(200, 1, 2))
     mirrored = mirror.augment(batch, torch.Generator().manual_seed(0))
@@ -96,7 +96,7 @@ def test_history_dropout_freezes_all_keys_of_some_samples():
 
 
 def test_keypoints_give_back_the_pose(pusht):
-    transform, env = make_policy(pusht, "task=pusht_keypoints").transforms[0], PushT()
+    transform, env = make_policy(pusht, "task=pusht_keypoints").preprocessor.transforms[0], PushT()
     for seed in range(10):
         env.reset(seed)
         obs = env.observe(["keypoint", "state"])
@@ -119,5 +119,5 @@ def test_clouds_stand_still_with_the_rest_and_are_never_left_unmirrored():
     batch = replace(batch_of({}, torch.zeros(4, 1, 2)), others=clouds)
     frozen = HistoryDropout(1).augment(batch, torch.Generator()).others["cloud"]
     assert torch.equal(frozen[:, 0], clouds["cloud"][:, 1])
-    with pytest.raises(UserError, match="cannot reflect the point clouds"):
+    with pytest.raises(UserError, match=r"cannot reflect \['cloud'"):
         Mirror((0, 0), 90).augment(batch, torch.Generator())

@@ -29,7 +29,7 @@ def arm_episodes(count=8, frames=90, wait=0, seed=0):
     """Four position targets in degrees and a gripper. The state has another order, and a column of noise."""
     random, episodes = np.random.default_rng(seed), []
     for _ in range(count):
-        path = 30 * smooth_path(random, frames, 4)
+        path = 30 * smooth_path(random, frames, 4) + 0.2 * random.normal(size=(frames, 4))  # a hand trembles
         targets = np.concatenate([path[[0] * wait], path, path[[-1] * wait]])
         state = np.zeros((len(targets), 5))
         state[:, ARM_ORDER], state[:, 2] = following(targets), random.normal(size=len(targets))

@@ -13,10 +13,11 @@ import torch
 import yaml
 
 from diffpolicy.cli.main import main
+from diffpolicy.config import stored
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.pool import EnvPool
 from diffpolicy.policy.io.storage import list_checkpoints
-from diffpolicy.training import checkpoints, run_folder
+from diffpolicy.training import checkpoints
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.loggers import Logger
 from diffpolicy.training.metrics import MetricsLog
@@ -52,7 +53,7 @@ def signal_at(owner, name, call, number=9):
 
 def kill_at(moment):
     {
-        "before the config": partial(signal_at, run_folder, "write_text", 1),
+        "before the config": partial(signal_at, stored, "write_text", 1),
         "before any checkpoint": partial(signal_at, Ema, "update", 2),
         "within a save": partial(signal_at, checkpoints, "write_tensors", 2),
         "between saving and logging": partial(signal_at, MetricsLog, "add", 2),
