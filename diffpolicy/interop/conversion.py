@@ -103,7 +103,7 @@ def convert(foreign: ForeignPolicy) -> Policy:
         weights[f"{name}.limit"] = torch.tensor(vector.limit)
     weights = with_batch_counts(weights, policy)
     if misfit := first_misfit(weights, policy):
-        raise UserError(f"Its network is not supported: {misfit.name!r:.200} is {misfit.given}, not {misfit.own}.")
+        raise UserError(f"Its network is not supported: {misfit}.")
     load_finite(weights, policy, "its weights")
     _try_out(policy.eval().requires_grad_(False))
     return policy

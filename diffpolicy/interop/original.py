@@ -11,7 +11,7 @@ from diffpolicy.interop.conversion import Camera, ForeignPolicy, NormStats, Size
 from diffpolicy.interop.inert_pickle import Archive, open_zip, unwrapped
 from diffpolicy.interop.settings import Settings
 from diffpolicy.interop.state_dicts import Weights, named_backbone, refuse_leftovers, take, without_wrappers
-from diffpolicy.models.encoders.pixel_normalization import IMAGENET_MEAN, IMAGENET_STD
+from diffpolicy.models.encoders.pretrained import IMAGENET_MEAN, IMAGENET_STD
 from diffpolicy.utils.errors import require
 
 LOW_DIM, HYBRID, IMAGE = "DiffusionUnetLowdimPolicy", "DiffusionUnetHybridImagePolicy", "DiffusionUnetImagePolicy"

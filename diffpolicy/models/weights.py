@@ -1,7 +1,6 @@
 """Compares weights from a file with those of the network that is to take them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -10,20 +9,14 @@ from diffpolicy.utils.errors import UserError
 Weights = Mapping[str, Tensor]
 
 
-class Misfit(NamedTuple):
-    name: str
-    given: str
-    own: str
-
-    def __str__(self) -> str:
-        return f"{self.name:.200} is {self.given} there and {self.own} here"
-
-
-def first_misfit(given: Weights, network: nn.Module) -> Misfit | None:
-    """A tensor that only one side has, or has in another shape, or not as floats."""
+def first_misfit(given: Weights, network: nn.Module) -> str | None:
+    """Describes a tensor that only one side has, or has in another shape, or not as floats."""
     own = network.state_dict()
-    described = (Misfit(name, _describe(given.get(name)), _describe(own.get(name))) for name in {**own, **given})
-    return next((each for each in described if each.given != each.own), None)
+    for name in {**own, **given}:
+        found, expected = _describe(given.get(name)), _describe(own.get(name))
+        if found != expected:
+            return f"{name!r:.200} is {found}, not {expected} as in the network"
+    return None
 
 
 def load_finite(given: Weights, network: nn.Module, origin: object) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from diffpolicy.cli.main import main
 from diffpolicy.models import ConditionalUnet1D
 from diffpolicy.models.encoders.camera import group_norm
-from diffpolicy.models.encoders.resnet import ResNet18
+from diffpolicy.models.encoders.resnet import ResNet
 from diffpolicy.policy.io.storage import load_policy
 
 UNET = {"diffusion_step_embed_dim": 8, "down_dims": [8, 16], "kernel_size": 3, "n_groups": 4}
@@ -41,7 +41,7 @@ def new_unet(width, cond, scales=True):
 
 
 def new_backbone(batch_norm=False):
-    backbone = ResNet18(nn.BatchNorm2d if batch_norm else group_norm).requires_grad_(False)
+    backbone = ResNet("resnet18", nn.BatchNorm2d if batch_norm else group_norm).requires_grad_(False)
     if batch_norm:
         backbone(torch.randn(2, 3, 33, 33))  # moves the statistics
     return backbone.eval()

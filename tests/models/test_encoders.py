@@ -6,7 +6,7 @@ from diffpolicy.modalities.image import Image
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, pixel_values
 from diffpolicy.models.encoders.causal_video import CausalVideoEncoder
 from diffpolicy.models.encoders.observation import Flatten, ObservationEncoder
-from diffpolicy.models.encoders.resnet import ResNet18
+from diffpolicy.models.encoders.resnet import ResNet
 from diffpolicy.utils.random import BatchRandom
 from tests.data.reading import design
 from tests.helpers import make_policy, robot_data, write_zarr
@@ -32,7 +32,7 @@ def test_spatial_softmax_finds_a_peak():
 
 
 def test_the_backbone_has_resnet18s_size():
-    assert sum(parameter.numel() for parameter in ResNet18(nn.BatchNorm2d).parameters()) == 11_176_512
+    assert sum(parameter.numel() for parameter in ResNet("resnet18", nn.BatchNorm2d).parameters()) == 11_176_512
 
 
 @pytest.mark.parametrize("shared", [True, False])

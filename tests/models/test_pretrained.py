@@ -9,8 +9,8 @@ from torch import nn
 
 import diffpolicy
 from diffpolicy.models.encoders.dinov2 import Dinov2Encoder
-from diffpolicy.models.encoders.pixel_normalization import IMAGENET_MEAN, IMAGENET_STD
-from diffpolicy.models.encoders.resnet import ResNet18, ResNet34, ResNet50, ResNetEncoder
+from diffpolicy.models.encoders.pretrained import IMAGENET_MEAN, IMAGENET_STD
+from diffpolicy.models.encoders.resnet import ResNet, ResNetEncoder
 from diffpolicy.policy.io.storage import save_policy
 from diffpolicy.utils.errors import UserError
 from tests.helpers import make_policy, random_obs
@@ -20,7 +20,7 @@ TINY_DINO = {"freeze": True, "keypoints": 4, "width": 16, "depth": 1, "heads": 2
 
 @pytest.fixture(scope="module")
 def timm_folder(tmp_path_factory):
-    folder, backbone = tmp_path_factory.mktemp("timm"), ResNet18(nn.BatchNorm2d)
+    folder, backbone = tmp_path_factory.mktemp("timm"), ResNet("resnet18", nn.BatchNorm2d)
     backbone(torch.randn(2, 3, 33, 33))  # moves the statistics
     save_file(backbone.state_dict() | {"fc.weight": torch.zeros(10, 512)}, folder / "model.safetensors")
     stated = {"mean": [0.1, 0.2, 0.3], "std": [0.5, 0.25, 1.0]}
@@ -47,17 +47,17 @@ def from_hub(encoder):
     return encoder
 
 
-@pytest.mark.parametrize(("backbone", "size"), [(ResNet34, 21_284_672), (ResNet50, 23_508_032)])
-def test_deeper_backbones_have_their_published_size(backbone, size):
+@pytest.mark.parametrize(("name", "size"), [("resnet34", 21_284_672), ("resnet50", 23_508_032)])
+def test_deeper_backbones_have_their_published_size(name, size):
     with torch.device("meta"):
-        network = backbone(nn.BatchNorm2d)
+        network = ResNet(name, nn.BatchNorm2d)
     assert sum(parameter.numel() for parameter in network.parameters()) == size
 
 
 def test_a_resnet_takes_a_folders_weights_and_pixel_figures_and_keeps_its_statistics(timm_folder):
     encoder = ResNetEncoder(1, None, "auto", str(timm_folder))
     encoder.load_pretrained()
-    plain = ResNet18(nn.BatchNorm2d).eval()
+    plain = ResNet("resnet18", nn.BatchNorm2d).eval()
     plain.load_state_dict(load_file(timm_folder / "model.safetensors"), strict=False)
     images = torch.rand(3, 3, 33, 40)
     scaled = (images - torch.tensor([0.1, 0.2, 0.3])[:, None, None]) / torch.tensor([0.5, 0.25, 1.0])[:, None, None]
@@ -81,7 +81,7 @@ def test_a_frozen_resnet_trains_its_keypoints_alone():
         ("config.json", "{", "Cannot read"),
         ("pytorch_model.bin", "", "has no model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "as safetensors"),
-        ("model.safetensors", {"conv1.weight": torch.zeros(64, 1, 7, 7)}, r"conv1.weight is \[64, 1, 7, 7\] there"),
+        ("model.safetensors", {"conv1.weight": torch.zeros(64, 1, 7, 7)}, r"conv1.weight. is \[64, 1, 7, 7\], not"),
     ],
 )
 def test_an_unsuitable_folder_is_refused(tmp_path, file, content, cause):

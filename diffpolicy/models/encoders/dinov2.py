@@ -7,9 +7,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.core import pad_to_multiple
-from diffpolicy.models.encoders.backbone_files import BackboneFiles
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax
-from diffpolicy.models.encoders.pixel_normalization import PixelNormalization
+from diffpolicy.models.encoders.pretrained import PixelNormalization, backbone_config, load_backbone
 from diffpolicy.registry import ENCODERS
 from diffpolicy.utils.errors import import_extra, require
 
@@ -58,11 +57,8 @@ class Dinov2Encoder(CameraEncoder):
         self.pool = SpatialSoftmax(width, keypoints)
 
     def load_pretrained(self) -> None:
-        files, own = BackboneFiles(self.pretrained), self.backbone.config
-        config = files.config()
         advice = "Give facebook/dinov2-small, -base or -large, or a folder that transformers saved from one."
-        kind = config.get("model_type", config.get("architecture", "dinov2"))
-        require(kind == "dinov2", f"encoder.pretrained={self.pretrained} is a '{kind}' model. {advice}")
+        config, own = backbone_config(self.pretrained, "dinov2", advice), self.backbone.config
         sizes = {"width": "hidden_size", "depth": "num_hidden_layers", "heads": "num_attention_heads"}
         needed = [
             f"encoder.{ours}={config[theirs]}"
@@ -70,7 +66,7 @@ class Dinov2Encoder(CameraEncoder):
             if theirs in config and config[theirs] != getattr(own, theirs)
         ]
         require(not needed, f"encoder.pretrained={self.pretrained} has another size. Add {' '.join(needed)}")
-        files.load_into(self.backbone, advice)
+        load_backbone(self.pretrained, self.backbone, advice)
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
         return list(self.backbone.parameters())

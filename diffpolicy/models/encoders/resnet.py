@@ -7,9 +7,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from diffpolicy.models.encoders.backbone_files import BackboneFiles
 from diffpolicy.models.encoders.camera import CameraEncoder, SpatialSoftmax, group_norm
-from diffpolicy.models.encoders.pixel_normalization import PixelNormalization
+from diffpolicy.models.encoders.pretrained import PixelNormalization, backbone_config, load_backbone
 from diffpolicy.registry import ENCODERS
 from diffpolicy.utils.errors import require
 
@@ -67,41 +66,31 @@ def _shortcut(inputs: int, outputs: int, stride: int, norm: Norm) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm(outputs))
 
 
+ARCHITECTURES = {  # the block, then each stage's width and depth
+    "resnet18": (BasicBlock, (64, 128, 256, 512), (2, 2, 2, 2)),
+    "resnet34": (BasicBlock, (64, 128, 256, 512), (3, 4, 6, 3)),
+    "resnet50": (Bottleneck, (256, 512, 1024, 2048), (3, 4, 6, 3)),
+}
+
+
 class ResNet(nn.Sequential):
     """(B,3,H,W) -> (B, `widths[-1]`, H/32, W/32)."""
 
-    block: type[BasicBlock | Bottleneck] = BasicBlock
-    widths = (64, 128, 256, 512)
-    depths: tuple[int, ...]
-
-    def __init__(self, norm: Norm) -> None:
+    def __init__(self, architecture: str, norm: Norm) -> None:
         super().__init__()
+        block, self.widths, depths = ARCHITECTURES[architecture]
         self.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
         self.bn1 = norm(64)
         self.relu = nn.ReLU()
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
-        stages = zip((64, *self.widths), self.widths, self.depths, strict=False)
+        stages = zip((64, *self.widths), self.widths, depths, strict=False)
         for number, (inputs, width, depth) in enumerate(stages, start=1):
-            first = self.block(inputs, width, 1 if number == 1 else 2, norm)
-            rest = (self.block(width, width, 1, norm) for _ in range(depth - 1))
+            first = block(inputs, width, 1 if number == 1 else 2, norm)
+            rest = (block(width, width, 1, norm) for _ in range(depth - 1))
             self.add_module(f"layer{number}", nn.Sequential(first, *rest))
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
-
-
-class ResNet18(ResNet):
-    depths = (2, 2, 2, 2)
-
-
-class ResNet34(ResNet):
-    depths = (3, 4, 6, 3)
-
-
-class ResNet50(ResNet):
-    block = Bottleneck
-    widths = (256, 512, 1024, 2048)
-    depths = (3, 4, 6, 3)
 
 
 @ENCODERS.register("resnet18")
@@ -112,7 +101,7 @@ class ResNetEncoder(CameraEncoder):
     not rounded to bytes, as with `image.resize`, and an odd margin may be split the other way than by `image.crop`.
     """
 
-    architecture: type[ResNet] = ResNet18
+    architecture = "resnet18"
 
     def __init__(
         self,
@@ -133,7 +122,7 @@ class ResNetEncoder(CameraEncoder):
             norm = "frozen" if pretrained else "group"
         self.pretrained, self.resize, self.antialias, self.center_crop = pretrained, resize, antialias, center_crop
         self.pixels = PixelNormalization() if standardize or pretrained else None
-        self.backbone = self.architecture(NORMS[norm]).requires_grad_(not freeze)
+        self.backbone = ResNet(self.architecture, NORMS[norm]).requires_grad_(not freeze)
         self.steps, self.features = history, 2 * keypoints if keypoints else self.backbone.widths[-1]
         self.pool = SpatialSoftmax(self.backbone.widths[-1], keypoints) if keypoints else None
         if keypoints:
@@ -142,13 +131,9 @@ class ResNetEncoder(CameraEncoder):
     def load_pretrained(self) -> None:
         if not (self.pretrained and self.pixels):
             return
-        files = BackboneFiles(self.pretrained)
-        config, name = files.config(), self.architecture.__name__.lower()
-        advice = f"Give one of timm's plain {name} models, or choose the matching encoder."
-        kind = config.get("architecture", config.get("model_type", name))
-        require(kind == name, f"encoder.pretrained={self.pretrained} is a '{kind}' model. {advice}")
-        files.load_into(self.backbone, advice)
-        stated = config.get("pretrained_cfg", {})
+        advice = f"Give one of timm's plain {self.architecture} models, or choose the matching encoder."
+        stated = backbone_config(self.pretrained, self.architecture, advice).get("pretrained_cfg", {})
+        load_backbone(self.pretrained, self.backbone, advice)
         self.pixels.adopt(stated.get("mean"), stated.get("std"))
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
@@ -173,9 +158,9 @@ class ResNetEncoder(CameraEncoder):
 
 @ENCODERS.register("resnet34")
 class ResNet34Encoder(ResNetEncoder):
-    architecture = ResNet34
+    architecture = "resnet34"
 
 
 @ENCODERS.register("resnet50")
 class ResNet50Encoder(ResNetEncoder):
-    architecture = ResNet50
+    architecture = "resnet50"
