@@ -7,7 +7,6 @@ class that records its arguments, and any other is refused. Tensors are read aft
 import math
 import pickle
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
@@ -116,7 +115,9 @@ class Archive:
         (_, kind, key, _, length), offset, shape, stride, *_ = record.arguments
         dtype, entry = DTYPES[kind.name], self._zip.getinfo(f"{self._folder}data/{key}")
         stored = entry.compress_type == ZIP_STORED and entry.file_size == int(length) * dtype.itemsize
-        if not (stored and _fits(shape, length)):
+        # A stride of zero could make a few bytes stand for any amount of memory.
+        fits = all(isinstance(side, int) for side in shape) and math.prod(shape) <= max(length, 2**10)
+        if not (stored and fits):
             raise ValueError("torch would not have written this storage for this tensor")
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype)
@@ -131,8 +132,3 @@ def open_zip(path: Path) -> ZipFile:
         return ZipFile(path)
     except BadZipFile as error:
         raise UserError("It is cut short, or is not a checkpoint of torch 1.6 or later. Copy it again.") from error
-
-
-def _fits(shape: Iterable[Any], length: int) -> bool:
-    """A stride of zero could otherwise make a few bytes stand for any amount of memory."""
-    return all(isinstance(side, int) for side in shape) and math.prod(shape) <= max(length, 2**10)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -89,9 +90,9 @@ def read_lerobot(path: str | Path, ema: bool = True) -> ForeignPolicy:
     return foreign
 
 
-def _candidates(ema: bool) -> list[list[str]]:
-    """Where a policy may lie in a checkpoint: the folder of its weights, then where else its other files may be."""
-    return [[""], *[[AVERAGED, LIVE]] * ema, [LIVE]]
+def _subfolders(ema: bool) -> list[str]:
+    """Where a policy may lie in a checkpoint."""
+    return ["", AVERAGED, LIVE] if ema else ["", LIVE]
 
 
 def _on_disk(path: Path, ema: bool) -> tuple[Files, str]:
@@ -99,12 +100,9 @@ def _on_disk(path: Path, ema: bool) -> tuple[Files, str]:
     numbered = [folder for folder in checkpoints.glob("*") if re.fullmatch("[0-9]+", folder.name)]
     newest_first = sorted(numbered, key=lambda folder: -int(folder.name))
     for checkpoint in (path, checkpoints / "last", *newest_first):
-        for names in _candidates(ema):
-            folders = [checkpoint / name for name in names]
-            if (folders[0] / WEIGHTS).exists() or (folders[0] / CONFIG).exists():
-                if folders[0].name == AVERAGED and len(folders) == 1:
-                    folders.append(folders[0].with_name(LIVE))
-                return _first_in(folders), str(folders[0])
+        for folder in (checkpoint / name for name in _subfolders(ema)):
+            if (folder / WEIGHTS).exists() or (folder / CONFIG).exists():
+                return partial(_find_file, folder), str(folder)
     originals = sorted([*path.glob("*.ckpt"), *checkpoints.glob("*.ckpt")])
     raise UserError(
         f"Give one of the checkpoints in it, such as {originals[-1]}."
@@ -113,17 +111,16 @@ def _on_disk(path: Path, ema: bool) -> tuple[Files, str]:
     )
 
 
-def _first_in(folders: list[Path]) -> Files:
-    def find(name: str) -> Path | None:
-        places = folders[:1] if name == WEIGHTS else folders
-        return next((folder / name for folder in places if (folder / name).is_file()), None)
-
-    return find
+def _find_file(folder: Path, name: str) -> Path | None:
+    """The EMA's folder may have only weights, and leave the other files to the live one."""
+    if folder.name == AVERAGED and name != WEIGHTS and not (folder / name).is_file():
+        folder = folder.with_name(LIVE)
+    return folder / name if (folder / name).is_file() else None
 
 
 def _on_hub(address: str | Path, ema: bool) -> tuple[Files, str]:
     given = hub.Address.parse(address)
-    for name, *_ in _candidates(ema):
+    for name in _subfolders(ema):
         remote = replace(given, parts=(*given.parts, name) if name else given.parts)
         if config := remote.fetch(CONFIG):
             return remote.pinned_to(config).fetch, f"{given.address}/{name}".rstrip("/")
