@@ -1,1 +1,1 @@
-"""The `diffpolicy` command. This is the only layer that knows Hydra."""
+"""The `diffpolicy` command. It parses arguments, calls the library and prints."""

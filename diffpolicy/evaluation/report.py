@@ -62,11 +62,8 @@ def evaluate_rollouts(
     share: Share | None = None,
 ) -> Report | None:
     """Roll out the seeds from `settings.seed` upwards, and film the worst episode and the first few."""
-    n_envs, processes, seeds = (
-        settings.n_envs,
-        settings.processes,
-        range(settings.seed, settings.seed + settings.episodes),
-    )
+    seeds = range(settings.seed, settings.seed + settings.episodes)
+    n_envs, processes = settings.n_envs, settings.processes
     roll_out_seeds = partial(roll_out, policy, env, n_envs=n_envs, processes=processes, latency=latency, join=join)
     results = share(roll_out_seeds, seeds) if share else roll_out_seeds(seeds)
     if results is None:

@@ -15,7 +15,7 @@ from diffpolicy.policy.io.model_card import Facts, add_result
 from diffpolicy.policy.io.storage import list_checkpoints, save_policy
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError, require
-from diffpolicy.utils.files import check_version, read_json, remove_folder, staged, write_json
+from diffpolicy.utils.files import remove_folder, staged, write_json
 from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 2
@@ -90,16 +90,6 @@ def newest_intact(run_dir: Path) -> Path | None:
 
 def step_name(step: int) -> str:
     return f"step_{step:08d}"
-
-
-def read_progress(checkpoint: Path) -> dict[str, Any]:
-    progress = read_json(path := checkpoint / "state" / "progress.json")
-    check_version(path, progress.pop("format_version", None), FORMAT_VERSION)
-    return progress
-
-
-def read_state(checkpoint: Path, name: str) -> dict[str, Tensor]:
-    return read_tensors(checkpoint / "state" / f"{name}.safetensors")
 
 
 def _fault(path: Path) -> str | None:

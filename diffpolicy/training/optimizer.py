@@ -23,11 +23,7 @@ class Optimizer:
     def __init__(
         self, model: nn.Module, settings: OptimizerSettings, total_steps: int, scale_loss: bool = False
     ) -> None:
-        self.total_steps, self.warmup_steps, self.max_grad_norm = (
-            total_steps,
-            settings.warmup_steps,
-            settings.max_grad_norm,
-        )
+        self.settings, self.total_steps = settings, total_steps
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         pretrained = {p for module in model.modules() for p in getattr(module, "pretrained_parameters", list)()}
         hidden = {p for p in self._parameters if settings.name == "muon" and _is_hidden(p)} - pretrained
@@ -44,9 +40,10 @@ class Optimizer:
 
     def schedule(self, step: int) -> float:
         """The share of the peak rate at `step`, counted from 1."""
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
-        return (1 + math.cos(math.pi * (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps))) / 2
+        warmup = self.settings.warmup_steps
+        if step <= warmup:
+            return step / warmup
+        return (1 + math.cos(math.pi * (step - 1 - warmup) / (self.total_steps - warmup))) / 2
 
     def zero_grad(self) -> None:
         for part in self.parts.values():
@@ -60,8 +57,8 @@ class Optimizer:
         for part in self.parts.values():
             self.scaler.unscale_(part)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-        if self.max_grad_norm and norm > self.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self._parameters, self.max_grad_norm, norm)
+        if (max_norm := self.settings.max_grad_norm) and norm > max_norm:
+            nn.utils.clip_grads_with_norm_(self._parameters, max_norm, norm)
         return float(norm)
 
     def step(self, step: int) -> None:

@@ -5,7 +5,7 @@ import torch
 from diffpolicy.policy import Policy
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MIN_MIXED_PRECISION_PARAMETERS = 10_000_000  # parameters; below this a step is mostly overhead, which casts add to
+MIN_MIXED_PRECISION_PARAMETERS = 10_000_000  # below this a step is mostly overhead, which casts add to
 
 
 def choose_precision(name: str, policy: Policy) -> torch.dtype:

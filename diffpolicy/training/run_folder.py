@@ -1,8 +1,11 @@
-"""Finds, claims and locks run folders."""
+"""Finds, claims and locks run folders. A job that Slurm or torchrun restarts finds the one that it was using."""
 
+import json
+import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from hashlib import sha256
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -10,12 +13,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from diffpolicy.config.compose import Overrides
-from diffpolicy.training import requeue
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError, require
-from diffpolicy.utils.files import OUTPUTS, new_output_folder
+from diffpolicy.utils.files import OUTPUTS, new_output_folder, write_text
 
-LEFT_BY_A_FAILED_START = (".lock", requeue.MARKER, ".conf", "wandb", "tensorboard")
+MARKER = ".job"
+LEFT_BY_A_FAILED_START = (".lock", MARKER, ".conf", "wandb", "tensorboard")
 
 
 def find(overrides: Overrides) -> tuple[str | None, bool]:
@@ -23,7 +26,7 @@ def find(overrides: Overrides) -> tuple[str | None, bool]:
     resume, run_dir = (name and Path(name).expanduser() for name in map(overrides.values.get, ("resume", "run_dir")))
     if resume and resume != run_dir:
         return str(resume), True
-    if folder := resume or requeue.earlier_folder([run_dir] if run_dir else OUTPUTS.glob("*"), overrides):
+    if folder := resume or earlier_folder([run_dir] if run_dir else OUTPUTS.glob("*"), overrides):
         return str(folder), (folder / "config.yaml").exists()
     return str(run_dir) if run_dir else None, False
 
@@ -35,7 +38,7 @@ def claimed(run_dir: Path | None, task: str, overrides: Overrides) -> Iterator[P
     check_unused(run_dir)  # reading the data may have taken minutes
     with locked(run_dir):
         check_unused(run_dir)
-        requeue.mark(run_dir, overrides)
+        mark(run_dir, overrides)
         yield run_dir
 
 
@@ -69,3 +72,32 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 def _is_leftover(name: str) -> bool:
     return name in LEFT_BY_A_FAILED_START or name.startswith(".partial-")
+
+
+def mark(folder: Path, command: Overrides) -> None:
+    """Note that this job's `command` uses `folder`. One job may run several commands."""
+    if identity := _identity(command):
+        write_text(folder / MARKER, identity)
+
+
+def earlier_folder(candidates: Iterable[Path], command: Overrides) -> Path | None:
+    """The folder that an earlier attempt marked. A command that is merely repeated within a job has none."""
+    restarts = (os.environ.get(name, "0") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    if all(count == "0" for count in restarts):
+        return None
+    identity, marked = _identity(command), {}
+    for marker in (folder / MARKER for folder in candidates):
+        with suppress(OSError, UnicodeError):
+            if marker.read_text(encoding="utf-8") == identity:
+                marked[marker.parent] = marker.stat().st_mtime_ns
+    return max(marked, key=marked.__getitem__, default=None)
+
+
+def _identity(command: Overrides) -> str | None:
+    if job := os.environ.get("SLURM_JOB_ID"):
+        job = f"slurm {os.environ.get('SLURM_CLUSTER_NAME', '')} {job}"
+    elif job := os.environ.get("TORCHELASTIC_RUN_ID"):
+        job = f"torchrun {os.getppid() if job == 'none' else job}"  # unnamed, it is known by the launcher's process
+    else:
+        return None
+    return f"{job} {sha256(json.dumps([command.arguments, command.values]).encode()).hexdigest()[:16]}\n"

@@ -9,10 +9,11 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from diffpolicy.data.windows import Windows
-from diffpolicy.training.checkpoints import read_progress, step_name
+from diffpolicy.training.checkpoints import FORMAT_VERSION, step_name
 from diffpolicy.training.loggers import Record
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.files import check_version, read_json
 
 
 @dataclass
@@ -57,13 +58,14 @@ class TrainState:
 
 
 def _read(checkpoint: Path) -> TrainState:
-    stored = read_progress(checkpoint)
+    stored = read_json(path := checkpoint / "state" / "progress.json")
+    check_version(path, stored.pop("format_version", None), FORMAT_VERSION)
     with suppress(TypeError, ValidationError):
         TypeAdapter(TrainState).validate_python(stored)
         if step_name((state := TrainState(**stored)).step) == checkpoint.name:
             return state
     raise UserError(
-        f"{checkpoint / 'state' / 'progress.json'} is damaged, or is another step's. "
+        f"{path} is damaged, or is another step's. "
         "Restore it, or move that checkpoint away to resume from the one before."
     )
 

@@ -8,7 +8,7 @@ from shlex import quote
 
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.multirun import Job, Launcher, expand
-from diffpolicy.training import requeue, run_folder
+from diffpolicy.training import run_folder
 from diffpolicy.training.distributed import exit_if_peer_lost
 from diffpolicy.training.run import train
 from diffpolicy.training.run_config import config_for
@@ -55,8 +55,8 @@ def _claim_folder(overrides: Overrides) -> Path:
         if not (folder / "multirun.yaml").exists():
             run_folder.check_unused(folder)
     else:
-        folder = requeue.earlier_folder(OUTPUTS.glob("*"), overrides) or new_output_folder("sweep")
-    requeue.mark(folder, overrides)
+        folder = run_folder.earlier_folder(OUTPUTS.glob("*"), overrides) or new_output_folder("sweep")
+    run_folder.mark(folder, overrides)
     return folder
 
 

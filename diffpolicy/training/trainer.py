@@ -13,7 +13,6 @@ from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import loss_batch
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
-from diffpolicy.training.checkpoints import read_state
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.optimizer import Optimizer
@@ -96,7 +95,7 @@ class Trainer:
 
         self.optimizer.step(step)
         self.ema.update(step)
-        self._note(step, loss, grad_norm)
+        self._record(step, loss, grad_norm)
         return loss
 
     def is_due(self, *intervals: int) -> bool:
@@ -113,7 +112,7 @@ class Trainer:
         )
         return {"model": self.policy.state_dict(), "optimizer": self.optimizer.state_dict()}
 
-    def _note(self, step: int, loss: float, grad_norm: float) -> None:
+    def _record(self, step: int, loss: float, grad_norm: float) -> None:
         state = self.state
         state.step, state.record = step, None
         state.unlogged_losses.append(loss)
@@ -132,11 +131,11 @@ class Trainer:
     def _restore(self, checkpoint: Path) -> None:
         self.state = self.state.resumed_from(checkpoint, on_cpu=self.policy.device.type == "cpu")
         try:
-            self.policy.load_state_dict(read_state(checkpoint, "model"))
+            self.policy.load_state_dict(read_tensors(checkpoint / "state" / "model.safetensors"))
             self.ema.policy.load_state_dict(read_tensors(checkpoint / "policy" / "model.safetensors"))
         except RuntimeError as error:
             raise UserError(
                 f"The model has changed since {checkpoint} was saved. {str(error).splitlines()[1].strip()[:300]}\n"
                 "Go back to the code that trained it, or start a new run."
             ) from error
-        self.optimizer.load_state_dict(read_state(checkpoint, "optimizer"))
+        self.optimizer.load_state_dict(read_tensors(checkpoint / "state" / "optimizer.safetensors"))

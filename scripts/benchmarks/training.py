@@ -90,8 +90,8 @@ def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optim
     def step() -> None:
         policy.zero_grad()
         _loss(policy, next(batches)).backward()
-        if trainer.optimizer.max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(policy.parameters(), trainer.optimizer.max_grad_norm)
+        if max_norm := trainer.config.optimizer.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(policy.parameters(), max_norm)
         for optimizer in optimizers:
             optimizer.step()
         ema.step(policy.parameters())
