@@ -94,7 +94,7 @@ def readers_files(pusht, tmp_path_factory):
 def test_the_commands_run(page, readers_files, tmp_path, monkeypatch):
     shutil.copytree(readers_files, tmp_path, symlinks=True, dirs_exist_ok=True)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(serve, "_serve_until_stopped", listen_briefly)
+    monkeypatch.setattr(serve, "_announce", stop_once_listening)
     for command, *arguments in commands(page):
         line = " ".join([command, *arguments])
         if any(word in line for word in NOT_RUN):
@@ -107,12 +107,19 @@ def test_the_commands_run(page, readers_files, tmp_path, monkeypatch):
             arguments = [
                 a for a in arguments if a.partition("=")[0] not in {s.partition("=")[0] for s in short}
             ] + short
-        assert main([command, *arguments]) == 0, line
+        if command == "serve":
+            with pytest.raises(Listening):
+                main([command, *arguments, "--host", "127.0.0.1", "--port", "0"])
+        else:
+            assert main([command, *arguments]) == 0, line
 
 
-async def listen_briefly(server, options):
-    async with server.listen(options.host, 0) as port:
-        assert port
+class Listening(Exception):
+    """Ends `serve`, which would otherwise run until Ctrl-C."""
+
+
+def stop_once_listening(options, metadata, port):
+    raise Listening
 
 
 @pytest.fixture

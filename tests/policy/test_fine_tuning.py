@@ -2,11 +2,16 @@ import numpy as np
 import pytest
 import torch
 
-from diffpolicy.policy.fine_tuning import start_from
+from diffpolicy.policy.fine_tuning import check_inputs, start_from
 from diffpolicy.utils.errors import UserError
 from tests.helpers import make_policy, random_obs, robot_data, write_zarr
 
 STATE = ["data.obs_keys=[joints]", "data.val_fraction=0"]
+
+
+def fine_tune(policy, source):
+    check_inputs(policy.spec, source.spec)
+    start_from(policy, source)
 
 
 @pytest.fixture
@@ -25,7 +30,7 @@ def test_it_acts_as_the_source_did_although_the_data_differs(policy_for, capsys)
     obs = random_obs(source, 3, 2)
     assert not np.allclose(policy.predict(obs, seed=0), source.predict(obs, seed=0))
     capsys.readouterr()
-    start_from(policy, source)
+    fine_tune(policy, source)
     np.testing.assert_array_equal(policy.predict(obs, seed=0), source.predict(obs, seed=0))
     assert "Warning" not in capsys.readouterr().out
 
@@ -34,7 +39,7 @@ def test_it_acts_as_the_source_did_although_the_data_differs(policy_for, capsys)
 def test_actions_outside_the_old_range_are_reported_and_within_reach(policy_for, capsys, mode):
     actions = robot_data()["action"] + np.float32([0, 30, 0])
     policy = policy_for(*STATE, f"policy.normalize={mode}", action=actions)
-    start_from(policy, policy_for(*STATE, f"policy.normalize={mode}"))
+    fine_tune(policy, policy_for(*STATE, f"policy.normalize={mode}"))
     assert "Column 1 of the action reaches" in capsys.readouterr().out
     normalizer = policy.action_normalizer
     assert 10 < normalizer(torch.tensor(actions[:16])).abs().max() <= normalizer.limit * 1.001
@@ -43,14 +48,14 @@ def test_actions_outside_the_old_range_are_reported_and_within_reach(policy_for,
 def test_a_fixed_clipping_range_that_would_cut_the_new_actions_is_refused(policy_for):
     design = [*STATE, "policy.normalize=min_max", "process.clip_sample_range=1"]
     with pytest.raises(UserError, match="clip_sample_range"):
-        start_from(policy_for(*design, action=robot_data()["action"] * 2), policy_for(*design))
+        fine_tune(policy_for(*design, action=robot_data()["action"] * 2), policy_for(*design))
 
 
 def test_a_constant_column_can_vary_or_move(policy_for):
     before, after = robot_data()["action"], robot_data()["action"]
     before[:], after[:, 1:] = 0.5, (0.5, 0.75)
     policy = policy_for(*STATE, action=after)
-    start_from(policy, policy_for(*STATE, action=before))
+    fine_tune(policy, policy_for(*STATE, action=before))
     normalizer, actions = policy.action_normalizer, torch.tensor(after[:16])
     torch.testing.assert_close(normalizer.undo(normalizer(actions)), actions)
     assert normalizer(torch.full((16, 3), 0.5)).abs().max() == 0
@@ -69,13 +74,13 @@ def test_a_constant_column_can_vary_or_move(policy_for):
 )
 def test_what_does_not_fit_is_named(policy_for, overrides, arrays, cause):
     with pytest.raises(UserError, match=cause):
-        start_from(policy_for(*STATE, *overrides, **arrays), policy_for(*STATE))
+        fine_tune(policy_for(*STATE, *overrides, **arrays), policy_for(*STATE))
 
 
 def test_cameras_must_keep_their_order_but_not_their_size(policy_for, capsys):
     top = robot_data()["wrist.rgb"]
     source = policy_for("data.obs_keys=[wrist.rgb,top]", top=top)
     with pytest.raises(UserError, match=r"data.obs_keys=\[wrist.rgb,top\]"):
-        start_from(policy_for("data.obs_keys=[top,wrist.rgb]", top=top), source)
-    start_from(policy_for("data.obs_keys=[wrist.rgb,top]", top=top[:, :12]), source)
+        fine_tune(policy_for("data.obs_keys=[top,wrist.rgb]", top=top), source)
+    fine_tune(policy_for("data.obs_keys=[wrist.rgb,top]", top=top[:, :12]), source)
     assert "Frames of 'top' are [12, 20]; init_from learnt from [16, 20]" in capsys.readouterr().out
