@@ -164,6 +164,5 @@ def test_the_reading_order_names_files_that_exist():
     assert [file for file in files if not file.is_file()] == []
 
 
-@pytest.mark.xfail(reason="the path is still longer than its target", raises=AssertionError, strict=True)
 def test_the_reading_order_is_under_2500_lines():
     assert sum(len(file.read_text().splitlines()) for file in reading_order()) < 2500
