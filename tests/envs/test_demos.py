@@ -9,11 +9,12 @@ from diffpolicy.envs.pusht import PushTExpert
 
 
 def test_they_are_recorded_once_under_a_name_that_says_what_they_are(monkeypatch):
-    path = dataset_for(DataSettings(demos=1, obs_keys=["image"]), {"name": "pusht"})
+    data = DataSettings(demos=1, obs_keys=["image"])
+    path = dataset_for(data, {"name": "pusht"})
     assert path == Path("data/pusht_scripted_v1_1_images.zarr")
     assert {key.name for key in path.glob("data/[a-z]*")} == {"action", "img", "keypoint", "state"}
     monkeypatch.setattr(PushTExpert, "act", None)
-    assert dataset_for(DataSettings(demos=1, obs_keys=["image"]), {"name": "pusht"}) == path
+    assert dataset_for(data, {"name": "pusht"}) == path
 
 
 @pytest.mark.parametrize("env", [None, {"name": "gymnasium", "id": "Pendulum-v1"}])
