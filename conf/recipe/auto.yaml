@@ -20,7 +20,7 @@ continuity:
 transforms:
   ignored: auto
   state_noise: auto
-  objects: auto
+  object: auto
   endings: auto
   angles: auto
   rotations: auto

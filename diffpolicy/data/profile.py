@@ -74,6 +74,10 @@ class Profile:
         taken = {column.state for column in self.actions} | {n for each in self.state_rotations for n in each.columns}
         return [n for n, spread in enumerate(self.state_spreads) if n not in taken and spread]
 
+    def period(self, state: int) -> float:
+        """0 for a column that does not wrap."""
+        return wrap.period if (wrap := self.state_wraps[state]) else 0.0
+
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for key, _ in self.state_columns))
 

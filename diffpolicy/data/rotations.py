@@ -72,7 +72,9 @@ def _wrap(series: Sequence[np.ndarray]) -> Wrap | None:
     # A switch or a saturated column rests exactly on an end. A wrap lands near both, at a new place each time.
     rests = max(np.mean(values == low), np.mean(values == high)) > 0.05
     period = next((turn for turn in (math.tau, 360.0) if 0.97 * turn < span <= 1.001 * turn), span)
-    goes_round = np.mean(np.abs(values - (low + high) / 2) < 0.4 * span) > 0.1  # else only its unit tells it from a switch
+    goes_round = (
+        np.mean(np.abs(values - (low + high) / 2) < 0.4 * span) > 0.1
+    )  # else only its unit tells it from a switch
     if rests or not (goes_round or period != span) or np.median(np.abs(steps[leaps])) < 0.9 * span:
         return None
     return Wrap(float(period), float(low + high) / 2)

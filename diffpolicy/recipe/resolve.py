@@ -8,7 +8,7 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.recipe import continuity, objects, sizes, timing, transforms
+from diffpolicy.recipe import continuity, goals, object_frame, sizes, timing, transforms
 from diffpolicy.recipe.context import Context, Rule
 from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
@@ -21,8 +21,8 @@ RULES: dict[str, Rule] = {
     "image.shift": sizes.shift,
     "transforms.ignored": transforms.ignored,
     "transforms.state_noise": transforms.state_noise,
-    "transforms.objects": objects.objects,
-    "transforms.endings": objects.goal,
+    "transforms.object": object_frame.object_frame,
+    "transforms.endings": goals.endings,
     "transforms.angles": transforms.angles,
     "transforms.rotations": transforms.rotations,
     "continuity.columns": continuity.columns,

@@ -33,11 +33,7 @@ def spacing_of(profile: Profile) -> Spacing:
     frames = torch.from_numpy(np.concatenate(paths))
     episodes = torch.arange(len(paths)).repeat_interleave(torch.tensor([len(path) for path in paths]))
     queries = slice(None, None, 1 + len(frames) // MAX_QUERIES)
-    distance = float(nearest(frames[queries], frames, episodes[queries, None] == episodes).values.mean())
+    distances = torch.cdist(frames[queries], frames).masked_fill_(episodes[queries, None] == episodes, torch.inf)
+    distance = float(distances.amin(dim=1).mean())
     moves = np.concatenate([path[SPEED_STRIDE:] - path[:-SPEED_STRIDE] for path in paths])
     return Spacing(distance, distance * SPEED_STRIDE / float(np.linalg.norm(moves, axis=1).mean()))
-
-
-def nearest(queries: torch.Tensor, points: torch.Tensor, excluded: torch.Tensor) -> torch.return_types.min:
-    """Each query's distance to its nearest point, and that point's index. `excluded` is (queries, points)."""
-    return torch.cdist(queries, points).masked_fill_(excluded, torch.inf).min(dim=1)

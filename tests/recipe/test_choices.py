@@ -76,19 +76,18 @@ def test_increments_are_corrected_to_lead_back_from_a_displaced_state():
     assert torch.equal(displaced.actions[:, 0], batch.actions[:, 0])  # that one is in the past
 
 
-def test_a_held_object_is_seen_as_an_offset_and_where_it_is_left_as_a_goal():
+def test_where_an_object_is_always_left_is_its_goal():
     random, episodes = np.random.default_rng(0), []
     for _ in range(12):
-        start, end = random.normal(size=3) + 3, 0.01 * random.normal(size=3)
+        start, end = 2 * random.normal(size=3), 0.01 * random.normal(size=3)
         hand = np.concatenate([np.linspace(random.normal(size=3), start, 30), np.linspace(start, end, 30)])
         held = np.concatenate([[start] * 30, hand[30:]])
         episodes.append({"hand": hand, "thing": 100 * held[:, ::-1] + 7, "action": np.roll(hand, -1, 0)[:59]})
     episodes = [{key: values[:59] for key, values in each.items()} for each in episodes]
-    trainer = auto_trainer(episodes)
-    carrying = {key: torch.tensor(episodes[0][key][None, 40:42]).float() for key in ("hand", "thing")}
-    assert trainer.policy.preprocessor.transform(carrying)[-1]["object offsets"].abs().max() < 0.1
-    goals = transforms_of(trainer)["goal_distance"]["columns"]
-    assert [each[:2] for each in goals] == [["thing", n] for n in range(3)]
+    preprocessor = auto_trainer(episodes).policy.preprocessor
+    ends = {key: torch.tensor(episodes[0][key][None, [0, -1]]).float() for key in ("hand", "thing")}
+    first, last = preprocessor.transform(ends)[-1]["goal distance"][0].norm(dim=-1)
+    assert last < 1.5 < 3 < first
 
 
 def test_angles_that_wrap_and_quaternions_that_flip_are_made_continuous():
@@ -147,10 +146,10 @@ def test_moving_the_origin_of_a_umi_recording_moves_the_actions_with_it(tmp_path
 def test_a_pushed_object_gives_its_frame_and_its_goal(pushing):
     chosen = transforms_of(auto_trainer(pushing))
     assert {"planar_frame", "goal", "relative_actions"} <= chosen.keys()
-    tool, pose = (chosen["linear"]["observations"][key] for key in ("tool", "object pose"))
-    assert [terms[0][2] for _, terms in tool + pose] == [0, 1, 2, 3, 4]
-    assert pose[2][1][0][0] == pytest.approx(1)
-    assert pose[0][1][0][0] == pytest.approx(tool[0][1][0][0], rel=0.3)
+    tool, pose = chosen["affine"]["observations"].values()
+    assert [column for _, column, _, _ in tool + pose] in ([0, 1, 2, 3, 4], [1, 0, 3, 2, 4])
+    assert pose[2][2] == pytest.approx(1 if tool[0][1] == 0 else -1)
+    assert pose[0][2] == pytest.approx(tool[0][2], rel=0.15)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -1,5 +1,6 @@
 """Augmentation of frames (B,T,3,H,W). The frames of a row all change alike."""
 
+import torch
 from torch import Tensor
 
 from diffpolicy.core import pad_axes
@@ -25,9 +26,12 @@ def crop(frames: Tensor, size: tuple[int, int], random: BatchRandom | None) -> T
 
 def jitter_colours(frames: Tensor, strength: float, random: BatchRandom) -> Tensor:
     """Scale the saturation, contrast, brightness and tint of frames in [-1, 1] by 1 ± `strength`."""
-    changes = (strength * (2 * random.rand(6) - 1)).to(frames)[:, None, :, None, None]
+    changes = (strength * (2 * random.rand(6) - 1)).to(frames)[:, None]
     saturation, contrast, brightness, tint = changes.split([1, 1, 1, 3], dim=2)
-    grey = (frames * frames.new_tensor(LUMA)[:, None, None]).sum(dim=2, keepdim=True)
-    frames = frames + saturation * (frames - grey)
-    frames = frames + contrast * (frames - grey.mean(dim=(1, 3, 4), keepdim=True))
-    return ((frames + 1) * (1 + brightness) * (1 + TINT * tint) - 1).clamp(-1, 1)
+    # All four are linear, so one matrix product over the pixels does them together.
+    pixels_BN3, luma = frames.movedim(2, -1).flatten(1, 3), frames.new_tensor(LUMA)[:, None]
+    gain = (1 + brightness) * (1 + TINT * tint)
+    matrix = (1 + saturation) * torch.eye(3).to(frames) - saturation * luma
+    bias = gain * (1 - contrast * (pixels_BN3 @ luma).mean(dim=1, keepdim=True)) - 1
+    pixels_BN3 = torch.baddbmm(bias, pixels_BN3, matrix * (1 + contrast) * gain).clamp_(-1, 1)
+    return pixels_BN3.unflatten(1, (frames.shape[1], *frames.shape[3:])).movedim(-1, 2)

@@ -1,0 +1,56 @@
+from collections.abc import Sequence
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from diffpolicy.data.windows import Observations
+from diffpolicy.policy.transforms.transform import Transform, column_of
+from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.errors import require
+
+
+@TRANSFORMS.register("affine")
+class Affine(Transform):
+    """Gathers columns and changes their units, as gain * value + offset, for transforms that expect a layout.
+
+    Each of `observations` is a new key, whose columns are [key, column, gain, offset]. Each of `actions` is
+    [column, gain, offset], and these move to the front.
+    """
+
+    def __init__(
+        self,
+        observations: dict[str, list[tuple[str, NonNegativeInt, float, float]]],
+        actions: Sequence[tuple[NonNegativeInt, float, float]] = (),
+    ) -> None:
+        self.observations, self.actions = observations, actions
+
+    def check(self, obs: Observations, action_dim: int) -> None:
+        for into, columns in self.observations.items():
+            require(columns and into not in obs, f"affine: '{into}' needs columns, and a name that is not taken.")
+            for key, column, _, _ in columns:
+                self.require_column(obs, key, column)
+        valid = {column for column, gain, _ in self.actions if gain and column < action_dim}
+        require(
+            len(valid) == len(self.actions), f"affine: actions need gains, and distinct columns below {action_dim}."
+        )
+
+    def observe(self, obs: Observations) -> Observations:
+        return obs | {
+            into: torch.stack(
+                [column_of(obs[key], column) * gain + offset for key, column, gain, offset in columns], -1
+            )
+            for into, columns in self.observations.items()
+        }
+
+    def encode(self, actions: Tensor, obs: Observations) -> Tensor:
+        columns = dict(enumerate(actions.unbind(-1)))
+        leading = [columns.pop(column) * gain + offset for column, gain, offset in self.actions]
+        return torch.stack([*leading, *columns.values()], dim=-1)
+
+    def decode(self, actions: Tensor, obs: Observations) -> Tensor:
+        columns = list(actions.unbind(-1))
+        restored = {column: (columns.pop(0) - offset) / gain for column, gain, offset in self.actions}
+        for column in sorted(restored):
+            columns.insert(column, restored[column])
+        return torch.stack(columns, dim=-1)
