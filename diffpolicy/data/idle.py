@@ -8,8 +8,9 @@ from diffpolicy.data.profile import Profile, Trajectory, read_trajectory
 from diffpolicy.data.rotations import unwrapped
 from diffpolicy.data.source import EpisodeSource
 
-DEPARTURE = 0.05  # of the furthest that an episode goes
-MARGIN_SECONDS = 0.1  # of each wait are kept
+# A wait lasts while the robot is within a share of the furthest that it goes, and some seconds of it are kept.
+OPENING = 0.05, 0.1  # so little that a policy at rest gets going
+CLOSING = 0.02, 0.5  # enough for the last small correction, and to learn to stop
 
 
 def active_spans(
@@ -21,7 +22,7 @@ def active_spans(
     for episode in episodes:
         trajectory = read_trajectory(source, profile.keys(), action_keys, episode)
         path = np.nan_to_num(_path(Trajectory(*map(unwrapped, trajectory, wraps)), profile))
-        start, end = (_wait(way, weights, round(MARGIN_SECONDS * profile.fps)) for way in (path, path[::-1]))
+        start, end = _wait(path, weights, profile.fps, *OPENING), _wait(path[::-1], weights, profile.fps, *CLOSING)
         spans.append(range(start, len(path) - end) or range(len(path)))
     return spans
 
@@ -46,6 +47,6 @@ def _weights(paths: Sequence[np.ndarray]) -> np.ndarray:
     return (travel - 10 * jitter).clip(0.01 * travel) / variance**2
 
 
-def _wait(path: np.ndarray, weights: np.ndarray, margin: int) -> int:
+def _wait(path: np.ndarray, weights: np.ndarray, fps: float, share: float, kept_seconds: float) -> int:
     distance = np.sqrt((path - path[0]) ** 2 @ weights)
-    return max(0, int(np.argmax(distance > DEPARTURE * distance.max())) - margin)
+    return max(0, int(np.argmax(distance > share * distance.max())) - round(kept_seconds * fps))

@@ -61,7 +61,7 @@ def test_waits_at_the_ends_are_left_out_and_a_pause_in_between_is_kept():
     windows = auto_trainer([{k: v[paused] for k, v in each.items()} for each in episodes], data__fps=30).windows
     newest = windows.frame_numbers(torch.arange(windows.counts[0]))[0][:, windows.n_obs_steps - 1]
     assert 55 <= newest[0] <= 70
-    assert 165 <= newest[-1] <= 185
+    assert 180 <= newest[-1] <= 200
     assert (newest.diff() == 1).all()
 
 
