@@ -63,11 +63,11 @@ def evaluate(
 
 
 @file_errors_as_user_errors()
-def inspect(data: Data) -> dict[str, Any]:
-    """A dataset's counts, keys and problems, as `diffpolicy inspect --json` prints them."""
+def inspect(data: Data, *, all_episodes: bool = False) -> dict[str, Any]:
+    """A dataset's keys, episodes and problems, as `inspect --json` prints them. `all_episodes` is `--all`."""
     from diffpolicy import inspection
 
-    return inspection.inspect(data)
+    return inspection.inspect(data, all_episodes=all_episodes)
 
 
 def _split(data: Any, settings: Mapping[str, Any] | None) -> tuple[dict[str, Any], Any]:

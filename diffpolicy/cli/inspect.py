@@ -14,7 +14,15 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import write_text
 from diffpolicy.utils.text import printable
 
-NO_DATASET: dict[str, object] = {"format": None, "episodes": 0, "frames": 0, "keys": {}}
+NO_DATASET: dict[str, object] = {
+    "format": None,
+    "episodes": 0,
+    "frames": 0,
+    "keys": {},
+    "actions": [],
+    "episode_table": [],
+    "exclude": [],
+}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -22,9 +30,9 @@ def run(arguments: Sequence[str]) -> None:
         "diffpolicy inspect", description="Describe a dataset, its problems, and how to train on it."
     )
     parser.add_argument("path", metavar="PATH", help="a dataset in any supported format, or hf://owner/name")
-    parser.add_argument("--json", action="store_true", help="print the counts, keys and problems as JSON alone")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON alone")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots and camera frames")
-    parser.add_argument("--all", action="store_true", help="check every episode of a large dataset, not a sample")
+    parser.add_argument("--all", action="store_true", help="check every episode and whole videos, not a sample")
     options = parser.parse_args(arguments)
     if target := options.html and options.html.expanduser():
         page.check_target(target)

@@ -9,9 +9,9 @@ from diffpolicy.utils.console import silenced
 
 
 def inspect(data: str | Path | Episodes, *, all_episodes: bool = False) -> dict[str, Any]:
-    """The format, counts, keys and problems of a dataset or a list of episodes, as `inspect --json` prints them.
+    """The keys, episodes and problems of a dataset or a list of episodes, as `inspect --json` prints them.
 
-    A large dataset is sampled unless `all_episodes` is set. Raises `UserError` if the data does not open.
+    Videos and large datasets are sampled unless `all_episodes` is set. Raises `UserError` if the data does not open.
     """
     with silenced():  # a reader's warnings are among the problems
         return make_report(data, all_episodes).as_json()

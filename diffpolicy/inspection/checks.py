@@ -6,16 +6,23 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from diffpolicy.data.problems import group_by_cause
-from diffpolicy.inspection.scan import Scan
+from diffpolicy.inspection.scan import SHORT_EPISODE, Scan
 from diffpolicy.inspection.vector_stats import Anomaly
 from diffpolicy.utils.text import counted, listed, number
 
-SHORT_EPISODE = 16  # the default horizon
+MIN_CAMERA_RATE = 0.7  # of the dataset's
+CAMERA_FAULTS = {"black": "is black", "frozen": "is frozen while the robot moves", "stalling": "stalls"}
+FAILED_RECORDINGS = {
+    "cut off": "The recording was cut off after a few frames",
+    "never moves": "The robot never moves",
+    "state stuck": "The state never changes although the actions do",
+}
 
 
 def find_problems(scan: Scan) -> list[str]:
     """The most serious first."""
-    checks = (_unreadable, _not_finite, _dead_sensors, _timestamps, _jumps, _idle, _constant, _short)
+    serious = (_unreadable, _not_finite, _camera_faults, _dead_sensors, _failed_recordings)
+    checks = (*serious, _slow_cameras, _timestamps, _jumps, _idle, _constant, _short)
     return [*map(str, scan.source.problems), *(problem for check in checks for problem in check(scan))]
 
 
@@ -33,6 +40,39 @@ def _not_finite(scan: Scan) -> Iterator[str]:
                 f"{_episodes(scan, anomalies)}; the first is at {_position(scan, key, anomalies[min(anomalies)])}. "
                 + ("Repair it, or leave it out." if key in scan.used_keys else "Training does not read this key.")
             )
+
+
+def _camera_faults(scan: Scan) -> Iterator[str]:
+    lengths = scan.source.episode_lengths
+    among = f", of the {len(scan.probed)} watched (--all watches every one)" * (len(scan.probed) < len(lengths))
+    for key, camera in scan.cameras.items():
+        for kind, verb in CAMERA_FAULTS.items():
+            if faults := [fault for fault in camera.faults if fault.kind == kind]:
+                worst = max(faults, key=lambda fault: fault.frames)
+                longest = max(worst.spans, key=len)
+                yield (
+                    f"'{key}' {verb} in {_episodes(scan, (fault.episode for fault in faults))}{among}: "
+                    + f"in episode {scan.source.label(worst.episode)}, " * (len(faults) > 1)
+                    + f"{worst.frames:,} of {lengths[worst.episode]:,} frames{' repeat' * (kind == 'stalling')}, "
+                    + "longest " * (len(worst.spans) > 1)
+                    + f"from {longest[0]} to {longest[-1]}. Check the camera and its cable."
+                )
+
+
+def _slow_cameras(scan: Scan) -> Iterator[str]:
+    for key, camera in scan.cameras.items():
+        if camera.rate and camera.rate < MIN_CAMERA_RATE:
+            fps = scan.source.fps
+            rate = f": about {camera.rate * fps:.2g} new images a second, at {fps:.4g} fps" if fps else ""
+            yield (
+                f"'{key}' is slower than the recording, and {1 - camera.rate:.0%} of its frames repeat in a typical "
+                f"episode{rate}. Training works; run the policy with the camera set as it was."
+            )
+
+
+def _failed_recordings(scan: Scan) -> Iterator[str]:
+    for failure, episodes in scan.failed_recordings.items():
+        yield f"{FAILED_RECORDINGS[failure]} in {_episodes(scan, episodes)}. Leave that out with data.exclude."
 
 
 def _dead_sensors(scan: Scan) -> Iterator[str]:
@@ -69,11 +109,11 @@ def _jumps(scan: Scan) -> Iterator[str]:
 def _idle(scan: Scan) -> Iterator[str]:
     if scan.idle:
         longest = max(scan.idle, key=lambda span: span.stop - span.start)
-        share = sum(span.stop - span.start for span in scan.idle) / scan.frames_read
         yield (
-            f"The robot is idle for {share:.1%} of the frames, in {_episodes(scan, (s.episode for s in scan.idle))}"
+            f"The robot is idle for {scan.second} frames or more in {_episodes(scan, (s.episode for s in scan.idle))}"
             f"; longest in episode {scan.source.label(longest.episode)}, frames {longest.start} to "
-            f"{longest.stop - 1}. A policy that learns to wait can get stuck: trim pauses that the task does not need."
+            f"{longest.stop - 1}. A policy that learns to wait can get stuck. data.trim_idle, which task=auto turns "
+            "on, leaves out the waits at an episode's start and end, and keeps the pauses between."
         )
 
 
@@ -92,10 +132,11 @@ def _constant(scan: Scan) -> Iterator[str]:
 
 def _short(scan: Scan) -> Iterator[str]:
     lengths = scan.source.episode_lengths
-    if short := [episode for episode, length in enumerate(lengths) if length < SHORT_EPISODE]:
+    cut_off = set(scan.failed_recordings.get("cut off", ()))
+    if short := [e for e, length in enumerate(lengths) if length < SHORT_EPISODE and e not in cut_off]:
         yield (
             f"There are fewer than {SHORT_EPISODE} frames, the default horizon, in {_episodes(scan, short)}. "
-            "If recording was cut off, choose the others with data.episodes."
+            "If recording was cut off, leave them out with data.exclude."
         )
     if len(lengths) == 1:
         yield "There is only one episode, so none can be held out to judge a policy on. Record more."

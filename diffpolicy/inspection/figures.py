@@ -34,6 +34,18 @@ def trace(span: Span, values: np.ndarray, low: float, high: float, idle: Iterabl
     return _svg("".join(marks) + f'<polyline points="{points}"/>')
 
 
+def timeline(span: Span, faults: Iterable[range]) -> str:
+    """Where in the span a camera is at fault."""
+    per_frame = WIDTH / (span.stop - span.start)
+    return _svg(
+        "".join(
+            f'<rect x="{(frames.start - span.start) * per_frame:.1f}" width="{len(frames) * per_frame:.1f}" '
+            f'height="{HEIGHT}"/>'
+            for frames in faults
+        )
+    )
+
+
 def histogram(lengths: Sequence[int]) -> str:
     counts, edges = np.histogram(lengths, HISTOGRAM_BARS)
     width, heights = WIDTH / HISTOGRAM_BARS, HEIGHT * counts / counts.max()

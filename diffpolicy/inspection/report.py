@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,10 @@ from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.inspection.checks import find_problems
+from diffpolicy.inspection.episodes import EpisodeRow, episode_rows
+from diffpolicy.inspection.motion import Motion, measure_motion
 from diffpolicy.inspection.scan import Scan
+from diffpolicy.inspection.tables import ActionRow, action_rows
 from diffpolicy.inspection.train_command import plan_training, train_commands
 from diffpolicy.utils.text import counted, number
 
@@ -28,6 +32,9 @@ class KeyRow(NamedTuple):
 class Report:
     title: str
     scan: Scan
+    motion: Motion
+    actions: list[ActionRow]
+    episodes: list[EpisodeRow]
     problems: list[str]
     commands: dict[str, str]
     error: str
@@ -44,6 +51,9 @@ class Report:
                 for key, info in source.keys.items()
             },
             "problems": self.problems,
+            "actions": [row._asdict() for row in self.actions],
+            "episode_table": [row._asdict() for row in self.episodes],
+            "exclude": [row.episode for row in self.episodes if row.excluded],
         }
 
 
@@ -52,13 +62,16 @@ def make_report(data: str | Path | Episodes, all_episodes: bool = False) -> Repo
     plan = plan_training(scan)
     errors = f"{plan.error}\n{scan.selection_error}".split("\n")
     problems = list(dict.fromkeys(filter(None, [*errors, *find_problems(scan)])))
-    if scan.source.in_memory:
-        return Report(str(scan.source.path), scan, problems, {}, plan.error)
-    return Report(str(data), scan, problems, train_commands(str(data), scan, plan), plan.error)
+    motion = measure_motion(scan, plan.obs_keys or scan.obs_keys)
+    actions = action_rows(motion.profile) if motion.profile else []
+    title = str(scan.source.path if scan.source.in_memory else data)
+    commands = {} if scan.source.in_memory else train_commands(title, scan, plan)
+    episodes = episode_rows(scan, motion, plan.bad_episodes)
+    return Report(title, scan, motion, actions, episodes, problems, commands, plan.error)
 
 
-def overview(scan: Scan) -> dict[str, str]:
-    source, lengths = scan.source, scan.source.episode_lengths
+def overview(report: Report) -> dict[str, str]:
+    scan, source, lengths = report.scan, report.scan.source, report.scan.source.episode_lengths
     shortest, longest = min(lengths, default=0), max(lengths, default=0)
     each = f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
     facts = {"Format": source.format, "Episodes": f"{len(lengths):,}, of {each} frames", "Frames": f"{scan.frames:,}"}
@@ -66,8 +79,17 @@ def overview(scan: Scan) -> dict[str, str]:
         facts["Frames"] += f" at {source.fps:.4g} fps, {_duration(scan.frames / source.fps)}"
     if source.masks:
         facts["Masks"] = ", ".join(f"{name} ({len(episodes)})" for name, episodes in source.masks.items())
+    if lags := [row.lag for row in report.actions if row.lag is not None]:
+        lag = median_low(lags)
+        time = f" ({1000 * lag / source.fps:.0f} ms)" if source.fps else ""
+        facts["Lag"] = f"{counted(lag, 'frame')}{time} from action to state"
+    if active := report.motion.active:
+        share = 1 - sum(map(len, active.values())) / sum(lengths[episode] for episode in active)
+        facts["Waits"] = f"{share:.0%} of the frames, which data.trim_idle leaves out"
     if scan.frames_read < scan.frames:
         facts["Checked"] = f"{scan.frames_read:,} frames, evenly spread; --all reads every one"
+    if scan.keys_of("image") and not scan.all_episodes:
+        facts["Cameras"] = f"sampled in {counted(len(scan.probed), 'episode')}; --all checks whole videos"
     return facts
 
 

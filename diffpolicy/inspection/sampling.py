@@ -44,6 +44,14 @@ class SafeReader:
         self.failures.setdefault(key, {}).setdefault(span.episode, reason)
         return None
 
+    def frames(self, key: str, span: Span) -> np.ndarray | None:
+        """A sensor's, unless training would refuse them."""
+        frames = self.read(key, span)
+        if frames is not None and (reason := self.source.keys[key].modality.fault(frames)):
+            self.failures.setdefault(key, {}).setdefault(span.episode, Problem(reason))
+            return None
+        return frames
+
     def columns(self, key: str, span: Span) -> np.ndarray | None:
         """(frames, columns) in float64, with NaN for whatever is not finite in training's float32."""
         if (values := self.read(key, span)) is None:

@@ -1,10 +1,13 @@
 """The report for the terminal. Lines are never cut short, so that a key can be copied whole."""
 
+from collections.abc import Sequence
 from textwrap import fill
 
 from rich.cells import cell_len
 
+from diffpolicy.inspection.episodes import shortlist
 from diffpolicy.inspection.report import Report, key_rows, overview
+from diffpolicy.inspection.tables import ACTION_HEADINGS, EPISODE_HEADINGS, EPISODE_LEGEND, action_cells, episode_cells
 from diffpolicy.utils.console import console, say
 from diffpolicy.utils.text import MAX_LISTED, counted, printable
 
@@ -13,16 +16,17 @@ MAX_TEXT_LENGTH = 200
 
 def show(report: Report) -> None:
     scan, problems = report.scan, report.problems
-    for name, fact in ({"Dataset": report.title} | overview(scan)).items():
+    for name, fact in ({"Dataset": report.title} | overview(report)).items():
         say(printable(f"{name:<10}{fact}"))
 
-    say()
-    rows = [("Key", "Kind", "Shape", "Type", "Range", "Used in training"), *key_rows(scan)]
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        line = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
-        say(line.rstrip(), style="bold" if row is cells[0] else "dim" if row[-1].startswith("no") else None)
+    keys = key_rows(scan)
+    headings = ("Key", "Kind", "Shape", "Type", "Range", "Used in training")
+    _table(headings, keys, ["dim" if row.use.startswith("no") else None for row in keys])
+    actions, note = action_cells(report.actions)
+    if actions:
+        _table(ACTION_HEADINGS, actions, [None] * len(actions), numbers=range(3, 6))
+        say(note, style="dim")
+    _episodes(report)
 
     for key, counts in scan.texts.items():
         say(f"\nTexts in {printable(key)}", style="bold")
@@ -40,3 +44,26 @@ def show(report: Report) -> None:
     for caption, command in report.commands.items():
         say(f"\n{caption}", style="bold")
         say(f"  {command}")
+
+
+def _episodes(report: Report) -> None:
+    rows, selection = shortlist(report.episodes)
+    if selection:
+        say(f"\n{selection} --json lists every episode.")
+    if rows:
+        styles = ["red" if row.excluded else "yellow" if row.prominence >= 1 else None for row in rows]
+        _table(EPISODE_HEADINGS, [episode_cells(row) for row in rows], styles, numbers=range(1, 5))
+        say(EPISODE_LEGEND, style="dim")
+
+
+def _table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequence[str | None], numbers: range = range(0)
+) -> None:
+    """The columns in `numbers` are aligned to the right."""
+    cells = [[printable(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    say()
+    for row, style in zip(cells, ("bold", *styles), strict=True):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        line = "  ".join(gaps[n] + cell if n in numbers else cell + gaps[n] for n, cell in enumerate(row))
+        say(line.rstrip(), style=style)

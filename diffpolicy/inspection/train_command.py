@@ -2,16 +2,17 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from diffpolicy.data.problems import Fault
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.text import counted, printable
 
 MAX_EPISODES_IN_A_COMMAND = 5000
+DEAD_CAMERA = 0.9  # of an episode's frames
 PLAIN_KEY = re.compile(r"(?!(null|true|false|inf|nan)\Z)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
@@ -32,24 +33,34 @@ def plan_training(scan: Scan) -> TrainingPlan:
         action_can_be_named = not scan.action_keys and scan.vectors and len(usable) > 1
         return TrainingPlan(error="" if action_can_be_named else scan.selection_error)
     count, gaps = len(scan.source.episode_lengths), scan.source.gaps
-    broken, usable_keys = {}, []
-    for key in scan.used_keys:
-        declared = {episode for episode, reason in gaps.get(key, {}).items() if isinstance(reason, Fault)}
-        found = {
-            *scan.reader.failures.get(key, ()),
-            *(scan.vectors[key].not_finite if key in scan.vectors else ()),
-        }
-        checked = scan.probed if key in scan.sensor_keys else {span.episode for span in scan.spans}
-        broken[key] = declared | found
-        if key in scan.obs_keys and len(declared) / count + len(found) / len(checked) <= 0.5:
-            usable_keys.append(key)
+    usable_keys = [key for key in scan.obs_keys if not _is_mostly_broken(scan, key)]
     obs_keys = usable_keys if set(usable_keys) - scan.texts.keys() else scan.obs_keys
-    bad_episodes = set().union(*(broken[key] for key in scan.action_keys + obs_keys))
-    if len(bad_episodes.union(*(gaps.get(key, ()) for key in scan.action_keys + obs_keys))) == count:
+    refused = set().union(*(scan.unusable(key) for key in scan.action_keys + obs_keys))
+    lost = refused.union(*(gaps.get(key, ()) for key in scan.action_keys + obs_keys))
+    if len(lost) == count:
         return TrainingPlan(
             error="Every episode has an action or observation that is unreadable or not finite. Repair them."
         )
-    return TrainingPlan(obs_keys, bad_episodes)
+    spoilt = set().union(*scan.failed_recordings.values(), *(_spoilt_by_camera(scan, key) for key in obs_keys))
+    return TrainingPlan(obs_keys, refused | spoilt if len(lost | spoilt) < count else refused)
+
+
+def _is_mostly_broken(scan: Scan, key: str) -> bool:
+    lengths, gaps = scan.source.episode_lengths, scan.source.gaps.get(key, {})
+    declared = scan.unusable(key) & gaps.keys()
+    found = scan.unusable(key) - declared
+    for fault in scan.cameras[key].faults if key in scan.cameras else ():
+        if fault.kind != "stalling" and fault.frames >= DEAD_CAMERA * lengths[fault.episode]:
+            found.add(fault.episode)
+    checked = scan.probed if key in scan.sensor_keys else {span.episode for span in scan.spans}
+    return len(declared) / len(lengths) + len(found) / len(checked) > 0.5
+
+
+def _spoilt_by_camera(scan: Scan, key: str) -> set[int]:
+    """A fault that most episodes share is for the user to judge: it may be how this camera sees this task."""
+    faults = [fault for fault in scan.cameras[key].faults if fault.is_serious] if key in scan.cameras else []
+    counts = Counter(fault.kind for fault in faults)
+    return {fault.episode for fault in faults if counts[fault.kind] <= len(scan.probed) / 2}
 
 
 def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, str]:
@@ -68,12 +79,12 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
         settings["data.obs_keys"] = keys["data.obs_keys"]
     caption = "To train on it"
     if plan.bad_episodes:
-        good = [n for episode, n in enumerate(episode_numbers(scan.source)) if episode not in plan.bad_episodes]
+        bad = [n for episode, n in enumerate(episode_numbers(scan.source)) if episode in plan.bad_episodes]
         broken = counted(len(plan.bad_episodes), "broken episode")
-        if len(good) > MAX_EPISODES_IN_A_COMMAND:
+        if len(bad) > MAX_EPISODES_IN_A_COMMAND:
             caption = f"Once you have repaired {broken}, to train on it"
         else:
-            settings["data.episodes"] = f"[{','.join(map(str, good))}]"
+            settings["data.exclude"] = f"[{','.join(map(str, bad))}]"
             left_out.append(broken)
     caption += f", without {' and '.join(left_out)}" if left_out else ""
     return {
@@ -86,7 +97,7 @@ def _shell_command(settings: dict[str, str]) -> str:
     """A character that cannot be shown stands inside single quotes here, and becomes the shell's escape for it."""
     return "".join(
         c if c.isprintable() else "'$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(c)) + "''"
-        for c in command_line("train", task="custom", **settings)
+        for c in command_line("train", task="auto", **settings)
     )
 
 

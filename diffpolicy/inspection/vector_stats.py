@@ -58,6 +58,10 @@ class VectorStats:
     def smooth(self) -> np.ndarray:
         return ~self.constant & (self._path_length <= NOISE_SHARE * self.range * self.frames)
 
+    def travel(self, values: np.ndarray) -> np.ndarray:
+        """The share of its range that each smooth column covers in `values`."""
+        return np.asarray(np.ptp(values[:, self.smooth], axis=0) / self.range[self.smooth])
+
     def largest_jumps(self) -> list[Anomaly]:
         return sorted(self.jumps, key=lambda jump: -jump.size / self.range[jump.column])
 
@@ -89,5 +93,10 @@ def idle_spans(span: Span, keys: Sequence[tuple[VectorStats, np.ndarray]], short
         window += shift
     still = (high - low <= IDLE_SHARE).all(axis=1)
     covered = np.convolve(still, np.ones(shortest)) > 0
-    edges = span.start + np.flatnonzero(np.diff(covered, prepend=False, append=False))
-    return [Span(span.episode, int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]
+    return [Span(span.episode, span.start + run.start, span.start + run.stop) for run in runs(covered)]
+
+
+def runs(mask: np.ndarray) -> list[range]:
+    """Where it is true."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]

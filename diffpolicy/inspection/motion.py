@@ -1,0 +1,92 @@
+"""What the actions are, and how each episode moves beside the others: its waits, roughness and likeness."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from diffpolicy.data.idle import active_spans
+from diffpolicy.data.profile import Profile, Trajectory, profile_actions, read_trajectory
+from diffpolicy.data.rotations import unwrapped
+from diffpolicy.data.source import joined_width
+from diffpolicy.inspection import sampling
+from diffpolicy.inspection.scan import Scan
+from diffpolicy.utils.console import progress
+
+OUTLINE_POINTS = 16
+NEIGHBOURS, MAX_COMPARED = 3, 500
+NEGLIGIBLE = 1e-6  # in ranges of a column
+
+
+@dataclass(frozen=True)
+class Motion:
+    """Each dict goes by episode, and lacks those that were not measured."""
+
+    profile: Profile | None = None
+    active: dict[int, range] = field(default_factory=dict)
+    """The frames that `data.trim_idle` keeps."""
+    roughness: dict[int, float] = field(default_factory=dict)
+    """The mean absolute second difference of the actions, over the median episode's."""
+    unusual: dict[int, float] = field(default_factory=dict)
+    """The distance to the most similar episodes, over the median episode's."""
+
+
+def measure_motion(scan: Scan, obs_keys: Sequence[str]) -> Motion:
+    source, state_keys = scan.source, [key for key in obs_keys if key in scan.vectors]
+    if not scan.action_keys or not (episodes := _measurable(scan, scan.action_keys + state_keys)):
+        return Motion()
+    with progress("Comparing episodes", len(episodes)) as advance:
+        profile = profile_actions(source, state_keys, scan.action_keys, episodes)
+        active = dict(zip(episodes, active_spans(source, profile, scan.action_keys, episodes), strict=True))
+        ranges = np.ptp(np.concatenate([_path(each, profile) for each in profile.trajectories]), axis=0)
+        scales = np.where(ranges > NEGLIGIBLE, ranges, np.inf)
+        continuous = profile.of_kind("position", "increment", "unknown")
+        wraps = profile.state_wraps, [column.wrap for column in profile.actions]
+        roughness, outlines = {}, {}
+        for episode, frames in active.items():
+            trajectory = read_trajectory(source, profile.keys(), scan.action_keys, episode)
+            path = _path(Trajectory(*map(unwrapped, trajectory, wraps)), profile)[frames.start : frames.stop] / scales
+            outlines[episode] = path[np.linspace(0, len(path) - 1, OUTLINE_POINTS).round().astype(int)].ravel()
+            if continuous and len(path) > 2:
+                roughness[episode] = float(np.abs(np.diff(path[:, continuous], 2, axis=0)).mean())
+            advance()
+    return Motion(profile, active, _over_median(roughness), _over_median(_distances(outlines)))
+
+
+def _measurable(scan: Scan, keys: Sequence[str]) -> list[int]:
+    """The episodes that were scanned whole, are readable and finite, and fit in memory."""
+    frames: Counter[int] = Counter()
+    for span in scan.spans:
+        frames[span.episode] += span.stop - span.start
+    unusable = set().union(*(scan.unusable(key) for key in keys), *(scan.source.gaps.get(key, ()) for key in keys))
+    longest = sampling.MAX_NUMBERS // max(1, joined_width(scan.source, keys))
+    return [
+        e for e, count in frames.items() if e not in unusable and count == scan.source.episode_lengths[e] <= longest
+    ]
+
+
+def _path(trajectory: Trajectory, profile: Profile) -> np.ndarray:
+    """The actions, then the state columns that increments drive. A rotation's sign means nothing."""
+    actions, rotations = trajectory.actions.copy(), profile.of_kind("rotation")
+    actions[:, rotations] = np.abs(actions[:, rotations])
+    driven = [column.state for column in profile.actions if column.kind == "increment" and column.state is not None]
+    return np.hstack([actions, trajectory.states[:, driven]])
+
+
+def _distances(outlines: Mapping[int, np.ndarray]) -> dict[int, float]:
+    """To the nearest few and not to the mean, since a dataset may hold several tasks, or several ways to do one."""
+    compared = sampling.spread(list(outlines), MAX_COMPARED)
+    if not (count := min(NEIGHBOURS, (len(compared) - 1) // 2)):
+        return {}
+    others = np.stack([outlines[episode] for episode in compared])
+    norms, numbers, distances = (others**2).sum(axis=1), np.array(compared), {}
+    for episode, outline in outlines.items():
+        squares = (norms - 2 * others @ outline + outline @ outline)[numbers != episode]
+        distances[episode] = float(np.sqrt(np.sort(squares)[:count].clip(0) / len(outline)).mean())
+    return distances
+
+
+def _over_median(values: Mapping[int, float]) -> dict[int, float]:
+    median = float(np.median(list(values.values()) or 0))
+    return {episode: value / median for episode, value in values.items()} if median > NEGLIGIBLE else {}

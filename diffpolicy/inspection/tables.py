@@ -1,0 +1,57 @@
+"""The episodes and the actions as rows of text, for the terminal and the page alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from diffpolicy.data.profile import MIN_CORRELATION, Profile
+from diffpolicy.inspection.episodes import EpisodeRow
+from diffpolicy.utils.text import counted
+
+EPISODE_HEADINGS = ("Episode", "Frames", "Idle", "Roughness", "Unusual", "Faults")
+EPISODE_LEGEND = "Roughness and unusual are multiples of the median episode's."
+ACTION_HEADINGS = ("Action", "Kind", "Drives", "Lag", "Gain", "Correlation")
+MAX_ACTION_ROWS = 64
+
+
+class ActionRow(NamedTuple):
+    """One column of the action. A pair that only its names suggest has no lag and no gain."""
+
+    name: str
+    kind: str
+    state: str | None = None
+    lag: int | None = None
+    gain: float | None = None
+    correlation: float | None = None
+
+
+def episode_cells(row: EpisodeRow) -> tuple[str, ...]:
+    measures = _cell(row.idle, ".0%"), _cell(row.roughness, ".1f"), _cell(row.unusual, ".1f")
+    return row.label, f"{row.frames:,}", *measures, "excluded: " * row.excluded + ", ".join(row.faults)
+
+
+def action_rows(profile: Profile) -> list[ActionRow]:
+    rows = []
+    for column in profile.actions:
+        row = ActionRow(column.name, column.kind)
+        if column.state is not None:
+            row = row._replace(state=profile.state_names[column.state], correlation=round(column.correlation, 2))
+        if column.correlation > MIN_CORRELATION:
+            row = row._replace(lag=column.lag, gain=float(f"{column.gain:.3g}"))
+        rows.append(row)
+    return rows
+
+
+def action_cells(rows: Sequence[ActionRow]) -> tuple[list[tuple[str, ...]], str]:
+    """The columns that vary, and a note on the table."""
+    varying = [row for row in rows if row.kind != "constant"]
+    cells: list[tuple[str, ...]] = [
+        (name, kind, _cell(state), _cell(lag), _cell(gain, "#.3g").rstrip("."), _cell(correlation, ".2f"))
+        for name, kind, state, lag, gain, correlation in varying[:MAX_ACTION_ROWS]
+    ]
+    counts = {"constant": len(rows) - len(varying), "further": len(varying) - len(cells)}
+    hidden = " and ".join(counted(count, f"{why} column") for why, count in counts.items() if count)
+    return cells, "Lag is the frames until the state shows an action." + f" Not shown: {hidden}." * bool(hidden)
+
+
+def _cell(value: object, style: str = "") -> str:
+    return "-" if value is None else format(value, style)
