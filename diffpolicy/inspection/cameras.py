@@ -6,21 +6,21 @@ A `path` is (frames, columns): the robot's state in one episode, with each colum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median_high
+from statistics import median_high, median_low
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from diffpolicy.inspection.footage import CODEC_NOISE, Footage, Hold
+from diffpolicy.inspection.footage import ABRUPT_CHANGE, Footage, Hold
 from diffpolicy.inspection.vector_stats import runs
 
-ABRUPT_CHANGE = 3 * CODEC_NOISE
 FULL_PACE, PACE_HOLDS = 0.6, 8  # a change of this share of the largest among so many next to it is no fade
 MIN_SPEED = 0.05  # of a column's range in a second
 MIN_TRAVEL = 0.1  # of a column's range, during a freeze
-IN_VIEW = 0.8  # a column is in view if the image changes for this much as large a share of its travel as for any
+LONG_FREEZE_SECONDS, LONG_FREEZE_FACTOR = 2, 3  # of movement; and times that in the usual episode's longest hold
+IN_VIEW = 0.8  # of the best column's share of travel during which the image changes
 STALL_SECONDS, MIN_STALLED_SECONDS = 0.2, 0.5  # of one stall, and of an episode's together
-MIN_JUDGED = 0.2  # of an episode's frames, to tell a rate from
+MIN_JUDGED = 0.1  # of an episode's frames, to tell a rate from
 SLOW_RATE = 2 / 3  # of the camera's usual rate
 
 
@@ -40,34 +40,36 @@ class CameraFault(NamedTuple):
 class Camera:
     faults: list[CameraFault]
     rate: float | None
-    """The share of the frames that are new while the scene moves, in the median episode."""
+    """The share of the frames that are new while the scene moves, in the median episode; None if few moved enough."""
 
 
 def judge_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.ndarray], second: int) -> Camera:
     """`footage` and `path_of` go by episode. `second` is in frames."""
     in_view = _columns_in_view(footage, path_of, second)
-    faults, rates, stalls = [], {}, {}
+    moving = {e: (np.abs(np.diff(path_of(e)[:, in_view], axis=0)) > MIN_SPEED / second).any(axis=1) for e in footage}
+    usual_hold = median_low(max(_steps(hold, moving[e]) for hold in each.holds) for e, each in footage.items())
+    too_long = max(LONG_FREEZE_SECONDS * second, LONG_FREEZE_FACTOR * usual_hold)
+    judged = {e: list(_judged_holds(each, moving[e], second)) for e, each in footage.items()}
+    rates = {}
+    for episode, holds in judged.items():
+        if (frames := sum(hold.frames for hold in holds)) >= max(second, MIN_JUDGED * len(moving[episode])):
+            rates[episode] = len(holds) / frames
+    usual_rate = median_high(rates.values()) if len(rates) > len(footage) / 2 else None
+
+    faults = []
     for episode, (holds, black) in footage.items():
-        path = path_of(episode)[:, in_view]
-        moving = (np.abs(np.diff(path, axis=0)) > MIN_SPEED / second).any(axis=1)
         if black.any():
             faults.append(CameraFault(episode, "black", runs(black), black.sum() >= min(second, len(black) / 2)))
-        frozen = [hold for hold in _freezes(holds, path, moving, second) if not black[hold.start]]
-        if frozen:
-            faults.append(CameraFault(episode, "frozen", [range(hold.start, hold.stop) for hold in frozen], True))
-        judged = [hold for hold in _while_moving(holds, moving) if hold.frames < second and not black[hold.start]]
-        stalls[episode] = [range(hold.start + 1, hold.stop) for hold in judged if hold.frames > 1]
-        if (frames := sum(hold.frames for hold in judged)) >= max(second, MIN_JUDGED * len(black)):
-            rates[episode] = len(judged) / frames
-
-    usual = median_high(rates.values()) if rates else None
-    for episode, repeats in stalls.items():
-        long = [span for span in repeats if len(span) >= max(2, STALL_SECONDS * second)]
-        if usual and rates.get(episode, usual) < SLOW_RATE * usual:
-            faults.append(CameraFault(episode, "stalling", repeats, True))
-        elif sum(len(span) + 1 for span in long) >= MIN_STALLED_SECONDS * second:
-            faults.append(CameraFault(episode, "stalling", long, False))
-    return Camera(faults, usual)
+        freezes = _freezes(holds, path_of(episode)[:, in_view], moving[episode], second, too_long)
+        if frozen := [range(hold.start, hold.stop) for hold in freezes if not black[hold.start]]:
+            faults.append(CameraFault(episode, "frozen", frozen, True))
+        repeats = [range(hold.start + 1, hold.stop) for hold in judged[episode] if hold.frames > 1]
+        stalls = [span for span in repeats if len(span) >= max(2, STALL_SECONDS * second)]
+        if rates.get(episode, 1) < SLOW_RATE * (usual_rate or 1):
+            faults.append(CameraFault(episode, "stalling", repeats, usual_rate is not None))
+        elif sum(len(span) + 1 for span in stalls) >= MIN_STALLED_SECONDS * second:
+            faults.append(CameraFault(episode, "stalling", stalls, False))
+    return Camera(faults, usual_rate)
 
 
 def _columns_in_view(footage: Mapping[int, Footage], path_of: Callable[[int], np.ndarray], second: int) -> np.ndarray:
@@ -81,23 +83,29 @@ def _columns_in_view(footage: Mapping[int, Footage], path_of: Callable[[int], np
     return np.asarray(shares >= IN_VIEW * shares.max(initial=0))
 
 
-def _freezes(holds: Sequence[Hold], path: np.ndarray, moving: np.ndarray, second: int) -> Iterator[Hold]:
+def _freezes(holds: Sequence[Hold], path: np.ndarray, moving: np.ndarray, second: int, too_long: int) -> Iterator[Hold]:
     """An arm that enters or leaves the view fades in or out. A freeze ends, or else begins, at full pace."""
     shortest = min(second, len(path))
     for n, hold in enumerate(holds):
-        if hold.frames < shortest or moving[hold.start : hold.stop - 1].sum() < shortest / 2:
+        if hold.frames < shortest or _steps(hold, moving) < shortest / 2:
             continue
         edge = holds[n + 1 : n + 1 + PACE_HOLDS] or holds[-PACE_HOLDS:][::-1]
         pace = max(each.mean_change for each in edge)
         is_abrupt = edge[0].largest_change > ABRUPT_CHANGE and edge[0].mean_change > FULL_PACE * pace
-        travel = np.ptp(path[hold.start : hold.stop], axis=0).max()
-        if travel > MIN_TRAVEL and (is_abrupt or hold.frames > len(path) / 2):
+        is_long = _steps(hold, moving) >= too_long or hold.frames > len(path) / 2
+        if (is_abrupt or is_long) and np.ptp(path[hold.start : hold.stop], axis=0).max() > MIN_TRAVEL:
             yield hold
 
 
-def _while_moving(holds: Sequence[Hold], moving: np.ndarray) -> Iterator[Hold]:
-    """The holds between two abrupt changes during which the robot moves: only there is a repeat the camera's fault."""
-    for hold, following in pairwise(holds):
-        steps = moving[hold.start : max(hold.stop - 1, hold.start + 1)]
-        if min(hold.largest_change, following.largest_change) > ABRUPT_CHANGE and steps.mean() > 0.5:
+def _judged_holds(footage: Footage, moving: np.ndarray, second: int) -> Iterator[Hold]:
+    """The short ones between two abrupt changes, while the robot moves: only there is a repeat the camera's fault."""
+    for hold, following in pairwise(footage.holds):
+        is_abrupt = min(hold.largest_change, following.largest_change) > ABRUPT_CHANGE
+        is_moving = moving[hold.start : max(hold.stop - 1, hold.start + 1)].mean() > 0.5
+        if is_abrupt and is_moving and hold.frames < second and not footage.black[hold.start]:
             yield hold
+
+
+def _steps(hold: Hold, moving: np.ndarray) -> int:
+    """In how many of its steps the robot moves."""
+    return int(moving[hold.start : hold.stop - 1].sum())

@@ -111,7 +111,7 @@ def _idle(scan: Scan) -> Iterator[str]:
         longest = max(scan.idle, key=lambda span: span.stop - span.start)
         yield (
             f"The robot is idle for {scan.second} frames or more in {_episodes(scan, (s.episode for s in scan.idle))}"
-            f"; longest in episode {scan.source.label(longest.episode)}, frames {longest.start} to "
+            f"; the longest pause is in episode {scan.source.label(longest.episode)}, frames {longest.start} to "
             f"{longest.stop - 1}. A policy that learns to wait can get stuck. data.trim_idle, which task=auto turns "
             "on, leaves out the waits at an episode's start and end, and keeps the pauses between."
         )

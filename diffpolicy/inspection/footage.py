@@ -13,9 +13,11 @@ from diffpolicy.inspection.sampling import SafeReader, Span
 from diffpolicy.modalities.image import channels_last
 
 NUMBERS_PER_READ = 16_000_000
-CELL_PIXELS, MIN_CELLS, MAX_CELLS = 12, 8, 32  # a cell averages a codec's noise away, and still shows a finger move
+CELL_PIXELS, MIN_CELLS, MAX_CELLS = 8, 12, 32  # a cell averages a codec's noise away, and still shows a finger move
+BORDER = 2  # cells, where an arm that enters the view appears from nowhere
+LONG_HOLD = 8  # frames, beyond which a codec may redraw a still image at another quality
 # In grey levels, of 255:
-CODEC_NOISE = 5
+CODEC_NOISE, ABRUPT_CHANGE = 5, 10
 BLACK_CELL, BLACK_PIXEL = 16, 64
 
 
@@ -25,7 +27,7 @@ class Hold(NamedTuple):
     start: int
     stop: int
     largest_change: float
-    """Of a cell, from the frame before `start`."""
+    """Of a cell inside the border, from the frame before `start`."""
     mean_change: float
 
     @property
@@ -53,11 +55,12 @@ def summarise(images: Iterable[Image.Image]) -> Footage:
     for frame, image in enumerate(images):
         cells = _cells(image)
         black.append(cells.max() < BLACK_CELL and np.asarray(image).max() < BLACK_PIXEL)
-        if holds and np.abs(cells - held).max() <= CODEC_NOISE:
+        tolerance = ABRUPT_CHANGE if holds and holds[-1].frames > LONG_HOLD else CODEC_NOISE
+        if holds and np.abs(cells - held).max() <= tolerance:
             holds[-1] = holds[-1]._replace(stop=frame + 1)
         else:
-            change = np.abs(cells - previous) if holds else np.zeros(1)
-            holds.append(Hold(frame, frame + 1, float(change.max()), float(change.mean())))
+            change = np.abs(cells - previous) if holds else np.zeros_like(cells)
+            holds.append(Hold(frame, frame + 1, float(change[BORDER:-BORDER, BORDER:-BORDER].max()), float(change.mean())))
             held = cells
         previous = cells
     return Footage(holds, np.array(black, bool))

@@ -4,25 +4,28 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
-from diffpolicy import UserError
+from diffpolicy import UserError, load
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
 from diffpolicy.inspection import inspect
 from diffpolicy.inspection.train_command import _key_list
+from tests.data.writers import write_robomimic
 from tests.helpers import ROOT, TINY, reference_file, robot_data, write_zarr
+from tests.inspection.sources import recording
 
 
-def suggested(capsys, path):
+def suggested(capsys, path, *flags):
     """The arguments of each command that is printed, as bash reads them."""
-    assert main(["inspect", str(path)]) == 0
+    assert main(["inspect", str(path), *flags]) == 0
     output = capsys.readouterr().out
     assert all(character.isprintable() for character in output.replace("\n", ""))
     if not shutil.which("bash"):
         pytest.skip("needs bash")
-    lines = [line for line in output.splitlines() if " task=custom data.path=" in line]
+    lines = [line for line in output.splitlines() if " task=auto data.path=" in line]
     words = [subprocess.check_output(["bash", "-c", rf"printf '%s\0' {line}"], text=True) for line in lines]
     return [text.split("\0")[2:-1] for text in words]
 
@@ -32,7 +35,10 @@ def test_json_is_alone_on_stdout_and_needs_no_torch(robot, tmp_path):
     command = [sys.executable, "-c", code, "inspect", str(robot), "--json", "--html", str(tmp_path / "page.html")]
     report = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
     assert any("fewer than 16 frames" in problem for problem in report.pop("problems"))
+    assert [row["frames"] for row in report.pop("episode_table")] == [8, 6, 6]
+    assert [row["name"] for row in report.pop("actions")] == ["action[0]", "action[1]", "action[2]"]
     assert report == {
+        "exclude": [],
         "format": "zarr",
         "episodes": 3,
         "frames": 20,
@@ -80,7 +86,7 @@ def test_the_function_raises_only_for_data_that_does_not_open():
 
 def test_an_action_under_another_name_can_still_be_trained_on(capsys):
     path = write_zarr("data.zarr", {"motors": np.eye(20, 2), "state": np.eye(20)}, [10, 20])
-    assert suggested(capsys, path) == [["task=custom", "data.path=data.zarr", "data.action_keys=[KEY]"]]
+    assert suggested(capsys, path) == [["task=auto", "data.path=data.zarr", "data.action_keys=[KEY]"]]
 
 
 def test_the_suggested_commands_train_past_what_is_broken(capsys, tmp_path):
@@ -90,8 +96,27 @@ def test_the_suggested_commands_train_past_what_is_broken(capsys, tmp_path):
     data["it's \x1b[31m, ${x} \u202e"] = data.pop("joints")
     path = write_zarr(tmp_path / "my 'data', $HOME \x1b]0;.zarr", data, [8, 14, 20])
     short, spelt_out = suggested(capsys, path)
-    assert "data.episodes=[0,2]" in short and spelt_out[:-1] == short
-    assert main(["train", *spelt_out, "run_dir=run", *TINY]) == 0
+    assert "data.exclude=[1]" in short and spelt_out[:-1] == short
+    for n, command in enumerate((short, spelt_out)):
+        assert main(["train", *command, f"run_dir=run{n}", *TINY]) == 0
+
+
+def test_the_suggested_commands_exclude_by_the_datasets_own_numbers_and_hide_object_state(capsys):
+    episodes = recording(4, frames=60)
+    episodes[2]["camera"][5:28] = 0  # between the probed frames
+    path = write_robomimic(Path("demos.hdf5"), episodes)
+    with h5py.File(path, "r+") as file:
+        for n, episode in enumerate(episodes):
+            file[f"data/demo_{n}/obs/object"] = episode["state"] ** 2
+            file.move(f"data/demo_{n}", f"data/demo_{10 * n + 5}")
+    assert not any("exclude" in word for word in suggested(capsys, path)[0])
+    short, spelt_out = suggested(capsys, path, "--all")
+    assert "data.exclude=[25]" in short
+    for n, command in enumerate((short, spelt_out)):
+        assert main(["train", *command, f"run_dir=run{n}", *TINY]) == 0
+        output = capsys.readouterr().out
+        assert "2 to train on" in output and "1 to validate" in output
+        assert "obs/object" not in load(f"run{n}").spec.observations
 
 
 def test_any_key_survives_the_command_line():

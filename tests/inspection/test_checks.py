@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from diffpolicy.data.problems import Fault
 from diffpolicy.inspection import sampling
 from diffpolicy.inspection.checks import find_problems
-from diffpolicy.inspection.report import overview
+from diffpolicy.inspection.report import make_report, overview
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.inspection.train_command import plan_training
 from tests.inspection.sources import Arrays, moving
@@ -97,11 +97,19 @@ def test_dropped_frames_show_in_the_clock():
     assert "frame 50 of episode demo_1 comes after 3.0 times" in only_problem(moving() | {"timestamp": clock})
 
 
-@pytest.mark.parametrize(("frames", "fault"), [(0, "has a blank frame"), (np.arange(3), "never changes")])
-def test_a_dead_camera_is_named(frames, fault):
-    camera = np.random.default_rng(0).integers(256, size=(3, 100, 6, 6, 3), dtype=np.uint8)
-    camera[1] = frames
-    assert f"'top' {fault} in episode demo_1" in only_problem(moving() | {"top": camera})
+@pytest.mark.parametrize(
+    ("shape", "frames", "fault"),
+    [
+        ((40, 40), 0, "has a blank frame"),
+        ((40, 40), np.arange(40), "never changes"),
+        ((6, 6, 3), 0, "is black"),
+        ((6, 6, 3), np.arange(6)[:, None] * 40, "is frozen while the robot moves"),
+    ],
+)
+def test_a_dead_sensor_is_named_without_all(shape, frames, fault):
+    sensor = np.random.default_rng(0).integers(256, size=(3, 100, *shape), dtype="u1" if len(shape) == 3 else "u2")
+    sensor[1] = frames
+    assert f"'top' {fault} in episode demo_1" in only_problem(moving() | {"top": sensor})
 
 
 def test_a_key_that_ends_early_is_named_and_left_out():
@@ -119,7 +127,12 @@ def test_a_large_dataset_is_sampled_and_says_so(size, monkeypatch):
     some, whole = Scan(source), Scan(source, all_episodes=True)
     assert (some.frames, whole.frames_read) == (5000, 5000) and 500 < some.frames_read <= 1000
     assert some.spans[-1] == (size[0] - 1, size[1] - 100, size[1])
-    assert "--all" in overview(some)["Checked"] and "Checked" not in overview(whole)
+    monkeypatch.setattr("diffpolicy.inspection.report.open_source", lambda location: source)
+    sampled, complete = make_report("data"), make_report("data", all_episodes=True)
+    assert "--all" in overview(sampled)["Checked"] and "Checked" not in overview(complete)
+    assert len(sampled.episodes) == size[0] and any(
+        row.idle is None for row in sampled.episodes[2:] or sampled.episodes
+    )
     assert [spot[:2] for spot in whole.vectors["state"].not_finite.values()] == [(0, 150 % size[1]), (1, 50)]
 
 

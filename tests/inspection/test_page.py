@@ -56,6 +56,12 @@ def test_the_page_works_in_a_browser_and_text_stays_text(written, tab):
     assert tab.locator("script, [onerror], img:not([src^='data:'])").count() == 0
     for place in ("h1", "dd", ".problems li", "td code", ".texts q", "label", "h3", "section q", "h4", "figcaption b"):
         assert any(MARKUP + r"\x1b[2J\x9b\r\u202e" in text for text in tab.locator(place).all_inner_texts()), place
+    for table in (".episodes", ".actions"):
+        assert MARKUP in tab.locator(f"{table} td").first.inner_text()
+    assert "excluded: action not finite" in tab.locator("tr.excluded:visible").inner_text()
+    assert tab.locator(".episodes tr:visible").count() < 20
+    tab.locator("summary", has_text="All 40 episodes").click()
+    assert tab.locator(".more tr:visible").count() == 41
 
     shown = tab.locator("section:visible")
     assert shown.locator("path.fault").count() == 0
