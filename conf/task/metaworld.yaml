@@ -14,5 +14,5 @@ data:
   demos: 50
 
 eval:
-  n_envs: 16  # each takes a quarter of a second to build
+  n_envs: 16  # each takes 25 MB
   videos: 0  # drawing is slow without a GPU; eval.py films the finished policy

@@ -19,6 +19,6 @@ def run(arguments: Sequence[str]) -> None:
 
     expert = expert_for_task(options.task)
     episodes = expert.default_episodes if options.episodes is None else options.episodes
-    path = expert.record(episodes, options.images, options.output and options.output.expanduser())
+    path = expert.record(episodes, ["image"] if options.images else [], options.output and options.output.expanduser())
     say(f"{episodes} demonstrations are in {path}. To train on them:")
     say(f"  {command_line('train', **expert.train_settings(options.images), **{'data.path': path})}")

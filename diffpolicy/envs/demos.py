@@ -1,7 +1,7 @@
 """Built-in demonstrations. A simulator's package offers them by defining a subclass of `Expert`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from diffpolicy.config.settings import DataSettings
-from diffpolicy.envs.environment import Environment, Outcome, close_env
+from diffpolicy.envs.environment import Environment, close_env
 from diffpolicy.registry import ENVS, Component
 from diffpolicy.utils.console import progress, say
 from diffpolicy.utils.errors import UserError, require, suggest
@@ -23,18 +23,19 @@ MAX_FAILURES_IN_A_ROW = 30
 
 
 class Expert(ABC):
-    """The scripted expert for one task."""
+    """The scripted expert for one task, in the simulator that a config's `env` describes, or else in its usual one."""
 
     simulator: ClassVar[str]
     description: ClassVar[str]
     default_episodes: ClassVar[int]
     version = 1  # names the cached recordings: raise it when they change
-    vector_keys: ClassVar[tuple[str, ...]] = ("state",)
-    image_key = "image"  # under which the simulator's `image` is stored
+    keys: ClassVar[tuple[str, ...]] = ("state",)
+    sensor_keys: ClassVar[Mapping[str, str]] = {"image": "image"}
+    """What is recorded only for a policy that observes it: the simulator's key, and the key that it is stored under."""
     keeps_final_obs = False  # as a last step that repeats the action
 
-    def __init__(self, task: str) -> None:
-        self.task = task
+    def __init__(self, task: str, env: Component | None = None) -> None:
+        self.task, self.env = task, env or {}
         self.attributes: dict[str, str | int] = {"format_version": 1, "recorded_by": self.description}
 
     @classmethod
@@ -47,7 +48,7 @@ class Expert(ABC):
         return cls.simulator if env.get("name") == cls.simulator else None
 
     @abstractmethod
-    def make_env(self, with_images: bool) -> Environment: ...
+    def make_env(self, sensors: Sequence[str]) -> Environment: ...
 
     @abstractmethod
     def act(self, state: np.ndarray) -> np.ndarray:
@@ -57,19 +58,25 @@ class Expert(ABC):
     def train_settings(self, with_images: bool) -> dict[str, str]:
         """The settings that train on its demonstrations."""
 
+    def variant(self, sensors: Sequence[str]) -> list[str]:
+        """Words for a cached recording's name, which tell it from those with other settings."""
+        return ["images" if key == "image" else key for key in sensors]
+
     def check_dataset(self, path: Path) -> None:  # noqa: B027 (a simulator with one task has nothing to check)
         """Refuse a recording of another of the simulator's tasks."""
 
-    def record(self, episodes: int, with_images: bool, path: Path | None = None) -> Path:
+    def record(self, episodes: int, obs_keys: Collection[str], path: Path | None = None) -> Path:
         """Write successful episodes, from seed 0 upwards, to a new `path`; or else once, under `data/`."""
         from diffpolicy.data.io.zarr_writer import write_replay_buffer  # rollout workers have no need of zarr
 
         require(0 < episodes <= MAX_EPISODES, f"--episodes must be 1 to {MAX_EPISODES}: later seeds are for tests.")
-        recording = self._successes(episodes, with_images)
+        sensors = [key for key in self.sensor_keys if key in obs_keys]
+        recording = self._successes(episodes, sensors)
         if path:
             write_replay_buffer(path, recording, self.attributes)
             return path
-        path = DATA / f"{self.task}_scripted_v{self.version}_{episodes}{'_images' * with_images}.zarr"
+        name = "_".join([f"{self.task}_scripted_v{self.version}_{episodes}", *self.variant(sensors)])
+        path = DATA / f"{name}.zarr"
         if not path.exists():
             DATA.mkdir(exist_ok=True)
             with FileLock(DATA / ".lock"):  # runs that start together record once
@@ -78,9 +85,9 @@ class Expert(ABC):
                     write_replay_buffer(path, recording, self.attributes)
         return path
 
-    def _successes(self, episodes: int, with_images: bool) -> Iterator[dict[str, np.ndarray]]:
-        env = self.make_env(with_images)
-        attempts = (self._attempt(env, seed, with_images) for seed in range(FIRST_TEST_SEED))
+    def _successes(self, episodes: int, sensors: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+        env = self.make_env(sensors)
+        attempts = (self._attempt(env, seed, sensors) for seed in range(FIRST_TEST_SEED))
         with ExitStack() as stack, progress("Recording demonstrations", episodes) as advance:
             stack.callback(close_env, env)
             for _ in range(episodes):
@@ -89,28 +96,29 @@ class Expert(ABC):
                 yield episode
                 advance()
 
-    def _attempt(self, env: Environment, seed: int, with_images: bool) -> dict[str, np.ndarray] | None:
+    def _attempt(self, env: Environment, seed: int, sensors: Sequence[str]) -> dict[str, np.ndarray] | None:
         env.reset(seed)
-        steps, outcome = [], Outcome(0.0, success=False, done=False)
-        while not outcome.done:
-            obs = env.observe(self.vector_keys)
+        steps, succeeded, done = [], False, False
+        while not done:
+            obs = env.observe(self.keys)
             steps.append(obs | {"action": self.act(obs["state"].astype(np.float64)).astype(np.float32)})
             outcome = env.step(steps[-1]["action"])
-        if not outcome.success:
+            succeeded, done = succeeded or outcome.success, outcome.done
+        if not succeeded:
             return None
         if self.keeps_final_obs:
-            steps.append(steps[-1] | env.observe(self.vector_keys))
-        if with_images:  # by replay, so that no failure is rendered
+            steps.append(steps[-1] | env.observe(self.keys))
+        if sensors:  # by replay, so that no failure is rendered
             env.reset(seed)
             for step in steps:
-                step[self.image_key] = env.observe(["image"])["image"]
+                step |= {self.sensor_keys[key]: values for key, values in env.observe(sensors).items()}
                 env.step(step["action"])
         return {key: np.stack([step[key] for step in steps]) for key in steps[0]}
 
 
 def dataset_for(data: DataSettings, env: Component | None) -> str | Path:
     """`data.path`, unless it was recorded for another task than `env`'s; or else built-in demonstrations."""
-    expert = next((expert(task) for expert in _experts().values() if env and (task := expert.task_of(env))), None)
+    expert = next((expert(task, env) for expert in _experts().values() if env and (task := expert.task_of(env))), None)
     if data.path and expert:
         expert.check_dataset(Path(data.path))
     if data.path:
@@ -118,7 +126,7 @@ def dataset_for(data: DataSettings, env: Component | None) -> str | Path:
     if not (expert and data.demos):
         raise UserError("This task has no scripted expert to record demonstrations. Add data.path=PATH.")
     say(f"Demos     {data.demos} built-in demonstrations by a scripted expert")
-    return expert.record(data.demos, with_images="image" in (data.obs_keys or ()))
+    return expert.record(data.demos, data.obs_keys or ())
 
 
 def expert_for_task(task: str) -> Expert:

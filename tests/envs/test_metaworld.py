@@ -1,16 +1,23 @@
 import json
 import os
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import diffpolicy
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
 from diffpolicy.data.formats import open_source
+from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.gym import opengl
 from diffpolicy.envs.gym.env import GymnasiumEnv
 from diffpolicy.envs.metaworld import env as metaworld
+from diffpolicy.envs.metaworld.cloud import WORKSPACE, farthest_points, workspace_cloud
+from diffpolicy.evaluation.report import opened
+from diffpolicy.training.run_config import new_config
 from tests.helpers import TINY
 
 pytest.importorskip("metaworld")
@@ -115,3 +122,86 @@ def test_simulators_side_by_side_draw_their_own_images():
     second.close()
     np.testing.assert_array_equal(first.render(), image)
     first.close()
+
+
+@pytest.fixture
+def renders(backend_variable):
+    try:
+        opengl.prepare(metaworld.make())
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.usefixtures("renders")
+def test_simulators_that_share_a_context_draw_what_their_own_renderers_would():
+    with closing(metaworld.make("shelf-place-v3", size=48, render_mode="rgb_array")) as first:
+        with closing(metaworld.make("shelf-place-v3", size=48, render_mode="rgb_array")) as second:
+            first.reset(seed=1)
+            second.reset(seed=2)
+            assert (first.render() != second.render()).any()
+        np.testing.assert_array_equal(first.render(), first.unwrapped.render()[::-1, ::-1])
+
+
+@pytest.mark.usefixtures("renders")
+def test_depth_and_clouds_are_in_metres_and_show_the_scene():
+    with closing(metaworld.make("pick-place-v3", "dp3", 128)) as env:
+        env.reset(seed=0)
+        state, *_ = env.step(np.zeros(4))
+        cloud, depth, hand = env.point_cloud(), env.depth(), env.hand()
+    assert cloud.shape == np.unique(cloud, axis=0).shape == (512, 3)
+    assert ((cloud > WORKSPACE[0]) & (cloud < WORKSPACE[1])).all()
+    for place in (state[4:7], state[-3:], hand[3:6], hand[6:]):  # the puck, the goal's marker and the fingertips
+        assert np.linalg.norm(cloud - place, axis=1).min() < 0.03
+    np.testing.assert_allclose(hand[:3], state[:3], atol=1e-6)
+    assert not depth[0, 64] and 0.7 < depth[-1, 64] < 1  # upright: the far floor, and the table
+
+
+def test_each_point_taken_is_the_farthest_from_those_before():
+    points = np.random.default_rng(0).random((300, 3))
+    taken = farthest_points(points, 40)
+    for count in range(1, 40):
+        distances = np.linalg.norm(points[:, None] - taken[:count], axis=-1).min(axis=1)
+        np.testing.assert_array_equal(taken[count], points[distances.argmax()])
+
+
+@pytest.mark.parametrize("inside", [0, 3])
+def test_a_nearly_empty_workspace_still_gives_a_whole_cloud(inside):
+    points = np.random.default_rng(0).uniform(*WORKSPACE, (5, 3))
+    points[inside:, 2] = 0
+    assert workspace_cloud(points).shape == (512, 3)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name"),
+    [
+        ("task=metaworld", "50"),
+        ("task=metaworld env.kwargs.camera=dp3", "50"),
+        ("task=metaworld env.max_steps=300", "50_max300steps"),
+        ("task=metaworld_image", "50_images"),
+        ("task=metaworld_image env.kwargs.size=64", "50_images_corner4_64px"),
+        ("task=metaworld_image env.kwargs.camera=dp3", "50_images_dp3_96px"),
+        ("task=metaworld_rgb", "10_images_hand_dp3_128px_200steps"),
+        ("task=metaworld_depth env.stop_on_success=true", "10_depth_hand_dp3_128px_max200steps"),
+        ("task=metaworld_cloud", "10_point_cloud_hand_dp3_128px_200steps"),
+    ],
+)
+def test_recordings_are_cached_by_what_they_depend_on(overrides, name):
+    config, cached = new_config(Overrides(overrides.split())), Path(f"data/pick-place-v3_scripted_v1_{name}.zarr")
+    cached.mkdir(parents=True)
+    assert dataset_for(config.data, config.env) == cached
+
+
+@pytest.mark.usefixtures("renders")
+@pytest.mark.parametrize(("task", "key"), [("rgb", "image"), ("depth", "depth"), ("cloud", "point_cloud")])
+def test_demonstrations_show_what_rollouts_will(task, key, monkeypatch):
+    monkeypatch.setattr("diffpolicy.envs.metaworld.demos.MIN_STEPS", 1)
+    view = [f"task=metaworld_{task}", "env.kwargs.task=reach-v3", "env.kwargs.size=48", "env.max_steps=50"]
+    assert main(["train", *view, "data.demos=1", "run_dir=run", *TINY]) == 0
+    assert main(["eval", "checkpoint=run", "eval.episodes=1", "eval.videos=0", "env.max_steps=9"]) == 0
+    spec, source = diffpolicy.load("run").spec, open_source("data")
+    assert set(spec.observations) == {key, "hand"}
+    assert source.episode_lengths == [50]
+    with opened(spec.env) as env:
+        states(env, 0, source.read("action", 0, 0, 3))
+        for name, values in env.observe(spec.observations).items():
+            np.testing.assert_array_equal(source.read(name, 0, 3, 4)[0], values)

@@ -23,6 +23,7 @@ USUAL_SUCCESS = ("info/is_success", "info/success")
 SUCCESS_SIGNALS = ("terminated", "truncated", "score")
 SCORE_SIGNALS = ("success", "reward", "return")
 DEFAULT_FPS = 30
+LAZY_OBSERVATIONS = "lazy_observations"  # an environment's own {name: function}, for what is costly to compute
 
 
 @ENVS.register("gymnasium")
@@ -56,7 +57,10 @@ class GymnasiumEnv:
         self.fps = max(1, round(self._env.metadata.get("render_fps") or DEFAULT_FPS))
         self._actions = _continuous(self._env.action_space, id)
         self.action_dim = self._actions.shape[0]
-        self._map = ObservationMap(self._env.observation_space, observations or {})
+        lazy = {"render": self.render}
+        if self._env.has_wrapper_attr(LAZY_OBSERVATIONS):
+            lazy |= self._env.get_wrapper_attr(LAZY_OBSERVATIONS)
+        self._map = ObservationMap(self._env.observation_space, observations or {}, lazy)
         if self._map.has_images:
             opengl.prepare(self._env)
         with self._as_user_error("failed in a trial episode"):
@@ -87,7 +91,7 @@ class GymnasiumEnv:
         return Outcome(score, success, ended or (success and self._stop_on_success))
 
     def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
-        return self._map.read(self._observation, keys, self.render)
+        return self._map.read(self._observation, keys)
 
     def render(self) -> np.ndarray:
         mode = self._env.render_mode

@@ -10,19 +10,21 @@ from diffpolicy.data.keys import KeyInfo
 from diffpolicy.utils.errors import require, suggest
 from diffpolicy.utils.text import split_columns
 
-RENDER = "render"
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class ObservationMap:
     """Offers each part of an observation by its path, such as `pixels/top`; a bare array is `state` or `image`.
 
-    `names` adds keys. Each is a part, its columns (`state[:3]`), `render`, or a list of vectors to join.
+    `names` adds keys. Each is a part, its columns (`state[:3]`), a list of vectors to join, or one of the `lazy`
+    observations, which are computed only when they are read.
     """
 
-    def __init__(self, space: spaces.Space, names: Mapping[str, str | list[str]]) -> None:
+    def __init__(
+        self, space: spaces.Space, names: Mapping[str, str | list[str]], lazy: Mapping[str, Callable[[], np.ndarray]]
+    ) -> None:
         parts = {path or ("image" if _is_image(space) else "state"): part for path, part in leaves(space)}
-        self._space, self._paths = space, list(parts)
+        self._space, self._paths, self._lazy = space, list(parts), lazy
         self._spaces = {path: part for path, part in parts.items() if isinstance(part, ARRAY_SPACES)}
         self._sources = {path: [(path, slice(None))] for path in self._spaces}
         self._joined = {key for key, source in names.items() if isinstance(source, list)}
@@ -32,11 +34,11 @@ class ObservationMap:
         self.keys = list(self._sources)
         self.has_images = any(map(_is_image, self._spaces.values()))
 
-    def read(self, observation: Any, keys: Iterable[str], render: Callable[[], np.ndarray]) -> dict[str, np.ndarray]:
+    def read(self, observation: Any, keys: Iterable[str]) -> dict[str, np.ndarray]:
         parts = dict(zip(self._paths, _values(self._space, observation), strict=True))
 
         def take(path: str, columns: slice) -> np.ndarray:
-            values = _converted(parts[path], self._spaces[path]) if path in self._spaces else render()
+            values = _converted(parts[path], self._spaces[path]) if path in self._spaces else self._lazy[path]()
             return (values[..., columns] if values.ndim else values).copy()
 
         taken = {key: [take(*source) for source in self._sources[key]] for key in keys}
@@ -48,8 +50,8 @@ class ObservationMap:
     def _parse(self, key: str, text: str) -> tuple[str, slice]:
         path, columns = (text, slice(None)) if text in self._spaces else split_columns(text)
         require(
-            path in self._spaces or path == RENDER,
-            f"env.observations.{key}: the simulator has no '{path}'. {suggest(path, [*self._spaces, RENDER])}",
+            path in self._spaces or path in self._lazy,
+            f"env.observations.{key}: the simulator has no '{path}'. {suggest(path, [*self._spaces, *self._lazy])}",
         )
         return path, columns
 

@@ -2,9 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,14 +15,21 @@ from diffpolicy.registry import Component
 from diffpolicy.utils.errors import import_extra, require
 
 IMAGE_SIZE = 96
+MIN_STEPS = 200  # what the experts may need, however short the rollouts are
 
 
 class MetaWorldExpert(Expert):
     simulator, description, default_episodes = "metaworld", "Meta-World's scripted expert", 50
+    sensor_keys: ClassVar = {key: key for key in ("image", "depth", "point_cloud", "hand")}
 
-    def __init__(self, task: str) -> None:
-        super().__init__(task)
+    def __init__(self, task: str, env: Component | None = None) -> None:
+        super().__init__(task, env)
         self.attributes["metaworld_task"] = task
+        kwargs = (env.get("kwargs") or {}) if env else {"size": IMAGE_SIZE}
+        self.camera = kwargs.get("camera", metaworld.DEFAULT_CAMERA)
+        self.size = kwargs.get("size", metaworld.DEFAULT_SIZE)
+        self.max_steps = max(self.env.get("max_steps") or metaworld.MAX_STEPS, MIN_STEPS)
+        self.stop_on_success = self.env.get("stop_on_success", True)
 
     @classmethod
     def tasks(cls) -> Collection[str]:
@@ -32,14 +39,23 @@ class MetaWorldExpert(Expert):
     def task_of(cls, env: Component) -> str | None:
         return (env.get("kwargs") or {}).get("task", metaworld.DEFAULT_TASK) if env.get("id") == metaworld.ID else None
 
-    def make_env(self, with_images: bool) -> GymnasiumEnv:
-        kwargs: dict[str, Any] = {"task": self.task, "size": IMAGE_SIZE}
-        return GymnasiumEnv(metaworld.ID, kwargs, observations={"image": "render"} if with_images else {})
+    def make_env(self, sensors: Sequence[str]) -> GymnasiumEnv:
+        kwargs = {"task": self.task, "camera": self.camera, "size": self.size}
+        observations: dict[str, Any] = {key: "render" if key == "image" else key for key in sensors}
+        return GymnasiumEnv(metaworld.ID, kwargs, self.max_steps, observations, stop_on_success=self.stop_on_success)
+
+    def variant(self, sensors: Sequence[str]) -> list[str]:
+        words = super().variant(sensors)
+        if set(sensors) - {"hand"} and (self.camera, self.size) != (metaworld.DEFAULT_CAMERA, IMAGE_SIZE):
+            words += [f"{self.camera}", f"{self.size}px"]
+        if not self.stop_on_success:
+            words.append(f"{self.max_steps}steps")
+        elif self.max_steps != metaworld.MAX_STEPS:
+            words.append(f"max{self.max_steps}steps")
+        return words
 
     def act(self, state: np.ndarray) -> np.ndarray:
-        policy = import_extra("metaworld.policies", "metaworld").ENV_POLICY_MAP[self.task]()
-        with warnings.catch_warnings(action="ignore"):  # that its actions exceed the range
-            return np.clip(policy.get_action(state), -1, 1)  # what the arm really does
+        return scripted_action(self.task, state)
 
     def train_settings(self, with_images: bool) -> dict[str, str]:
         return {"task": "metaworld_image" if with_images else "metaworld", "env.kwargs.task": self.task}
@@ -53,3 +69,9 @@ class MetaWorldExpert(Expert):
             recorded == self.task,
             f"{path} shows {recorded}, but rollouts would be of {self.task}. Add env.kwargs.task={recorded}.",
         )
+
+
+def scripted_action(task: str, state: np.ndarray) -> np.ndarray:
+    policy = import_extra("metaworld.policies", "metaworld").ENV_POLICY_MAP[task]()
+    with warnings.catch_warnings(action="ignore"):  # that its actions exceed the range
+        return np.clip(policy.get_action(state), -1, 1)  # what the arm really does

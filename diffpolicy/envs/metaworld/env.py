@@ -4,17 +4,23 @@ Meta-World's own ids ignore the seed of a reset and choose among 50 fixed goals,
 demonstrations' goals.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from diffpolicy.envs.gym.camera import Camera
+from diffpolicy.envs.gym.mujoco_models import compiled_once
+from diffpolicy.envs.metaworld.cloud import workspace_cloud
 from diffpolicy.utils.errors import import_extra, require, suggest
 
 ID = "diffpolicy/MetaWorld-v0"
-DEFAULT_TASK = "pick-place-v3"
+DEFAULT_TASK, DEFAULT_CAMERA, DEFAULT_SIZE = "pick-place-v3", "corner4", 256
 MAX_STEPS = 500
 UPSIDE_DOWN_CAMERAS = ("corner", "corner2", "corner3", "corner4")
+DP3_CAMERA, DP3_BASE_CAMERA, DP3_POSITION = "dp3", "corner2", (0.6, 0.295, 0.8)  # Ze et al. (2024) move it closer
+DEPTH_RANGE = 2.0  # metres, which takes in the table
 
 
 def task_classes() -> dict[str, Any]:
@@ -41,21 +47,61 @@ class SeededGoals(gymnasium.Wrapper):
             self._arm.seed(seed)
         return self._arm.reset()
 
+
+class Sensors(gymnasium.Wrapper):
+    """The camera, upright, and what `env.observations` can name beside the state."""
+
+    def __init__(self, env: gymnasium.Env, camera: str, size: int) -> None:
+        super().__init__(env)
+        self._arm: Any = env.unwrapped
+        self._camera, self._is_upside_down = Camera(self._arm, camera, size), camera in UPSIDE_DOWN_CAMERAS
+
+    @property
+    def lazy_observations(self) -> dict[str, Callable[[], np.ndarray]]:
+        return {"hand": self.hand, "depth": self.depth, "point_cloud": self.point_cloud}
+
+    def hand(self) -> np.ndarray:
+        """(9,): the positions of the hand and of its two fingertips."""
+        data = self._arm.data
+        parts = data.body("hand"), data.site("rightEndEffector"), data.site("leftEndEffector")
+        return np.concatenate([part.xpos for part in parts], dtype=np.float32)
+
+    def depth(self) -> np.ndarray:
+        """(size, size, 1), in metres. As from a real sensor, what is out of range is 0."""
+        depth = self._upright(self._camera.depth())
+        return np.where(depth < DEPTH_RANGE, depth, 0).astype(np.float32)[..., None]
+
+    def point_cloud(self) -> np.ndarray:
+        return workspace_cloud(self._camera.points())
+
     def render(self) -> Any:
-        frame = self._arm.render()
-        return frame[::-1, ::-1] if self._arm.camera_name in UPSIDE_DOWN_CAMERAS else frame
+        return self._upright(self._camera.image() if self.render_mode == "rgb_array" else self._arm.render())
+
+    def close(self) -> None:
+        self._camera.close()
+        super().close()
+
+    def _upright(self, frame: np.ndarray) -> np.ndarray:
+        return frame[::-1, ::-1] if self._is_upside_down else frame
 
 
 def make(
-    task: str = DEFAULT_TASK, camera: str = "corner4", size: int = 256, render_mode: str | None = None
-) -> SeededGoals:
+    task: str = DEFAULT_TASK, camera: str = DEFAULT_CAMERA, size: int = DEFAULT_SIZE, render_mode: str | None = None
+) -> Sensors:
     tasks = task_classes()
     require(task in tasks, f"Meta-World has no task '{task}'. {suggest(task, tasks)}")
-    arm = tasks[task](render_mode=render_mode, camera_name=camera, width=size, height=size)
-    cameras = [arm.model.camera(number).name for number in range(arm.model.ncam)]
+    name = DP3_BASE_CAMERA if camera == DP3_CAMERA else camera
+    with compiled_once(share=False):  # a reset moves the model's bodies
+        arm = tasks[task](render_mode=render_mode, camera_name=name, width=size, height=size)
+    model = arm.model
+    cameras = [DP3_CAMERA, *(model.camera(number).name for number in range(model.ncam))]
     require(camera in cameras, f"Meta-World has no camera '{camera}'. {suggest(camera, cameras)}")
-    arm.model.light_castshadow[:] = arm.model.mat_reflectance[:] = 0  # most of the cost of rendering without a GPU
-    return SeededGoals(arm)
+    model.light_castshadow[:] = model.mat_reflectance[:] = 0  # most of the cost of rendering without a GPU
+    model.vis.quality.shadowsize = 0
+    if camera == DP3_CAMERA:
+        model.camera(name).pos = DP3_POSITION
+        model.vis.quality.offsamples = 0  # antialiasing is half of the rest
+    return Sensors(SeededGoals(arm), name, size)
 
 
 gymnasium.register(ID, f"{__name__}:make", max_episode_steps=MAX_STEPS)

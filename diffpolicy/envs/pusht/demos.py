@@ -1,5 +1,7 @@
 """Records the scripted expert under the keys of the official Push-T dataset."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from diffpolicy.envs.demos import Expert
@@ -9,9 +11,9 @@ from diffpolicy.envs.pusht.expert import expert_action
 
 class PushTExpert(Expert):
     simulator, description, default_episodes = "pusht", "diffpolicy's scripted Push-T expert", 200
-    vector_keys, image_key, keeps_final_obs = ("state", "keypoint"), "img", True
+    keys, sensor_keys, keeps_final_obs = ("state", "keypoint"), {"image": "img"}, True
 
-    def make_env(self, with_images: bool) -> PushT:
+    def make_env(self, sensors: Sequence[str]) -> PushT:
         return PushT()
 
     def act(self, state: np.ndarray) -> np.ndarray:
