@@ -28,7 +28,7 @@ class Environment(Protocol):
     def step(self, action: np.ndarray) -> Outcome: ...
 
     def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
-        """New arrays: uint8 for cameras, float32 for the rest."""
+        """New arrays: uint8 for cameras, str for text, float32 for the rest."""
 
     def render(self) -> np.ndarray:
         """A frame for videos: (H,W,3) uint8. Where there can be none, a `UserError` says why."""

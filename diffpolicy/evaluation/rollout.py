@@ -38,7 +38,7 @@ class _Rollout:
 
     def __init__(self, episode: Episode, spec: PolicySpec, schedule: Schedule) -> None:
         self.episode, self.generator, self.history = episode, new_generator(episode.seed), History(spec)
-        self.schedule = schedule
+        self.schedule, self._modalities = schedule, spec.modalities
 
     def actions_until_next_request(self, chunk: np.ndarray) -> np.ndarray:
         """`chunk` has just been asked for, and is held back for as long as the latency says."""
@@ -51,7 +51,9 @@ class _Rollout:
         return np.stack(actions)
 
     def observe(self, observation: Mapping[str, np.ndarray]) -> None:
-        self.history.push({key: torch.from_numpy(values) for key, values in observation.items()})
+        for key, values in observation.items():
+            numbers = self._modalities[key].convert(values, ()) if values.dtype.kind == "U" else values
+            self.history.push({key: torch.from_numpy(numbers)})
 
     def record(self, actions: np.ndarray, transitions: Transitions) -> None:
         episode = self.episode

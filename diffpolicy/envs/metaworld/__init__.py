@@ -2,5 +2,6 @@
 
 from diffpolicy.envs.metaworld.demos import MetaWorldExpert
 from diffpolicy.envs.metaworld.env import ID
+from diffpolicy.envs.metaworld.text import MetaWorldText
 
-__all__ = ["ID", "MetaWorldExpert"]
+__all__ = ["ID", "MetaWorldExpert", "MetaWorldText"]
