@@ -17,7 +17,7 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.hub import download_dataset, is_address
 from diffpolicy.utils.text import listed
 
-SUPPORTED = "a LeRobot folder, robomimic or ALOHA HDF5 files, a folder of .npz episodes, a .zarr or a .zarr.zip"
+SUPPORTED = "a LeRobot or Minari folder, robomimic or ALOHA HDF5 files, a folder of .npz files, a .zarr or a .zarr.zip"
 ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".zst", ".7z", ".rar")
 LEVELS_SEARCHED = 3
 MAX_ENTRIES_SEARCHED = 2_000

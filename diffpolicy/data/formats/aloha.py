@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from diffpolicy.data.columns import Column, ColumnSource
+from diffpolicy.data.formats import minari
 from diffpolicy.data.io import hdf5
 from diffpolicy.data.io.episode_files import NUMBERED, natural_order, open_episodes
 from diffpolicy.data.problems import Problem, attempt
@@ -15,6 +16,8 @@ def recognises(path: Path) -> bool:
     if (path / "meta").is_dir() or (path / "replay_buffer.zarr").is_dir():  # another format, with a stray HDF5 file
         return False
     files = _episode_files(path)
+    if any(map(minari.recognises, files)):
+        return False
     for file in files:
         if isinstance(holds_demos := attempt(hdf5.holds_demos, file), bool):
             return not holds_demos
