@@ -20,7 +20,15 @@ from tests.interop import foreign
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 OURS = re.compile(r"(?:^|&& )(?:python (train|eval)\.py|diffpolicy (\w+)|(?:srun )?torchrun .*?(train)(?:\.py)?) (.*)")
 # These need the network, a cluster, or data and backbones that the pages leave to the reader. Each has its own tests.
-ONLY_CHECKED = ("pretrained", "dinov2", "metaworld", "init_from=outputs/imported")
+ONLY_CHECKED = (
+    "pretrained",
+    "dinov2",
+    "metaworld",
+    "task=kitchen",
+    "KITCHEN_RUN",
+    "TEXT_RUN",
+    "init_from=outputs/imported",
+)
 NOT_RUN = ("hf://", "download", "submitit_slurm", "outputs/train/my_run")
 PUSHT_NAMES = ("data/pusht/pusht_cchi_v7_replay.zarr", "PATH", "NEW_DATA")
 SHORT = {
