@@ -14,6 +14,7 @@ import numpy as np
 from diffpolicy.inspection.footage import ABRUPT_CHANGE, Footage, Hold
 from diffpolicy.inspection.vector_stats import runs
 
+FREEZE_JUMP = 30  # grey levels
 FULL_PACE, PACE_HOLDS = 0.6, 8  # a change of this share of the largest among so many next to it is no fade
 MIN_SPEED = 0.05  # of a column's range in a second
 MIN_TRAVEL = 0.1  # of a column's range, during a freeze
@@ -46,7 +47,7 @@ class Camera:
 def judge_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.ndarray], second: int) -> Camera:
     """`footage` and `path_of` go by episode. `second` is in frames."""
     in_view = _columns_in_view(footage, path_of, second)
-    moving = {e: (np.abs(np.diff(path_of(e)[:, in_view], axis=0)) > MIN_SPEED / second).any(axis=1) for e in footage}
+    moving = {e: _moving(path_of(e)[:, in_view], second) for e in footage}
     usual_hold = median_low(max(_steps(hold, moving[e]) for hold in each.holds) for e, each in footage.items())
     too_long = max(LONG_FREEZE_SECONDS * second, LONG_FREEZE_FACTOR * usual_hold)
     judged = {e: list(_judged_holds(each, moving[e], second)) for e, each in footage.items()}
@@ -91,7 +92,7 @@ def _freezes(holds: Sequence[Hold], path: np.ndarray, moving: np.ndarray, second
             continue
         edge = holds[n + 1 : n + 1 + PACE_HOLDS] or holds[-PACE_HOLDS:][::-1]
         pace = max(each.mean_change for each in edge)
-        is_abrupt = edge[0].largest_change > ABRUPT_CHANGE and edge[0].mean_change > FULL_PACE * pace
+        is_abrupt = edge[0].largest_change > FREEZE_JUMP and edge[0].mean_change > FULL_PACE * pace
         is_long = _steps(hold, moving) >= too_long or hold.frames > len(path) / 2
         if (is_abrupt or is_long) and np.ptp(path[hold.start : hold.stop], axis=0).max() > MIN_TRAVEL:
             yield hold
@@ -104,6 +105,11 @@ def _judged_holds(footage: Footage, moving: np.ndarray, second: int) -> Iterator
         is_moving = moving[hold.start : max(hold.stop - 1, hold.start + 1)].mean() > 0.5
         if is_abrupt and is_moving and hold.frames < second and not footage.black[hold.start]:
             yield hold
+
+
+def _moving(path: np.ndarray, second: int) -> np.ndarray:
+    """(frames - 1,) bool."""
+    return np.asarray((np.abs(np.diff(path, axis=0)) > MIN_SPEED / second).any(axis=1))
 
 
 def _steps(hold: Hold, moving: np.ndarray) -> int:

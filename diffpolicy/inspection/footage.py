@@ -60,7 +60,9 @@ def summarise(images: Iterable[Image.Image]) -> Footage:
             holds[-1] = holds[-1]._replace(stop=frame + 1)
         else:
             change = np.abs(cells - previous) if holds else np.zeros_like(cells)
-            holds.append(Hold(frame, frame + 1, float(change[BORDER:-BORDER, BORDER:-BORDER].max()), float(change.mean())))
+            holds.append(
+                Hold(frame, frame + 1, float(change[BORDER:-BORDER, BORDER:-BORDER].max()), float(change.mean()))
+            )
             held = cells
         previous = cells
     return Footage(holds, np.array(black, bool))

@@ -70,8 +70,7 @@ def _path(trajectory: Trajectory, profile: Profile) -> np.ndarray:
     """The actions, then the state columns that increments drive. A rotation's sign means nothing."""
     actions, rotations = trajectory.actions.copy(), profile.of_kind("rotation")
     actions[:, rotations] = np.abs(actions[:, rotations])
-    driven = [column.state for column in profile.actions if column.kind == "increment" and column.state is not None]
-    return np.hstack([actions, trajectory.states[:, driven]])
+    return np.hstack([actions, trajectory.states[:, profile.driven("increment")]])
 
 
 def _distances(outlines: Mapping[int, np.ndarray]) -> dict[int, float]:
