@@ -34,6 +34,7 @@ class AliasedSource(View):
                 parts = [split_columns(part.strip()) for part in target.split("+")]
             if alias not in source.keys and all(key in source.keys for key, _ in parts):
                 self._add(alias, parts)
+        self.aliases = {**self.aliases, **self._parts}
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         parts = []

@@ -35,6 +35,8 @@ class EpisodeSource(Protocol):
     """Sets of episodes that the dataset defines, such as `train`."""
     columns: Mapping[str, list[str]] = MappingProxyType({})
     """For vectors whose columns have names, one name per number."""
+    aliases: Mapping[str, list[tuple[str, slice]]] = MappingProxyType({})
+    """For keys that are made from others, the key and the columns of each part."""
     gaps: Mapping[str, Mapping[int, Problem]] = MappingProxyType({})
     """Key -> episode -> why `read` refuses it. A key that no episode has is here, and not in `keys`."""
     default_actions: Sequence[str] = ()

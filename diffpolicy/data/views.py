@@ -49,6 +49,7 @@ class JoinedSource(EpisodeSource):
         first = self.sources[0]
         self._episodes = [(source, e) for source in self.sources for e in range(len(source.episode_lengths))]
         self.path, self.columns, self.default_actions = first.path, first.columns, first.default_actions
+        self.aliases = first.aliases
         self.format = " + ".join(dict.fromkeys(source.format for source in self.sources))
         self.episode_lengths = [source.episode_lengths[episode] for source, episode in self._episodes]
         self.not_observed = {key: why for source in self.sources for key, why in source.not_observed.items()}

@@ -1,5 +1,6 @@
 """Everything that describes a policy apart from its weights. This is the schema of `config.json`."""
 
+import math
 from functools import cached_property
 from typing import Self
 
@@ -7,6 +8,7 @@ from pydantic import PositiveFloat, field_validator, model_validator
 
 from diffpolicy.config.design import PolicyDesign, Shape, Width
 from diffpolicy.modalities import Modality
+from diffpolicy.policy.columns import AliasPart, Columns
 from diffpolicy.policy.stored_layout import from_sections
 from diffpolicy.registry import MODALITIES, Component
 from diffpolicy.utils.errors import require
@@ -21,6 +23,11 @@ class PolicySpec(PolicyDesign):
     labels: dict[str, Shape] = {}
     fps: PositiveFloat | None = None
     """The rate to run the policy at, stride included."""
+    columns: dict[str, Columns] = {}
+    """Of each observed vector. Imported and older policies have none."""
+    action_columns: Columns | None = None
+    aliases: dict[str, list[AliasPart]] = {}
+    """The observations that were made from other keys of the dataset."""
 
     _read_sections = model_validator(mode="before")(from_sections)
 
@@ -36,6 +43,15 @@ class PolicySpec(PolicyDesign):
         require(set(self.labels) == set(self.label_keys), f"The shapes of the labels {self.label_keys} are needed.")
         for key in self.modalities:
             require(key not in self.labels, f"'{key}' is a label to predict. Take it out of data.obs_keys.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        for key, columns in self.columns.items():
+            fits = key in self.vectors and len(columns.low) == math.prod(self.vectors[key])
+            require(fits, f"columns.{key} does not describe an observed vector.")
+        fits = not self.action_columns or len(self.action_columns.low) == self.action_dim
+        require(fits, f"action_columns must describe {self.action_dim} columns.")
         return self
 
     @cached_property

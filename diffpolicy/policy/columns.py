@@ -1,0 +1,52 @@
+"""What a policy remembers of its training data's vectors: their columns' names and ranges, and their aliases."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
+
+from diffpolicy.config.design import Settings, Shape
+from diffpolicy.utils.errors import require
+
+
+class Columns(Settings):
+    """Of one observed vector or of the action, flattened, over the training episodes."""
+
+    names: list[str] | None = None
+    """None if the data did not name them."""
+    low: list[float]
+    high: list[float]
+    max_step: list[NonNegativeFloat]
+    """The largest change from one time step to the next."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        widths = {len(each) for each in (self.names or self.low, self.low, self.high, self.max_step)}
+        require(len(widths) == 1, "names, low, high and max_step differ in length.")
+        require(np.less_equal(self.low, self.high).all(), "low is above high.")
+        return self
+
+    @classmethod
+    def of(cls, episodes: Sequence[np.ndarray], names: Sequence[str] | None) -> Self:
+        """Each episode is (N, columns)."""
+        return cls(
+            names=list(names) if names else None,
+            low=np.min([values.min(0) for values in episodes], axis=0).tolist(),
+            high=np.max([values.max(0) for values in episodes], axis=0).tolist(),
+            max_step=np.max([np.abs(np.diff(x, axis=0)).max(0, initial=0) for x in episodes], axis=0).tolist(),
+        )
+
+
+class AliasPart(Settings):
+    """Columns `start` to `stop`, on the last axis, of a key that the dataset stores with this `shape`."""
+
+    key: str
+    shape: Shape
+    start: NonNegativeInt
+    stop: NonNegativeInt
+
+    def __str__(self) -> str:
+        """As `data.aliases` spells it."""
+        is_whole = not self.shape or (self.start, self.stop) == (0, self.shape[-1])
+        return self.key if is_whole else f"{self.key}[{self.start}:{self.stop}]"
