@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from statistics import mode
+from statistics import median_low, mode
 from typing import Self
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from diffpolicy.data import limits
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.problems import Cause, DataError, Fault, Problem, as_problem, attempt, group_by_cause
-from diffpolicy.data.selection import actions_by_name
-from diffpolicy.data.source import INTACT, EpisodeSource
+from diffpolicy.data.selection import actions_by_name, cannot_do_without
+from diffpolicy.data.source import INTACT, EpisodeSource, rates_differ
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.text import episodes_named, listed
 
@@ -110,6 +110,7 @@ class ColumnSource(EpisodeSource):
         self.not_observed: dict[str, str] = {key: reason for key in names if (reason := skip_reason(key))}
         self.keys: dict[str, KeyInfo] = {}
         self.gaps: dict[str, dict[int, Problem]] = {}
+        self._padded: set[int] = set()
         for key in names:
             self._add_key(key)
         self._report_gaps()
@@ -134,6 +135,21 @@ class ColumnSource(EpisodeSource):
 
     def report(self, message: str, cause: Cause = Cause.OTHER) -> None:
         self.problems.append(Problem(message, cause))
+
+    def check_rates(self, rates: Mapping[str, float | None]) -> None:
+        """Reports the episodes, by label, whose own frame rate is not the dataset's."""
+        known = {label: rate for label, rate in rates.items() if rate}
+        if not known:
+            return
+        usual = self.fps or median_low(known.values())
+        if odd := {label: rate for label, rate in known.items() if rates_differ(rate, usual)}:
+            found = listed([f"{rate:g}" for rate in sorted({float(f"{rate:.3g}") for rate in odd.values()})])
+            fix = "data.fps sets the true rate." if len(odd) == len(known) else "data.exclude can leave them out."
+            self.report(
+                f"The clock of {episodes_named(list(odd))} runs at {found} Hz, and the dataset is taken to be at "
+                f"{usual:g} fps. A policy would move at the wrong speed: {fix}",
+                Cause.METADATA,
+            )
 
     def _column(self, key: str, episode: int) -> Column:
         column = self._episodes[episode].columns[key]
@@ -171,6 +187,8 @@ class ColumnSource(EpisodeSource):
                 self.gaps.setdefault(key, {})[position] = column.problem
             elif column.problem and key not in self.not_observed:
                 warnings.append((episode.label, column.problem))
+                if column.problem.cause is Cause.SHORT_VIDEO:
+                    self._padded.add(position)
         if usual and dtypes:
             self.keys[key] = KeyInfo(usual.shape, np.result_type(*dtypes)) if usual.kind == "vector" else usual
         for labels, problem in group_by_cause(warnings).items():
@@ -178,20 +196,26 @@ class ColumnSource(EpisodeSource):
 
     def _report_gaps(self) -> None:
         observed = {key: gaps for key, gaps in self.gaps.items() if key not in self.not_observed}
+        faulty = {e for gaps in observed.values() for e, gap in gaps.items() if isinstance(gap, Fault)}
+        if faulty or self._padded:
+            usable = set(range(len(self._episodes))) - faulty
+            self.masks[INTACT] = sorted(usable - self._padded or usable)
         keys_by_problem = defaultdict(list)
         for key, gaps in observed.items():
             for labels, problem in group_by_cause((self.label(e), gap) for e, gap in gaps.items()).items():
-                keys_by_problem[labels, problem, key in self.keys].append(f"'{key}'")
-        for (labels, problem, is_usable), keys in keys_by_problem.items():
+                keys_by_problem[labels, problem, self._gap_advice(key, problem)].append(f"'{key}'")
+        for (labels, problem, advice), keys in keys_by_problem.items():
             where = "any episode" if len(labels) == len(self._episodes) > 1 else episodes_named(labels)
-            advice = "Training goes on without it."
-            if isinstance(problem, Fault):
-                advice = f"Or train on the other episodes with data.train_mask={INTACT}, or set data.obs_keys."
-            elif is_usable:
-                advice = "A run that observes it leaves those episodes out; data.obs_keys decides."
             self.report(f"Cannot use {listed(keys)} in {where}. {problem} {advice}", problem.cause)
-        if faulty := {e for gaps in observed.values() for e, gap in gaps.items() if isinstance(gap, Fault)}:
-            self.masks[INTACT] = [episode for episode in range(len(self._episodes)) if episode not in faulty]
+
+    def _gap_advice(self, key: str, problem: Problem) -> str:
+        if isinstance(problem, Fault) and self.masks[INTACT]:
+            return f"Or train on the other episodes with data.train_mask={INTACT}, or set data.obs_keys."
+        if isinstance(problem, Fault) or cannot_do_without(self, key):
+            return "Or leave it out of data.obs_keys."
+        if key in self.keys:
+            return "A run that observes it leaves those episodes out; data.obs_keys decides."
+        return "Training goes on without it."
 
 
 def _action_keys(episodes: Sequence[Episode]) -> list[str]:

@@ -19,6 +19,7 @@ METADATA_BYTES = 256 << 20
 VECTOR_BYTES = 16 << 30
 LARGE_MEMBER_BYTES = 128 << 20
 MAX_EXPANSION = 100
+MAX_VALUES_PER_BYTE = 1_000
 
 
 def check_limit(subject: object, amount: int, limit: int, unit: str, fix: str = "") -> None:
@@ -36,6 +37,11 @@ def check_array(subject: object, episode_frames: int, info: KeyInfo) -> None:
     check_limit(subject, frame_bytes(info), FRAME_BYTES, "bytes in one frame")
     if info.kind in ("vector", "text"):  # these are read an episode at a time
         check_limit(subject, episode_frames * frame_bytes(info), BLOCK_BYTES, "bytes in one episode")
+
+
+def check_list_column(subject: object, values: int, stored_bytes: int) -> None:
+    """Parquet declares no list's width, and stores a billion zeros in a few bytes."""
+    check_limit(subject, values, max(FRAME_BYTES // 8, MAX_VALUES_PER_BYTE * stored_bytes), "numbers in a row group")
 
 
 def check_member(archive: Path, member: ZipInfo, fix: str) -> None:

@@ -17,6 +17,7 @@ class Cause(Enum):
     MISSING = "a file or an episode is not there"
     LFS_POINTER = "a file is a Git LFS pointer"
     DAMAGED = "a file does not decode"
+    UNREADABLE = "a file may be whole, but needs a permission or a codec"
     TOO_LARGE = "a size is past its limit"
     NOT_RECORDED = "an episode has no such key"
     LENGTH = "a key has another length than the actions"
@@ -47,6 +48,10 @@ class DataError(UserError):
         self.cause = cause
 
 
+class ReaderError(UserError):
+    """A failure that says nothing about the file. It stops the run, and no key or episode is left out for it."""
+
+
 def as_problem(reason: Problem | UserError | str) -> Problem:
     return reason if isinstance(reason, Problem) else Problem(str(reason), getattr(reason, "cause", Cause.OTHER))
 
@@ -55,6 +60,8 @@ def attempt(function: Callable[..., Result], *arguments: Any) -> Result | Proble
     """The result, or the problem that prevented it."""
     try:
         return function(*arguments)
+    except ReaderError:
+        raise
     except UserError as error:
         return as_problem(error)
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from diffpolicy.data.keys import OTHER, KeyInfo
-from diffpolicy.data.problems import Fault, group_by_cause
-from diffpolicy.data.source import INTACT, EpisodeSource
+from diffpolicy.data.problems import Cause, Fault, group_by_cause
+from diffpolicy.data.source import INTACT, EpisodeSource, joined_width
 from diffpolicy.registry import MODALITIES
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import listed
@@ -36,6 +36,9 @@ COUNTERS = re.compile(
 """Bookkeeping when they are one number. A camera may well be called `frame`, and a pose `tcp_in_base_frame`."""
 INSTRUCTION = re.compile(r"task|lang|instruct|prompt|text|descri|goal|command|caption|sentence", re.IGNORECASE)
 OBJECT_STATE = re.compile(r"(.*[._/])?(obj|objects?|env(ironment)?_state)([._/-].*)?", re.IGNORECASE)
+STATE = re.compile(r"state|obs|qpos|joint|pos|proprio", re.IGNORECASE)
+COMMAND = re.compile(r"target|command|cmd|desired|goal|ctrl|leader|master", re.IGNORECASE)
+DOES_NOT_OPEN = (Cause.DAMAGED, Cause.LFS_POINTER, Cause.UNREADABLE)
 SEGMENTATION = re.compile(r"(.*[._/])?(seg|segmentation|masks?)([._/].*)?", re.IGNORECASE)
 
 
@@ -70,9 +73,13 @@ def choose_obs_keys(
         _check_keys(source, requested, "data.obs_keys", MODALITIES.names())
         return list(requested), {}
     episodes = range(len(source.episode_lengths)) if episodes is None else episodes
-    reasons = {
-        key: _reason_to_skip(source, key, action_keys, episodes) for key in source.keys if key not in action_keys
-    }
+    reasons = {key: _reason_to_skip(source, key, episodes) for key in source.keys if key not in action_keys}
+    vectors = [key for key, reason in reasons.items() if not reason and source.keys[key].kind == "vector"]
+    copies = {key: copied for key in vectors if (copied := actions_copied_by(source, key, action_keys, episodes))}
+    for key, copied in copies.items():
+        # Some recorders write the measured state as the action. Without it the policy would see no joints.
+        if COMMAND.search(key) or not (STATE.search(key) or len(copies) == len(vectors)):
+            reasons[key] = f"a copy of {', '.join(copied)}"
 
     # Keys that some episodes lack are taken, fullest first, for as long as most episodes have them all.
     absent = {key: _episodes_without(source, key) & set(episodes) for key, reason in reasons.items() if not reason}
@@ -92,6 +99,34 @@ def choose_obs_keys(
     return [key for key, reason in reasons.items() if not reason], {k: why for k, why in reasons.items() if why}
 
 
+def actions_copied_by(
+    source: EpisodeSource, key: str, action_keys: Sequence[str], episodes: Sequence[int]
+) -> Sequence[str]:
+    """The action key that this vector equals throughout, or all of them if it equals them joined. Else empty."""
+
+    def flat(names: Sequence[str], episode: int) -> np.ndarray:
+        length = source.episode_lengths[episode]
+        with np.errstate(over="ignore"):  # float32 is what training sees, and what a copy may have been stored as
+            return np.hstack([source.read(name, episode, 0, length).reshape(length, -1) for name in names], dtype="f4")
+
+    gaps = set().union(*(source.gaps.get(name, {}) for name in (key, *action_keys)))
+    readable = [episode for episode in episodes if episode not in gaps]
+    readable = readable[:: len(readable) // MAX_COMPARED + 1]
+    for names in [*([action] for action in action_keys), action_keys] if readable else []:
+        same_width = joined_width(source, [key]) == joined_width(source, names)
+        if same_width and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in readable):
+            return names
+    return []
+
+
+def cannot_do_without(source: EpisodeSource, key: str) -> bool:
+    """Whether an observation was recorded, but does not open or fit. Only the user may choose to train without it."""
+    gaps = source.gaps.get(key, {}).values()
+    failed = sum(gap.cause in DOES_NOT_OPEN or (isinstance(gap, Fault) and key not in source.keys) for gap in gaps)
+    is_lost = failed > (len(source.episode_lengths) / 2 if key in source.keys else 0)
+    return is_lost and key not in source.not_observed and not BOOKKEEPING.fullmatch(key)
+
+
 def object_state(source: EpisodeSource, obs_keys: Sequence[str]) -> list[str]:
     """The vectors that only a simulator knows, if a camera or a cloud is observed that could stand in for them."""
     vectors = [key for key in obs_keys if source.keys[key].kind == "vector"]
@@ -106,9 +141,11 @@ def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence
     for key in keys:
         gaps = source.gaps.get(key, {})
         if (episode := next((e for e in kept if e in gaps), None)) is not None:
+            has_others = any(all(e not in source.gaps.get(name, {}) for name in keys) for e in kept)
+            others = f"train on the other episodes with data.train_mask={INTACT}, or " * has_others
             raise UserError(
                 f"Cannot use '{key}' in episode {source.label(episode)}. {gaps[episode]}\n"
-                f"Or train on the other episodes with data.train_mask={INTACT}, or leave it out of data.obs_keys."
+                f"Or {others}leave it out of data.obs_keys."
             )
     if episodes and not kept:
         key = next(key for key in keys if episodes[0] in source.gaps.get(key, {}))
@@ -139,7 +176,7 @@ def _reason_from_name(key: str, info: KeyInfo) -> str:
     return ""
 
 
-def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str], episodes: Sequence[int]) -> str:
+def _reason_to_skip(source: EpisodeSource, key: str, episodes: Sequence[int]) -> str:
     kind = source.keys[key].kind
     if key in source.not_observed:
         return source.not_observed[key]
@@ -147,26 +184,10 @@ def _reason_to_skip(source: EpisodeSource, key: str, action_keys: Sequence[str],
         return "of no known kind; data.kinds can name one"
     if reason := _reason_from_name(key, source.keys[key]):
         return reason
-
-    def frames(name: str, episode: int) -> np.ndarray:
-        return source.read(name, episode, 0, source.episode_lengths[episode])
-
-    def flat(names: Sequence[str], episode: int) -> np.ndarray:
-        with np.errstate(over="ignore"):  # float32 is what training sees, and what a copy may have been stored as
-            return np.hstack(
-                [frames(n, episode).reshape(source.episode_lengths[episode], -1) for n in names], dtype="f4"
-            )
-
-    gaps = set().union(*(source.gaps.get(name, {}) for name in (key, *action_keys)))
-    readable = [episode for episode in episodes if episode not in gaps]
-    if kind == "text" and readable:
-        first = frames(key, readable[0])[0]
-        return "the same sentence throughout" if all((frames(key, e) == first).all() for e in readable) else ""
-    readable = readable[:: len(readable) // MAX_COMPARED + 1]
-    for names in [*([action] for action in action_keys), action_keys] if kind == "vector" and readable else []:
-        same_width = math.prod(source.keys[key].shape) == sum(math.prod(source.keys[name].shape) for name in names)
-        if same_width and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in readable):
-            return f"a copy of {', '.join(names)}"
+    if kind == "text" and (readable := [e for e in episodes if e not in source.gaps.get(key, {})]):
+        first = source.read(key, readable[0], 0, 1)[0]
+        if all((source.read(key, e, 0, source.episode_lengths[e]) == first).all() for e in readable):
+            return "the same sentence throughout"
     return ""
 
 

@@ -13,7 +13,7 @@ from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Problem
 
 INTACT = "intact"
-"""The mask of the episodes that have no `Fault`."""
+"""The mask of the episodes that have no `Fault`, nor a short video unless all of those do."""
 
 
 class EpisodeSource(Protocol):
@@ -80,6 +80,11 @@ def frame_rate(value: object) -> float | None:
     """A rate from a file's metadata, if it is a plausible one."""
     is_number = isinstance(value, int | float | np.integer | np.floating)
     return float(value) if is_number and 1e-3 < value < 1e6 else None  # type: ignore[arg-type, operator]
+
+
+def rates_differ(first: float, second: float) -> bool:
+    """By more than a recorder's jitter, or than 29.97 does from 30."""
+    return not math.isclose(first, second, rel_tol=0.04)
 
 
 def episode_numbers(source: EpisodeSource) -> list[int]:

@@ -179,7 +179,7 @@ def test_real_robot_steps_take_every_third_frame_and_ten_repeats_at_most(tmp_pat
         shown = writers.numbers_shown(whole(open_source(tmp_path), "camera_3", 0))
         assert shown == [min(3 * step, frames - 1) for step in range(500)]
     else:
-        with pytest.raises(UserError, match=r"episode 0.*3\.mp4 ends 11 steps before"):
+        with pytest.raises(UserError, match=r"episode 0.*3\.mp4 lacks 11 of"):
             dataset(tmp_path)
 
 
@@ -261,7 +261,7 @@ def test_a_hub_address_is_read_from_the_hub_cache(tmp_path, monkeypatch):
         files = writers.write_lerobot(repository / "snapshots" / commit, episodes).rglob("*.*")
         for number, file in enumerate([file for file in files if file.is_file()]):
             file.symlink_to(file.rename(repository / f"blob-{revision}-{number}"))
-    for address, count in (("hf://lab/cubes", 3), ("hf:/lab/cubes", 3), ("hf://datasets/lab/cubes@v2.1", 1)):
+    for address, count in (("hf://lab/cubes", 1), ("hf:/lab/cubes@main", 3), ("hf://datasets/lab/cubes@v2.1", 1)):
         source = dataset(address).source
         np.testing.assert_array_equal(everything(source, writers.CAMERA), joined(EPISODES[:count], "camera"))
     for address, named in (("hf://lab/other", "hf://lab/other is not cached"), ("hf://cubes", "owner/name")):

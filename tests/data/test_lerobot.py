@@ -121,7 +121,7 @@ def test_rows_find_their_frames(v2, frames, fps, times, shown, remark):
     edit_table(v2 / V2_ROWS, lambda rows: [row | {"timestamp": t} for row, t in zip(rows, times, strict=True)])
     source = open_source(v2)
     assert numbers_shown(whole(source, CAMERA, 1)) == list(shown)
-    assert any("stands in" in str(problem) for problem in source.problems) == remark
+    assert any("is repeated" in str(problem) for problem in source.problems) == remark
 
 
 @pytest.mark.parametrize(

@@ -26,12 +26,12 @@ def recognises(path: Path) -> bool:
 
 def open_source(path: Path) -> EpisodeSource:
     hdf5.h5py()
-    rates = set()
+    rates: dict[str, float | None] = {}
 
     def columns_in(file: Path) -> dict[str, Column | Problem]:
         with hdf5.opened(file) as root:
             columns = hdf5.columns_of(root, opencv_order=True)
-            rates.add(frame_rate(hdf5.attributes(root, "fps").get("fps")))
+            rates[file.stem] = frame_rate(hdf5.attributes(root, "fps").get("fps"))
         columns.pop("compress_len", None)  # a JPEG marks its own end
         return columns
 
@@ -43,7 +43,8 @@ def open_source(path: Path) -> EpisodeSource:
         return "" if is_observed else "not under observations/"
 
     source = ColumnSource(path, "aloha", episodes, unread, skip_reason)
-    source.fps = rates.pop() if len(rates) == 1 else None
+    source.fps = next(iter(rates.values())) if len(set(rates.values())) == 1 else None
+    source.check_rates({name: rates[name] for name in sorted(rates, key=natural_order)})
     if source.default_actions and BASE_ACTION in source.keys and BASE_ACTION not in source.gaps:
         source.default_actions.append(BASE_ACTION)
     return source

@@ -9,7 +9,7 @@ from diffpolicy.data.columns import ColumnSource, Episode, text_of
 from diffpolicy.data.io import hdf5
 from diffpolicy.data.io.episode_files import natural_order
 from diffpolicy.data.io.read_errors import reading
-from diffpolicy.data.problems import as_problem, attempt
+from diffpolicy.data.problems import ReaderError, as_problem, attempt
 from diffpolicy.data.source import EpisodeSource, frame_rate
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.text import episodes_named, listed
@@ -41,6 +41,8 @@ def open_source(path: Path) -> EpisodeSource:
                     episodes.append(Episode(label, hdf5.columns_of(demo, text_of(own_sentence or sentence))))
                     if not own.get("success", True):
                         failed.append(label)
+            except ReaderError:
+                raise
             except UserError as error:
                 unread[label] = as_problem(error)
         masks = _masks(file)

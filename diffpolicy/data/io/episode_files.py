@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from diffpolicy.data import limits
 from diffpolicy.data.columns import Column, Episode
 from diffpolicy.data.problems import Problem, Result, attempt
 from diffpolicy.utils.parallel import in_parallel
@@ -25,6 +26,7 @@ def open_episodes(
     folder: Path, files: Sequence[Path], columns_in: Callable[[Path], Mapping[str, Column | Problem]]
 ) -> tuple[list[Episode], dict[str, Problem]]:
     """An episode per file, and those that do not open. `episode_7` is labelled 7 if all names go like that."""
+    limits.check_limit(folder, len(files), limits.MAX_EPISODES, "episodes")
     labels = {file: match[1] for file in files if (match := NUMBERED.fullmatch(file.stem))}
     if len(set(labels.values())) < len(files):
         labels = {file: file.relative_to(folder).with_suffix("").as_posix() for file in files}

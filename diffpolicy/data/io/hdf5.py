@@ -16,7 +16,7 @@ from diffpolicy.data.io.hdf5_heap import HeapCheckingFile
 from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
 from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import TEXT, KeyInfo
-from diffpolicy.data.problems import Cause, Problem, attempt
+from diffpolicy.data.problems import Cause, DataError, Problem, attempt
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy.utils.files import starts_with
 
@@ -112,13 +112,21 @@ def _arrays_in(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _check(array: Any) -> None:
     subject = f"{array.name} in {array.file.filename}"
     require(not array.external, f"{subject} keeps its values in a raw file elsewhere. Store them in the HDF5 file.")
-    limits.check_array(subject, 1, KeyInfo((array.shape or ())[1:], array.dtype))
+    try:
+        dtype = array.dtype
+    except TypeError as error:
+        raise DataError(f"{subject} has a type that NumPy lacks ({error}). Store plain numbers.") from error
+    limits.check_array(subject, 1, KeyInfo((array.shape or ())[1:], dtype))
     if array.chunks:
         chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
         limits.check_limit(subject, chunk_bytes, limits.BLOCK_BYTES, "bytes in one chunk")
+        # A chunk that is stored in far more bytes than it declares would expand into yet more.
+        chunks = math.prod(-(-size // side) for size, side in zip(array.shape, array.chunks, strict=True))
+        limits.check_limit(subject, array.id.get_storage_size(), chunks * (4 * chunk_bytes + 4096), "stored bytes")
         pipeline = array.id.get_create_plist()
         for code, *_ in map(pipeline.get_filter, range(pipeline.get_nfilters())):
-            require(h5py().h5z.filter_avail(code), f"{subject} needs filter {code}. Run: pip install hdf5plugin")
+            if not h5py().h5z.filter_avail(code):
+                raise DataError(f"{subject} needs filter {code}. Run: pip install hdf5plugin", Cause.UNREADABLE)
 
 
 def _column(array: Any, opencv_order: bool) -> Column:

@@ -20,6 +20,7 @@ from diffpolicy.utils.parallel import THREADS
 
 BATCH_BYTES = 4 << 20
 PROBED_ROWS = 4
+MAX_SCANNED_BYTES = 256 << 20
 OPAQUE = KeyInfo((), np.dtype(object))
 
 
@@ -43,6 +44,7 @@ class Table:
     def __init__(self, path: Path, root: Path) -> None:
         self.path, self._root = path, root
         self._image_columns: set[str] = set()
+        self._linked_folders: dict[str, Path] = {}
         check_file(path)
         with reading(path), _open(path) as file:
             self.metadata = file.metadata
@@ -52,15 +54,15 @@ class Table:
             require(self.rows > 0, f"{path} has no rows. Copy it again.")
             limits.check_limit(path, self.rows, limits.MAX_TABLE_ROWS, "rows")
             limits.check_limit(path, self.metadata.num_columns, limits.MAX_KEYS, "columns")
-            # A column chunk's own metadata is left alone: asking for a damaged one aborts the process.
             self.infos = {name: attempt(self._describe, file, name) for name in file.schema_arrow.names}
 
     def column(self, name: str, rows: np.ndarray) -> Column | Problem:
         info = self.infos[name]
         if isinstance(info, Problem):
             return info
+        files = [self.path, *filter(None, [self._linked_folders.get(name)])]
         location = name, int(rows[0]), int(rows[-1])
-        return Column(info, len(rows), lambda start, stop: self.read(name, rows[start:stop]), [self.path], location)
+        return Column(info, len(rows), lambda start, stop: self.read(name, rows[start:stop]), files, location)
 
     def scalars(self, name: str) -> np.ndarray | None:
         """All of a column that has one number a row; None if there is no such column."""
@@ -86,16 +88,29 @@ class Table:
 
     def _describe(self, file: Any, name: str) -> KeyInfo:
         with reading(subject := f"'{name}' in {self.path}"):
+            self._check_lists(file, name, subject)
             head = next(file.iter_batches(PROBED_ROWS, columns=[name], use_threads=False)).column(name)
             first = head.drop_null()[:1] if head.null_count < len(head) else head[:1]
             if first.type.num_fields and not hasattr(first.type, "value_type"):  # a struct or a map
                 if "bytes" not in [first.type.field(n).name for n in range(first.type.num_fields)]:
                     return OPAQUE
-            elif "binary" not in str(first.type) or not is_image(first[0].as_py() or b""):
+            elif "binary" not in str(first.type) or not _is_image(first[0].as_py()):
                 values = _to_numpy(first, subject)
                 return describe(values.shape, values.dtype)
             self._image_columns.add(name)
-            return describe_image(self._image_bytes(first[0].as_py()), self.path)
+            info = describe_image(self._image_bytes(cell := first[0].as_py()), self.path)
+            if isinstance(cell, dict) and not cell["bytes"]:
+                self._linked_folders[name] = self._root / PurePosixPath(cell["path"]).parts[0]
+            return info
+
+    def _check_lists(self, file: Any, name: str, subject: str) -> None:
+        leaves = [n for n, leaf in enumerate(file.schema) if leaf.max_repetition_level and _is_under(leaf.path, name)]
+        if not leaves or self.path.stat().st_size > MAX_SCANNED_BYTES:
+            return
+        file.scan_contents([name])  # raises on damaged metadata, for which `column` would abort the process
+        for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
+            for chunk in map(group.column, leaves):
+                limits.check_list_column(subject, chunk.num_values, chunk.total_compressed_size)
 
     def _image_bytes(self, cell: bytes | dict[str, Any] | None) -> bytes:
         fields: dict[str, Any] = cell if isinstance(cell, dict) else {"bytes": cell}
@@ -154,6 +169,15 @@ def _open(path: Path, metadata: Any = None) -> Any:
     return pyarrow().parquet.ParquetFile(
         str(path.absolute()), metadata=metadata, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
     )
+
+
+def _is_under(path: str, name: str) -> bool:
+    """Of a list's leaf, such as `state.list.element`. A name may have dots of its own."""
+    return path == name or path.startswith((f"{name}.list.", f"{name}.array", f"{name}.bag."))
+
+
+def _is_image(cell: object) -> bool:
+    return isinstance(cell, bytes) and is_image(cell)
 
 
 def _to_numpy(array: Any, subject: str) -> np.ndarray:

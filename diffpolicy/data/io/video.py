@@ -14,7 +14,7 @@ from diffpolicy.data.columns import Column
 from diffpolicy.data.io.cursors import CursorPool
 from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.problems import Cause, Fault, Problem
+from diffpolicy.data.problems import Cause, DataError, Problem
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.parallel import THREADS
 
@@ -38,6 +38,9 @@ class Video:
         with reading(path), _open(path) as container:
             require(container.streams.video, f"{path} has no video stream. Copy it again.")
             stream = container.streams.video[0]
+            if stream.codec_context is None:
+                fix = "Unless it is damaged, upgrade av or convert it to H.264."
+                raise DataError(f"{path} has a codec that av {av.__version__} cannot decode. {fix}", Cause.UNREADABLE)
             pixels = stream.codec_context.format
             is_deep = pixels is not None and 8 < pixels.components[0].bits <= 16 and not pixels.is_rgb
             is_depth = is_deep and (declared_depth or len(pixels.components) == 1)
@@ -63,9 +66,6 @@ class Video:
         """An episode that shows these frames, by number."""
         location = sha256(frames.astype(np.int64).tobytes()).hexdigest()
         return Column(self.info, len(frames), lambda a, b: self.read(frames[a:b]), [self.path], location, problem)
-
-    def fault(self, what: str) -> Fault:
-        return Fault(f"{self.path} {what}. Copy it again.", Cause.SHORT_VIDEO)
 
     def read(self, frames: np.ndarray) -> np.ndarray:
         images = np.empty((len(frames), *self.info.shape), self.info.dtype)

@@ -4,19 +4,21 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from threading import Lock
 from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 import zarr
 from zarr.abc.store import Store
 from zarr.core.sync import sync
-from zarr.storage import LocalStore, WrapperStore, ZipStore
+from zarr.storage import LocalStore, ZipStore
 
 from diffpolicy.data import limits
 from diffpolicy.data.columns import as_described, describe
 from diffpolicy.data.io.read_errors import check_file, reading
+from diffpolicy.data.io.zarr_chunks import CheckedStore
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Cause, Problem
 from diffpolicy.data.source import EpisodeSource, frame_rate
@@ -28,7 +30,6 @@ GROUP_MARKERS = (".zgroup", "zarr.json")
 IMAGE_CODEC = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpegls|jpegxr|jpeg|png|webp|avif|qoi|tiff)\b")
 COPY_AGAIN = "copy the dataset again, hidden files included"
 SMALL_ARRAY_BYTES = 32 << 20
-BLOSC_HEADER_BYTES = 16
 
 
 class ZarrSource(EpisodeSource):
@@ -41,11 +42,11 @@ class ZarrSource(EpisodeSource):
         self.problems: list[Problem] = []  # grows as keys are read: counting the chunks of all of them takes long
         with self._reading("its layout"):
             store, group = _open_store(path, self.problems)
-            self._store = _CheckedStore(store)
+            self._store = CheckedStore(store)
             root = zarr.open_group(self._store, path=group, mode="r", use_consolidated=False)
             for required in ("data", "meta/episode_ends"):
                 require(required in root, f"{path} has no '{required}'. If it is a replay buffer, {COPY_AGAIN}.")
-            members = dict(_members(root.require_group("data")))
+            members = dict(_members(root.require_group("data"), path, []))
             self._arrays = {key: array for key in sorted(members) if (array := members[key]) is not None}
             if strays := [key for key in members if key not in self._arrays]:
                 found = f"Cannot use {listed(strays)} under data/ in {path}: no array is described there."
@@ -60,7 +61,7 @@ class ZarrSource(EpisodeSource):
         self._folder = path / "data" if path.is_dir() else None
         self._starts = [0, *ends[:-1]]
         self._counted: set[str] = set()
-        self._whole: dict[str, np.ndarray] = {}
+        self._blocks: dict[str, _Blocks] = {}
         self.episode_lengths = [end - start for start, end in zip(self._starts, ends, strict=True)]
         limits.check_limit(path, ends[-1], limits.MAX_FRAMES, "frames")
         longest = max(self.episode_lengths)
@@ -83,9 +84,9 @@ class ZarrSource(EpisodeSource):
                     )
                     self.problems.append(Problem(message, Cause.MISSING))
                     warn(message)
-            if key not in self._whole and array.nbytes <= SMALL_ARRAY_BYTES:  # a read costs as much as 1,000 rows
-                self._whole[key] = np.asarray(array[...])
-            values = self._whole[key][rows].copy() if key in self._whole else np.asarray(array[rows])
+            if key not in self._blocks:
+                self._blocks[key] = _Blocks(array, array.shape[0] // len(self._starts))
+            values = self._blocks[key].read(rows.start, rows.stop)
         return as_described(values, self.keys[key])
 
     def _checked_ends(self, stored: np.ndarray) -> list[int]:
@@ -108,8 +109,8 @@ class ZarrSource(EpisodeSource):
         codecs = [*array.filters, *array.compressors]
         is_pickled = any("pickle" in type(codec).__name__.lower() for codec in codecs)
         require(not is_pickled, f"'{key}' in {self.path} is pickled, and reading it could run code. Store numbers.")
-        if codecs and "blosc" in type(codecs[-1]).__name__.lower() and not array.shards:
-            self._store.blosc_arrays |= {f"{array.path}/"}
+        if codecs and not array.shards:
+            self._store.watch(array.path, codecs[-1], chunk_bytes)
         return array
 
     def _reading(self, what: str) -> AbstractContextManager[None]:
@@ -117,18 +118,23 @@ class ZarrSource(EpisodeSource):
         return reading(f"{what} in {self.path}", advice)
 
 
-class _CheckedStore(WrapperStore[Store]):
-    """Blosc takes a chunk's length from its header, and would decode whatever lies in memory past a cut one."""
+class _Blocks:
+    """Reads an array's rows. Where one decompression serves many reads, the latest results are kept."""
 
-    blosc_arrays: frozenset[str] = frozenset()
+    def __init__(self, array: zarr.Array, episode_rows: int) -> None:
+        self._array, self._lock = array, Lock()
+        is_small = array.nbytes <= SMALL_ARRAY_BYTES  # a read costs as much as 1,000 rows
+        self._rows = rows = array.shape[0] if is_small else min(array.chunks[0], array.shape[0])
+        size = array.nbytes // array.shape[0] * rows
+        self._keeps = is_small or ((rows > 2 * episode_rows or size > SMALL_ARRAY_BYTES) and size <= limits.BLOCK_BYTES)
+        self._block = lru_cache(maxsize=2)(lambda start: np.asarray(array[start : start + rows]))
 
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        chunk = await super().get(key, prototype, byte_range)
-        if chunk is not None and key.startswith(tuple(self.blosc_arrays)):
-            header = chunk[:BLOSC_HEADER_BYTES].to_bytes()
-            if len(header) < BLOSC_HEADER_BYTES or int.from_bytes(header[12:], "little") > len(chunk):
-                raise ValueError(f"{key} is cut short")
-        return chunk
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if not self._keeps or start == stop:
+            return np.asarray(self._array[start:stop])
+        firsts = range(start - start % self._rows, stop, self._rows)
+        with self._lock:
+            return np.concatenate([self._block(first)[max(0, start - first) : stop - first] for first in firsts])
 
 
 def _member(group: zarr.Group, name: str) -> zarr.Array | zarr.Group | None:
@@ -142,19 +148,23 @@ def _member(group: zarr.Group, name: str) -> zarr.Array | zarr.Group | None:
         return group.get(name)
 
 
-def _members(group: zarr.Group, prefix: str = "") -> Iterator[tuple[str, zarr.Array | None]]:
+def _members(
+    group: zarr.Group, path: Path, seen: list[str], prefix: str = ""
+) -> Iterator[tuple[str, zarr.Array | None]]:
     """None for what is neither array nor group. One at a time: zarr's own walk prints tracebacks if several fail."""
 
-    async def names() -> list[str]:
+    async def entries() -> list[str]:
         return [name async for name in group.store.list_dir(group.path)]
 
-    for name in sorted(sync(names())):
-        if name and not name.startswith(".") and name != "zarr.json":
-            member = _member(group, name)
-            if isinstance(member, zarr.Group):
-                yield from _members(member, f"{prefix}{name}/")
-            else:
-                yield prefix + name, member
+    names = [name for name in sorted(sync(entries())) if name and not name.startswith(".") and name != "zarr.json"]
+    seen += names
+    limits.check_limit(path, len(seen), limits.MAX_KEYS, "keys")
+    for name in names:
+        member = _member(group, name)
+        if isinstance(member, zarr.Group):
+            yield from _members(member, path, seen, f"{prefix}{name}/")
+        else:
+            yield prefix + name, member
 
 
 def _open_store(path: Path, problems: list[Problem]) -> tuple[Store, str]:

@@ -10,7 +10,7 @@ import numpy as np
 from diffpolicy.data.columns import NOT_RECORDED, Column, ColumnSource, Episode, sentence_column
 from diffpolicy.data.formats.lerobot.cameras import video_columns
 from diffpolicy.data.formats.lerobot.metadata import Metadata, as_int
-from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes, scalars_of
+from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes, scalars_of, timestamps_of
 from diffpolicy.data.io.parquet import pyarrow
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.problems import Cause, Problem
@@ -58,6 +58,7 @@ def open_source(path: Path) -> EpisodeSource:
         for key, info in source.keys.items()
         if info.kind == "vector" and len(names := meta.names(key)) == math.prod(info.shape)
     }
+    source.check_rates({str(number): _rate(rows[number]) for number in numbers})
     for message in (*meta.warnings, *_disagreements(meta, source, rows)):
         source.report(message, Cause.METADATA)
     return source
@@ -100,6 +101,11 @@ def _task(meta: Metadata, number: int, parts: Sequence[Rows], beside: Mapping[st
     return UNKNOWN_TASK if meta.tasks else None
 
 
+def _rate(parts: Sequence[Rows]) -> float | None:
+    times = timestamps_of(parts)
+    return float(1 / np.median(np.diff(times))) if times is not None and len(times) > 1 else None
+
+
 def _disagreements(meta: Metadata, source: ColumnSource, rows: Mapping[int, Sequence[Rows]]) -> Iterator[str]:
     missing = [number for number in sorted(meta.episodes) if number not in rows and str(number) not in source.unread]
     totals = [as_int(meta.info.get(name)) for name in ("total_episodes", "total_frames")]
@@ -121,5 +127,5 @@ def _disagreements(meta: Metadata, source: ColumnSource, rows: Mapping[int, Sequ
     if skipping := [number for number in rows if (np.diff(frames[number]) > 1).any()]:
         yield (
             f"'frame_index' skips frames in {episodes_named(skipping)}, so the motion may jump there. "
-            "data.episodes can leave them out."
+            "data.exclude can leave them out."
         )

@@ -10,6 +10,7 @@ from typing import Any
 from diffpolicy.data import limits
 from diffpolicy.data.io.parquet import read_records
 from diffpolicy.data.io.read_errors import check_file, reading
+from diffpolicy.data.problems import ReaderError
 from diffpolicy.data.source import frame_rate
 from diffpolicy.utils.errors import UserError, require
 
@@ -88,6 +89,8 @@ class Metadata:
             try:
                 if not file.name.startswith("."):
                     yield from read_records(file) if file.suffix == ".parquet" else _json_records(file)
+            except ReaderError:
+                raise
             except UserError as error:
                 self.warnings.append(f"{error} Until then, what it describes is taken from the other files.")
 

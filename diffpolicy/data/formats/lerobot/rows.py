@@ -46,6 +46,10 @@ def find_episodes(meta: Metadata) -> tuple[dict[int, list[Rows]], dict[str, Prob
     top = declared.relative_to(meta.root).parts if declared else ()
     files = files_under(meta.root / "data", [".parquet"])
     files = files or (files_under(meta.root / top[0], [".parquet"]) if len(top) > 1 else [])
+    require(
+        files or not (meta.info.get("storage_format") == "lance" or any(meta.root.glob("*.lance"))),
+        f"{meta.root} uses LeRobot's Lance storage, which is not supported. Use the dataset's parquet and MP4 form.",
+    )
     require(files, f"{meta.root} has no parquet files under data/, so no episodes. Copy or download the rest of it.")
 
     found: dict[int, list[Rows]] = defaultdict(list)
@@ -88,6 +92,13 @@ def scalars_of(parts: Sequence[Rows], name: str) -> np.ndarray | Problem | None:
     if not isinstance(column, Column) or column.info.kind != "vector":
         return None
     return attempt(lambda: column.read(0, column.length).reshape(column.length, -1)[:, 0])
+
+
+def timestamps_of(parts: Sequence[Rows]) -> np.ndarray | None:
+    """In seconds. None unless they rise."""
+    times = scalars_of(parts, "timestamp")
+    is_usable = isinstance(times, np.ndarray) and np.isfinite(times).all() and (np.diff(times.astype(float)) > 0).all()
+    return np.asarray(times, float) if is_usable else None
 
 
 def _read_across(columns: Sequence[Column], start: int, stop: int) -> np.ndarray:
