@@ -13,6 +13,7 @@ Train a Diffusion Policy on robot demonstrations.
   diffpolicy serve      answer a robot's requests over a websocket
   diffpolicy export     write a policy as one ONNX graph
   diffpolicy import     convert a checkpoint of the original code or of LeRobot
+  diffpolicy cache      list or clear the decoded frames on disk
 
 Add --help to any of them."""
 

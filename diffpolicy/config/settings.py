@@ -110,7 +110,7 @@ class RolloutSettings(Settings):
     episodes: Episodes = 50  # rollouts, one per seed; 0 turns them off
     seed: Seed = 200_000  # the first development seed
     n_envs: SmallCount = 64  # episodes that share a batch
-    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # of simulators; null: a core each, if 16 envs each
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # of simulators; null: one per torch thread
     videos: NonNegativeInt = 2  # the worst episode, and the first ones
     overlay: bool = False  # draw the action chunk and the encoder's keypoints on them
 

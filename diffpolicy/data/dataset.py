@@ -1,26 +1,43 @@
 """Opens the data that the settings name, and says what was found."""
 
+import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
 
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
 from diffpolicy.data.aliases import AliasedSource, with_kinds
 from diffpolicy.data.arrays import Episodes
+from diffpolicy.data.cache.housekeeping import outside
+from diffpolicy.data.column_order import ReorderedSource
+from diffpolicy.data.fingerprints import Summary, summarise
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.idle import active_spans
+from diffpolicy.data.noise import noise_columns
 from diffpolicy.data.profile import Profile, profile_actions
-from diffpolicy.data.selection import ACTION_NAMES, choose_action_keys, choose_obs_keys, episodes_with, object_state
+from diffpolicy.data.selection import (
+    ACTION_NAMES,
+    actions_copied_by,
+    cannot_do_without,
+    choose_action_keys,
+    choose_obs_keys,
+    episodes_with,
+    object_state,
+)
 from diffpolicy.data.source import EpisodeSource, View, episode_numbers
-from diffpolicy.data.split import at_most, choose_episodes, hold_out, own_split, positions_of
+from diffpolicy.data.split import at_most, choose_episodes, copies_of, hold_out, own_split, positions_of
+from diffpolicy.data.units import Ranges
+from diffpolicy.data.value_checks import check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
 from diffpolicy.utils.console import say, warn
-from diffpolicy.utils.errors import require, suggest
+from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import counted, episodes_named, listed
 
 EVERY_EPISODE = "all"
@@ -35,14 +52,30 @@ class Dataset:
     validation: list[int]
     episode_weights: list[float] | None = None
     """For each training episode, how often its frames are drawn relative to others'. None: all alike."""
+    cache_dir: Path | None = None
+    fingerprints: Mapping[int, str] = field(default_factory=dict)
+    ranges: Mapping[str, Ranges] = field(default_factory=dict)
+    """Of each action key and observed vector, before any stride."""
 
     @cached_property
     def profile(self) -> Profile:
         """Of the training episodes."""
         return profile_actions(self.source, self.obs_keys, self.action_keys, self.training)
 
+    @cached_property
+    def noise(self) -> dict[str, dict[int, float]]:
+        """The observed columns that hold only noise in the training episodes, and their means."""
+        return noise_columns(self.source, _vectors(self.source, self.obs_keys), self.action_keys, self.training)
+
     def active_spans(self, episodes: Sequence[int]) -> list[range]:
         return active_spans(self.source, self.profile, self.action_keys, episodes)
+
+
+class ColumnNames(NamedTuple):
+    """Those of a trained policy, as far as it knows them."""
+
+    observations: Mapping[str, Sequence[str]]
+    actions: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -54,8 +87,20 @@ class _Share:
     validation: set[int] | None
 
 
-def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Sequence[str] = ()) -> Dataset:
-    """`first` stands for `data.path`. Detection leaves `labels` out of the observations."""
+def open_dataset(
+    data: DataSettings,
+    first: str | Path | Episodes,
+    labels: Sequence[str] = (),
+    *,
+    order: ColumnNames | None = None,
+    only: Collection[str] | None = None,
+    resumes: bool = False,
+) -> Dataset:
+    """`first` stands for `data.path`. Detection leaves `labels` out of the observations.
+
+    Named columns are put in the `order` of a policy. `only` picks episodes by fingerprint. A run that `resumes` keeps
+    its split, whatever is wrong with it.
+    """
     count = 1 + len(data.more_paths)
     require(
         data.weights is None or len(data.weights) == count,
@@ -65,8 +110,11 @@ def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Seque
     sources = _open_sources(data, first)
     source = sources[0] if count == 1 else _join(sources)
     action_keys = choose_action_keys(source, data.action_keys)
+    source = _in_order(source, order, action_keys) if order else source
     numbers = episode_numbers(source)
     wanted = set(choose_episodes(numbers, data.episodes)) - set(positions_of(numbers, data.exclude, "data.exclude"))
+    if only is not None:
+        wanted = _known_episodes(source, [*action_keys, *_vectors(source, data.obs_keys or ())], only)
     shares = _shares(data, sources, wanted)
     chosen = sorted(episode for share in shares for episode in share.training | (share.validation or set()))
     require(chosen, "No episode is left by data.episodes, data.exclude and the masks together. Loosen one of them.")
@@ -74,16 +122,22 @@ def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Seque
     if data.hide_object_state and data.obs_keys is None:
         skipped |= dict.fromkeys(object_state(source, obs_keys), "a simulator's object state, which a robot lacks")
         obs_keys = [key for key in obs_keys if key not in skipped]
+    if data.obs_keys is None:
+        _refuse_to_drop(source, obs_keys)
+    obs_keys, read_keys = [key for key in obs_keys if data.obs_keys or key not in labels], [*action_keys, *obs_keys]
     for key in data.kinds:
         require(key in source.keys, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
-    usable = set(episodes_with(source, [*action_keys, *obs_keys], chosen))
+    usable = set(episodes_with(source, read_keys, chosen))
     if lost := [episode for episode in chosen if episode not in usable]:
-        lacking = [key for key in (*action_keys, *obs_keys) if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
+        lacking = [key for key in read_keys if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
         warn(
             f"Leaving out {episodes_named([source.label(episode) for episode in lost])}, for lack of "
             f"{listed(lacking)}. To use every episode, leave that out of data.obs_keys."
         )
-    _check_size(source, [*action_keys, *obs_keys], usable)
+    recorded, source = source, source if data.stride == 1 else StridedSource(source, data.stride)
+    _check_size(source, read_keys, usable)
+    summary = summarise(recorded, [*action_keys, *_vectors(source, obs_keys)], sorted(usable))
+    _warn_of_values(source, summary, shares, obs_keys, action_keys)
 
     training, validation = [], []
     for share in shares:
@@ -96,15 +150,20 @@ def open_dataset(data: DataSettings, first: str | Path | Episodes, labels: Seque
         training += own
         validation += held_out
     require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
+    training, validation = _keep_copies_apart(source, training, validation, summary.fingerprints, may_move=not resumes)
     training = at_most(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
-    say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
+    if only is None:
+        say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
     if validation:
         say(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
     _say_ignored(source, skipped)
     episode_weights = _episode_weights(source, shares, training, data.weights) if data.weights and count > 1 else None
-    obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
-    return Dataset(source, obs_keys, action_keys, training, validation, episode_weights)
+    cache_dir = outside(data.cache_dir, [each.path for each in sources])
+    ranges = {key: Ranges.over(list(own.values())) for key, own in summary.ranges.items() if own}
+    return Dataset(
+        source, obs_keys, action_keys, training, validation, episode_weights, cache_dir, summary.fingerprints, ranges
+    )
 
 
 def _open_sources(data: DataSettings, first: str | Path | Episodes) -> list[EpisodeSource]:
@@ -121,9 +180,9 @@ def _open_sources(data: DataSettings, first: str | Path | Episodes) -> list[Epis
         source = AliasedSource(with_kinds(source, data.kinds), data.aliases)
         source = with_kinds(AliasedSource(source, _other_spellings(source, wanted)), data.kinds)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
-        sources.append(source if data.stride == 1 else StridedSource(source, data.stride))
+        sources.append(source)
     if data.stride > 1:
-        rate = f"{sources[0].fps:g} Hz" if sources[0].fps else f"1/{data.stride} of the recorded rate"
+        rate = f"{sources[0].fps / data.stride:g} Hz" if sources[0].fps else f"1/{data.stride} of the recorded rate"
         say(f"Stride    1 frame in {data.stride}: run the policy at {rate}. Actions must be targets, not increments")
     return sources
 
@@ -148,6 +207,66 @@ def _join(sources: Sequence[EpisodeSource]) -> EpisodeSource:
         if key not in (*joined.not_observed, *ACTION_NAMES):
             say(f"Unshared  {key}: {reason}")
     return joined
+
+
+def _in_order(source: EpisodeSource, order: ColumnNames, action_keys: Sequence[str]) -> EpisodeSource:
+    wanted, start = dict(order.observations), 0
+    for key in action_keys:
+        wanted[key] = order.actions[start : (start := start + math.prod(source.keys[key].shape))]
+    reordered = ReorderedSource(source, wanted, "the policy, whose order the robot must keep to")
+    for problem in reordered.problems:
+        warn(str(problem))
+    return reordered
+
+
+def _vectors(source: EpisodeSource, keys: Collection[str]) -> list[str]:
+    return sorted(key for key in keys if key in source.keys and source.keys[key].kind == "vector")
+
+
+def _known_episodes(source: EpisodeSource, keys: Sequence[str], fingerprints: Collection[str]) -> set[int]:
+    readable = set(range(len(source.episode_lengths))).difference(*(source.gaps.get(key, ()) for key in keys))
+    found = {e for e, known in summarise(source, keys, sorted(readable)).fingerprints.items() if known in fingerprints}
+    require(found, f"{source.path} no longer has the run's episodes as they were. To score others, add data.path=PATH.")
+    return found
+
+
+def _refuse_to_drop(source: EpisodeSource, obs_keys: Sequence[str]) -> None:
+    for key, gaps in source.gaps.items():
+        if key not in obs_keys and cannot_do_without(source, key):
+            setting = quote(f"data.obs_keys={json.dumps(obs_keys, ensure_ascii=False)}")
+            raise UserError(f"Cannot use '{key}'. {next(iter(gaps.values()))}\nTo train without it, add {setting}")
+
+
+def _warn_of_values(
+    source: EpisodeSource,
+    summary: Summary,
+    shares: Sequence[_Share],
+    obs_keys: Sequence[str],
+    action_keys: Sequence[str],
+) -> None:
+    datasets = [(share.source.path, share.training | (share.validation or set())) for share in shares]
+    for key, ranges in summary.ranges.items():
+        for finding in check_values(source, key, ranges, datasets):
+            warn(finding)
+    for key in _vectors(source, obs_keys):
+        if copied := actions_copied_by(source, key, action_keys, list(summary.fingerprints)):
+            warn(
+                f"'{key}' is observed, and {', '.join(copied)} is an exact copy of it. So the first action of each "
+                "chunk only repeats the state, and the robot lags a step. If you can, record the commands instead."
+            )
+
+
+def _keep_copies_apart(
+    source: EpisodeSource, training: list[int], held_out: list[int], fingerprints: Mapping[int, str], may_move: bool
+) -> tuple[list[int], list[int]]:
+    if not (copies := copies_of(held_out, training, fingerprints)):
+        return training, held_out
+    found = f"The data repeats a held-out recording in {episodes_named([source.label(e) for e in copies])}"
+    if not may_move or len(copies) == len(training):
+        warn(f"{found}, so the validation figures flatter the policy.")
+        return training, held_out
+    warn(f"{found}. Each copy is held out too.")
+    return sorted(set(training) - set(copies)), sorted([*held_out, *copies])
 
 
 def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[int]) -> list[_Share]:

@@ -40,6 +40,12 @@ def hold_out(episodes: Sequence[int], val_fraction: float) -> tuple[list[int], l
     return sorted(set(episodes) - set(validation)), validation
 
 
+def copies_of(held_out: Sequence[int], training: Sequence[int], fingerprints: Mapping[int, str]) -> list[int]:
+    """The training episodes that are the same recording as a held-out one."""
+    known = {fingerprints[episode] for episode in held_out}
+    return [episode for episode in training if fingerprints[episode] in known]
+
+
 def at_most(episodes: Sequence[int], count: int | None) -> list[int]:
     return _sample(episodes, count) if count is not None and count < len(episodes) else list(episodes)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from diffpolicy.core import resize
+from diffpolicy.data.column_order import ReorderedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
 from diffpolicy.data.pixels import probed_white
@@ -45,20 +46,19 @@ class JoinedSource(EpisodeSource):
     """
 
     def __init__(self, sources: Sequence[EpisodeSource]) -> None:
-        self.sources = sources
-        first = self.sources[0]
+        first, names = sources[0], {key: own for source in sources[::-1] for key, own in source.columns.items()}
+        self.sources = [ReorderedSource(source, names, "the datasets before it") for source in sources]
         self._episodes = [(source, e) for source in self.sources for e in range(len(source.episode_lengths))]
-        self.path, self.columns, self.default_actions = first.path, first.columns, first.default_actions
+        self.path, self.columns, self.default_actions = first.path, names, first.default_actions
         self.aliases = first.aliases
         self.format = " + ".join(dict.fromkeys(source.format for source in self.sources))
         self.episode_lengths = [source.episode_lengths[episode] for source, episode in self._episodes]
         self.not_observed = {key: why for source in self.sources for key, why in source.not_observed.items()}
         self.in_memory = any(source.in_memory for source in self.sources)
-        self.problems: list[Problem] = []
+        self.problems: list[Problem] = [problem for source in self.sources for problem in source.problems]
         self.keys: dict[str, KeyInfo] = {}
         self.gaps: dict[str, dict[int, Problem]] = {}
         self.left_out: dict[str, str] = {}
-        self._orders: dict[tuple[EpisodeSource, str], list[int]] = {}
         for key in dict.fromkeys(key for source in sources for key in source.keys):
             self._add_key(key)
 
@@ -79,8 +79,6 @@ class JoinedSource(EpisodeSource):
         source, index = self._episodes[episode]
         values, info = source.read(key, index, start, stop), self.keys[key]
         if info.kind == "vector":
-            if order := self._orders.get((source, key)):
-                values = values.reshape(len(values), -1)[:, order]
             return values.reshape(-1, *info.shape).astype(info.dtype, copy=False)
         if source.keys[key].shape != info.shape:
             frames = torch.tensor(values).movedim(-1, 1)
@@ -102,7 +100,6 @@ class JoinedSource(EpisodeSource):
         first, *others = infos = [source.keys[key] for source in self.sources]
         if all(info.kind == "vector" and (info.shape or (1,)) == (first.shape or (1,)) for info in infos):
             self.keys[key] = KeyInfo(first.shape, np.result_type(*(info.dtype for info in infos)))
-            self._match_columns(key)
         elif first.kind == "image" and len({probed_white(source, key) for source in self.sources}) > 1:
             self.left_out[key] = "Its pixels run to 1 in some datasets and to 255 in others."
         elif all(info == first for info in others):
@@ -117,12 +114,3 @@ class JoinedSource(EpisodeSource):
                 f"It is {first.dtype} of shape {first.shape} in {self.path}, but {info.dtype} of shape {info.shape} "
                 f"in {source.path}."
             )
-
-    def _match_columns(self, key: str) -> None:
-        wanted = self.columns.get(key, [])
-        for source in self.sources[1:]:
-            names = source.columns.get(key, [])
-            if names != wanted and sorted(names) == sorted(set(wanted)) and len(names) == len(wanted):
-                self._orders[source, key] = [names.index(name) for name in wanted]
-                message = f"{source.path} names the columns of '{key}' in another order."
-                self.problems.append(Problem(f"{message} They are put in that of {self.path}."))

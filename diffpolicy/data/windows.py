@@ -83,7 +83,7 @@ class Windows:
         require(
             counts.all(),
             f"Episode {source.label(episodes[int(counts.argmin())])} has {int(lengths.min())} frames, too few "
-            f"for policy.horizon={horizon}. Set data.pad_after=null, or leave it out with data.episodes.",
+            f"for policy.horizon={horizon}. Set data.pad_after=null, or leave it out with data.exclude.",
         )
         drawn = _repeated(counts, episode_weights) if episode_weights else counts
         self.counts: list[int] = drawn.tolist()

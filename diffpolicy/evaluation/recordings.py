@@ -7,15 +7,18 @@ from diffpolicy.config.settings import DataSettings, OfflineDataSettings
 from diffpolicy.config.stored import read_config
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.dataset import Dataset, open_dataset
+from diffpolicy.data.fingerprints import read_split, run_of
+from diffpolicy.data.source import episode_numbers
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.evaluation.offline import evaluate_offline
 from diffpolicy.policy import Policy
-from diffpolicy.policy.datasets import check_readable, windows_for
+from diffpolicy.policy.datasets import check_readable, column_order, warn_of_other_data, windows_for
 from diffpolicy.policy.io.model_card import add_result
 from diffpolicy.registry import validate
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.text import counted
+from diffpolicy.utils.files import read_json
+from diffpolicy.utils.text import counted, episodes_named
 
 SELECTION = ("train_mask", "val_mask", "val_episodes", "max_train_episodes", "episodes")
 
@@ -23,12 +26,11 @@ SELECTION = ("train_mask", "val_mask", "val_episodes", "max_train_episodes", "ep
 class Recordings(NamedTuple):
     dataset: Dataset
     episodes: list[int]
-    cache_dir: Path | None
 
 
 def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source: Path, policy: Policy) -> Recordings:
     """The episodes that `given` names or `arrays` holds, or else the run's held-out ones."""
-    run_dir, is_other = source.resolve().parent.parent.parent, bool(given.path) or arrays is not None
+    run_dir, is_other = run_of(source), bool(given.path) or arrays is not None
     settings = read_config(run_dir)["data"] if (run_dir / "config.yaml").exists() else {}
     trained_on = settings.get("path")
     require(
@@ -36,33 +38,62 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
         f"{source} was trained without a simulator, and {'on arrays' if settings else 'is apart from its run'}. Add "
         "data.path=PATH (in Python, data=episodes) to score it on recorded episodes, or env.name=NAME to roll it out.",
     )
-    is_held_out = not is_other and given.episodes is None
-    if not is_held_out:
+    is_held_out, split = not is_other and given.episodes is None, read_split(source)
+    # The dataset may have grown or been renumbered since, so the run's own episodes are found by their content.
+    own = (split.held_out or split.trained) if split and is_held_out else None
+    if own or not is_held_out:
         settings |= dict.fromkeys(SELECTION) | {"val_fraction": 0}
+    if own:
+        settings |= {"weights": None, "exclude": []}
     if is_other:
         settings |= {"more_paths": [], "weights": None, "exclude": []}
     kinds = {key: each["name"] for key, each in policy.spec.observations.items()}
     settings |= given.model_dump(exclude_none=True) | {"obs_keys": list(kinds), "kinds": kinds}
     data = validate(DataSettings, settings, "data")
-    dataset = open_dataset(data, (data.path or dataset_for(data, policy.spec.env)) if arrays is None else arrays)
+    first = (data.path or dataset_for(data, policy.spec.env)) if arrays is None else arrays
+    dataset = open_dataset(data, first, order=column_order(policy.spec), only=own, resumes=True)
     check_readable(policy.spec, dataset)
-    if is_held_out and not dataset.validation:
-        warn(
-            f"{run_dir} held no episodes out, so this only shows how well it fits those that it trained on. "
-            "Give others with data.path=PATH."
-        )
-    elif not is_held_out and arrays is None and Path(data.path or "").resolve() == Path(trained_on or "").resolve():
+    if own:
+        _say_what_was_found(dataset, own)
+    elif is_held_out and given.stride is None:
+        _check_same_split(source, dataset)
+    if is_held_out and not (split.held_out if split else dataset.validation):
+        warn(f"{run_dir} held no episodes out, so this only shows how well it fits. Give others with data.path=PATH.")
+    elif not (split or is_held_out or arrays) and Path(data.path or "").resolve() == Path(trained_on or "").resolve():
         warn("This is the run's own dataset. Errors on episodes that it trained on will flatter it.")
-    return Recordings(dataset, dataset.validation or dataset.training, data.cache_dir)
+    return Recordings(dataset, dataset.validation or dataset.training)
 
 
 def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: Path) -> None:
-    dataset, episodes, cache_dir = recordings
+    dataset, episodes = recordings
     check_readable(policy.spec, dataset)
     say(f"\nPolicy    {source}, on {counted(len(episodes), 'episode')}", style="bold")
-    report = evaluate_offline(
-        policy, dataset, windows_for(policy, dataset, episodes, cache_dir, with_labels=False), folder
-    )
-    say(f"Results   {folder / 'offline.json'}\nReport    {folder / 'report.png'}\n\n{report.describe()}")
+    warn_of_other_data(policy.spec, dataset)
     conditions = {"offline on": dataset.source.path, "episodes": len(episodes), "action steps": policy.n_action_steps}
+    trained = split.trained if (split := read_split(source)) else ()
+    if seen := [dataset.source.label(episode) for episode in episodes if dataset.fingerprints[episode] in trained]:
+        warn(f"It was trained on {len(seen)} of these ({episodes_named(seen)}), which will flatter it.")
+        conditions["of them trained on"] = len(seen)
+    windows = windows_for(policy, dataset, episodes, dataset.cache_dir, with_labels=False)
+    report = evaluate_offline(policy, dataset, windows, folder)
+    say(f"Results   {folder / 'offline.json'}\nReport    {folder / 'report.png'}\n\n{report.describe()}")
     add_result(source, policy, conditions, {name.replace("_", " "): f"{v:.4g}" for name, v in report.summary().items()})
+
+
+def _say_what_was_found(dataset: Dataset, fingerprints: frozenset[str]) -> None:
+    numbers = episode_numbers(dataset.source)
+    found = [numbers[episode] for episode in dataset.training]
+    say(f"Scores    the run's own {episodes_named(found)}, known by content, and none recorded since")
+    if lost := len(fingerprints - set(dataset.fingerprints.values())):
+        warn(f"The dataset has lost or changed {lost} of them, so this figure differs from the run's.")
+
+
+def _check_same_split(source: Path, dataset: Dataset) -> None:
+    """An older run recorded only how much it trained on. The split is drawn again, which needs the same episodes."""
+    progress = source.resolve().parent / "state" / "progress.json"
+    before = read_json(progress).get("data_parts", {}).get("frames") if progress.exists() else None
+    require(
+        before in (None, str(sum(dataset.source.episode_lengths[episode] for episode in dataset.training))),
+        f"{dataset.source.path} has changed since this run, so the episodes that it held out are not known. "
+        "Name them with data.episodes=[...].",
+    )

@@ -17,7 +17,7 @@ from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import find_policy, load_policy
 from diffpolicy.registry import ENVS, Component, validate
 from diffpolicy.utils.console import say, warn
-from diffpolicy.utils.errors import require
+from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import new_folder, new_output_folder, write_json
 from diffpolicy.utils.text import listed
 
@@ -26,6 +26,7 @@ def eval_config(overrides: Overrides) -> EvalConfig:
     return validate(EvalConfig, overrides.apply(defaults(EvalConfig)))
 
 
+@memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes.")
 def evaluate(config: EvalConfig, arrays: Episodes | None = None) -> dict[str, Any]:
     """Returns the contents of the `results.json` or `offline.json` that it writes."""
     require(config.checkpoint, "Say which policy to evaluate: checkpoint=RUN_DIR")
@@ -74,11 +75,20 @@ def _score(source: Path, policy: Policy, env: Component, folder: Path, config: E
 
 
 def _output_folder(config: EvalConfig, policy_folder: Path, label: str) -> Path:
+    try:
+        return _claim_folder(config, policy_folder, label)
+    except OSError as error:
+        fix = "Name a folder that you may write to with output_dir=DIR."
+        raise UserError(f"Cannot keep the results in {error.filename}: {error.strerror}. {fix}") from error
+
+
+def _claim_folder(config: EvalConfig, policy_folder: Path, label: str) -> Path:
     if folder := config.output_dir:
         require(
             not any((folder / name).exists() for name in ("results.json", "offline.json")),
             f"{folder} already holds results. Choose another output_dir.",
         )
+        folder.mkdir(parents=True, exist_ok=True)
         return folder
     checkpoint = policy_folder.parent
     if checkpoint.parent.name == "checkpoints":

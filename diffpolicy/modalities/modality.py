@@ -84,7 +84,7 @@ class Modality:
     def refusal(self, source: EpisodeSource, episode: int, frame: int, fault: str) -> UserError:
         return UserError(
             f"Cannot use '{self.key}' at episode {source.label(episode)}, frame {frame} of {source.path}. "
-            f"{fault} Repair it, or leave the episode out with data.episodes."
+            f"{fault} Repair it, or leave the episode out with data.exclude."
         )
 
     def table(self, source: EpisodeSource, episodes: Sequence[int], cache_dir: Path | None) -> Table:

@@ -1,10 +1,12 @@
 """Starts a new policy from a trained one."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from diffpolicy.data.units import Ranges, mismatch
 from diffpolicy.models.weights import first_misfit
-from diffpolicy.policy.normalizer import MIN_RANGE, ROUNDING, Normalizer
+from diffpolicy.policy.normalizer import IGNORED, MIN_RANGE, ROUNDING, Normalizer
 from diffpolicy.policy.objectives import Objective
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
@@ -36,6 +38,8 @@ def start_from(policy: Policy, source: Policy) -> None:
     fitted = {name: (n.center.clone(), n.spread.clone(), n.limit.clone()) for name, n in _normalizers(policy).items()}
     policy.load_state_dict(weights)
     for name, normalizer in _normalizers(policy).items():
+        if not source.spec.action_columns:  # older and imported policies keep no other record of their data
+            _check_units(normalizer, name, *fitted[name][:2])
         _widen(normalizer, name, *fitted[name])
     policy.process.check_limit(float(policy.action_normalizer.limit))
     for key in ("process.name", "process.prediction_type"):  # the weights fit, but predict something else
@@ -90,12 +94,27 @@ def _normalizers(policy: Policy) -> dict[str, Normalizer]:
     return observed | {"the action": policy.action_normalizer}
 
 
+def _true_spread(spread: Tensor) -> Tensor:
+    return spread.where(spread != IGNORED, 0.0)
+
+
+def _check_units(old: Normalizer, name: str, center: Tensor, spread: Tensor) -> None:
+    def ranges(center: Tensor, spread: Tensor) -> Ranges:
+        middle, reach = (np.atleast_2d(values.numpy())[-1].ravel() for values in (center, _true_spread(spread).abs()))
+        return Ranges(middle - reach, middle + reach, reach)
+
+    new = ranges(center, spread)
+    if finding := mismatch(new, ranges(old.center, old.spread), [f"column {n}" for n in range(len(new.low))]):
+        warn(f"In this data, {name} is unlike what the policy in init_from learnt from: {finding}.")
+
+
 def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Tensor) -> None:
     """Make room in `old` for data that was fitted as `center`, `spread` and `limit`."""
+    is_ignored, spread = spread == IGNORED, _true_spread(spread)
     offset = (center - old.center).abs()
     reach = offset + spread
     # The old constant stays at zero, which is all that the network has seen of this column.
-    freed = (old.spread == 0) & (reach > MIN_RANGE + ROUNDING * center.abs())
+    freed = (_true_spread(old.spread) == 0) & ~is_ignored & (reach > MIN_RANGE + ROUNDING * center.abs())
     old.spread.copy_(torch.where(freed, reach, old.spread))
 
     unit = torch.where(old.spread == 0, torch.inf, old.spread.abs())

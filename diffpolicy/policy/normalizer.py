@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 MIN_RANGE = 1e-6
 ROUNDING = 4 * torch.finfo(torch.float32).eps
+IGNORED = torch.finfo(torch.float32).max
 QUANTILES = (0.01, 0.99)
 MAX_KEPT_VALUES = 8_000_000
 
@@ -54,7 +55,7 @@ class Statistics:
 class Normalizer(nn.Module):
     center: Tensor
     spread: Tensor
-    """0 for a constant column."""
+    """0 for a constant column; `IGNORED` for a constant observation, whose later values count for nothing."""
     limit: Tensor
     """The largest normalised magnitude in the fitted data."""
 
@@ -67,20 +68,27 @@ class Normalizer(nn.Module):
     def fit(self, statistics: Statistics, mode: Literal["min_max", "mean_std", "quantile"]) -> None:
         low, high = statistics.low, statistics.high
         center, spread = (high + low) / 2, (high - low) / 2
+        # Rounding leaves a residue in proportion to the key's largest values, which in small units are small too.
+        min_range = MIN_RANGE * torch.maximum(low.abs(), high.abs()).max().clamp(MIN_RANGE, 1)
         if mode == "mean_std":
             center, spread = statistics.mean, statistics.std
         elif mode == "quantile":
             lower, upper = statistics.quantiles()
-            moves = upper - lower > MIN_RANGE + ROUNDING * center.abs()  # a gripper may hardly ever
+            moves = upper - lower > min_range + ROUNDING * center.abs()  # a gripper may hardly ever
             center, spread = center.where(~moves, (upper + lower) / 2), spread.where(~moves, (upper - lower) / 2)
-        constant = high - low <= MIN_RANGE + ROUNDING * center.abs()
+        constant = high - low <= min_range + ROUNDING * center.abs()
         self.center.copy_(center)
         self.spread.copy_(torch.where(constant, 0.0, spread))
         self.limit.copy_(torch.where(constant, 0.0, torch.maximum(high - center, center - low) / spread).max())
 
+    def ignore_constants(self) -> None:
+        """The network has learnt nothing about such a column, so any change in it would only disturb the rest."""
+        self.spread.masked_fill_(self.spread == 0, IGNORED)
+
     def forward(self, values: Tensor) -> Tensor:
-        """A constant column is centred but not scaled, so that a slightly different value later stays small."""
-        return (values - self.center) / torch.where(self.spread == 0, 1.0, self.spread)
+        """A constant column is centred but not scaled, unless it is ignored."""
+        spread = torch.where(self.spread == 0, 1.0, self.spread)
+        return (values - self.center) / torch.where(spread == IGNORED, torch.inf, spread)
 
     def undo(self, normalized: Tensor) -> Tensor:
         """A constant column comes back as exactly that constant, whatever the network's error."""

@@ -94,6 +94,8 @@ class Preprocessor:
                 each.add(values)
         for normalizer, each in zip(normalizers, statistics, strict=True):
             normalizer.fit(each, mode)
+        for normalizer in self.normalizers.values():
+            normalizer.ignore_constants()
 
     def _transformed_shapes(self, provided: Sequence[str]) -> tuple[dict[str, tuple[int, ...]], int]:
         """The shapes of the observed vectors, and the width of the actions, after the transforms."""

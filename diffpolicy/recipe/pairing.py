@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 
+import numpy as np
+
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.profile import Profile
+from diffpolicy.registry import validate
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.text import listed
 
@@ -16,6 +19,7 @@ KINDS = {
     "constant": "constant",
     "unknown": "follow no observed column",
 }
+KEEP_COLUMNS = ("state_noise", "history_dropout")
 
 
 def describe_actions(profile: Profile) -> None:
@@ -25,6 +29,31 @@ def describe_actions(profile: Profile) -> None:
         by_kind[column.kind].append(column.name if state in (None, column.name) else f"{column.name} -> {state}")
     for kind, names in by_kind.items():
         say(f"Actions   {KINDS[kind]} ({len(names)}): {listed(names)}")
+
+
+def with_wraps(config: TrainConfig, dataset: Dataset) -> TrainConfig:
+    """Tells `relative_actions` which of its columns are angles that wrap, unless an earlier transform moves them."""
+    label, first = next(((k, t) for k, t in config.transforms.items() if t and t["name"] not in KEEP_COLUMNS), ("", {}))
+    if first.get("name") != "relative_actions" or first["wraps"]:
+        return config
+    profile, wraps = dataset.profile, []
+    anchors = [
+        wrap
+        for (key, _), wrap in zip(profile.state_columns, profile.state_wraps, strict=True)
+        if key == first["anchor"]
+    ]
+    for number, (column, anchor) in enumerate(zip(profile.actions, anchors[: first["columns"]], strict=False)):
+        if column.wrap and number not in first["absolute"]:
+            wraps.append([number, *column.wrap])
+        elif anchor and number not in first["absolute"]:  # the commands run on past the point where the readings wrap
+            values = np.concatenate([each.actions[:, number] for each in profile.trajectories])
+            if np.ptp(values) < anchor.period:
+                wraps.append([number, anchor.period, float(values.min() + values.max()) / 2])
+    if wraps:
+        say(f"Wraps     {listed([profile.actions[int(n)].name for n, _, _ in wraps])}: offsets go the short way round")
+    settings = config.model_dump(mode="json")
+    settings["transforms"][label]["wraps"] = wraps
+    return validate(TrainConfig, settings)
 
 
 def check_relative_actions(config: TrainConfig, dataset: Dataset) -> None:

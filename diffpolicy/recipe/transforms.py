@@ -52,8 +52,9 @@ def state_noise(context: Context) -> Choice:
     if not profile.driven(kind) or gripper_poses(context.dataset):
         return None, ""
     share, deviations = min(NOISE_SHARES[kind] * context.spacing.deviations, MAX_NOISE), defaultdict(list)
-    for n, (key, _) in enumerate(profile.state_columns):
-        deviations[key].append(float(f"{share * profile.state_spreads[n] * (n in profile.driven(kind)):.3g}"))
+    for n, (key, column) in enumerate(profile.state_columns):
+        is_moved = n in profile.driven(kind) and column not in context.dataset.noise.get(key, ())
+        deviations[key].append(float(f"{share * profile.state_spreads[n] * is_moved:.3g}"))
     increments = [
         [number, *profile.state_columns[column.state], column.gain]
         for number, column in enumerate(profile.actions)

@@ -7,16 +7,18 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.dataset import Dataset, open_dataset
+from diffpolicy.data.profile import column_names
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
-from diffpolicy.policy.datasets import spec_for, windows_for
+from diffpolicy.policy.datasets import column_order, spec_for, warn_of_other_data, windows_for, without_noise
 from diffpolicy.policy.fine_tuning import check_inputs, start_from
 from diffpolicy.policy.io.storage import load_policy, read_spec
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.recipe import resolve
+from diffpolicy.recipe.pairing import with_wraps
 from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.distributed import Distributed
@@ -25,6 +27,7 @@ from diffpolicy.training.trainer import Trainer
 from diffpolicy.training.validation import Validator
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.device import choose_device
+from diffpolicy.utils.text import listed
 
 STATISTICS_BATCH = 4096
 
@@ -36,32 +39,37 @@ def build_trainer(
     device = choose_device(given.device)
     _check_components(given)
     pretrained = load_policy(given.init_from, "cpu") if given.init_from and not checkpoint else None
-    dataset = open_dataset(
-        given.data, dataset_for(given.data, given.env) if arrays is None else arrays, given.label_keys
-    )
+    earlier = read_spec(checkpoint / "policy") if checkpoint else pretrained.spec if pretrained else None
+    first = dataset_for(given.data, given.env) if arrays is None else arrays
+    order = column_order(earlier) if earlier else None
+    dataset = open_dataset(given.data, first, given.label_keys, order=order, resumes=bool(checkpoint))
     if (given.choices["task"], given.choices["recipe"]) == ("custom", "default") and not checkpoint:
         say("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
     config = resolve(given, dataset, device)
+    config = config if earlier else with_wraps(config, dataset)
     distributed.check_batch(config.train.batch_size)
 
-    earlier = read_spec(checkpoint / "policy") if checkpoint else pretrained.spec if pretrained else None
     spec = spec_for(config, dataset, earlier)
     if earlier:
         (check_same_policy if checkpoint else check_inputs)(spec, earlier)
+    if pretrained:
+        warn_of_other_data(pretrained.spec, dataset)
     policy = _new_policy(spec, config.seed)
     _describe_inputs(policy, dataset, device)
     if config.env and config.eval.episodes:
         check_env(spec, config.env)
 
     data = config.data
-    windows = windows_for(policy, dataset, dataset.training, data.cache_dir, data.pad_after, dataset.episode_weights)
+    windows = windows_for(policy, dataset, dataset.training, dataset.cache_dir, data.pad_after, dataset.episode_weights)
     held_out = (
-        windows_for(policy, dataset, dataset.validation, data.cache_dir, data.pad_after) if dataset.validation else None
+        windows_for(policy, dataset, dataset.validation, dataset.cache_dir, data.pad_after)
+        if dataset.validation
+        else None
     )
     if data.trim_idle:
         windows = _without_waits(windows, dataset)
     if not checkpoint:
-        _initialise(policy, config, windows, pretrained)
+        _initialise(policy, config, dataset, windows, pretrained)
     trainer = Trainer(config, policy.to(device), windows.load(), distributed, checkpoint)
     _describe_policy(policy, trainer.dtype)
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)
@@ -96,10 +104,12 @@ def _without_waits(windows: Windows, dataset: Dataset) -> Windows:
     return active
 
 
-def _initialise(policy: Policy, config: TrainConfig, windows: Windows, pretrained: Policy | None) -> None:
+def _initialise(
+    policy: Policy, config: TrainConfig, dataset: Dataset, windows: Windows, pretrained: Policy | None
+) -> None:
     preprocessor = policy.preprocessor
     parts = torch.arange(len(windows)).split(STATISTICS_BATCH)
-    batches = (windows.batch(indices, without=policy.spec.cameras) for indices in parts)
+    batches = (without_noise(windows.batch(indices, without=policy.spec.cameras), dataset) for indices in parts)
     preprocessor.fit(batches, generator_for(config.seed, Purpose.STATISTICS))
     policy.process.check_limit(float(preprocessor.action_normalizer.limit))
     if pretrained:
@@ -108,6 +118,8 @@ def _initialise(policy: Policy, config: TrainConfig, windows: Windows, pretraine
         muon = f" optimizer.muon_lr={rates.muon_lr:g}" if rates.name == "muon" else ""
         say(f"Starts    from {config.init_from}, with optimizer.lr={rates.lr:g}{muon}")
     else:
+        if names := [column_names(dataset.source, [key])[n] for key, columns in dataset.noise.items() for n in columns]:
+            say(f"Ignores   {listed(names)}: only noise, as of a parked joint")
         for encoder in policy.encoder.camera_encoders:
             encoder.load_pretrained()
 

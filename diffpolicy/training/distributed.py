@@ -23,6 +23,9 @@ from diffpolicy.utils.errors import UserError, require
 # A process that dies closes its sockets, which the others notice at once. These bound the wait for a silent machine.
 STEP_TIMEOUT = timedelta(minutes=10)
 WAIT_TIMEOUT = timedelta(hours=3)  # for whichever is filling the cache, saving or evaluating
+WRONG_INTERFACE = (
+    "If machines cannot meet, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to a shared interface, as eth0."
+)
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,7 @@ def process_group() -> Iterator[Distributed]:
     except (ValueError, dist.DistError) as error:
         raise UserError(
             f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but the processes could not meet: {_gist(error)}\n"
-            "Start them with torchrun, or unset WORLD_SIZE."
+            f"Start them with torchrun, or unset WORLD_SIZE. {WRONG_INTERFACE}"
         ) from error
     # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
     store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -161,12 +164,12 @@ def process_group() -> Iterator[Distributed]:
         with silenced(not distributed.is_main):
             yield distributed
     except RuntimeError as error:
-        is_lost = isinstance(error, dist.DistError) or "gloo" in str(error)  # gloo's errors have no class
+        is_lost = isinstance(error, dist.DistError) or "gloo" in str(error).lower()  # gloo's errors have no class
         if not is_lost:
             raise
         raise PeerLost(
             f"Process {rank} of {size} lost touch with another, whose own message, if any, says why. "
-            f"Saved checkpoints are intact.\n({_gist(error)})"
+            f"Saved checkpoints are intact. {WRONG_INTERFACE}\n({_gist(error)})"
         ) from error
     finally:
         if dist.is_initialized() and not is_lost:

@@ -11,8 +11,11 @@ from diffpolicy.config.compose import Overrides
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.config.stored import write_config
 from diffpolicy.data.arrays import Episodes
+from diffpolicy.data.dataset import Dataset
+from diffpolicy.data.fingerprints import FILE, read_split, write_split
 from diffpolicy.evaluation.report import Report
 from diffpolicy.policy.io.model_card import Facts
+from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training import run_folder
 from diffpolicy.training.build import build_trainer
@@ -24,8 +27,9 @@ from diffpolicy.training.metrics import MetricsLog, read_metrics
 from diffpolicy.training.run_config import config_for, saved_form
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import say
-from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
+from diffpolicy.utils.text import episodes_named
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
             run_folder.check_unused(Path(place))
         checkpoint = distributed.broadcast(checkpoint and str(checkpoint))
 
-        trainer, validator = build_trainer(config, distributed, arrays, checkpoint and Path(checkpoint))
+        with memory_errors_as_user_errors("Use less data (data.episodes, data.stride) or a smaller model."):
+            trainer, validator = build_trainer(config, distributed, arrays, checkpoint and Path(checkpoint))
         config, step = trainer.config, trainer.state.step
         require(
             step <= config.train.steps, f"This run is at step {step}, past train.steps={config.train.steps}. Raise it."
@@ -73,11 +78,15 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         run_dir = Path(distributed.broadcast(place))
         checkpoints = Checkpoints(run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, _facts(trainer))
         metrics = held.enter_context(closing(_open_log(config, checkpoints, step))) if is_main else None
+        if is_main and not (run_dir / FILE).exists():
+            _record_split(run_dir, validator.dataset, None if step else config.init_from)
         distributed.barrier()  # a dashboard may have been slow to start
         if config.init_from and not step:
             validator.say_starting_error(trainer.ema.policy)
         try:
-            report = TrainingLoop(trainer, validator, checkpoints, metrics).run()
+            batch = f"train.batch_size={config.train.batch_size}"
+            with memory_errors_as_user_errors(f"Start a new run with less than {batch}, or raise train.accumulation."):
+                report = TrainingLoop(trainer, validator, checkpoints, metrics).run()
         except (KeyboardInterrupt, Exception):
             with suppress(OSError):  # the output may be on the disk that is full
                 _say_how_to_resume(checkpoints, arrays)
@@ -100,6 +109,18 @@ def _facts(trainer: Trainer) -> Facts:
         "Fine-tuned from": settings["init_from"],
         "Seed": settings["seed"],
     }
+
+
+def _record_split(run_dir: Path, dataset: Dataset, init_from: str | None) -> None:
+    earlier = read_split(find_policy(init_from)) if init_from else None
+    known, fingerprints = earlier.trained if earlier else frozenset(), dataset.fingerprints
+    if seen := [dataset.source.label(episode) for episode in dataset.validation if fingerprints[episode] in known]:
+        warn(
+            f"The policy in init_from was trained on {episodes_named(seen)}, so holding that out flatters this one. "
+            "data.val_episodes chooses others."
+        )
+    trained = known.union(fingerprints[episode] for episode in dataset.training)
+    write_split(run_dir, trained, (fingerprints[episode] for episode in dataset.validation))
 
 
 def _open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> MetricsLog:

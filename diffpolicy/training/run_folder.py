@@ -18,7 +18,8 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import OUTPUTS, new_output_folder, write_text
 
 MARKER = ".job"
-LEFT_BY_A_FAILED_START = (".lock", MARKER, ".conf", "wandb", "tensorboard")
+LEFT_BY_A_FAILED_START = ("wandb", "tensorboard")
+LEFT_BY_THE_SYSTEM = ("lost+found", "Thumbs.db", "desktop.ini", "System Volume Information", "$RECYCLE.BIN", "@eaDir")
 
 
 def find(overrides: Overrides) -> tuple[str | None, bool]:
@@ -71,7 +72,7 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 
 def _is_leftover(name: str) -> bool:
-    return name in LEFT_BY_A_FAILED_START or name.startswith(".partial-")
+    return name.startswith(".") or name in (*LEFT_BY_A_FAILED_START, *LEFT_BY_THE_SYSTEM)
 
 
 def mark(folder: Path, command: Overrides) -> None:

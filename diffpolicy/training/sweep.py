@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from shlex import quote
 
+import torch
+
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.multirun import Job, Launcher, expand
 from diffpolicy.training import run_folder
@@ -38,7 +40,9 @@ def sweep(overrides: Overrides) -> None:
     folder = _claim_folder(overrides)
     say(f"Sweep     {counted(len(jobs), 'job')} in {folder}")
     try:
-        launcher.launch(partial(_run_job, folder.absolute()), jobs, folder.absolute())
+        launcher.launch(
+            partial(_run_job, folder.absolute(), [job.name for job in jobs], _gpus()), jobs, folder.absolute()
+        )
     finally:
         unfinished = report_sweep(folder, [(job.swept, folder / job.name) for job in jobs])
         if unfinished:
@@ -60,9 +64,24 @@ def _claim_folder(overrides: Overrides) -> Path:
     return folder
 
 
-def _run_job(folder: Path, job: Job) -> None:
+def _gpus() -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [
+        str(gpu) for gpu in (range(torch.cuda.device_count()) if visible is None else visible.split(",")) if gpu != ""
+    ]
+
+
+def _take_own_gpus(number: int, gpus: list[str]) -> None:
+    """submitit's local launcher gives every job the first GPUs. With more jobs than GPUs, they go round."""
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local" and gpus:
+        count = min(max(1, len(_gpus())), len(gpus))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(number * count + n) % len(gpus)] for n in range(count))
+
+
+def _run_job(folder: Path, names: list[str], gpus: list[str], job: Job) -> None:
     place = dict.fromkeys(("run_dir", "resume"), str(folder / job.name))  # together: begin it or continue it
     say(f"\nJob       {job.name}", style="bold")
+    _take_own_gpus(names.index(job.name), gpus)
     _export_submitit_ranks()
     try:
         with exit_if_peer_lost():

@@ -1,5 +1,6 @@
 """Mistakes that the user can fix, as opposed to bugs of ours."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -38,6 +39,16 @@ def file_errors_as_user_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"{error}\nCheck the path, its permissions and the free disk space.") from error
+
+
+@contextmanager
+def memory_errors_as_user_errors(fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # torch's error for the CPU has no class of its own
+        if not (isinstance(error, MemoryError) or re.search(r"allocate memory|out of memory|bad_alloc", str(error))):
+            raise
+        raise UserError(f"There is not enough memory. {fix}") from error
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -14,6 +14,7 @@ from diffpolicy.utils.errors import UserError, require
 SCHEME = "hf:/"  # what is left of hf:// in a Path
 ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/pr/\d+|[^/]+))?(?P<folder>/.*)?")
 DATASETS_PREFIX = re.compile(r"\Ahf://?datasets/(?=[^/]+/)")
+LEROBOT_TAGS = ("v3.0", "v2.1", "v2.0")
 OFFLINE_ADVICE = "Check the network, and that HF_HUB_OFFLINE is not set."
 
 
@@ -89,10 +90,22 @@ def download_dataset(location: str | Path) -> Path:
     part = "/".join(hub.parts)
     patterns = [glob.escape(part), f"{glob.escape(part)}/*"] if part else None
     with hub.downloading(hub.address, "dataset"):
-        folder = snapshot_download(hub.repo, repo_type="dataset", revision=hub.revision, allow_patterns=patterns)
+        revision = hub.revision or _lerobot_tag(hub.repo)
+        folder = snapshot_download(hub.repo, repo_type="dataset", revision=revision, allow_patterns=patterns)
     path = Path(str(folder)) / part
     require(path.exists(), f"{hub.repo} has no file or folder '{part}'. Check the address.")
     return path
+
+
+def _lerobot_tag(repo: str) -> str | None:
+    """LeRobot reads the tag of its format's version, and `main` may hold something else."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for tag in LEROBOT_TAGS:
+        with suppress(errors.RevisionNotFoundError, errors.EntryNotFoundError):
+            hf_hub_download(repo, "meta/info.json", repo_type="dataset", revision=tag)
+            return tag
+    return None
 
 
 def _as_text(path: str | Path) -> str:

@@ -62,14 +62,20 @@ def _build(folder: Path) -> ctypes.CDLL:
     # The predefined macros name the instruction sets, which differ among machines that share a home folder.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     name = hashlib.sha256(repr((command, sorted(macros.splitlines()), SOURCE.read_bytes())).encode()).hexdigest()
-    library = folder / f"kernel_{name[:16]}.so"
-    if not library.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch) / library.name
-            _run([*command, str(SOURCE), "-o", str(draft)])
-            draft.replace(library)
-    return ctypes.CDLL(str(library))
+    stem = f"kernel_{name[:16]}"
+    for library in folder.glob(f"{stem}_*.so"):
+        if library.stem == f"{stem}_{_checksum(library)}":  # loading a file that was cut short kills the process
+            return ctypes.CDLL(str(library))
+        library.unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch) / f"{stem}.so"
+        _run([*command, str(SOURCE), "-o", str(draft)])
+        return ctypes.CDLL(str(draft.replace(folder / f"{stem}_{_checksum(draft)}.so")))
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def _run(command: list[str]) -> bytes:

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from diffpolicy.data.cache.housekeeping import ABOUT, hold
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
 from diffpolicy.data.source import EpisodeSource
@@ -24,7 +25,8 @@ from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import staged
 from diffpolicy.utils.parallel import in_parallel
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
+SAMPLED_FILES, SAMPLES, SAMPLE_BYTES = 16, 16, 4096
 READ_BYTES = 16 << 20
 SHARD_BYTES = 512 << 20
 """Of frames as the dataset stores them: a few seconds of decoding, which is what an interruption may lose."""
@@ -82,6 +84,10 @@ class FrameCache:
             files, place = reader.source.origin(reader.key, shard.episode)
             self._files.append(self._folder / _digest(([*map(stamp, files)], place, shard.start, shard.stop)))
 
+    def hold(self) -> None:
+        """Keep other processes from removing these files, for as long as this object lives."""
+        self._held = hold(self._folder, self._files)
+
     def missing_bytes(self) -> int:
         return sum(len(shard) for _, shard in self._missing()) * self._frame_bytes
 
@@ -99,6 +105,8 @@ class FrameCache:
                 shutil.rmtree(leftover, ignore_errors=True)
             if missing := self._missing():
                 say(f"Caching   {self.reader.key}: {self.missing_bytes() / 1e6:,.0f} MB in {self._folder}")
+                about = f"{self.reader.key} {list(self.reader.shape)} of {self.reader.source.path.absolute()}"
+                (self._folder / ABOUT).write_text(about, "utf-8", "replace")
                 in_parallel(f"Decoding {self.reader.key}", lambda item: self._write(*item), missing)
         finally:
             lock.release()
@@ -131,11 +139,21 @@ def _digest(value: object) -> str:
 
 
 def _stamp(path: Path, cache_dir: Path) -> str:
-    """Changes when a file, or any file in a folder, is written to or replaced."""
+    """Changes when a file, or any file in a folder, is written to; not when it is moved, or its permissions change."""
     path = path.resolve()
-    files = _data_files_in(path, cache_dir) if path.is_dir() else [path]
-    states = ((file, file.stat()) for file in files if file.exists())
-    return _digest([str(path), *((str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states)])
+    files = [file for file in (_data_files_in(path, cache_dir) if path.is_dir() else [path]) if file.is_file()]
+    states = [(str(file.relative_to(path)), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
+    return _digest([states, *map(_sample, files[:: len(files) // SAMPLED_FILES + 1])])
+
+
+def _sample(path: Path) -> str:
+    """Tells apart files of one size whose times were reset, as some archives do."""
+    digest, last = hashlib.sha256(), max(0, path.stat().st_size - SAMPLE_BYTES)
+    with path.open("rb", buffering=0) as file:
+        for number in range(SAMPLES + 1):
+            file.seek(last * number // SAMPLES)
+            digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _data_files_in(root: Path, cache_dir: Path) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffpolicy.data.cache import housekeeping
 from diffpolicy.data.cache.frame_cache import FrameCache, FrameReader, Shard, decode, split_into_shards
 from diffpolicy.data.limits import frame_bytes
 from diffpolicy.utils.console import warn
@@ -45,11 +47,11 @@ def open_frame_store(reader: FrameReader, episodes: Sequence[int], cache_dir: Pa
 
 def _filled_cache(reader: FrameReader, shards: Sequence[Shard], cache_dir: Path) -> FrameCache | None:
     cache = FrameCache(reader, shards, cache_dir)
+    with suppress(OSError):  # a cache that is full and read-only still serves
+        cache.hold()
     try:
         if needed := cache.missing_bytes():
-            cache_dir.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(cache_dir).free < needed + SPARE_DISK_BYTES:
-                raise OSError(f"no room for {needed / 1e9:.1f} GB")
+            _make_room(cache_dir, needed)
             cache.fill()
     except OSError as error:
         warn(
@@ -58,6 +60,18 @@ def _filled_cache(reader: FrameReader, shards: Sequence[Shard], cache_dir: Path)
         )
         return None
     return cache
+
+
+def _make_room(cache_dir: Path, needed: int) -> None:
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    used, limit = (
+        sum(stat.st_size for stat in housekeeping.cached_files(cache_dir).values()),
+        housekeeping.limit_bytes(),
+    )
+    past_limit, past_disk = used + needed - limit, needed + SPARE_DISK_BYTES - shutil.disk_usage(cache_dir).free
+    if not housekeeping.evict(cache_dir, max(past_limit, past_disk)):
+        where = f" within {housekeeping.LIMIT_VARIABLE}={limit / 1e9:g}" * (past_limit > past_disk)
+        raise OSError(f"no room for {needed / 1e9:.1f} GB{where}")
 
 
 def _select(frames: np.ndarray, rows: Tensor) -> Tensor:

@@ -1,0 +1,45 @@
+"""Matches columns by the names that their files give them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from diffpolicy.data.problems import Problem
+from diffpolicy.data.profile import NAME_SUFFIX
+from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.utils.text import listed
+
+
+class ReorderedSource(View):
+    """A source with each key's columns in the order of `wanted`, which is `owner`'s. `problems` says what was found."""
+
+    def __init__(self, source: EpisodeSource, wanted: Mapping[str, Sequence[str]], owner: object) -> None:
+        super().__init__(source)
+        self.columns: dict[str, list[str]] = dict(self.columns)
+        self.problems: list[Problem] = []
+        self._orders: dict[str, list[int]] = {}
+        for key, names in source.columns.items():
+            ours, theirs = plain_names(names), plain_names(wanted.get(key, ()))
+            if ours == theirs or len(ours) != len(theirs) or set(ours).isdisjoint(theirs):
+                continue
+            if sorted(ours) == sorted(set(theirs)):
+                self._orders[key] = [ours.index(name) for name in theirs]
+                self.columns[key] = [names[column] for column in self._orders[key]]
+                found = f"in another order. They are reordered by name, as in {owner}: {listed(self.columns[key])}."
+            else:
+                pairs = [f"{a} for {b}" for a, b, x, y in zip(names, wanted[key], ours, theirs, strict=True) if x != y]
+                found = f"unlike {owner}. They are taken by position, {listed(pairs)}: check that."
+            self.problems.append(Problem(f"{self.path} names the columns of '{key}' {found}"))
+        self.aliases = {key: parts for key, parts in self.aliases.items() if key not in self._orders}
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        values = self.source.read(key, episode, start, stop)
+        if order := self._orders.get(key):
+            return values.reshape(len(values), -1)[:, order].reshape(values.shape)
+        return values
+
+
+def plain_names(names: Sequence[str]) -> list[str]:
+    """`Elbow.pos` is `elbow`, unless that would make two names one."""
+    plain = [NAME_SUFFIX.sub("", name.lower()) for name in names]
+    return plain if len(set(plain)) == len(plain) else list(names)

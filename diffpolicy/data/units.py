@@ -1,0 +1,89 @@
+"""Tells from two recordings of the same columns whether they are in other units or another order."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from diffpolicy.utils.text import listed
+
+MIN_FACTOR = 8
+UNITS = {
+    180 / math.pi: ("degrees", "radians"),
+    1000: ("millimetres", "metres"),
+    100: ("centimetres or percent", "metres or fractions"),
+    4096 / math.tau: ("servo ticks", "radians"),
+    4096 / 360: ("servo ticks", "degrees"),
+}
+"""The likeliest first."""
+
+
+class Ranges(NamedTuple):
+    """Each is (columns,)."""
+
+    low: np.ndarray
+    high: np.ndarray
+    max_step: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        return cls(values.min(0), values.max(0), np.abs(np.diff(values, axis=0)).max(0, initial=0))
+
+    @classmethod
+    def over(cls, parts: Sequence[Self]) -> Self:
+        low, high, max_step = np.stack(parts, axis=1)
+        return cls(low.min(0), high.max(0), max_step.max(0))
+
+    @property
+    def span(self) -> np.ndarray:
+        return self.high - self.low
+
+    @property
+    def magnitude(self) -> np.ndarray:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+    @property
+    def moves(self) -> np.ndarray:
+        return self.span > 1e-6 * self.magnitude
+
+
+def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode: bool = False) -> str:
+    """What sets our columns apart from theirs, to follow "compared with theirs, ". Empty if nothing does.
+
+    One episode may differ from the rest by chance, so it takes more evidence.
+    """
+    compared = ours.moves & theirs.moves
+    enough = max(compared.sum() / 2, min(2, len(names)))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        size, span = ours.magnitude / theirs.magnitude, ours.span / theirs.span
+        # Units scale a column's size, span and steps alike. A joint that is parked in one recording does not.
+        is_scaled = compared & _near(span, size, 5) & _near(ours.max_step / theirs.max_step, span, 8)
+        factors = [each for factor in UNITS if factor > 50 for each in (factor, 1 / factor)]
+        is_known = np.any([_near(size, factor, 1.3) & _near(span, factor, 1.3) for factor in factors], axis=0)
+    for is_far in (size > MIN_FACTOR, size < 1 / MIN_FACTOR):
+        columns = is_scaled & is_far
+        if columns.sum() < enough:  # a lone gripper must match a known factor closely
+            columns &= is_known & (not is_one_episode)
+        if columns.any():
+            return f"{_named(names, columns)}: {_scale(float(np.median(size[columns])))}"
+    gap = np.maximum(ours.low - theirs.high, theirs.low - ours.high)
+    is_apart = compared & (gap > is_one_episode * np.maximum(ours.span, theirs.span))
+    if is_apart.sum() >= enough:
+        return f"{_named(names, is_apart)}: no value in common, as if in another order or from another zero"
+    return ""
+
+
+def _near(first: np.ndarray, second: np.ndarray | float, factor: float) -> np.ndarray:
+    return (first <= factor * second) & (second <= factor * first)
+
+
+def _named(names: Sequence[str], columns: np.ndarray) -> str:
+    return listed([names[column] for column in np.flatnonzero(columns)])
+
+
+def _scale(ratio: float) -> str:
+    factor = max(ratio, 1 / ratio)
+    units = next((units for known, units in UNITS.items() if known / 1.6 < factor < known * 1.6), None)
+    guess = " instead of ".join(units if ratio > 1 else units[::-1]) if units else "other units"
+    return f"about {float(f'{factor:.2g}'):,.0f} times {'larger' if ratio > 1 else 'smaller'}, as if in {guess}"
