@@ -261,11 +261,16 @@ def _keep_copies_apart(
 ) -> tuple[list[int], list[int]]:
     if not (copies := copies_of(held_out, training, fingerprints)):
         return training, held_out
-    found = f"The data repeats a held-out recording in {episodes_named([source.label(e) for e in copies])}"
-    if not may_move or len(copies) == len(training):
+    found = (
+        f"The actions and vectors of a held-out episode recur in {episodes_named([source.label(e) for e in copies])}"
+    )
+    if len(copies) == len(training):
+        say(f"Repeats   {found}: all that it trains on, so validation shows only how well it fits")
+        return training, held_out
+    if not may_move:
         warn(f"{found}, so the validation figures flatter the policy.")
         return training, held_out
-    warn(f"{found}. Each copy is held out too.")
+    warn(f"{found}. Each such copy is held out too.")
     return sorted(set(training) - set(copies)), sorted([*held_out, *copies])
 
 

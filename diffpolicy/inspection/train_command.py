@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from diffpolicy.data.selection import cannot_do_without
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.utils.commands import command_line
@@ -75,6 +76,8 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
         }
     keys = {"data.obs_keys": _key_list(plan.obs_keys), "data.action_keys": _key_list(scan.action_keys)}
     left_out = [f"'{printable(key)}'" for key in scan.obs_keys if key not in plan.obs_keys]
+    unopened = [key for key in scan.source.gaps if key not in scan.obs_keys and cannot_do_without(scan.source, key)]
+    left_out += [f"'{printable(key)}'" for key in unopened]
     if left_out:
         settings["data.obs_keys"] = keys["data.obs_keys"]
     caption = "To train on it"

@@ -16,10 +16,10 @@ def describe_forgetting(policy: Policy, init_from: str) -> str:
         with silenced():
             folder = find_policy(init_from)
             source = load_policy(folder, str(policy.device), policy={"n_action_steps": policy.n_action_steps})
-            dataset, episodes, cache_dir = open_recordings(OfflineDataSettings(), None, folder, source)
+            dataset, episodes = open_recordings(OfflineDataSettings(), None, folder, source)
             check_readable(policy.spec, dataset)
             before, after = (
-                action_errors(each, dataset, windows_for(each, dataset, episodes, cache_dir, with_labels=False))
+                action_errors(each, dataset, windows_for(each, dataset, episodes, dataset.cache_dir, with_labels=False))
                 for each in (source, policy)
             )
     except (UserError, OSError):

@@ -119,6 +119,26 @@ def test_a_slurm_job_is_pre_empted_requeued_and_finishes(robot, train, tmp_path,
 
 
 @needs_posix
+@pytest.mark.parametrize(
+    ("given", "taken"), [("", ["4", "5", "6", "7", "4"]), ("0,1", ["4,5", "6,7", "4,5", "6,7", "4,5"])]
+)
+def test_each_local_job_takes_gpus_of_its_own(robot, monkeypatch, given, taken):
+    """The launcher's part is played here: it shows every job the same GPUs."""
+    seen = []
+
+    def launch(launcher, run, jobs, folder):
+        for job in jobs:
+            monkeypatch.setenv("SUBMITIT_EXECUTOR", "local")
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", given)
+            run(job)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    monkeypatch.setattr("diffpolicy.config.multirun.Launcher.launch", launch)
+    monkeypatch.setattr("diffpolicy.training.sweep.train", lambda _: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]))
+    main(["train", "-m", *command(robot, *SMALL), "seed=range(5)"])
+    assert seen == taken
+
+
 def test_the_tasks_of_a_submitit_job_train_as_one_team(robot, tmp_path, monkeypatch):
     for name, value in (LOOPBACK | {"MASTER_PORT": str(free_port())}).items():
         monkeypatch.setenv(name, value)

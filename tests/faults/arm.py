@@ -11,7 +11,7 @@ from tests.helpers import TINY
 
 JOINTS = ["pan", "lift", "elbow", "flex", "roll", "gripper"]
 STATE = "observation.state"
-SMALL = [*TINY, "denoiser.down_dims=[16]", "process=flow"]
+SMALL = [*TINY, "denoiser.down_dims=[16]", "process=flow", "process.inference_steps=1"]
 
 
 def arm(count=6, length=60, seed=0, scale=1.0):

@@ -18,7 +18,7 @@ from diffpolicy.cli.main import main
 from diffpolicy.data.formats import open_source
 from tests.data import writers
 from tests.faults.arm import SMALL, arm, train, write_arm
-from tests.helpers import ROOT, write_zarr
+from tests.helpers import ROOT, make_trainer, write_zarr
 from tests.limits import little_memory
 
 
@@ -127,8 +127,6 @@ def test_the_cache_keeps_to_its_limit_and_is_listed_and_cleared(filmed, monkeypa
 
 
 def test_frames_that_a_run_is_using_are_neither_evicted_nor_cleared(filmed, monkeypatch, capsys):
-    from tests.helpers import make_trainer
-
     monkeypatch.setenv("DIFFPOLICY_CACHE_GB", "0.00004")
     running = make_trainer(filmed("a"), "data.val_fraction=0")
     train(filmed("b", 1))

@@ -134,6 +134,7 @@ def test_a_dead_rank_is_reported_and_costs_no_checkpoint(robot, tmp_path, victim
         code, output = commands[1 - victim].finish()
     assert code == 2
     assert "lost touch" in output
+    assert "GLOO_SOCKET_IFNAME" in output
     assert "Traceback" not in output
     step = int(newest_checkpoint(tmp_path / "run").name.removeprefix("step_"))
     assert main(["train", "resume=run", f"train.stop_at={step + 1}"]) == 0
