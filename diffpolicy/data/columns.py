@@ -146,8 +146,8 @@ class ColumnSource(EpisodeSource):
             found = listed([f"{rate:g}" for rate in sorted({float(f"{rate:.3g}") for rate in odd.values()})])
             fix = "data.fps sets the true rate." if len(odd) == len(known) else "data.exclude can leave them out."
             self.report(
-                f"The clock of {episodes_named(list(odd))} runs at {found} Hz, and the dataset is taken to be at "
-                f"{usual:g} fps. A policy would move at the wrong speed: {fix}",
+                f"The clock of {episodes_named(list(odd))} runs at {found} Hz, against the dataset's {usual:g} fps. "
+                f"A policy run at that rate moves at the wrong speed: {fix}",
                 Cause.METADATA,
             )
 

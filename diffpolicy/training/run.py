@@ -78,7 +78,7 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         run_dir = Path(distributed.broadcast(place))
         checkpoints = Checkpoints(run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, _facts(trainer))
         metrics = held.enter_context(closing(_open_log(config, checkpoints, step))) if is_main else None
-        if is_main and not (run_dir / FILE).exists():
+        if is_main and not (step and (run_dir / FILE).exists()):
             _record_split(run_dir, validator.dataset, None if step else config.init_from)
         distributed.barrier()  # a dashboard may have been slow to start
         if config.init_from and not step:

@@ -51,7 +51,7 @@ def test_every_store_gives_the_same_frames(tmp_path, monkeypatch, place):
     cache_dir = None if place == "dataset" else tmp_path / "cache"
     store = frame_store.open_frame_store(camera(tmp_path / "c.zarr", FRAMES), [0, 2], cache_dir)
     np.testing.assert_array_equal(store(torch.tensor([13, 0, 7, 8])), FRAMES[[19, 0, 7, 14]])
-    assert len(list(tmp_path.glob("cache/*"))) == (place == "cache")
+    assert any(tmp_path.glob("cache/*/[!.]*")) == (place == "cache")
 
 
 def test_the_cache_notices_a_changed_dataset(tmp_path, monkeypatch):

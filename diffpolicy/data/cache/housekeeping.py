@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from secrets import token_hex
@@ -13,7 +13,7 @@ from diffpolicy.utils.errors import require
 
 LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "DIFFPOLICY_CACHE_GB", 100
 CACHE_FILE = re.compile(r"frames-[0-9a-f]{24}/[0-9a-f]{24}")
-ABOUT = ".about"
+HOLDS, ABOUT = "frames-*/.held-*.txt", ".about"
 
 
 def limit_bytes() -> int:
@@ -35,6 +35,7 @@ def outside(cache_dir: Path | None, datasets: Iterable[Path]) -> Path | None:
 def hold(folder: Path, files: Sequence[Path]) -> BaseFileLock:
     """Mark a folder's files as in use, for as long as the result lives."""
     folder.mkdir(parents=True, exist_ok=True)
+    _drop_stale_holds(folder.parent)
     lock = FileLock(folder / f".held-{token_hex(8)}.lock", thread_local=False)
     lock.acquire()
     Path(lock.lock_file).with_suffix(".txt").write_text("\n".join(file.name for file in files))
@@ -56,7 +57,8 @@ def cached_files(cache_dir: Path) -> dict[Path, os.stat_result]:
 
 def unused_files(cache_dir: Path) -> dict[Path, int]:
     """With their sizes, the least recently used first."""
-    held = set(_held_files(cache_dir))
+    _drop_stale_holds(cache_dir)
+    held = {hold.with_name(name) for hold in cache_dir.glob(HOLDS) for name in hold.read_text().split()}
     return {file: stat.st_size for file, stat in cached_files(cache_dir).items() if file not in held}
 
 
@@ -72,12 +74,10 @@ def evict(cache_dir: Path, size: int) -> bool:
     return True
 
 
-def _held_files(cache_dir: Path) -> Iterator[Path]:
-    for names in cache_dir.glob("frames-*/.held-*.txt"):
-        try:
-            FileLock(names.with_suffix(".lock")).acquire(timeout=0).lock.release()
-        except (Timeout, PermissionError):
-            yield from (names.with_name(name) for name in names.read_text().split())
-        else:  # its process has ended
-            names.unlink(missing_ok=True)
-            names.with_suffix(".lock").unlink(missing_ok=True)
+def _drop_stale_holds(cache_dir: Path) -> None:
+    """A hold whose lock is free belongs to a process that has ended."""
+    for hold in cache_dir.glob(HOLDS):
+        with suppress(Timeout, PermissionError):
+            with FileLock(hold.with_suffix(".lock"), timeout=0):
+                hold.unlink(missing_ok=True)
+            hold.with_suffix(".lock").unlink(missing_ok=True)

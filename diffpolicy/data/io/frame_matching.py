@@ -33,7 +33,7 @@ def match_frames(video: Video, span: range, times: np.ndarray) -> Column:
     else:
         frames = nearest(shown, times)
         is_missing = np.abs(shown[frames] - times) > 0.75 * video.interval
-        spare, clocks = count - 1 - frames[-1], ""
+        spare, clocks = count - 1 - int(frames[-1]), ""
         if spare * video.interval <= slack * _step(times):
             spare = 0
 
