@@ -13,7 +13,7 @@ from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Problem
 
 INTACT = "intact"
-"""The mask of the episodes that have no `Fault`."""
+"""The mask of the episodes that have no `Fault`, nor a short video unless all of those do."""
 
 
 class EpisodeSource(Protocol):
@@ -35,6 +35,8 @@ class EpisodeSource(Protocol):
     """Sets of episodes that the dataset defines, such as `train`."""
     columns: Mapping[str, list[str]] = MappingProxyType({})
     """For vectors whose columns have names, one name per number."""
+    aliases: Mapping[str, list[tuple[str, slice]]] = MappingProxyType({})
+    """For keys that are made from others, the key and the columns of each part."""
     gaps: Mapping[str, Mapping[int, Problem]] = MappingProxyType({})
     """Key -> episode -> why `read` refuses it. A key that no episode has is here, and not in `keys`."""
     default_actions: Sequence[str] = ()
@@ -78,6 +80,11 @@ def frame_rate(value: object) -> float | None:
     """A rate from a file's metadata, if it is a plausible one."""
     is_number = isinstance(value, int | float | np.integer | np.floating)
     return float(value) if is_number and 1e-3 < value < 1e6 else None  # type: ignore[arg-type, operator]
+
+
+def rates_differ(first: float, second: float) -> bool:
+    """By more than a recorder's jitter, or than 29.97 does from 30."""
+    return not math.isclose(first, second, rel_tol=0.04)
 
 
 def episode_numbers(source: EpisodeSource) -> list[int]:

@@ -4,17 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from diffpolicy.config.design import PolicyDesign
-from diffpolicy.data.dataset import Dataset
-from diffpolicy.data.source import joined_width
+from diffpolicy.data.dataset import ColumnNames, Dataset
+from diffpolicy.data.keys import OTHER
+from diffpolicy.data.profile import column_names
+from diffpolicy.data.source import EpisodeSource, joined_width, rates_differ
+from diffpolicy.data.units import Ranges, mismatch
 from diffpolicy.data.windows import Batch, Observed, Windows
 from diffpolicy.modalities.vector import Vector
+from diffpolicy.policy.columns import AliasPart, Columns
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import validate
+from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import require, suggest
 
 
@@ -32,13 +38,42 @@ def spec_for(design: PolicyDesign, dataset: Dataset, earlier: PolicySpec | None 
         info, before = source.keys[key], earlier.observations.get(key, {}) if earlier else {}
         kept = {name: before[name] for name in info.modality.inherited if name in before}
         observations[key] = {"name": info.kind} | info.modality.describe(source, key, dataset.training, design) | kept
+    vectors = [key for key in dataset.obs_keys if source.keys[key].kind == "vector"]
     found = {
         "observations": observations,
         "labels": {key: source.keys[key].shape for key in label_keys},
         "fps": source.fps,
         "action_dim": joined_width(source, dataset.action_keys),
+        "columns": {key: _columns(design, dataset, [key]) for key in vectors},
+        "action_columns": _columns(design, dataset, dataset.action_keys),
+        "aliases": {key: parts for key in dataset.obs_keys if (parts := _alias_parts(source, key))},
     }
     return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | found)
+
+
+def _columns(design: PolicyDesign, dataset: Dataset, keys: Sequence[str]) -> Columns:
+    """Of `keys` side by side."""
+    source, episodes = dataset.source, []
+    vectors = [Vector(key, design, source.keys[key].shape) for key in keys]
+    for episode in dataset.training:
+        length = source.episode_lengths[episode]
+        episodes.append(np.hstack([each.read(source, episode, 0, length).reshape(length, -1) for each in vectors]))
+    names = [name for key in keys for name in source.columns.get(key, ())]
+    return Columns.of(
+        [values.astype(float) for values in episodes], names if len(names) == episodes[0].shape[1] else None
+    )
+
+
+def _alias_parts(source: EpisodeSource, alias: str) -> list[AliasPart]:
+    parts = []
+    for key, columns in source.aliases.get(alias, ()):
+        if key not in source.keys:  # another of several datasets lacks it
+            return []
+        stored = source.keys[key]
+        shape = stored.shape if stored.kind == OTHER else stored.modality.shape_of(stored)
+        start, stop, _ = columns.indices(shape[-1] if shape else 1)
+        parts.append(AliasPart(key=key, shape=shape, start=start, stop=stop))
+    return parts
 
 
 def windows_for(
@@ -66,6 +101,38 @@ def loss_batch(policy: Policy, windows: Windows, indices: Tensor, rows: slice = 
     """All that the policy's loss on `rows` of these windows needs."""
     extras = {k: v for objective in policy.objectives.values() for k, v in objective.read(windows, indices).items()}
     return replace(windows.batch(indices, policy.consumed, rows), extras=extras)
+
+
+def without_noise(batch: Batch, dataset: Dataset) -> Batch:
+    """To fit the normalisers on: a column of noise is then constant, and so is whatever transforms make of it."""
+    vectors = dict(batch.vectors)
+    for key, means in dataset.noise.items():
+        vectors[key] = values = vectors[key].clone()
+        values.view(*values.shape[:2], -1)[..., list(means)] = torch.tensor(list(means.values()))
+    return replace(batch, vectors=vectors)
+
+
+def column_order(spec: PolicySpec) -> ColumnNames:
+    observations = {key: columns.names or () for key, columns in spec.columns.items()}
+    return ColumnNames(observations, spec.action_columns.names or () if spec.action_columns else ())
+
+
+def warn_of_other_data(spec: PolicySpec, dataset: Dataset) -> None:
+    """Of a rate or of units that are not those that a trained policy learnt from."""
+    source = dataset.source
+    if spec.fps and source.fps and rates_differ(spec.fps, source.fps):
+        stride = round(source.fps / spec.fps)
+        fix = (
+            f"A data.stride {stride} times as large matches them." if stride > 1 else "Check data.stride and data.fps."
+        )
+        warn(f"The policy runs at {spec.fps:g} Hz, and this data at {source.fps:g} Hz, so its steps differ. {fix}")
+    groups = [([key], columns) for key, columns in spec.columns.items()] + [(dataset.action_keys, spec.action_columns)]
+    for keys, known in groups:
+        if known and set(keys) <= dataset.ranges.keys():
+            ours = Ranges(*np.hstack([dataset.ranges[key] for key in keys]))
+            theirs = Ranges(*np.array([known.low, known.high, known.max_step]))
+            if finding := mismatch(ours, theirs, column_names(source, keys)):
+                warn(f"'{', '.join(keys)}' in {source.path} is unlike what the policy learnt from: {finding}.")
 
 
 def check_readable(spec: PolicySpec, dataset: Dataset) -> None:
