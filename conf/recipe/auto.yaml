@@ -1,8 +1,5 @@
 # @package _global_
 # No task knowledge: each `auto` is chosen from the data by a rule in diffpolicy/recipe/, and printed with its reason.
-defaults:
-  - override /denoiser: mlp
-
 data:
   val_fraction: auto
   trim_idle: true
@@ -28,9 +25,7 @@ image:
   shift: auto
   colour_jitter: 0.2
 process:
-  noise_scale: 0.0
-optimizer:
-  muon_lr: 0.01
+  noise_scale: auto
 train:
   steps: auto
   batch_size: auto

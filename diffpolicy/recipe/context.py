@@ -44,8 +44,14 @@ class Context:
 
     def transforms(self, label: str) -> list[dict[str, Any]]:
         """A rule may give several for its label."""
-        chosen = self[f"transforms.{label}"]
-        return chosen if isinstance(chosen, list) else [chosen] if chosen else []
+        chosen = self.settings["transforms"].get(label)
+        return chosen if isinstance(chosen, list) else [chosen] if isinstance(chosen, dict) else []
+
+    def ignores(self, state: int) -> bool:
+        """Whether a transform that has been chosen hides this state column."""
+        key, column = self.dataset.profile.state_columns[state]
+        chosen = (each for label in self.settings["transforms"] for each in self.transforms(label))
+        return any(each["name"] == "ignore_columns" and column in each["columns"].get(key, ()) for each in chosen)
 
     def observed(self, *groups: str) -> list[KeyInfo]:
         infos = (self.dataset.source.keys[key] for key in self.dataset.obs_keys)

@@ -4,6 +4,7 @@ A push then looks the same wherever the object lies, which multiplies what each 
 """
 
 import math
+from collections import defaultdict
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -119,13 +120,10 @@ def _transforms(profile: Profile, frame: Frame) -> list[dict[str, Any]]:
     pose.append((frame.angle, frame.radians, 0.0))
     drivers = {column.state: (number, column) for number, column in enumerate(profile.actions)}
     actions = [(*drivers[axis.tool], axis.scale) for axis in frame.axes]
-    layout = {
-        "name": "affine",
-        "observations": {
-            "tool": [[*profile.state_columns[axis.tool], axis.scale, 0.0] for axis in frame.axes],
-            "object pose": [[*profile.state_columns[column], gain, offset] for column, gain, offset in pose],
-        },
-        "actions": [[number, scale / each.gain, -scale * each.offset / each.gain] for number, each, scale in actions],
+    converted = [(number, scale / each.gain, -scale * each.offset / each.gain) for number, each, scale in actions]
+    gathered = {
+        "tool": [(*profile.state_columns[axis.tool], axis.scale, 0.0) for axis in frame.axes],
+        "object pose": [(*profile.state_columns[column], gain, offset) for column, gain, offset in pose],
     }
     goals, goal = find_goals(profile), []
     if all(column in goals for column, _, _ in pose):
@@ -141,4 +139,13 @@ def _transforms(profile: Profile, frame: Frame) -> list[dict[str, Any]]:
         "fine_angle": SMALL_DISTANCE,
         "keep_world": True,
     }
-    return [layout, *goal, planar, {"name": "relative_actions", "anchor": "tool"}]
+    hidden = defaultdict(list)  # beside the frame, the recorded columns only help to memorise episodes
+    for key, column, _, _ in (each for columns in gathered.values() for each in columns):
+        hidden[key].append(column)
+    return [
+        {"name": "affine", "observations": gathered, "actions": converted},
+        {"name": "ignore_columns", "columns": hidden},
+        *goal,
+        planar,
+        {"name": "relative_actions", "anchor": "tool"},
+    ]

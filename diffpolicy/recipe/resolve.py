@@ -29,6 +29,7 @@ RULES: dict[str, Rule] = {
     "continuity.steps": continuity.steps,
     "continuity.settle_steps": continuity.settle_steps,
     "continuity.smoothing": continuity.smoothing,
+    "process.noise_scale": continuity.noise_scale,
     "policy.n_obs_steps": timing.n_obs_steps,
     "policy.horizon": timing.horizon,
     "policy.n_action_steps": timing.n_action_steps,
@@ -49,6 +50,8 @@ def resolve(config: TrainConfig, dataset: Dataset, device: torch.device) -> Trai
         "action_keys": dataset.action_keys,
         "val_episodes": [numbers[episode] for episode in dataset.validation],
     }
+    if config.data.val_fraction == AUTO:
+        settings["data"]["val_fraction"] = round(len(dataset.validation) / len(numbers), 4)
     context = Context(settings, dataset, device)
     if context["continuity.columns"] == AUTO:
         describe_actions(dataset.profile)

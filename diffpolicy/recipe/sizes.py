@@ -9,7 +9,9 @@ CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 SHIFT_SHARE = 0.04  # of a frame's shorter side
 CHANNELS_PER_ACTION = 1.5  # the first level must carry every column's noise, and something besides
 VALIDATIONS = 4
-EPOCH_SPACINGS = 2
+EPOCH_SPACINGS = 2  # epochs, times the spacing between demonstrations
+MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 1500, 4000, 12_000
+ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 9000), (6000, 40_000)
 
 
 def resize(context: Context) -> Choice:
@@ -29,9 +31,8 @@ def shift(context: Context) -> Choice:
 
 
 def down_dims(context: Context) -> Choice:
-    action_dim = joined_width(context.dataset.source, context.dataset.action_keys)
-    width = max(32, 16 * math.ceil(CHANNELS_PER_ACTION * action_dim / 16))
-    return [width, 2 * width], f"actions have {action_dim} columns" * (width > 32)
+    width = _width(context)
+    return [width, 2 * width], "the actions have many columns" * (width > 32)
 
 
 def batch_size(context: Context) -> Choice:
@@ -45,15 +46,26 @@ def noise_draws(context: Context) -> Choice:
 
 
 def steps(context: Context) -> Choice:
-    dataset = context.dataset
-    frames = sum(dataset.source.episode_lengths[episode] for episode in dataset.training)
-    epochs = EPOCH_SPACINGS / max(context.spacing.deviations, 0.01)
-    count = round(min(max(round(epochs * frames / context["train.batch_size"]), 500), 12_000), -2)
+    """The sparser the demonstrations, the sooner a network memorises them."""
+    frames = sum(context.dataset.source.episode_lengths[episode] for episode in context.dataset.training)
+    count = EPOCH_SPACINGS / max(context.spacing.deviations, 0.01) * frames / 256
+    if context.observed("frames", "others"):  # an encoder has to learn to see as well
+        count, least, most = 3 * count, *(ENCODER_STEPS if context.on_cpu else GPU_ENCODER_STEPS)
+    else:
+        least = MIN_RECOVERY_STEPS if context.has_increments else MIN_STEPS
+        cost = max(context["policy.horizon"] / 16, 1) * _width(context) / 32
+        most = max(least, round(CPU_STEPS / cost)) if context.on_cpu else GPU_STEPS
+    count = round(min(max(round(count), least), most), -2)
     return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
 
 
 def validation_interval(context: Context) -> Choice:
     return math.ceil(context["train.steps"] / VALIDATIONS), ""
+
+
+def _width(context: Context) -> int:
+    action_dim = joined_width(context.dataset.source, context.dataset.action_keys)
+    return max(32, 16 * math.ceil(CHANNELS_PER_ACTION * action_dim / 16))
 
 
 def _largest_frame(context: Context) -> tuple[int, ...]:

@@ -42,7 +42,9 @@ def build_trainer(
     earlier = read_spec(checkpoint / "policy") if checkpoint else pretrained.spec if pretrained else None
     first = dataset_for(given.data, given.env) if arrays is None else arrays
     order = column_order(earlier) if earlier else None
-    dataset = open_dataset(given.data, first, given.label_keys, order=order, resumes=bool(checkpoint))
+    # With a simulator to judge by, every demonstration is better spent on training.
+    data = given.data.model_copy(update={"val_fraction": 0} if given.env and given.data.val_fraction == AUTO else {})
+    dataset = open_dataset(data, first, given.label_keys, order=order, resumes=bool(checkpoint))
     if (given.choices["task"], given.choices["recipe"]) == ("custom", "default") and not checkpoint:
         say("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
     config = resolve(given, dataset, device)

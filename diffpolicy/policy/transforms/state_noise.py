@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
@@ -18,18 +19,20 @@ Increment = tuple[NonNegativeInt, str, NonNegativeInt, float]
 class StateNoise(Transform):
     """Displaces a training sample's vectors, alike at every step, so that the policy learns to return from nearby.
 
-    `deviations` has one for each column of a key. Position targets lead back as they are. The `increments` are
-    corrected, so that each step takes away the share `recovery` of the displacement that is left.
+    `deviations` has the largest standard deviation for each column of a key. Each sample draws its own share of
+    that, whose median is `median`. Position targets lead back as they are. The `increments` are corrected, so that
+    each step takes away the share `recovery` of the displacement that is left.
     """
 
     def __init__(
         self,
         deviations: dict[str, list[NonNegativeFloat]],
+        median: Annotated[float, Field(gt=0, le=1)] = 0.5,
         increments: Sequence[Increment] = (),
         recovery: Annotated[float, Field(gt=0, le=1)] = 0.25,
     ) -> None:
         self.deviations = {key: torch.tensor(values) for key, values in deviations.items()}
-        self.increments, self.recovery = increments, recovery
+        self.power, self.increments, self.recovery = math.log(median, 0.5), increments, recovery
 
     def check(self, obs: Observations, action_dim: int) -> None:
         for key, deviations in self.deviations.items():
@@ -42,8 +45,7 @@ class StateNoise(Transform):
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         rows, vectors, actions, shifts = len(batch.actions), dict(batch.vectors), batch.actions.clone(), {}
-        # Some samples stay close, which in many dimensions Gaussian noise alone never does.
-        size = 3**0.5 * torch.rand(rows, 1, generator=generator)
+        size = torch.rand(rows, 1, generator=generator) ** self.power  # most stay close, to keep the precision
         for key, deviations in self.deviations.items():
             noise = size * deviations * torch.randn(rows, len(deviations), generator=generator)
             shifts[key] = noise.view_as(vectors[key][:, :1])
