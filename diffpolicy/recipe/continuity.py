@@ -38,7 +38,7 @@ def columns(context: Context) -> Choice:
     errors = {n: _coasting_errors([each.actions[:, n] for each in profile.trajectories], steps) for n in numbers}
     for pose in poses:  # one momentum for x, y and z, whichever way the axes point
         xyz = errors.keys() & range(pose.start, pose.start + 3)
-        errors |= dict.fromkeys(xyz, sum(errors[n] for n in xyz))
+        errors |= dict.fromkeys(xyz, np.sum([errors[n] for n in xyz], axis=0))
     joined = [
         {"action": n, "momentum": [round(each, 3) for each in MOMENTA[errors[n].argmin()]], **_joint(profile, n)}
         for n in numbers

@@ -20,7 +20,7 @@ def next_steps(run_dir: Path, config: TrainConfig) -> dict[str, str]:
         score = {"Score it on the 500 test episodes": command_line("eval", checkpoint=run_dir)}
         return score | longer | (_in_python(run_dir) if config.data.path else own_data)
 
-    errors = {each["step"]: each["action_error"] for each in read_metrics(run_dir) if "action_error" in each}
+    errors = {int(each["step"]): each["action_error"] for each in read_metrics(run_dir) if "action_error" in each}
     last = errors.pop(config.train.steps, None)
     if last is None:
         return {"Score it on other episodes": command_line("eval", checkpoint=run_dir, **{"data.path": "PATH"})}

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,12 +51,19 @@ def evaluate_offline(policy: Policy, dataset: Dataset, windows: Windows, folder:
         replay=replay,
     )
     write_json(folder / "offline.json", {"format_version": FORMAT_VERSION, **report.as_json()})
-    traced = Recorded(policy, dataset, windows, torch.arange(0, windows.counts[0], executed)[:MAX_TRACED_CHUNKS])
-    shown = (
-        v.where(traced.mask[..., None], math.nan)[:, :executed] for v in (chunks.predicted(traced), traced.actions)
-    )
-    draw_report(folder / "report.png", report, Trace(*(values.numpy() for values in shown), replayed))
+    draw_report(folder / "report.png", report, _trace(policy, dataset, windows, replayed))
     return report
+
+
+def _trace(policy: Policy, dataset: Dataset, windows: Windows, replayed: np.ndarray | None) -> Trace:
+    """Of the first episode."""
+    executed = policy.n_action_steps
+    first = Recorded(policy, dataset, windows, torch.arange(0, windows.counts[0], executed)[:MAX_TRACED_CHUNKS])
+
+    def shown(chunks_WSA: Tensor) -> np.ndarray:
+        return chunks_WSA.where(first.mask[..., None], math.nan)[:, :executed].numpy()
+
+    return Trace(shown(chunks.predicted(first)), shown(first.actions), replayed)
 
 
 def _roughness(recorded: Recorded, chunks_WSA: Tensor) -> float:
