@@ -25,7 +25,7 @@ image:
   shift: auto
   colour_jitter: 0.2
 process:
-  noise_scale: auto
+  noise_scale: 0.4  # with none, a policy dawdles wherever the demonstrations pause
 train:
   steps: auto
   batch_size: auto

@@ -16,7 +16,6 @@ from diffpolicy.registry import AUTO
 MERGE_SPACINGS, MIN_MERGE_STEPS, MAX_MERGE_SECONDS = 6, 3, 0.9
 SETTLE_SHARE, SMOOTHING_SHARE = 1.1, 0.11  # of the merge
 COASTING_SECONDS = 0.4
-NOISE_SCALE = 0.3
 MAX_WINDOWS = 3000
 SAME_UNITS = 1.5  # a fitted gain within this factor of 1 is a joint that lags or falls short, not another unit
 MOMENTA = [
@@ -59,12 +58,6 @@ def settle_steps(context: Context) -> Choice:
 
 def smoothing(context: Context) -> Choice:
     return min(round(SMOOTHING_SHARE * context["continuity.steps"], 1), 100), ""
-
-
-def noise_scale(context: Context) -> Choice:
-    if context["continuity.steps"]:
-        return 0.0, "the central plan is the smoothest"
-    return NOISE_SCALE, "a little noise gets a policy out of a standstill"
 
 
 def _merge_steps(context: Context) -> int:

@@ -29,7 +29,6 @@ RULES: dict[str, Rule] = {
     "continuity.steps": continuity.steps,
     "continuity.settle_steps": continuity.settle_steps,
     "continuity.smoothing": continuity.smoothing,
-    "process.noise_scale": continuity.noise_scale,
     "policy.n_obs_steps": timing.n_obs_steps,
     "policy.horizon": timing.horizon,
     "policy.n_action_steps": timing.n_action_steps,

@@ -1,9 +1,13 @@
 """How far a policy looks back and plans ahead, from the frame rate."""
 
+import math
+
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.registry import AUTO
 
-PLANNED_SECONDS = 1.0
+EXECUTED_SECONDS = 0.5, 0.8  # of position targets
+INCREMENT_SECONDS = 0.3  # their errors add up until the next look
+PLANNED_SHARE = 1.5  # of the executed steps; the rest covers latency
 MIN_HORIZON, MAX_HORIZON = 16, 64
 
 
@@ -14,18 +18,24 @@ def n_obs_steps(context: Context) -> Choice:
 
 
 def horizon(context: Context) -> Choice:
-    past, executed = context["policy.n_obs_steps"] - 1, context["policy.n_action_steps"]
-    steps = min(max(past + context.steps_in(PLANNED_SECONDS), MIN_HORIZON), MAX_HORIZON)
-    steps = max(steps, past + (1 if executed == AUTO else executed))
+    past, given = context["policy.n_obs_steps"] - 1, context["policy.n_action_steps"]
+    steps = min(max(past + math.ceil(PLANNED_SHARE * _executed(context)), MIN_HORIZON), MAX_HORIZON)
+    steps = max(steps, past + (1 if given == AUTO else given))
     return steps + steps % 2, _duration(context, steps + steps % 2)
 
 
 def n_action_steps(context: Context) -> Choice:
     planned = context["policy.horizon"] - context["policy.n_obs_steps"] + 1
-    # Continuity needs time to reach the plan, and errors in increments add up until the next look.
-    seconds = 0.66 if context["continuity.steps"] else 0.3 if context.has_increments else 0.5
-    steps = max(1, min(context.steps_in(seconds), 2 * planned // 3))
+    steps = max(1, min(_executed(context), int(planned / PLANNED_SHARE)))
     return steps, _duration(context, steps)
+
+
+def _executed(context: Context) -> int:
+    """Long enough for a chunk to merge into its plan."""
+    if context.has_increments:
+        return context.steps_in(INCREMENT_SECONDS)
+    least, most = map(context.steps_in, EXECUTED_SECONDS)
+    return min(max(context["continuity.steps"], least), most)
 
 
 def _duration(context: Context, steps: int) -> str:

@@ -9,7 +9,7 @@ from diffpolicy.evaluation.offline.lag_model import Replay
 from diffpolicy.utils.text import counted, listed
 
 EARLY_STEPS = 8
-MAX_ROUGHNESS, MAX_BORDER_RATIO = 1.2, 1.5  # on the lag model
+MIN_SPEED, MAX_ROUGHNESS, MAX_BORDER_RATIO = 0.33, 1.2, 1.5  # on the lag model
 MAX_OPEN_LOOP_ROUGHNESS = 2.0
 MIN_IMPORTANCE = 1.02
 MIN_EPISODES = 3
@@ -60,6 +60,10 @@ class OfflineReport:
         if replay and replay.got_going < replay.starts:
             found["stalls"] = (
                 f"It stayed put in {replay.starts - replay.got_going} of {counted(replay.starts, 'start')}."
+            )
+        elif replay and replay.policy.speed < MIN_SPEED * replay.demonstrations.speed:
+            found["stalls"] = (
+                f"It moves at {replay.policy.speed / replay.demonstrations.speed:.0%} of the demonstrated speed."
             )
         if max(self.importance.values()) < MIN_IMPORTANCE:
             found["blind"] = "It does as well with any observation shuffled, so it does not act on what it sees."
@@ -116,7 +120,8 @@ class OfflineReport:
         if replay := self.replay:
             ours, theirs = replay.policy, replay.demonstrations
             yield (
-                f"Lag model roughness {ours.roughness:.3g} (demonstrations {theirs.roughness:.3g}), "
+                f"Lag model speed {ours.speed:.3g} (demonstrations {theirs.speed:.3g}), "
+                f"roughness {ours.roughness:.3g} ({theirs.roughness:.3g}), "
                 f"reversals {ours.reversals:.1%} ({theirs.reversals:.1%}), "
                 + (f"steps between chunks x{replay.border_ratio:.2f}, " if replay.border_ratio else "")
                 + f"{replay.got_going} of {counted(replay.starts, 'start')} got going"

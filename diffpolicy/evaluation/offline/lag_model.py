@@ -23,6 +23,8 @@ GOING = 0.25  # of the distance that the demonstration goes from its start
 
 
 class Motion(NamedTuple):
+    speed: float
+    """The mean absolute change of the commands, net of jitter."""
     roughness: float
     """The mean absolute second difference of the commands."""
     reversals: float
@@ -123,7 +125,10 @@ def _motion(episodes: Sequence[np.ndarray], spreads: np.ndarray) -> Motion:
     changes = [np.diff(commands, axis=0) for commands in episodes]
     before, after = (np.concatenate([each[part] for each in changes]) for part in (slice(-1), slice(1, None)))
     turns = (before * after < 0) & (np.minimum(np.abs(before), np.abs(after)) > REVERSAL * spreads)
-    return Motion(float(np.abs(after - before).mean()), float(turns.mean()))
+    strides = np.concatenate([commands[MIN_STEPS - 1 :] - commands[: 1 - MIN_STEPS] for commands in episodes])
+    return Motion(
+        float(np.abs(strides).mean() / (MIN_STEPS - 1)), float(np.abs(after - before).mean()), float(turns.mean())
+    )
 
 
 def _reach(commands: np.ndarray, start: np.ndarray) -> float:
