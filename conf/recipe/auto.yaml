@@ -26,6 +26,8 @@ image:
   colour_jitter: 0.2
 process:
   noise_scale: 0.4  # with none, a policy dawdles wherever the demonstrations pause
+optimizer:
+  muon_lr: 0.02
 train:
   steps: auto
   batch_size: auto

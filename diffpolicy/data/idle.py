@@ -9,8 +9,9 @@ from diffpolicy.data.rotations import unwrapped
 from diffpolicy.data.source import EpisodeSource
 
 # A wait lasts while the robot is within a share of the furthest that it goes, and some seconds of it are kept.
-OPENING = 0.05, 0.1  # so little that a policy at rest gets going
+OPENING = 0.05, 0.1  # so that a policy at rest gets going
 CLOSING = 0.02, 0.5  # enough for the last small correction, and to learn to stop
+HOME = 0.3  # an episode that ends this near its start keeps no closing wait, or the policy would never leave
 
 
 def active_spans(
@@ -22,7 +23,9 @@ def active_spans(
     for episode in episodes:
         trajectory = read_trajectory(source, profile.keys(), action_keys, episode)
         path = np.nan_to_num(_path(Trajectory(*map(unwrapped, trajectory, wraps)), profile))
-        start, end = _wait(path, weights, profile.fps, *OPENING), _wait(path[::-1], weights, profile.fps, *CLOSING)
+        out, back = (np.sqrt((way - way[0]) ** 2 @ weights) for way in (path, path[::-1]))
+        closing = OPENING if out[-1] < HOME * out.max() else CLOSING
+        start, end = _wait(out, profile.fps, *OPENING), _wait(back, profile.fps, *closing)
         spans.append(range(start, len(path) - end) or range(len(path)))
     return spans
 
@@ -47,6 +50,5 @@ def _weights(paths: Sequence[np.ndarray]) -> np.ndarray:
     return (travel - 10 * jitter).clip(0.01 * travel) / variance**2
 
 
-def _wait(path: np.ndarray, weights: np.ndarray, fps: float, share: float, kept_seconds: float) -> int:
-    distance = np.sqrt((path - path[0]) ** 2 @ weights)
+def _wait(distance: np.ndarray, fps: float, share: float, kept_seconds: float) -> int:
     return max(0, int(np.argmax(distance > share * distance.max())) - round(kept_seconds * fps))

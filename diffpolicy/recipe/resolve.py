@@ -8,7 +8,7 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.recipe import continuity, goals, object_frame, sizes, timing, transforms
+from diffpolicy.recipe import continuity, goals, object_frame, recovery, sizes, timing, transforms
 from diffpolicy.recipe.context import Context, Rule
 from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
@@ -20,7 +20,7 @@ RULES: dict[str, Rule] = {
     "image.resize": sizes.resize,
     "image.shift": sizes.shift,
     "transforms.ignored": transforms.ignored,
-    "transforms.state_noise": transforms.state_noise,
+    "transforms.state_noise": recovery.state_noise,
     "transforms.object": object_frame.object_frame,
     "transforms.endings": goals.endings,
     "transforms.angles": transforms.angles,
@@ -29,6 +29,7 @@ RULES: dict[str, Rule] = {
     "continuity.steps": continuity.steps,
     "continuity.settle_steps": continuity.settle_steps,
     "continuity.smoothing": continuity.smoothing,
+    "process.prediction_type": recovery.prediction_type,
     "policy.n_obs_steps": timing.n_obs_steps,
     "policy.horizon": timing.horizon,
     "policy.n_action_steps": timing.n_action_steps,

@@ -12,9 +12,6 @@ from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.utils.text import listed
 
 NOISE_JITTER = 0.5  # a column's change from frame to frame, in its standard deviations; white noise has 1.4
-MEDIAN_NOISE = 0.75  # of the spacing between demonstrations
-NOISE_RANGE = 0.2, 0.5  # of the largest displacement, in standard deviations
-RECOVERY_SECONDS = 0.3
 UMI_POSITION = re.compile(r"(robot\d+)_eef_pos\[0\]")
 
 
@@ -44,30 +41,6 @@ def ignored(context: Context) -> Choice:
         columns[key].append(column)
     names = listed([profile.state_names[n] for n in noisy])
     return {"name": "ignore_columns", "columns": columns}, f"mostly jitter in {names}"
-
-
-def state_noise(context: Context) -> Choice:
-    profile, kind = context.dataset.profile, "increment" if context.has_increments else "position"
-    if not profile.driven(kind) or gripper_poses(context.dataset):
-        return None, ""
-    median, deviations = max(MEDIAN_NOISE * context.spacing.deviations, 0.002), defaultdict(list)
-    share = float(np.clip(2 * median, *NOISE_RANGE))
-    for n, (key, column) in enumerate(profile.state_columns):
-        is_moved = n in profile.driven(kind) and column not in context.dataset.noise.get(key, ())
-        deviations[key].append(float(f"{share * profile.state_spreads[n] * is_moved:.3g}"))
-    increments = [
-        [number, *profile.state_columns[column.state], column.gain]
-        for number, column in enumerate(profile.actions)
-        if column.kind == kind == "increment" and column.state is not None
-    ]
-    transform = {
-        "name": "state_noise",
-        "deviations": {key: each for key, each in deviations.items() if any(each)},
-        "median": round(min(median / share, 0.5), 3),
-        "increments": increments,
-        "recovery": 1 / context.steps_in(RECOVERY_SECONDS),
-    }
-    return transform, f"displaced by up to {share:.2g} deviations in training, the robot learns to find its way back"
 
 
 def angles(context: Context) -> Choice:

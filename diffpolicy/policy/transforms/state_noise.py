@@ -7,12 +7,14 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.policy.transforms.transform import Transform, column_of
+from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
 
 Increment = tuple[NonNegativeInt, str, NonNegativeInt, float]
 """An action column, the key and column that it drives, and the action that moves that by one unit in a step."""
+Link = tuple[str, NonNegativeInt, str, NonNegativeInt, float]
+"""A key and column, the key and column that it moves with, and by how much for each unit of that."""
 
 
 @TRANSFORMS.register("state_noise")
@@ -21,7 +23,8 @@ class StateNoise(Transform):
 
     `deviations` has the largest standard deviation for each column of a key. Each sample draws its own share of
     that, whose median is `median`. Position targets lead back as they are. The `increments` are corrected, so that
-    each step takes away the share `recovery` of the displacement that is left.
+    each step takes away the share `recovery` of the displacement that is left. `links` move along, as a fingertip
+    does with its hand: left behind, they would give the displacement away.
     """
 
     def __init__(
@@ -30,28 +33,37 @@ class StateNoise(Transform):
         median: Annotated[float, Field(gt=0, le=1)] = 0.5,
         increments: Sequence[Increment] = (),
         recovery: Annotated[float, Field(gt=0, le=1)] = 0.25,
+        links: Sequence[Link] = (),
     ) -> None:
         self.deviations = {key: torch.tensor(values) for key, values in deviations.items()}
         self.power, self.increments, self.recovery = math.log(median, 0.5), increments, recovery
+        self.links = links
 
     def check(self, obs: Observations, action_dim: int) -> None:
         for key, deviations in self.deviations.items():
             self.require_key(obs, key)
             width = obs[key][0, 0].numel()
             require(len(deviations) == width, f"state_noise needs {width} deviations for '{key}', one a column.")
-        for action, key, column, _ in self.increments:
-            fits = action < action_dim and column < len(self.deviations.get(key, ()))
-            require(fits, f"state_noise: action {action} and '{key}'[{column}] are no pair of displaced columns.")
+        named = [each[1:3] for each in self.increments] + [each[n : n + 2] for each in self.links for n in (0, 2)]
+        for key, column in named:
+            require(column < len(self.deviations.get(key, ())), f"state_noise has no deviation for '{key}'[{column}].")
+        require(
+            all(each[0] < action_dim for each in self.increments), f"state_noise: actions have {action_dim} columns."
+        )
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
-        rows, vectors, actions, shifts = len(batch.actions), dict(batch.vectors), batch.actions.clone(), {}
+        rows, actions = len(batch.actions), batch.actions.clone()
         size = torch.rand(rows, 1, generator=generator) ** self.power  # most stay close, to keep the precision
-        for key, deviations in self.deviations.items():
-            noise = size * deviations * torch.randn(rows, len(deviations), generator=generator)
-            shifts[key] = noise.view_as(vectors[key][:, :1])
-            vectors[key] = vectors[key] + shifts[key]
+        shifts = {
+            k: size * each * torch.randn(rows, len(each), generator=generator) for k, each in self.deviations.items()
+        }
+        for key, column, leading_key, leading_column, gain in self.links:
+            shifts[key][:, column] += gain * shifts[leading_key][:, leading_column]
         for action, key, column, gain in self.increments:
-            now = vectors[key].shape[1] - 1
+            now = batch.vectors[key].shape[1] - 1
             shares = self.recovery * (1 - self.recovery) ** torch.arange(actions.shape[1] - now)
-            actions[:, now:, action] -= gain * column_of(shifts[key], column) * shares
-        return replace(batch, vectors=vectors, actions=actions)
+            actions[:, now:, action] -= gain * shifts[key][:, column, None] * shares
+        displaced = {
+            key: batch.vectors[key] + shift.view_as(batch.vectors[key][:, :1]) for key, shift in shifts.items()
+        }
+        return replace(batch, vectors=batch.vectors | displaced, actions=actions)

@@ -1,0 +1,3 @@
+# @package _global_
+process:
+  prediction_type: auto

@@ -1,0 +1,62 @@
+"""Demonstrations never leave their own paths, so training displaces the robot and teaches it the way back."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from diffpolicy.data.profile import Profile, correlations
+from diffpolicy.recipe.context import Choice, Context
+from diffpolicy.recipe.transforms import gripper_poses
+
+MEDIAN_SHARE = 0.75  # of the spacing between demonstrations
+MIN_MEDIAN, LARGEST = 0.002, (0.2, 0.5)  # in standard deviations
+RECOVERY_SECONDS = 0.3
+LINKED = 0.9  # a correlation
+
+
+def state_noise(context: Context) -> Choice:
+    dataset, kind = context.dataset, "increment" if context.has_increments else "position"
+    profile, columns = dataset.profile, dataset.profile.state_columns
+    driven = [n for n in profile.driven(kind) if columns[n][1] not in dataset.noise.get(columns[n][0], ())]
+    if not driven or gripper_poses(dataset):
+        return None, ""
+    median = max(MEDIAN_SHARE * context.spacing.deviations, MIN_MEDIAN)
+    largest, deviations, links = float(np.clip(2 * median, *LARGEST)), defaultdict(list), _links(profile, driven)
+    keys = {columns[n][0] for n in driven} | {key for key, *_ in links}
+    for n, (key, _) in enumerate(columns):
+        if key in keys:
+            deviations[key].append(float(f"{largest * profile.state_spreads[n] * (n in driven):.3g}"))
+    transform = {
+        "name": "state_noise",
+        "deviations": deviations,
+        "median": round(min(median / largest, 0.5), 3),
+        "increments": [
+            [number, *columns[each.state], each.gain]
+            for number, each in enumerate(profile.actions)
+            if each.kind == "increment" and each.state is not None and each.state in driven
+        ],
+        "recovery": 1 / context.steps_in(RECOVERY_SECONDS),
+        "links": links,
+    }
+    return transform, f"displaced by up to {largest:.2g} deviations in training, the robot learns to find its way back"
+
+
+def prediction_type(context: Context) -> Choice:
+    if context.has_increments:
+        return "sample", "it learns the small corrections of increments soonest"
+    return "v_prediction", ""
+
+
+def _links(profile: Profile, driven: list[int]) -> list[list[Any]]:
+    """The other columns that go with a driven one both in value and in change."""
+    states = np.concatenate([each.states for each in profile.trajectories])
+    changes = np.concatenate([np.diff(each.states, axis=0) for each in profile.trajectories])
+    in_value, in_change = (correlations(values, values[:, driven]) for values in (states, changes))
+    links = []
+    for n, fits in enumerate(np.minimum(np.abs(in_value), np.abs(in_change))):
+        if n not in driven and fits.max() > LINKED:
+            leader = driven[fits.argmax()]
+            gain = in_value[n, fits.argmax()] * states[:, n].std() / states[:, leader].std()
+            links.append([*profile.state_columns[n], *profile.state_columns[leader], float(gain)])
+    return links
