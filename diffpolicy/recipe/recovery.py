@@ -42,12 +42,6 @@ def state_noise(context: Context) -> Choice:
     return transform, f"displaced by up to {largest:.2g} deviations in training, the robot learns to find its way back"
 
 
-def prediction_type(context: Context) -> Choice:
-    if context.has_increments:
-        return "sample", "it learns the small corrections of increments soonest"
-    return "v_prediction", ""
-
-
 def _links(profile: Profile, driven: list[int]) -> list[list[Any]]:
     """The other columns that go with a driven one both in value and in change."""
     states = np.concatenate([each.states for each in profile.trajectories])

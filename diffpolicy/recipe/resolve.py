@@ -29,7 +29,7 @@ RULES: dict[str, Rule] = {
     "continuity.steps": continuity.steps,
     "continuity.settle_steps": continuity.settle_steps,
     "continuity.smoothing": continuity.smoothing,
-    "process.prediction_type": recovery.prediction_type,
+    "process.prediction_type": sizes.prediction_type,
     "policy.n_obs_steps": timing.n_obs_steps,
     "policy.horizon": timing.horizon,
     "policy.n_action_steps": timing.n_action_steps,

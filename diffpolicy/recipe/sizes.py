@@ -9,6 +9,7 @@ CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 SHIFT_SHARE = 0.04  # of a frame's shorter side
 CHANNELS_PER_ACTION = 1.5  # the first level must carry every column's noise, and something besides
 VALIDATIONS = 4
+DENSE = 0.05  # a spacing, in standard deviations
 EPOCH_SPACINGS = 2  # epochs, times the spacing between demonstrations
 MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 1500, 4000, 12_000
 ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 9000), (6000, 40_000)
@@ -57,6 +58,12 @@ def steps(context: Context) -> Choice:
         most = max(least, round(CPU_STEPS / cost)) if context.on_cpu else GPU_STEPS
     count = round(min(max(round(count), least), most), -2)
     return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
+
+
+def prediction_type(context: Context) -> Choice:
+    if context.spacing.deviations < DENSE:
+        return "v_prediction", "dense demonstrations repay its precision"
+    return "sample", "it learns soonest from sparse demonstrations"
 
 
 def validation_interval(context: Context) -> Choice:
