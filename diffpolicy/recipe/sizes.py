@@ -6,7 +6,7 @@ from diffpolicy.data.source import joined_width
 from diffpolicy.recipe.context import Choice, Context
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
-SHIFT_SHARE = 0.04  # of a frame's shorter side
+SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 CHANNELS_PER_ACTION = 1.5  # the first level must carry every column's noise, and something besides
 VALIDATIONS = 4
 DENSE = 0.05  # a spacing, in standard deviations
@@ -27,7 +27,9 @@ def resize(context: Context) -> Choice:
 
 
 def shift(context: Context) -> Choice:
-    pixels = round(SHIFT_SHARE * min(context["image.resize"] or _largest_frame(context)))
+    """Few episodes cannot teach an encoder to tell a shifted frame from a moved object."""
+    share = SHIFT_SHARE * min(len(context.dataset.training) / EPISODES_FOR_SHIFT, 1)
+    pixels = math.ceil(share * min(context["image.resize"] or _largest_frame(context)))
     return pixels, "augmentation, so that the encoder cannot memorise frames" * bool(pixels)
 
 

@@ -1,0 +1,3 @@
+# @package _global_
+encoder:
+  scale: 6.0
