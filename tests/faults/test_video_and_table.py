@@ -1,6 +1,7 @@
 """Frames reach the right rows, and no camera is lost to a failure that is not its own."""
 
 import errno
+import runpy
 import shlex
 import shutil
 
@@ -14,7 +15,7 @@ from diffpolicy.data.formats import open_source
 from tests.data import writers
 from tests.data.writers import CAMERA, edit_table, numbered_frames, numbers_shown, write_lerobot, write_video
 from tests.faults.arm import SMALL, advice, arm, one_with, train, warnings, write_arm
-from tests.helpers import write_zarr
+from tests.helpers import ROOT, write_zarr
 
 RECORDS = "meta/episodes/chunk-000/file-000.parquet"
 LENGTHS = [20, 24, 18, 22, 26, 19]
@@ -39,11 +40,12 @@ def videos(root):
     return sorted(root.rglob("*.mp4"))
 
 
-def test_a_video_is_read_by_a_pyav_without_the_option_for_tags(tmp_path, monkeypatch):
-    root, open_video = write_lerobot(tmp_path / "d", filmed([5, 6])), av.open
+def test_a_video_is_read_by_pyav_19_which_lacks_the_option_for_tags(tmp_path, monkeypatch):
+    path, open_video = write_video(tmp_path / "a.mp4", numbered_frames(range(5))), av.open
+    monkeypatch.setattr(av, "__version__", "19.0.0")
     monkeypatch.setattr(av, "open", lambda file, container_options: open_video(file, options=container_options))
-    monkeypatch.setattr("diffpolicy.data.io.video.ANY_TAGS", {})
-    assert shown(open_source(root), 1) == list(range(5, 11))
+    imported_anew = runpy.run_path(str(ROOT / "diffpolicy/data/io/video.py"))
+    assert numbers_shown(imported_anew["Video"](path).read(np.arange(5))) == list(range(5))
 
 
 @pytest.mark.parametrize(
