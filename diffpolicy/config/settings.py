@@ -130,7 +130,7 @@ class TrainConfig(PolicyDesign):
     ema: EmaSettings = EmaSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: ValidationSettings = ValidationSettings()
-    logger: Annotated[Component, AfterValidator(LOGGERS.check)]
+    logger: Annotated[Component, AfterValidator(lambda logger: LOGGERS.check(logger))]
     choices: dict[str, str]  # the option taken in each Hydra group
     run_id: str
 

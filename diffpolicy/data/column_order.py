@@ -1,13 +1,23 @@
 """Matches columns by the names that their files give them."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.profile import NAME_SUFFIX
 from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.utils.console import warn
 from diffpolicy.utils.text import listed
+
+
+class ColumnNames(NamedTuple):
+    """Those of a trained policy, as far as it knows them."""
+
+    observations: Mapping[str, Sequence[str]]
+    actions: Sequence[str]
 
 
 class ReorderedSource(View):
@@ -43,3 +53,13 @@ def plain_names(names: Sequence[str]) -> list[str]:
     """`Elbow.pos` is `elbow`, unless that would make two names one."""
     plain = [NAME_SUFFIX.sub("", name.lower()) for name in names]
     return plain if len(set(plain)) == len(plain) else list(names)
+
+
+def in_policy_order(source: EpisodeSource, order: ColumnNames, action_keys: Sequence[str]) -> EpisodeSource:
+    wanted, start = dict(order.observations), 0
+    for key in action_keys:
+        wanted[key] = order.actions[start : (start := start + math.prod(source.keys[key].shape))]
+    reordered = ReorderedSource(source, wanted, "the policy, whose order the robot must keep to")
+    for problem in reordered.problems:
+        warn(str(problem))
+    return reordered

@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
-from typing import NamedTuple
 
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
 from diffpolicy.data.aliases import AliasedSource, with_kinds
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.cache.housekeeping import outside
-from diffpolicy.data.column_order import ReorderedSource
+from diffpolicy.data.column_order import ColumnNames, in_policy_order
 from diffpolicy.data.fingerprints import Summary, summarise
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.idle import active_spans
@@ -32,7 +31,7 @@ from diffpolicy.data.selection import (
     object_state,
 )
 from diffpolicy.data.source import EpisodeSource, View, episode_numbers
-from diffpolicy.data.split import at_most, choose_episodes, copies_of, hold_out, own_split, positions_of
+from diffpolicy.data.split import at_most, choose_episodes, hold_out, keep_copies_apart, own_split, positions_of
 from diffpolicy.data.units import Ranges
 from diffpolicy.data.value_checks import check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
@@ -71,13 +70,6 @@ class Dataset:
         return active_spans(self.source, self.profile, self.action_keys, episodes)
 
 
-class ColumnNames(NamedTuple):
-    """Those of a trained policy, as far as it knows them."""
-
-    observations: Mapping[str, Sequence[str]]
-    actions: Sequence[str]
-
-
 @dataclass(frozen=True)
 class _Share:
     """One dataset's episodes in the run, numbered over all datasets. Without `validation`, that is to be drawn."""
@@ -110,7 +102,7 @@ def open_dataset(
     sources = _open_sources(data, first)
     source = sources[0] if count == 1 else _join(sources)
     action_keys = choose_action_keys(source, data.action_keys)
-    source = _in_order(source, order, action_keys) if order else source
+    source = in_policy_order(source, order, action_keys) if order else source
     numbers = episode_numbers(source)
     wanted = set(choose_episodes(numbers, data.episodes)) - set(positions_of(numbers, data.exclude, "data.exclude"))
     if only is not None:
@@ -150,7 +142,7 @@ def open_dataset(
         training += own
         validation += held_out
     require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
-    training, validation = _keep_copies_apart(source, training, validation, summary.fingerprints, may_move=not resumes)
+    training, validation = keep_copies_apart(source, training, validation, summary.fingerprints, may_move=not resumes)
     training = at_most(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
     if only is None:
@@ -209,16 +201,6 @@ def _join(sources: Sequence[EpisodeSource]) -> EpisodeSource:
     return joined
 
 
-def _in_order(source: EpisodeSource, order: ColumnNames, action_keys: Sequence[str]) -> EpisodeSource:
-    wanted, start = dict(order.observations), 0
-    for key in action_keys:
-        wanted[key] = order.actions[start : (start := start + math.prod(source.keys[key].shape))]
-    reordered = ReorderedSource(source, wanted, "the policy, whose order the robot must keep to")
-    for problem in reordered.problems:
-        warn(str(problem))
-    return reordered
-
-
 def _vectors(source: EpisodeSource, keys: Collection[str]) -> list[str]:
     return sorted(key for key in keys if key in source.keys and source.keys[key].kind == "vector")
 
@@ -254,24 +236,6 @@ def _warn_of_values(
                 f"'{key}' is observed, and {', '.join(copied)} is an exact copy of it. So the first action of each "
                 "chunk only repeats the state, and the robot lags a step. If you can, record the commands instead."
             )
-
-
-def _keep_copies_apart(
-    source: EpisodeSource, training: list[int], held_out: list[int], fingerprints: Mapping[int, str], may_move: bool
-) -> tuple[list[int], list[int]]:
-    if not (copies := copies_of(held_out, training, fingerprints)):
-        return training, held_out
-    found = (
-        f"The actions and vectors of a held-out episode recur in {episodes_named([source.label(e) for e in copies])}"
-    )
-    if len(copies) == len(training):
-        say(f"Repeats   {found}: all that it trains on, so validation shows only how well it fits")
-        return training, held_out
-    if not may_move:
-        warn(f"{found}, so the validation figures flatter the policy.")
-        return training, held_out
-    warn(f"{found}. Each such copy is held out too.")
-    return sorted(set(training) - set(copies)), sorted([*held_out, *copies])
 
 
 def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[int]) -> list[_Share]:

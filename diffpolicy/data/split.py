@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.registry import AUTO
+from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.text import listed
+from diffpolicy.utils.text import episodes_named, listed
 
 SPLIT_SEED = 42  # not the run's seed: runs with different seeds should see the same demonstrations
 VALIDATION_MASKS = ("valid", "val", "validation")
@@ -40,10 +42,24 @@ def hold_out(episodes: Sequence[int], val_fraction: float) -> tuple[list[int], l
     return sorted(set(episodes) - set(validation)), validation
 
 
-def copies_of(held_out: Sequence[int], training: Sequence[int], fingerprints: Mapping[int, str]) -> list[int]:
-    """The training episodes that are the same recording as a held-out one."""
+def keep_copies_apart(
+    source: EpisodeSource, training: list[int], held_out: list[int], fingerprints: Mapping[int, str], may_move: bool
+) -> tuple[list[int], list[int]]:
+    """The training and held-out episodes, with no recording on both sides if that can be helped."""
     known = {fingerprints[episode] for episode in held_out}
-    return [episode for episode in training if fingerprints[episode] in known]
+    if not (copies := [episode for episode in training if fingerprints[episode] in known]):
+        return training, held_out
+    found = (
+        f"The actions and vectors of a held-out episode recur in {episodes_named([source.label(e) for e in copies])}"
+    )
+    if len(copies) == len(training):
+        say(f"Repeats   {found}: all that it trains on, so validation shows only how well it fits")
+        return training, held_out
+    if not may_move:
+        warn(f"{found}, so the validation figures flatter the policy.")
+        return training, held_out
+    warn(f"{found}. Each such copy is held out too.")
+    return sorted(set(training) - set(copies)), sorted([*held_out, *copies])
 
 
 def at_most(episodes: Sequence[int], count: int | None) -> list[int]:

@@ -79,7 +79,7 @@ def _near(first: np.ndarray, second: np.ndarray | float, factor: float) -> np.nd
 
 
 def _named(names: Sequence[str], columns: np.ndarray) -> str:
-    return listed([names[column] for column in np.flatnonzero(columns)])
+    return listed([names[column] for column in np.flatnonzero(columns).tolist()])
 
 
 def _scale(ratio: float) -> str:

@@ -64,7 +64,7 @@ def _odd_episodes(ranges: EpisodeRanges, names: Sequence[str]) -> dict[str, tupl
 
 def _lost_in_float32(key: str, ranges: Ranges, names: Sequence[str]) -> Iterator[str]:
     is_lost = (ranges.span > MIN_REAL_SPAN) & (ranges.span < MIN_LEVELS * FLOAT32_STEP * ranges.magnitude / 2)
-    if len(columns := np.flatnonzero(is_lost)):
+    if columns := np.flatnonzero(is_lost).tolist():
         yield (
             f"'{key}' moves by {number(ranges.span[columns[0]])} around {number(ranges.high[columns[0]])} in "
             f"{listed([names[column] for column in columns])}, which is lost in float32. Subtract a fixed origin, "

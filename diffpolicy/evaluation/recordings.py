@@ -12,8 +12,9 @@ from diffpolicy.data.source import episode_numbers
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.evaluation.offline import evaluate_offline
 from diffpolicy.policy import Policy
-from diffpolicy.policy.datasets import check_readable, column_order, warn_of_other_data, windows_for
+from diffpolicy.policy.datasets import check_readable, windows_for
 from diffpolicy.policy.io.model_card import add_result
+from diffpolicy.policy.other_data import column_order, warn_of_other_data
 from diffpolicy.registry import validate
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require

@@ -1,5 +1,6 @@
 """Builds a trainer from its settings, saying what it found. Whatever can be refused is refused here."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,9 +13,10 @@ from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
-from diffpolicy.policy.datasets import column_order, spec_for, warn_of_other_data, windows_for, without_noise
+from diffpolicy.policy.datasets import spec_for, windows_for, without_noise
 from diffpolicy.policy.fine_tuning import check_inputs, start_from
 from diffpolicy.policy.io.storage import load_policy, read_spec
+from diffpolicy.policy.other_data import column_order, warn_of_other_data
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.recipe import resolve
@@ -62,12 +64,9 @@ def build_trainer(
         check_env(spec, config.env)
 
     data = config.data
-    windows = windows_for(policy, dataset, dataset.training, dataset.cache_dir, data.pad_after, dataset.episode_weights)
-    held_out = (
-        windows_for(policy, dataset, dataset.validation, dataset.cache_dir, data.pad_after)
-        if dataset.validation
-        else None
-    )
+    windows_of = partial(windows_for, policy, dataset, cache_dir=dataset.cache_dir, pad_after=data.pad_after)
+    windows = windows_of(dataset.training, episode_weights=dataset.episode_weights)
+    held_out = windows_of(dataset.validation) if dataset.validation else None
     if data.trim_idle:
         windows = _without_waits(windows, dataset)
     if not checkpoint:

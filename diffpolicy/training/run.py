@@ -11,11 +11,8 @@ from diffpolicy.config.compose import Overrides
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.config.stored import write_config
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.data.dataset import Dataset
-from diffpolicy.data.fingerprints import FILE, read_split, write_split
 from diffpolicy.evaluation.report import Report
 from diffpolicy.policy.io.model_card import Facts
-from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training import run_folder
 from diffpolicy.training.build import build_trainer
@@ -25,11 +22,11 @@ from diffpolicy.training.forgetting import describe_forgetting
 from diffpolicy.training.loop import TrainingLoop
 from diffpolicy.training.metrics import MetricsLog, read_metrics
 from diffpolicy.training.run_config import config_for, saved_form
+from diffpolicy.training.split_record import record_split
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
-from diffpolicy.utils.text import episodes_named
 
 
 @dataclass(frozen=True)
@@ -78,8 +75,8 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         run_dir = Path(distributed.broadcast(place))
         checkpoints = Checkpoints(run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, _facts(trainer))
         metrics = held.enter_context(closing(_open_log(config, checkpoints, step))) if is_main else None
-        if is_main and not (step and (run_dir / FILE).exists()):
-            _record_split(run_dir, validator.dataset, None if step else config.init_from)
+        if is_main:
+            record_split(run_dir, validator.dataset, config.init_from, step)
         distributed.barrier()  # a dashboard may have been slow to start
         if config.init_from and not step:
             validator.say_starting_error(trainer.ema.policy)
@@ -109,18 +106,6 @@ def _facts(trainer: Trainer) -> Facts:
         "Fine-tuned from": settings["init_from"],
         "Seed": settings["seed"],
     }
-
-
-def _record_split(run_dir: Path, dataset: Dataset, init_from: str | None) -> None:
-    earlier = read_split(find_policy(init_from)) if init_from else None
-    known, fingerprints = earlier.trained if earlier else frozenset(), dataset.fingerprints
-    if seen := [dataset.source.label(episode) for episode in dataset.validation if fingerprints[episode] in known]:
-        warn(
-            f"The policy in init_from was trained on {episodes_named(seen)}, so holding that out flatters this one. "
-            "data.val_episodes chooses others."
-        )
-    trained = known.union(fingerprints[episode] for episode in dataset.training)
-    write_split(run_dir, trained, (fingerprints[episode] for episode in dataset.validation))
 
 
 def _open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> MetricsLog:

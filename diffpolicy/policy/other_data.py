@@ -1,0 +1,34 @@
+"""Compares a dataset with the one that a trained policy learnt from."""
+
+import numpy as np
+
+from diffpolicy.data.column_order import ColumnNames
+from diffpolicy.data.dataset import Dataset
+from diffpolicy.data.profile import column_names
+from diffpolicy.data.source import rates_differ
+from diffpolicy.data.units import Ranges, mismatch
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.utils.console import warn
+
+
+def column_order(spec: PolicySpec) -> ColumnNames:
+    observations = {key: columns.names or () for key, columns in spec.columns.items()}
+    return ColumnNames(observations, spec.action_columns.names or () if spec.action_columns else ())
+
+
+def warn_of_other_data(spec: PolicySpec, dataset: Dataset) -> None:
+    """Of a rate or of units that are not those that a trained policy learnt from."""
+    source = dataset.source
+    if spec.fps and source.fps and rates_differ(spec.fps, source.fps):
+        stride = round(source.fps / spec.fps)
+        fix = (
+            f"A data.stride {stride} times as large matches them." if stride > 1 else "Check data.stride and data.fps."
+        )
+        warn(f"The policy runs at {spec.fps:g} Hz, and this data at {source.fps:g} Hz, so its steps differ. {fix}")
+    groups = [([key], columns) for key, columns in spec.columns.items()] + [(dataset.action_keys, spec.action_columns)]
+    for keys, known in groups:
+        if known and set(keys) <= dataset.ranges.keys():
+            ours = Ranges(*np.hstack([dataset.ranges[key] for key in keys]))
+            theirs = Ranges(*np.array([known.low, known.high, known.max_step]))
+            if finding := mismatch(ours, theirs, column_names(source, keys)):
+                warn(f"'{', '.join(keys)}' in {source.path} is unlike what the policy learnt from: {finding}.")
