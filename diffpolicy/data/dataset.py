@@ -19,7 +19,7 @@ from diffpolicy.data.column_order import ColumnNames, in_policy_order
 from diffpolicy.data.fingerprints import Summary, summarise
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.idle import active_spans
-from diffpolicy.data.noise import noise_columns
+from diffpolicy.data.noise import Noise, noise_columns
 from diffpolicy.data.profile import Profile, profile_actions
 from diffpolicy.data.selection import (
     ACTION_NAMES,
@@ -62,7 +62,7 @@ class Dataset:
         return profile_actions(self.source, self.obs_keys, self.action_keys, self.training)
 
     @cached_property
-    def noise(self) -> dict[str, dict[int, float]]:
+    def noise(self) -> Noise:
         """The observed columns that hold only noise in the training episodes, and their means."""
         return noise_columns(self.source, _vectors(self.source, self.obs_keys), self.action_keys, self.training)
 

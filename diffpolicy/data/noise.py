@@ -5,22 +5,29 @@ Noise is told by how a column behaves over time, never by its size, so the units
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 
-from diffpolicy.data.profile import read_trajectory
+from diffpolicy.data.profile import column_names, read_trajectory
 from diffpolicy.data.source import EpisodeSource, joined_width
+from diffpolicy.data.windows import Batch
+from diffpolicy.utils.console import say
+from diffpolicy.utils.text import listed
 
 MIN_FRAMES, MAX_FRAMES = 100, 20_000
 LAGS = (1, 2, 3)
 MIN_LEVELS = 8  # fewer make a switch or a counter, or a servo's ticks, which a robot stays within
 MAX_DEVIATIONS = 6  # further out lies an event, such as a contact
 
+Noise = dict[str, dict[int, float]]
+"""Key -> column of its flattened values -> mean."""
+
 
 def noise_columns(
     source: EpisodeSource, keys: Sequence[str], action_keys: Sequence[str], episodes: Sequence[int]
-) -> dict[str, dict[int, float]]:
-    """Key -> column of its flattened values -> mean."""
+) -> Noise:
     stride = 1 + sum(source.episode_lengths[episode] for episode in episodes) // MAX_FRAMES
     read = [read_trajectory(source, keys, action_keys, episode, MAX_FRAMES) for episode in episodes[::stride]]
     states, actions = (np.nan_to_num(np.concatenate(part)) for part in zip(*read, strict=True))
@@ -39,12 +46,26 @@ def noise_columns(
         is_noise &= (is_echo_SA | (np.abs(scores.T @ _standardised(response)) / len(states) < chance)).all(1)
 
     places = [(key, column) for key in keys for column in range(joined_width(source, [key]))]
-    found: dict[str, dict[int, float]] = {}
+    found: Noise = {}
     for number in np.flatnonzero(is_noise):
         if len(np.unique(states[:, number])) >= MIN_LEVELS:
             key, column = places[number]
             found.setdefault(key, {})[column] = float(states[:, number].mean())
     return found
+
+
+def without_noise(batch: Batch, noise: Noise) -> Batch:
+    """To fit the normalisers on: a column of noise is then constant, and so is whatever transforms make of it."""
+    vectors = dict(batch.vectors)
+    for key, means in noise.items():
+        vectors[key] = values = vectors[key].clone()
+        values.view(*values.shape[:2], -1)[..., list(means)] = torch.tensor(list(means.values()))
+    return replace(batch, vectors=vectors)
+
+
+def say_noise(source: EpisodeSource, noise: Noise) -> None:
+    if names := [column_names(source, [key])[column] for key, columns in noise.items() for column in columns]:
+        say(f"Ignores   {listed(names)}: only noise, as of a parked joint")
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -23,8 +23,8 @@ def write_video(path: Path, frames: Iterator[np.ndarray], fps: int) -> None:
     first = next(frames)
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=fps, options={"preset": "veryfast"})
-        stream.pix_fmt = "yuv420p"  # what browsers play; it needs even sides
-        stream.height, stream.width = (side - side % 2 for side in first.shape[:2])
+        stream.codec_context.pix_fmt = "yuv420p"  # what browsers play; it needs even sides
+        stream.codec_context.height, stream.codec_context.width = (side - side % 2 for side in first.shape[:2])
         for frame in chain([first], frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
         container.mux(stream.encode())

@@ -100,15 +100,6 @@ def loss_batch(policy: Policy, windows: Windows, indices: Tensor, rows: slice = 
     return replace(windows.batch(indices, policy.consumed, rows), extras=extras)
 
 
-def without_noise(batch: Batch, dataset: Dataset) -> Batch:
-    """To fit the normalisers on: a column of noise is then constant, and so is whatever transforms make of it."""
-    vectors = dict(batch.vectors)
-    for key, means in dataset.noise.items():
-        vectors[key] = values = vectors[key].clone()
-        values.view(*values.shape[:2], -1)[..., list(means)] = torch.tensor(list(means.values()))
-    return replace(batch, vectors=vectors)
-
-
 def check_readable(spec: PolicySpec, dataset: Dataset) -> None:
     """Refuse a dataset that does not have what a trained policy takes and gives."""
     source, width = dataset.source, joined_width(dataset.source, dataset.action_keys)

@@ -8,12 +8,12 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.dataset import Dataset, open_dataset
-from diffpolicy.data.profile import column_names
+from diffpolicy.data.noise import say_noise, without_noise
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
-from diffpolicy.policy.datasets import spec_for, windows_for, without_noise
+from diffpolicy.policy.datasets import spec_for, windows_for
 from diffpolicy.policy.fine_tuning import check_inputs, start_from
 from diffpolicy.policy.io.storage import load_policy, read_spec
 from diffpolicy.policy.other_data import column_order, warn_of_other_data
@@ -29,7 +29,6 @@ from diffpolicy.training.trainer import Trainer
 from diffpolicy.training.validation import Validator
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.device import choose_device
-from diffpolicy.utils.text import listed
 
 STATISTICS_BATCH = 4096
 
@@ -110,7 +109,7 @@ def _initialise(
 ) -> None:
     preprocessor = policy.preprocessor
     parts = torch.arange(len(windows)).split(STATISTICS_BATCH)
-    batches = (without_noise(windows.batch(indices, without=policy.spec.cameras), dataset) for indices in parts)
+    batches = (without_noise(windows.batch(indices, without=policy.spec.cameras), dataset.noise) for indices in parts)
     preprocessor.fit(batches, generator_for(config.seed, Purpose.STATISTICS))
     policy.process.check_limit(float(preprocessor.action_normalizer.limit))
     if pretrained:
@@ -119,8 +118,7 @@ def _initialise(
         muon = f" optimizer.muon_lr={rates.muon_lr:g}" if rates.name == "muon" else ""
         say(f"Starts    from {config.init_from}, with optimizer.lr={rates.lr:g}{muon}")
     else:
-        if names := [column_names(dataset.source, [key])[n] for key, columns in dataset.noise.items() for n in columns]:
-            say(f"Ignores   {listed(names)}: only noise, as of a parked joint")
+        say_noise(dataset.source, dataset.noise)
         for encoder in policy.encoder.camera_encoders:
             encoder.load_pretrained()
 

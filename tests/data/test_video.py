@@ -10,7 +10,8 @@ def test_a_video_opens_whatever_the_encoding_of_its_tags(tmp_path):
     with av.open(str(path), "w") as container:
         container.metadata["title"] = "cam?ra"
         stream = container.add_stream("libx264rgb", 10, {"crf": "0"})
-        stream.height, stream.width, stream.pix_fmt = 16, 16, "rgb24"
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 16, 16, "rgb24"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

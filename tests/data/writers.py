@@ -54,7 +54,8 @@ def write_video(path, frames, fps=FPS, lossless=True, ticks=None, **options):
     with av.open(str(path), "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as container:
         codec, pixels = ("libx264rgb", "rgb24") if lossless else ("libx264", "yuv420p")
         stream = container.add_stream(codec, fps, {"crf": "0" if lossless else "25", "threads": "1"} | options)
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = *frames.shape[1:3], pixels
         for tick, picture in zip(range(len(frames)) if ticks is None else ticks, frames, strict=True):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
             frame.pts, frame.time_base = tick, Fraction(1, fps)

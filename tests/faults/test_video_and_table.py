@@ -15,7 +15,7 @@ from diffpolicy.data.formats import open_source
 from tests.data import writers
 from tests.data.writers import CAMERA, edit_table, numbered_frames, numbers_shown, write_lerobot, write_video
 from tests.faults.arm import SMALL, advice, arm, one_with, train, warnings, write_arm
-from tests.helpers import ROOT, write_zarr
+from tests.helpers import ROOT, TINY, write_zarr
 
 RECORDS = "meta/episodes/chunk-000/file-000.parquet"
 LENGTHS = [20, 24, 18, 22, 26, 19]
@@ -74,7 +74,7 @@ def test_a_camera_that_does_not_open_stops_the_run_and_the_advice_trains(tmp_pat
     capsys.readouterr()
     main(["inspect", str(root)])
     command = next(line for line in capsys.readouterr().out.splitlines() if " data.path=" in line)
-    assert main(["train", *(word for word in shlex.split(command) if "=" in word), *SMALL, "run_dir=advised"]) == 0
+    assert main(["train", *(word for word in shlex.split(command) if "=" in word), *TINY, "run_dir=advised"]) == 0
 
 
 def merged(root, file_of, runs_on):
