@@ -20,16 +20,20 @@ def play(session: onnxruntime.InferenceSession, env: PushT, seed: int) -> tuple[
     """An episode's score and success."""
     about = {name: json.loads(value) for name, value in session.get_modelmeta().custom_metadata_map.items()}
     noise_shape = (1, *about["inputs"].pop("noise")["shape"][1:])
-    keys, steps = list(about["inputs"]), about["n_obs_steps"]
+    keys, steps = [key for key in about["inputs"] if key != "previous_action"], about["n_obs_steps"]
+    commands = deque([np.full(2, np.nan, np.float32)] * steps, maxlen=steps)
     random, score = np.random.default_rng(seed), 0.0
     env.reset(seed)
     history = deque([env.observe(keys)] * steps, maxlen=steps)
     while True:
         obs = {key: np.stack([moment[key] for moment in history])[None] for key in keys}
+        if "previous_action" in about["inputs"]:
+            obs["previous_action"] = np.stack(commands)[None]
         noise = about["noise_scale"] * random.standard_normal(noise_shape, np.float32)
         (chunk,) = session.run(["actions"], obs | {"noise": noise})[0]
         for number, action in enumerate(chunk):
             outcome = env.step(action)
+            commands.append(action)
             score = max(score, outcome.score)
             if outcome.done:
                 return score, outcome.success

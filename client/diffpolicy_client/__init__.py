@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from diffpolicy_client.agent import ChunkAgent
+from diffpolicy_client.alerts import Alert
 from diffpolicy_client.limits import Limits
 
 if TYPE_CHECKING:
     from diffpolicy_client.connection import Client, ServerError
 
-__all__ = ["ChunkAgent", "Client", "Limits", "ServerError"]
+__all__ = ["Alert", "ChunkAgent", "Client", "Limits", "ServerError"]
 
 
 def __getattr__(name: str) -> Any:

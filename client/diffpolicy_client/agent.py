@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Protocol
 
 import numpy as np
 
 from diffpolicy_client import protocol
+from diffpolicy_client.action_space import ActionSpace
+from diffpolicy_client.alerts import Alert, AlertLog, Monitor, RateMonitor
+from diffpolicy_client.inputs import checked_action, copied, missing_reading, shrunk, stacked
+from diffpolicy_client.keys import named
 from diffpolicy_client.limits import Limits
 from diffpolicy_client.schedule import Join, Schedule
+from diffpolicy_client.step_log import StepLog
 
 
 class Planner(Protocol):
@@ -28,13 +33,14 @@ class ChunkAgent:
     """
 
     def __init__(self, planner: Planner, seed: int | None, latency: int | None, join: Join) -> None:
-        metadata = planner.metadata
-        if metadata.get("format_version") != protocol.FORMAT_VERSION:
+        self._about = about = planner.metadata
+        if about.get("format_version") != protocol.FORMAT_VERSION:
             raise ValueError("An agent needs `diffpolicy serve` of this client's version. For other servers use infer.")
         self._planner, self._seed, self._latency, self._join = planner, seed, latency, join
-        self._limits = Limits(**metadata["limits"])
-        self._sends_commands = metadata.get(protocol.PREVIOUS_ACTION, False)
+        self._limits = Limits(**about["limits"])
+        self._monitor, self._alert_log = Monitor(about), AlertLog(about.get("strict", False))
         self._worker = ThreadPoolExecutor(1, "diffpolicy-agent")
+        self._step_log = StepLog(about, self._submit)
         self._reply: Future[dict[str, Any]] | None = None
         self.reset()
 
@@ -46,29 +52,83 @@ class ChunkAgent:
         """
         if self._reply:
             wait([self._reply])
-        metadata, seed = self._planner.metadata, self._seed if seed is None else seed
-        self._schedule = Schedule(metadata["n_action_steps"], metadata["max_action_steps"], self._latency, self._join)
-        self._history: deque[dict[str, Any]] = deque(maxlen=metadata["n_obs_steps"])
-        self._last_action = None if last_action is None else np.array(last_action, np.float32)
-        self._commands = np.full((metadata["n_obs_steps"], metadata["action_dim"]), np.nan, np.float32)
-        self._commands[-1] = np.nan if last_action is None else last_action
-        self._reset_fields = {protocol.RESET: True, protocol.SEED: seed}
-        self._reply = None
+        self._step_log.finish()
+        self.drop_plan()
+        self._history: deque[dict[str, Any]] = deque(maxlen=self._about["n_obs_steps"])
+        self._commands = np.full((self._about["n_obs_steps"], self._about["action_dim"]), np.nan, np.float32)
+        if last_action is not None:
+            self._commands[-1] = last_action
+        self._reset_fields = {protocol.RESET: True, protocol.SEED: self._seed if seed is None else seed}
+        self._monitor.reset()
+        self._rate = RateMonitor(self._about.get("fps") if self._latency is None else None)
+        self.alerts: list[Alert] = []
+        """What is wrong with the latest observation."""
         self.pauses = 0
         """How often in this episode, after its first step, `act` has had to wait for the policy."""
 
     def act(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """{key: array} for one time step -> the action (A,). Once a request has failed, it raises until `reset`."""
-        self._history.append(self._copied(observation))
-        if self._sends_commands and observation.get(protocol.PREVIOUS_ACTION) is not None:
-            self._commands[-1] = observation[protocol.PREVIOUS_ACTION]  # the last action, as it was really sent
+        """{key: array} for one time step -> the action (A,). Once a request has failed, it raises until `reset`.
+
+        If the last action was changed before it was sent, as by a limit, give what was sent as `previous_action`.
+        """
+        self._observe(observation, is_awaited=not self._schedule.chunk_starts and not self._reply)
         self._take_reply()
         if self._schedule.should_ask:
-            self._reply = self._worker.submit(self._planner.infer, self._request())
+            self._reply = self._ask()
+            self._step_log.send()  # behind the request, so that it does not delay the chunk
             self._take_reply()
-        self._last_action = self._limits.hold(self._schedule.pop()[None], self._last_action)[0]
-        self._commands = np.vstack([self._commands[1:], self._last_action])
-        return self._last_action.copy()
+        action = self._limits.hold(self._schedule.pop()[None], self._last_action)[0]
+        self._command(action, observation)
+        return action.copy()
+
+    def intervene(self, observation: Mapping[str, Any], action: Any) -> None:
+        """In place of `act`, at each step for which a person gives the action. The policy then goes on from there."""
+        command = checked_action("action", action, self._about)
+        if np.isnan(command).any():
+            raise ValueError("'action' holds a NaN.")
+        self._observe(observation, is_awaited=False)
+        self.drop_plan()
+        self._command(command, {**observation, protocol.INTERVENTION: True})
+
+    def end_episode(self, success: bool | None = None) -> None:
+        """`reset`, once a server that records has been given the episode's last steps and its outcome."""
+        self._step_log.finish(success)
+        self.reset()
+
+    def drop_plan(self) -> None:
+        """Forget the queued actions, so that the next `act` waits for new ones."""
+        about, space = self._about, ActionSpace(**self._about.get("action_space", {}))
+        self._schedule = Schedule(about["n_action_steps"], about["max_action_steps"], self._latency, self._join, space)
+        self._reply = None
+
+    def named(self, action: np.ndarray) -> dict[str, float]:
+        """An action by the names that the dataset gave its columns."""
+        return named(action, self._about)
+
+    @property
+    def _last_action(self) -> np.ndarray | None:
+        return None if np.isnan(self._commands[-1]).any() else self._commands[-1]
+
+    def _observe(self, observation: Mapping[str, Any], is_awaited: bool) -> None:
+        """An observation that `is_awaited` goes to the policy at once, which refuses a missing reading itself."""
+        observed, command = copied(observation, self._about), observation.get(protocol.PREVIOUS_ACTION)
+        if command is not None and self._about.get(protocol.PREVIOUS_ACTION):
+            command = checked_action(protocol.PREVIOUS_ACTION, command, self._about)
+        else:
+            command = None
+        if not (fault := missing_reading(observed, self._about)):
+            self.alerts = self._monitor.check(observed) + self._rate.check()
+            self._alert_log.report(self.alerts)
+        elif not is_awaited:
+            raise ValueError(fault)
+        self._history.append(observed)
+        if command is not None:
+            self._commands[-1] = command
+            self._step_log.correct(command)
+
+    def _command(self, action: np.ndarray, marks: Mapping[str, Any]) -> None:
+        self._commands = np.vstack([self._commands[1:], action])
+        self._step_log.add(self._history[-1], action, marks)
 
     def _take_reply(self) -> None:
         if self._reply is None:
@@ -80,39 +140,23 @@ class ChunkAgent:
             self._schedule.receive(actions, waited=not arrived)
             self._reply = None
 
-    def _request(self) -> dict[str, Any]:
-        """It holds the whole history, in which the first observation stands in for those before it."""
-        history = [self._history[0]] * (self._planner.metadata["n_obs_steps"] - len(self._history)) + [*self._history]
-        request = {
-            key: newest if isinstance(newest, str) else np.stack([obs[key] for obs in history])
-            for key, newest in history[-1].items()
-        }
-        if self._sends_commands:
-            request[protocol.PREVIOUS_ACTION] = self._commands.copy()
-        chunk, reset, self._reset_fields = self._schedule.ask(), self._reset_fields, {}
-        return {
-            **request,
-            **reset,
+    def _ask(self) -> Future[dict[str, Any]]:
+        """With the whole history, in which the first observation stands in for those before it."""
+        history = [self._history[0]] * (self._about["n_obs_steps"] - len(self._history)) + [*self._history]
+        chunk, commands = self._schedule.ask(), self._commands.copy()
+        fields = {
             protocol.STEPS: chunk.steps,
             protocol.COMMITTED: chunk.committed,
             protocol.LATENCY: chunk.latency,
-            protocol.LAST_ACTION: self._last_action,
+            protocol.LAST_ACTION: None if self._last_action is None else commands[-1],
         }
+        if self._about.get(protocol.PREVIOUS_ACTION):
+            fields[protocol.PREVIOUS_ACTION] = commands
+        if protocol.AGENT in self._about.get("controls", ()):
+            fields[protocol.AGENT] = True
+        return self._submit(lambda: stacked([shrunk(each, self._about) for each in history]) | fields)
 
-    def _copied(self, observation: Mapping[str, Any]) -> dict[str, Any]:
-        """The keys that the policy uses. Drivers often write each frame into the same buffer."""
-        expected, copied = self._planner.metadata["observations"], {}
-        for key, description in expected.items():
-            is_text, shape = description["kind"] == "text", tuple(description["shape"])
-            name = "prompt" if is_text and key not in observation and "prompt" in observation else key
-            if name not in observation:
-                raise ValueError(f"The observation '{key}' is missing. This policy takes {list(expected)}.")
-            values = np.asarray(observation[name]).copy()
-            if description["kind"] == "depth" and values.shape in (shape[:2], (1, *shape[:2])):
-                values = values.reshape(shape)
-            if values.shape != shape:
-                raise ValueError(f"'{name}' has shape {values.shape}; one time step of it is {shape}.")
-            if values.dtype.kind not in ("U" if is_text else "biuf"):
-                raise ValueError(f"'{name}' is {values.dtype}; give it as {description['dtype']}.")
-            copied[name] = values.item() if is_text else values
-        return copied
+    def _submit(self, build: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:
+        """The request is built in the thread too, since shrinking frames takes a while."""
+        reset, self._reset_fields = self._reset_fields, {}
+        return self._worker.submit(lambda: self._planner.infer(build() | reset))

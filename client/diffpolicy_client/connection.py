@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, WebSocketException
@@ -15,6 +15,8 @@ from diffpolicy_client import protocol
 from diffpolicy_client.agent import ChunkAgent
 from diffpolicy_client.schedule import Join
 from diffpolicy_client.wire import pack, unpack
+
+MAX_REPLY_BYTES = 16 << 20
 
 
 class ServerError(RuntimeError):
@@ -31,6 +33,7 @@ class Client:
     def __init__(self, address: str = "ws://127.0.0.1:8000", api_key: str | None = None, timeout: float = 30) -> None:
         self._address, self._timeout = address if "://" in address else f"ws://{address}", timeout
         self._lock, self._resources = threading.Lock(), ExitStack()
+        self._agent: ChunkAgent | None = None
         api_key = api_key or os.environ.get(protocol.API_KEY_VARIABLE)
         try:
             self._socket = self._resources.enter_context(
@@ -38,6 +41,7 @@ class Client:
                     self._address,
                     additional_headers={"Authorization": f"Api-Key {api_key}"} if api_key else None,
                     compression=None,
+                    max_size=MAX_REPLY_BYTES,
                     proxy=None,
                     open_timeout=timeout,
                     close_timeout=min(timeout, 1),
@@ -62,14 +66,17 @@ class Client:
 
     def agent(self, seed: int | None = None) -> ChunkAgent:
         """Acts as `policy.agent(seed)` does: it plays a chunk out, and then waits for the next."""
-        return ChunkAgent(self, seed, latency=0, join="plain")
+        return self.real_time_agent(seed, latency=0, join="plain")
 
     def real_time_agent(self, seed: int | None = None, latency: int | None = None, join: Join = "rtc") -> ChunkAgent:
         """Keeps moving while the next chunk is computed."""
-        return ChunkAgent(self, seed, latency, join)
+        self._agent = ChunkAgent(self, seed, latency, join)
+        return self._agent
 
     def close(self) -> None:
-        self._resources.close()
+        with self._resources, suppress(ConnectionError):
+            if self._agent and self.metadata.get("records"):
+                self._agent.end_episode()
 
     def __enter__(self) -> Client:
         return self
@@ -84,7 +91,7 @@ class Client:
                     self._socket.send(request)
                 reply = self._socket.recv(self._timeout)
             except BaseException as error:
-                self.close()  # even on Ctrl-C: a late reply would pass for the answer to the next request
+                self._resources.close()  # even on Ctrl-C: a late reply would pass for the next request's
                 if isinstance(error, TimeoutError):
                     raise ConnectionError(f"{self._address} gave no reply in {self._timeout} seconds.") from None
                 if isinstance(error, ConnectionClosed):

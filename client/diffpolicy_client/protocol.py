@@ -10,6 +10,14 @@ STEPS = PREFIX + "steps"
 COMMITTED = PREFIX + "committed"
 LATENCY = PREFIX + "latency"
 LAST_ACTION = PREFIX + "last_action"
+AGENT = PREFIX + "agent"
+RECORD = PREFIX + "record"
+END = PREFIX + "end"
+ALERTS = PREFIX + "alerts"
+"""In a reply: a list of maps, each with a kind, a key and a message."""
+ACTION, SUCCESS, INTERVENTION = "action", "success", "intervention"
+MARKS = (SUCCESS, INTERVENTION)
+"""True or false beside the observations, for a server that records."""
 PREVIOUS_ACTION = "previous_action"
 """Beside the observations, if the metadata has it true: the command sent just before each one, or NaN for none."""
 
@@ -19,5 +27,8 @@ CONTROLS = {
     STEPS: "how many actions to return: n_action_steps by default, max_action_steps at most",
     COMMITTED: "(steps, action_dim): actions already queued, from this observation's step on, to continue smoothly",
     LATENCY: "how many of the committed actions will have run when the reply arrives: all, by default",
-    LAST_ACTION: "(action_dim,): what the largest step is measured from; by default the last of the previous reply",
+    LAST_ACTION: "(action_dim,): the last command that was sent, which the reply goes on from",
+    AGENT: "true: the client sees every step, so it checks for alerts itself and sends what is to be recorded",
+    RECORD: "without observations: a list of steps to record, each a map of observations, `action` and any marks",
+    END: "with those: true if they end the episode",
 }

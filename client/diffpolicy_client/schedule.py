@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from diffpolicy_client.action_space import ActionSpace
+
 Join = Literal["plain", "blend", "rtc"]
 """Switch at once; fade from the old chunk to the new; or real-time chunking, which samples a continuation."""
 
@@ -31,7 +33,14 @@ class Schedule:
     arrives. One request is in flight at a time. The robot is at rest until the first chunk, so that is never stale.
     """
 
-    def __init__(self, n_action_steps: int, max_action_steps: int, latency: int | None, join: Join) -> None:
+    def __init__(
+        self,
+        n_action_steps: int,
+        max_action_steps: int,
+        latency: int | None,
+        join: Join,
+        space: ActionSpace | None = None,
+    ) -> None:
         if join not in get_args(Join):
             raise ValueError(f"There is no join {join!r}. Choose from: {', '.join(get_args(Join))}.")
         self._max_latency = max_action_steps // 2  # a chunk must outlast its own latency and the next one's
@@ -45,7 +54,8 @@ class Schedule:
         self._fade = max(2, n_action_steps // 4) if join == "blend" else max(1, n_action_steps // 4)
         self.steps_per_chunk = n_action_steps if latency == 0 and join == "plain" else max_action_steps
         self.chunk_starts: list[int] = []
-        self._queue = np.empty((0, 0), np.float32)
+        self._space, self._queue = space or ActionSpace(), np.empty((0, 0), np.float32)
+        self._last_action: np.ndarray | None = None
         self._delays: deque[int] = deque(maxlen=DELAY_WINDOW)
         self._step, self._age, self._in_flight = 0, 0, False  # the age of the newest request
 
@@ -82,7 +92,9 @@ class Schedule:
         overlap = min(len(self._queue), len(fresh), self._fade)
         if self._join == "blend" and overlap:
             old_share = np.arange(overlap, 0, -1)[:, None] / (overlap + 1)
-            fresh[:overlap] += old_share * (self._queue[:overlap] - fresh[:overlap])
+            fresh[:overlap] = self._space.blend(self._queue[:overlap], fresh[:overlap], old_share)
+        if self._age:  # the policy did not know where the robot would be by now
+            fresh = self._space.speed.hold(fresh, self._last_action)
         if waited:
             self._delays.clear()  # no steps pass in a wait, so the true delay is unknown: expect the longest
         else:
@@ -93,4 +105,5 @@ class Schedule:
     def pop(self) -> np.ndarray:
         action, self._queue = self._queue[0], self._queue[1:]
         self._step, self._age = self._step + 1, self._age + 1
+        self._last_action = action
         return action

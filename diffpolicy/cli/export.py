@@ -23,6 +23,7 @@ def run(arguments: Sequence[str]) -> None:
     add("--overwrite", action="store_true", help="replace that file if it exists")
     add("--inference-steps", type=int, help="denoising steps (default: the policy's own)")
     add("--tolerance", type=float, default=1e-3, help="from policy.predict, in normalised units (default: %(default)s)")
+    add("--dataset-keys", action="store_true", help="take the dataset's own keys, and apply data.aliases in the graph")
     options = parser.parse_args(arguments)
 
     for module in ("onnx", "onnxruntime", "onnxscript"):
@@ -31,7 +32,12 @@ def run(arguments: Sequence[str]) -> None:
     from diffpolicy.deploy.export.writing import export_policy
 
     policy, overrides, files, difference = export_policy(
-        options.path, options.output.expanduser(), options.inference_steps, options.tolerance, options.overwrite
+        options.path,
+        options.output.expanduser(),
+        options.inference_steps,
+        options.tolerance,
+        options.overwrite,
+        options.dataset_keys,
     )
     if "sampler" in overrides:
         settings = {f"process.{name}": value for name, value in overrides.items()}
@@ -42,7 +48,7 @@ def run(arguments: Sequence[str]) -> None:
         )
     for file in files:
         say(f"Wrote     {file} ({file.stat().st_size / 1e6:.1f} MB)", style="bold")
-    for key, entry in json.loads(metadata(policy)["inputs"]).items():
+    for key, entry in json.loads(metadata(policy, options.dataset_keys)["inputs"]).items():
         say(f"Input     {key}  {entry['dtype']} ({', '.join(map(str, entry['shape']))})")
     say(f"Output    {output_name(policy)}  float32 ({BATCH}, {policy.n_action_steps}, {policy.spec.action_dim})")
     scale = policy.process.noise_scale

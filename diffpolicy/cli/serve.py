@@ -5,7 +5,9 @@ import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import closing, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import diffpolicy
@@ -19,30 +21,45 @@ def run(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     for module in ("websockets.asyncio.server", "msgpack"):
         import_extra(module, "serve")
+    from diffpolicy.data.io.recorder import Recorder
     from diffpolicy.deploy.server import serve
 
-    limits = Limits(options.low, options.high, options.max_step)
-    serve(
-        diffpolicy.load(options.path, options.device),
-        options.host,
-        options.port,
-        on_ready=partial(_announce, options),
-        session_options={"seed": options.seed, "limits": limits, "history": options.history},
-        api_key=options.api_key,
-        max_connections=options.max_connections,
-        max_message_bytes=options.max_message_mb and math.ceil(options.max_message_mb * 2**20),
-    )
+    policy = diffpolicy.load(options.path, options.device)
+    recorder = options.record and Recorder(options.record.expanduser(), policy.fps, policy.spec.column_names)
+    session_options = {
+        "seed": options.seed,
+        "limits": Limits(options.low, options.high, options.max_step),
+        "history": options.history,
+        "strict": options.strict,
+        "rename": dict(pair.split("=", 1) for pair in options.rename),
+        "recorder": recorder,
+    }
+    with closing(recorder) if recorder else nullcontext():
+        serve(
+            policy,
+            options.host,
+            options.port,
+            on_ready=partial(_announce, options, policy.spec.encodes_history),
+            session_options=session_options,
+            api_key=options.api_key,
+            max_connections=options.max_connections,
+            max_message_bytes=options.max_message_mb and math.ceil(options.max_message_mb * 2**20),
+        )
 
 
-def _announce(options: Namespace, metadata: dict[str, Any], port: int) -> None:
+def _announce(options: Namespace, encodes_history: bool, metadata: dict[str, Any], port: int) -> None:
     for key, entry in metadata["observations"].items():
         say(f"Takes     {key}: {entry['dtype']} {tuple(entry['shape'])}")
     say(f"Gives     actions: float32 {metadata['n_action_steps'], metadata['action_dim']}")
-    if (steps := metadata["n_obs_steps"]) > 1 and options.history == "requests":
+    if metadata["fps"]:
+        say(f"Rate      {metadata['fps']:g} Hz")
+    if encodes_history and options.history == "requests":
         say(
-            f"History   {steps} consecutive steps. A client that sends one observation per chunk, as openpi's "
-            f"broker does, should stack its last {steps}, or else be served with --history repeat."
+            f"History   {metadata['n_obs_steps']} consecutive steps. A client that sends one observation per chunk, as "
+            "openpi's broker does, must stack them, or needs a policy trained with policy.encoded_steps=1."
         )
+    if options.record:
+        say(f"Records   {options.record}")
     host = f"[{options.host}]" if ":" in options.host else options.host
     say(f"Serving   ws://{host}:{port} until Ctrl-C", style="bold")
 
@@ -62,6 +79,9 @@ def _parse(arguments: Sequence[str]) -> Namespace:
         default="requests",
         help="what comes before a request's single observation: the earlier requests' (default), or itself",
     )
+    add("--rename", nargs="+", action="extend", default=[], metavar="THEIRS=OURS", help="as images/cam_high=top")
+    add("--strict", action="store_true", help="refuse an observation that raises an alert")
+    add("--record", type=Path, metavar="DIR", help="keep the episodes there, as a dataset")
     add("--api-key", default=os.getenv(API_KEY_VARIABLE), help=f"for clients to show (default: ${API_KEY_VARIABLE})")
     add("--max-connections", type=int, default=16, metavar="N", help="default: %(default)s")
     add("--max-message-mb", type=float, metavar="MB", help="default: a whole history and 16 MB")
@@ -73,6 +93,9 @@ def _parse(arguments: Sequence[str]) -> Namespace:
 
     options = parser.parse_args(arguments)
     require(options.host, "--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for all.")
+    require(
+        all("=" in pair for pair in options.rename), "Give --rename the client's key and the policy's: THEIRS=OURS."
+    )
     require(0 <= options.port <= 65535, "--port must be 0 to 65535.")
     require(0 <= options.seed < 2**63, "--seed must be 0 or more, and below 2**63.")
     require(options.max_connections > 0, "--max-connections must be 1 or more.")

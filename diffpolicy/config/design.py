@@ -41,6 +41,7 @@ class PolicySettings(Settings):
     normalize_per_step: bool = True  # separate statistics for each step of the horizon
     obs_mlp: Widths = [128, 128, 96]  # layers between the observation and the denoiser; [] for none
     encoded_steps: PositiveInt | None = None  # how many of the newest observations the network sees; null: all
+    bounded: bool = True  # keep each action column near its demonstrated range and speed
     action_delay: NonNegativeInt = 0  # some imported policies execute from this many steps after the observation
 
     @model_validator(mode="after")
@@ -82,6 +83,7 @@ class JoinedColumn(Settings):
     action: NonNegativeInt
     momentum: list[float] = []  # each change, as weights on the ones before it, oldest first
     state: tuple[str, NonNegativeInt] | None = None  # the key and column that it drives: action = gain * state + offset
+    lag: NonNegativeInt = 0  # steps until that state shows a command
     gain: float = 1.0
     offset: float = 0.0
     wrap: tuple[PositiveFloat, float] | None = None  # the period and the middle of an angle's range

@@ -141,6 +141,7 @@ class FinalRolloutSettings(RolloutSettings):
     n_envs: SmallCount = 128  # episodes that share a batch
     videos: NonNegativeInt = 3  # the worst episode, and the first ones
     latency: NonNegativeInt = 0  # steps that pass while a chunk is computed
+    record: UserPath | None = None  # keep the rollouts in this folder, as a dataset
     join: Join | None = None  # how chunks meet; null: rtc if there is latency, else plain
 
 
@@ -159,6 +160,6 @@ class EvalConfig(Settings):
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
     eval: FinalRolloutSettings = FinalRolloutSettings()
     data: OfflineDataSettings = OfflineDataSettings()
-    policy: dict[str, Any] = {"n_action_steps": None}  # null: as saved with the policy
+    policy: dict[str, Any] = {"n_action_steps": None, "bounded": None}  # null: as saved with the policy
     process: dict[str, Any] = {"inference_steps": None, "noise_scale": None, "sampler": None}  # likewise
     env: dict[str, Any] = {"name": None, "max_steps": None}  # likewise

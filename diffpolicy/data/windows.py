@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,7 +88,8 @@ class Windows:
         )
         drawn = _repeated(counts, episode_weights) if episode_weights else counts
         self.counts: list[int] = drawn.tolist()
-        self._stop = lengths.cumsum(0).repeat_interleave(drawn)
+        self._ends = lengths.cumsum(0)
+        self._stop = self._ends.repeat_interleave(drawn)
         self._first = self._stop - lengths.repeat_interleave(drawn)
         offsets = [torch.arange(n) * count // n for count, n in zip(counts.tolist(), self.counts, strict=True)]
         self._start = self._first + torch.cat(offsets) - pad_before
@@ -99,6 +101,10 @@ class Windows:
         for observed in self.observed.values():
             observed.table.load()
         return self
+
+    def episode_frames(self) -> list[np.ndarray]:
+        """Each episode's frame numbers."""
+        return np.split(np.arange(len(self.actions)), self._ends[:-1].numpy())
 
     def frame_numbers(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """(B, horizon): each window's frames, and which of them are not padding."""

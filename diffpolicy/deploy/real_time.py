@@ -23,9 +23,10 @@ class RealTimeAgent(ChunkAgent):
         latency: int | None = None,
         join: Join = "rtc",
         limits: Limits | None = None,
+        strict: bool = False,
     ) -> None:
         with as_user_errors():
-            super().__init__(Session(policy, seed, limits), seed, latency, join)
+            super().__init__(Session(policy, seed, limits, strict=strict), seed, latency, join)
 
     def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
         on_cpu = {key: v.detach().cpu() if isinstance(v, Tensor) else v for key, v in observation.items()}

@@ -23,7 +23,8 @@ from diffpolicy.deploy.session import Session
 from diffpolicy.policy import Policy
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import UserError
-from diffpolicy_client.protocol import API_KEY_VARIABLE
+from diffpolicy_client.alerts import Alert, AlertLog
+from diffpolicy_client.protocol import AGENT, ALERTS, API_KEY_VARIABLE
 from diffpolicy_client.wire import pack, unpack
 
 SPARE_BYTES = 16 << 20  # for keys that the policy ignores, such as other cameras
@@ -71,6 +72,8 @@ class Server:
         self._authorization = api_key and f"Api-Key {api_key}".encode()
         self.metadata = new_session().metadata
         history_bytes = sum(np.asarray(values).nbytes for values in _blank_history(self.metadata).values())
+        if self.metadata["records"]:  # an agent sends up to a chunk's steps at once
+            history_bytes *= 1 + self.metadata["max_action_steps"] // self.metadata["n_obs_steps"]
         self.metadata["max_message_bytes"] = max_message_bytes or history_bytes + SPARE_BYTES
         self._admitted: list[ServerConnection] = []
         self._worker = ThreadPoolExecutor(1, "diffpolicy-serve")  # so that /healthz and pings never wait for it
@@ -100,7 +103,7 @@ class Server:
     def _warm_up(self) -> None:
         """The first prediction may compile a kernel, which a robot should not wait for."""
         with suppress(UserError):  # blank observations need not make sense to the policy
-            self._new_session().infer(_blank_history(self.metadata))
+            self._new_session().infer(_blank_history(self.metadata) | {AGENT: True})  # so not checked or recorded
 
     def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
         """Answer in HTTP, or return None to open the websocket."""
@@ -120,8 +123,9 @@ class Server:
     async def _converse(self, connection: ServerConnection) -> None:
         peer = ":".join(map(str, (connection.remote_address or ["A client"])[:2]))
         say(f"{peer} connected.")
+        session = self._new_session()
         try:
-            await self._answer_all(connection, peer)
+            await self._answer_all(connection, session, peer)
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
                 warn(f"{peer} sent over {self.metadata['max_message_bytes']:,} bytes. See --max-message-mb.")
@@ -130,14 +134,15 @@ class Server:
             with suppress(ConnectionClosed):
                 await connection.send("The server failed on this request. Its own output has the details.")
                 await connection.close(CloseCode.INTERNAL_ERROR)
+        session.end_episode()
         say(f"{peer} left.")
 
-    async def _answer_all(self, connection: ServerConnection, peer: str) -> None:
-        session, timing, last_refusal = self._new_session(), dict[str, float](), None
+    async def _answer_all(self, connection: ServerConnection, session: Session, peer: str) -> None:
+        timing, last_refusal, log = dict[str, float](), None, AlertLog(say=lambda text: warn(f"{peer}: {text}"))
         await connection.send(pack(self.metadata))
         while True:
             message, started = await connection.recv(), time.perf_counter()
-            reply = await asyncio.wrap_future(self._worker.submit(_answer, session, message, timing))
+            reply = await asyncio.wrap_future(self._worker.submit(_answer, session, message, timing, log))
             await connection.send(reply)
             timing = {"prev_total_ms": 1e3 * (time.perf_counter() - started)}
             if isinstance(reply, str) and reply != last_refusal:
@@ -145,7 +150,7 @@ class Server:
                 warn(f"Refused a request from {peer}: {reply}")
 
 
-def _answer(session: Session, message: bytes | str, timing: dict[str, float]) -> bytes | str:
+def _answer(session: Session, message: bytes | str, timing: dict[str, float], log: AlertLog) -> bytes | str:
     """A refusal is text, on which openpi's clients raise."""
     if isinstance(message, str):
         return "A request must be a binary frame that holds a msgpack map, not text."
@@ -158,6 +163,7 @@ def _answer(session: Session, message: bytes | str, timing: dict[str, float]) ->
         reply = session.infer(request)
     except UserError as error:
         return str(error)
+    log.report([Alert(**alert) for alert in reply.get(ALERTS, ())])
     return pack(reply | {"server_timing": {"infer_ms": 1e3 * (time.perf_counter() - started), **timing}})
 
 

@@ -1,7 +1,7 @@
 """Evaluates a policy into a folder: `results.json` and videos."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 from diffpolicy.config.settings import RolloutSettings
 from diffpolicy.envs.environment import Environment, close_env
 from diffpolicy.evaluation.overlay import annotated_replay
+from diffpolicy.evaluation.record import recording
 from diffpolicy.evaluation.rollout import Episode, check_compatible, roll_out
 from diffpolicy.evaluation.smoothness import jumps
 from diffpolicy.evaluation.statistics import Estimate, bootstrap_mean, success_rate
@@ -60,12 +61,15 @@ def evaluate_rollouts(
     latency: int = 0,
     join: Join | None = None,
     share: Share | None = None,
+    record: Path | None = None,
 ) -> Report | None:
     """Roll out the seeds from `settings.seed` upwards, and film the worst episode and the first few."""
     seeds = range(settings.seed, settings.seed + settings.episodes)
     n_envs, processes = settings.n_envs, settings.processes
     roll_out_seeds = partial(roll_out, policy, env, n_envs=n_envs, processes=processes, latency=latency, join=join)
-    results = share(roll_out_seeds, seeds) if share else roll_out_seeds(seeds)
+    with recording(record, policy.spec, env) if record else nullcontext() as on_finished:
+        roll_out_seeds = partial(roll_out_seeds, on_finished=on_finished)
+        results = share(roll_out_seeds, seeds) if share else roll_out_seeds(seeds)
     if results is None:
         return None
     score, success = bootstrap_mean([e.score for e in results]), success_rate([e.success for e in results])

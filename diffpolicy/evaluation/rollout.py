@@ -1,7 +1,7 @@
 """The one rollout loop. An episode's result depends on its seed alone, up to float rounding."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,13 +11,14 @@ import torch
 
 from diffpolicy.envs import Environment
 from diffpolicy.envs.pool import EnvPool, Transitions
-from diffpolicy.policy import Policy
+from diffpolicy.policy import Policy, action_space
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
+from diffpolicy_client.action_space import ActionSpace
 from diffpolicy_client.schedule import Join, Schedule
 
 ENVS_WORTH_A_PROCESS = 16
@@ -75,6 +76,7 @@ def roll_out(
     processes: int | None = None,
     latency: int = 0,
     join: Join | None = None,
+    on_finished: Callable[[Episode], None] | None = None,
 ) -> list[Episode]:
     """One episode per seed in the simulator that `env` names, `n_envs` at a time.
 
@@ -97,6 +99,8 @@ def roll_out(
             for slot, transitions in pool.step(actions).items():
                 running[slot].record(actions[slot], transitions)
                 if transitions.outcomes[-1].done:
+                    if on_finished:
+                        on_finished(running[slot].episode)
                     del running[slot]
                     free.append(slot)
                     advance()
@@ -113,7 +117,8 @@ def _plan(policy: Policy, rollouts: Sequence[_Rollout]) -> list[np.ndarray]:
 
 
 def _schedule(policy: Policy, latency: int, join: Join | None) -> Schedule:
-    return Schedule(policy.n_action_steps, max_action_steps(policy), latency, join or ("rtc" if latency else "plain"))
+    join, space = join or ("rtc" if latency else "plain"), ActionSpace(**action_space.describe(policy.spec))
+    return Schedule(policy.n_action_steps, max_action_steps(policy), latency, join, space)
 
 
 def check_latency(policy: Policy, latency: int, join: Join | None) -> None:

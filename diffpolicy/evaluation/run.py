@@ -52,9 +52,10 @@ def _roll_out(sources: Sequence[Path], policies: Sequence[Policy], env: Componen
         check_env(policy.spec, env)
         check_latency(policy, config.eval.latency, config.eval.join)
     folder = _output_folder(config, sources[0], f"seed_{config.eval.seed}")
-    first = _score(sources[0], policies[0], env, folder, config)
+    first = _score(sources[0], policies[0], env, folder, config, config.eval.record)
     if config.compare:
-        second = _score(sources[1], policies[1], env, folder / "compared", config)
+        record = config.eval.record and config.eval.record / "compared"
+        second = _score(sources[1], policies[1], env, folder / "compared", config, record)
         differences = compare(first.episodes, second.episodes)
         content = {name: asdict(difference) for name, difference in differences.items()}
         write_json(folder / "comparison.json", {"format_version": FORMAT_VERSION, **content})
@@ -64,9 +65,11 @@ def _roll_out(sources: Sequence[Path], policies: Sequence[Policy], env: Componen
     return folder
 
 
-def _score(source: Path, policy: Policy, env: Component, folder: Path, config: EvalConfig) -> Report:
+def _score(
+    source: Path, policy: Policy, env: Component, folder: Path, config: EvalConfig, record: Path | None
+) -> Report:
     say(f"Policy    {source}", style="bold")
-    report = evaluate_rollouts(policy, env, folder, config.eval, config.eval.latency, config.eval.join)
+    report = evaluate_rollouts(policy, env, folder, config.eval, config.eval.latency, config.eval.join, record=record)
     assert report
     report.add_to_card(source, policy)
     say(f"{report.describe()}\nResults   {folder / 'results.json'}")

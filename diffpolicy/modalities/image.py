@@ -87,6 +87,15 @@ class Image(Modality):
     def settings(self) -> object:
         return self.design.image.resize, self.design.image.letterbox
 
+    @property
+    def fitted_size(self) -> tuple[int, int]:
+        """Of the picture in a prepared frame, which a letterbox centres between bars."""
+        (height, width), (box_height, box_width) = self.shape[:2], self.size
+        if not self.design.image.letterbox:
+            return box_height, box_width
+        scale = min(box_height / height, box_width / width)
+        return max(round(height * scale), 1), max(round(width * scale), 1)
+
     def prepare(self, values: Tensor) -> Tensor:
         """uint8 (...,H,W,C) -> RGB (...,3,h,w)."""
         from diffpolicy.core import letterbox, resize

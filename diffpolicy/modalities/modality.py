@@ -12,6 +12,7 @@ from diffpolicy.config.design import PolicyDesign, Shape
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy_client.inputs import NO_READING, are_readings
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -102,8 +103,9 @@ class Modality:
 
     def convert(self, given: np.ndarray, leading: Shape) -> np.ndarray:
         """A caller's values as `dtype`. `leading` is () for one time step, or else (B,T) as far as B is known."""
-        values = given.astype(self.dtype)
-        require(np.isfinite(values).all(), f"'{self.key}' holds a NaN or an infinity.")
+        with np.errstate(over="ignore"):
+            values = given.astype(self.dtype)
+        require(are_readings(values), f"'{self.key}' {NO_READING}")
         return values
 
     # In a policy

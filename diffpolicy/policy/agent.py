@@ -5,13 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.policy.history import History
-from diffpolicy.policy.inputs import checked_commands, checked_observations
+from diffpolicy.policy.inputs import checked_chunk, checked_observations, gives_commands
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.utils.errors import as_user_errors
 from diffpolicy.utils.random import new_generator
+from diffpolicy_client.alerts import Alert, AlertLog, Monitor
+from diffpolicy_client.inputs import checked_action
+from diffpolicy_client.keys import named
 
 
 class Planner(Protocol):
@@ -30,8 +33,9 @@ class Planner(Protocol):
 class Agent:
     """Takes one observation at a time, and plans a new chunk whenever the last one is used up."""
 
-    def __init__(self, policy: Planner, seed: int | None = None) -> None:
+    def __init__(self, policy: Planner, seed: int | None = None, strict: bool = False) -> None:
         self._policy, self._seed = policy, seed
+        self._monitor, self._alert_log = Monitor(policy.spec.metadata), AlertLog(strict)
         self.reset()
 
     def reset(self) -> None:
@@ -40,20 +44,33 @@ class Agent:
         self._history = History(self._policy.spec)
         self._queue: deque[np.ndarray] = deque()
         self._camera_states: dict[str, Any] = {}
+        self._monitor.reset()
+        self.alerts: list[Alert] = []
+        """What is wrong with the latest observation."""
 
-    def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
+    def act(self, observation: Mapping[str, Any]) -> np.ndarray:
         """{key: array} for one time step -> the action (A,).
 
         If the last action was changed before it was sent, as by a limit, give what was sent as `previous_action`.
         """
         policy, streamed = self._policy, None
         obs = checked_observations(observation, policy.spec, history=False)
-        if policy.spec.continuity.is_on and observation.get(PREVIOUS_ACTION) is not None:
-            self._history.commands[-1] = checked_commands(observation[PREVIOUS_ACTION], (policy.spec.action_dim,))
+        with as_user_errors():
+            self.alerts = self._monitor.check({key: values.numpy() for key, values in obs.items()})
+            self._alert_log.report(self.alerts)
+            if gives_commands(observation, policy.spec):
+                sent = observation[PREVIOUS_ACTION]
+                self._history.commands[-1] = checked_action(PREVIOUS_ACTION, sent, policy.spec.metadata)
         if frames := {key: obs.pop(key)[None, None] for key in policy.streamed_keys}:
             streamed, self._camera_states = policy.stream(frames, self._camera_states)
         self._history.push(obs)
         if not self._queue:
-            self._queue.extend(policy.plan(self._history.window(), [self._generator], streamed=streamed)[0])
+            (chunk,) = policy.plan(self._history.window(), [self._generator], streamed=streamed)
+            self._queue.extend(checked_chunk(chunk, policy.spec))
         self._history.push_commands(self._queue[0][None])
         return self._queue.popleft()
+
+    def named(self, action: np.ndarray) -> dict[str, float]:
+        """An action by the names that the dataset gave its columns."""
+        with as_user_errors():
+            return named(action, self._policy.spec.metadata)

@@ -37,6 +37,16 @@ class Columns(Settings):
             max_step=np.max([np.abs(np.diff(x, axis=0)).max(0, initial=0) for x in episodes], axis=0).tolist(),
         )
 
+    def covering(self, other: "Columns | None") -> "Columns":
+        if not other or len(other.low) != len(self.low):
+            return self
+        return Columns(
+            names=self.names or other.names,
+            low=np.minimum(self.low, other.low).tolist(),
+            high=np.maximum(self.high, other.high).tolist(),
+            max_step=np.maximum(self.max_step, other.max_step).tolist(),
+        )
+
 
 class AliasPart(Settings):
     """Columns `start` to `stop`, on the last axis, of a key that the dataset stores with this `shape`."""

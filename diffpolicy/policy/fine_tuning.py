@@ -41,6 +41,7 @@ def start_from(policy: Policy, source: Policy) -> None:
         if not source.spec.action_columns:  # older and imported policies keep no other record of their data
             _check_units(normalizer, name, *fitted[name][:2])
         _widen(normalizer, name, *fitted[name])
+    _keep_ranges(policy, source.spec)
     policy.process.check_limit(float(policy.action_normalizer.limit))
     for key in ("process.name", "process.prediction_type"):  # the weights fit, but predict something else
         if key in changes:
@@ -69,6 +70,13 @@ def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
         f"Actions have {new.action_dim} columns in this data, but {old.action_dim} in the policy in init_from. "
         "Choose matching data.action_keys, or train without init_from.",
     )
+
+
+def _keep_ranges(policy: Policy, source: PolicySpec) -> None:
+    """What was demonstrated before stays within bounds, and raises no alert."""
+    columns = {key: each.covering(source.columns.get(key)) for key, each in policy.spec.columns.items()}
+    actions = policy.spec.action_columns
+    policy.remember(columns=columns, action_columns=actions and actions.covering(source.action_columns))
 
 
 def _head(policy: Policy, objective: Objective | None) -> object:

@@ -13,7 +13,7 @@ from diffpolicy.policy.spec import PolicySpec
 
 class History:
     def __init__(self, spec: PolicySpec) -> None:
-        self.steps, self._keeps_commands = spec.policy.n_obs_steps, spec.continuity.is_on
+        self.steps, self._keeps_commands = spec.policy.n_obs_steps, spec.takes_commands
         self._values: dict[str, deque[Tensor]] = defaultdict(lambda: deque(maxlen=self.steps))
         self.commands = np.full((self.steps, spec.action_dim), np.nan, np.float32)
         """The command sent just before each observation. NaN where there was none."""

@@ -1,4 +1,4 @@
-"""Checks what a caller hands to a policy."""
+"""Checks what a caller hands to a policy, and what it gets back."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.errors import UserError, as_user_errors, require
+from diffpolicy_client.keys import gather
 
 
 def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, history: bool) -> Observations:
@@ -17,12 +18,14 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         raise UserError(f"Observations must be a dict with the keys {list(spec.modalities)}.")
     steps, axes = spec.policy.n_obs_steps, 2 * history
     arrays: dict[str, np.ndarray] = {}
+    with as_user_errors():
+        found = gather(obs, spec.metadata)
     for key, modality in spec.modalities.items():
-        if key not in obs:
+        if key not in found:
             raise UserError(f"The observation '{key}' is missing. This policy takes {spec.obs_shapes}.")
         leading = (max(map(len, arrays.values()), default=1), steps) if history else ()
         try:
-            values = modality.convert(_as_array(obs[key]), leading)
+            values = modality.convert(_as_array(found[key]), leading)
         except UserError:
             raise
         except (TypeError, ValueError) as error:
@@ -39,12 +42,16 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         else:
             require(values.shape == shape, f"'{key}' has shape {values.shape}; one time step of it is {shape}.")
         arrays[key] = values
-    if history and spec.continuity.is_on and obs.get(PREVIOUS_ACTION) is not None:
+    if history and gives_commands(obs, spec):
         arrays[PREVIOUS_ACTION] = checked_commands(obs[PREVIOUS_ACTION], (len(values), steps, spec.action_dim))
     if history:
         sizes = {key: len(values) for key, values in arrays.items()}
         require(len(set(sizes.values())) == 1, f"The observations differ in batch size: {sizes}.")
     return {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+
+def gives_commands(obs: Mapping[str, ArrayLike], spec: PolicySpec) -> bool:
+    return spec.takes_commands and obs.get(PREVIOUS_ACTION) is not None
 
 
 def checked_commands(given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
@@ -63,6 +70,15 @@ def checked_noise(noise: ArrayLike, shape: tuple[int, ...]) -> torch.Tensor:
     require(values.shape == shape, f"noise has shape {values.shape}; it must be {shape}.")
     require(np.isfinite(values).all(), "noise holds a NaN or an infinity.")
     return torch.from_numpy(values)
+
+
+def checked_chunk(actions: np.ndarray, spec: PolicySpec) -> np.ndarray:
+    require(
+        np.isfinite(actions).all(),
+        "The policy gave a non-finite action, so there is none to run. "
+        f"Check the units of {list(spec.obs_shapes)}, or use an earlier checkpoint.",
+    )
+    return actions
 
 
 def _as_array(given: ArrayLike) -> np.ndarray:

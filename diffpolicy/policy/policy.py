@@ -17,6 +17,7 @@ from diffpolicy.data.windows import PREVIOUS_ACTION, Batch, Observations
 from diffpolicy.models.encoders.camera import StreamingEncoder
 from diffpolicy.models.encoders.observation import ObservationEncoder
 from diffpolicy.policy.agent import Agent
+from diffpolicy.policy.bounds import Bounds
 from diffpolicy.policy.continuity import Continuity
 from diffpolicy.policy.inputs import checked_noise, checked_observations
 from diffpolicy.policy.objectives import Objective
@@ -59,6 +60,7 @@ class Policy(nn.Module):
         self.streamed_keys = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
         self.denoiser: nn.Module = DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim)
         self.continuity = Continuity(spec, self.horizon - self.first_action) if spec.continuity.is_on else None
+        self.bounds = Bounds(spec) if spec.is_bounded else None
         for name, objective in self.objectives.items():
             objective.build(spec, {key: encoder.features for key, encoder in encoders.items()})
             preprocessor.fitted |= objective.normalizers
@@ -73,6 +75,11 @@ class Policy(nn.Module):
         """The rate to run it at, stride included. None if the data did not say."""
         return self.spec.fps
 
+    def remember(self, **found: Any) -> None:
+        """Change what the spec says of the training data."""
+        self.spec = self.spec.replace(**found)
+        self.bounds = Bounds(self.spec).to(self.device) if self.spec.is_bounded else None
+
     def predict(
         self, obs: Mapping[str, ArrayLike], seed: int | None = None, noise: ArrayLike | None = None
     ) -> np.ndarray:
@@ -80,16 +87,16 @@ class Policy(nn.Module):
 
         Images are uint8, height x width x channel. The starting noise is `noise` (B, horizon, A) as given,
         or else is drawn from `seed` (at random without one) and scaled by `process.noise_scale`.
-        With continuity, `previous_action` (B, n_obs_steps, A) may give the command sent just before each observation.
+        `previous_action` (B, n_obs_steps, A) may give the command sent just before each observation, to go on from.
         """
         tensors = checked_observations(obs, self.spec, history=True)
         rows = len(next(iter(tensors.values())))
         start = None if noise is None else checked_noise(noise, (rows, self.horizon, self.sample_dim))
         return self.plan(tensors, [new_generator(seed)] * rows, start)
 
-    def agent(self, seed: int | None = None) -> Agent:
-        """An agent that takes one observation at a time, and keeps the history and the action queue."""
-        return Agent(self, seed)
+    def agent(self, seed: int | None = None, strict: bool = False) -> Agent:
+        """An agent takes one observation at a time, and keeps the history. If `strict`, its alerts are refusals."""
+        return Agent(self, seed, strict)
 
     @torch.inference_mode()
     def plan(
@@ -118,7 +125,8 @@ class Policy(nn.Module):
             vectors |= objective.observe(obs)
         stages = self.preprocessor.transform(vectors)
         features = self.encoder.encode(self.preprocessor.normalize(obs | stages[-1]))
-        return EncodedObs(self.encoder(features | (streamed or {})), stages, obs.get(PREVIOUS_ACTION))
+        previous = obs.get(PREVIOUS_ACTION) if self.spec.takes_commands else None
+        return EncodedObs(self.encoder(features | (streamed or {})), stages, previous)
 
     def sample_actions(self, encoded: EncodedObs, noise: Tensor, fresh_noise: Callable[[], Tensor]) -> Tensor:
         """From the newest observation to the end of the horizon."""
@@ -128,12 +136,16 @@ class Policy(nn.Module):
     def decode_actions(self, sample: Tensor, encoded: EncodedObs, committed: Tensor | None = None) -> Tensor:
         """The denoiser's sample -> actions from the newest observation on, which continue any `committed` (B,N,A)."""
         plan = self.preprocessor.decode_actions(sample, encoded.stages)
-        if not self.continuity:
-            return plan[:, self.first_action :]
-        previous = encoded.previous_actions
+        chunk, previous = plan[:, self.first_action :], encoded.previous_actions
         if previous is None:
             previous = torch.full_like(plan[:, : self.n_obs_steps], torch.nan)
-        return self.continuity(plan[:, self.first_action - 1 :], previous, encoded.stages[0], committed)
+        if self.continuity:
+            chunk = self.continuity(plan[:, self.first_action - 1 :], previous, encoded.stages[0], committed)
+        if not self.bounds:
+            return chunk
+        if committed is None:
+            return self.bounds(chunk, previous[:, -1])
+        return torch.cat([committed, self.bounds(chunk[:, committed.shape[1] :], committed[:, -1])], dim=1)
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""

@@ -1,17 +1,24 @@
 """Everything that describes a policy apart from its weights. This is the schema of `config.json`."""
 
 import math
+from base64 import b64decode
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from pydantic import PositiveFloat, field_validator, model_validator
 
 from diffpolicy.config.design import PolicyDesign, Shape, Width
+from diffpolicy.data.windows import PREVIOUS_ACTION
 from diffpolicy.modalities import Modality
+from diffpolicy.modalities.image import Image
 from diffpolicy.policy.columns import AliasPart, Columns
 from diffpolicy.policy.stored_layout import from_sections
 from diffpolicy.registry import MODALITIES, Component
 from diffpolicy.utils.errors import require
+from diffpolicy_client.frames import THUMBNAIL
+from diffpolicy_client.protocol import ACTION
+
+FROM_TRAINING_DATA = ("columns", "action_columns", "aliases", "thresholds", "scenes")
 
 
 class PolicySpec(PolicyDesign):
@@ -28,6 +35,10 @@ class PolicySpec(PolicyDesign):
     action_columns: Columns | None = None
     aliases: dict[str, list[AliasPart]] = {}
     """The observations that were made from other keys of the dataset."""
+    thresholds: dict[str, dict[str, float]] = {}
+    """Measure -> key -> the value above which it raises an alert."""
+    scenes: dict[str, str] = {}
+    """For each camera, uint8 thumbnails of training frames in base64."""
 
     _read_sections = model_validator(mode="before")(from_sections)
 
@@ -52,7 +63,43 @@ class PolicySpec(PolicyDesign):
             require(fits, f"columns.{key} does not describe an observed vector.")
         fits = not self.action_columns or len(self.action_columns.low) == self.action_dim
         require(fits, f"action_columns must describe {self.action_dim} columns.")
+        for key, text in self.scenes.items():
+            fits = key in self.frame_sizes and len(b64decode(text)) % (3 * math.prod(THUMBNAIL)) == 0
+            require(fits, f"scenes.{key} does not hold thumbnails of a camera.")
         return self
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """What a robot's program must know, as the plain values that `diffpolicy_client` reads."""
+        observations = {
+            key: {"kind": self.observations[key]["name"], **modality.server_metadata()}
+            for key, modality in self.modalities.items()
+        }
+        stored = {"action_dim", "fps", *FROM_TRAINING_DATA}
+        return {"observations": observations, **self.model_dump(mode="json", include=stored)}
+
+    @property
+    def column_names(self) -> dict[str, list[str] | None]:
+        """Of each observation and of `action`. None where there are none."""
+        described = self.columns | {ACTION: self.action_columns}
+        return {key: (each := described.get(key)) and each.names for key in (*self.observations, ACTION)}
+
+    @property
+    def encodes_history(self) -> bool:
+        """Whether the network sees more than the newest time step."""
+        return max(self.image.history or 1, min(self.policy.n_obs_steps, self.policy.encoded_steps or math.inf)) > 1
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.policy.bounded and self.action_columns is not None
+
+    @property
+    def takes_commands(self) -> bool:
+        """Whether a chunk depends on the commands before it. An observation of their name is left to the network."""
+        return (self.continuity.is_on or self.is_bounded) and PREVIOUS_ACTION not in self.observations
 
     @cached_property
     def modalities(self) -> dict[str, Modality]:
@@ -77,6 +124,11 @@ class PolicySpec(PolicyDesign):
     def cameras(self) -> dict[str, Shape]:
         """(H,W,C), before any resize."""
         return {key: modality.shape for key, modality in self.modalities.items() if modality.group == "frames"}
+
+    @property
+    def frame_sizes(self) -> dict[str, tuple[int, int]]:
+        """(H,W) of each colour or grey camera after its resize, without any bars."""
+        return {key: kind.fitted_size for key, kind in self.modalities.items() if type(kind) is Image}
 
 
 def _position(kind: str) -> tuple[int, bool, str]:

@@ -81,4 +81,5 @@ def _joint(profile: Profile, number: int) -> dict[str, Any]:
     offset = np.median(
         [actions[0, number] - gain * states[0, column.state] for states, actions in profile.trajectories]
     )
-    return {"state": profile.state_columns[column.state], "gain": gain, "offset": float(offset), "wrap": column.wrap}
+    state = profile.state_columns[column.state]
+    return {"state": state, "lag": column.lag, "gain": gain, "offset": float(offset), "wrap": column.wrap}

@@ -12,11 +12,12 @@ from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
+from diffpolicy.policy.calibration import calibrate
 from diffpolicy.policy.datasets import column_order, spec_for, warn_of_other_data, windows_for, without_noise
 from diffpolicy.policy.fine_tuning import check_inputs, start_from
 from diffpolicy.policy.io.storage import load_policy, read_spec
 from diffpolicy.policy.size_limit import SizeLimit
-from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.policy.spec import FROM_TRAINING_DATA, PolicySpec
 from diffpolicy.recipe import resolve
 from diffpolicy.recipe.pairing import with_wraps
 from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES
@@ -70,8 +71,11 @@ def build_trainer(
     )
     if data.trim_idle:
         windows = _without_waits(windows, dataset)
-    if not checkpoint:
+    if checkpoint and earlier:
+        policy.remember(**{name: getattr(earlier, name) for name in FROM_TRAINING_DATA})
+    else:
         _initialise(policy, config, dataset, windows, pretrained)
+        policy.remember(**calibrate(policy.spec, windows.load()))
     trainer = Trainer(config, policy.to(device), windows.load(), distributed, checkpoint)
     _describe_policy(policy, trainer.dtype)
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)

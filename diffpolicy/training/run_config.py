@@ -22,7 +22,7 @@ FREE_ON_RESUME = (
     *("data.path", "data.more_paths", "data.cache_dir", "data.workers"),
 )
 DETECTED_KEYS = ("data.obs_keys", "data.action_keys")
-FOR_SAMPLING = ("policy.n_action_steps", "process.inference_steps", "process.noise_scale")
+FOR_SAMPLING = ("policy.n_action_steps", "policy.bounded", "process.inference_steps", "process.noise_scale")
 FINE_TUNING_SHARE, GENTLE_RATE = 0.1, 1e-4  # rates that suit a fresh network make a trained one forget
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
 
@@ -107,6 +107,7 @@ def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
     choices |= {group: design[group]["name"] for group in GROUPS if group in design}
     data = settings["data"]
     data["obs_keys"] = data["obs_keys"] or list(spec.observations)
+    data["aliases"] = {alias: "+".join(map(str, parts)) for alias, parts in spec.aliases.items()} | data["aliases"]
     data["kinds"] = {
         key: spec.observations[key]["name"] for key in data["obs_keys"] if key in spec.observations
     } | data["kinds"]

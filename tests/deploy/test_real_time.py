@@ -62,6 +62,7 @@ def test_the_robot_keeps_moving_while_the_policy_thinks_and_drops_stale_actions(
             return {"actions": np.tile(100.0 * self.chunks + np.arange(15)[:, None], 2)}
 
     planner = Slow(policy, seed=0)
+    planner.metadata["action_space"] = {}  # its leaps are far beyond the demonstrated speed
     agent = ChunkAgent(planner, seed=0, latency=None, join="plain")
     assert [agent.act(STATE)[0] for _ in range(7)] == list(range(100, 107))  # asks at step 5
     planner.allowed.release()

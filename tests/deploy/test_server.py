@@ -103,7 +103,7 @@ def test_the_server_speaks_first_and_replies_as_openpis_does(address, frames):
         "joints": {"kind": "vector", "shape": [4], "dtype": "float32"},
     }
     assert "one observation per chunk" in metadata["history"]
-    assert [list(reply) for reply in replies] == [["actions", "server_timing"]] * 2
+    assert [list(reply) for reply in replies] == [["actions", "diffpolicy/alerts", "server_timing"]] * 2
     assert [list(reply["server_timing"]) for reply in replies] == [["infer_ms"], ["infer_ms", "prev_total_ms"]]
     assert (replies[0]["actions"][b"dtype"], replies[0]["actions"][b"shape"]) == ("<f4", [8, 3])
     assert health(address) == (200, b"OK\n")
@@ -121,7 +121,7 @@ def test_the_server_speaks_first_and_replies_as_openpis_does(address, frames):
         ("joints", ["1", "2", "3", "4"]),
         ("joints", {"a": 1}),
         ("wrist.rgb", np.zeros((16, 20, 3))),
-        ("wrist.rgb", np.zeros((3, 16, 20), np.uint8)),
+        ("wrist.rgb", np.zeros((3, 20, 16), np.uint8)),
         ("diffpolicy/rest", True),
         ("diffpolicy/reset", np.ones(2)),
         ("diffpolicy/seed", -1),

@@ -11,7 +11,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 
 from diffpolicy.deploy.export.graph import close_loop, name_values
-from diffpolicy.deploy.export.interface import BATCH, NOISE, example_inputs, metadata, output_name
+from diffpolicy.deploy.export.interface import BATCH, NOISE, example_inputs, metadata, output_name, with_aliases
 from diffpolicy.deploy.export.steps import Steps, steps_of
 from diffpolicy.deploy.export.substitutes import ExactOperations
 from diffpolicy.policy import Policy
@@ -33,7 +33,7 @@ class Sampler(nn.Module):
         self.policy, self.steps, self.operations = policy, steps, ExactOperations()
 
     def forward(self, obs: dict[str, Tensor], noise: Tensor, loop: Sequence[Tensor]) -> Tensor | tuple[Tensor, Tensor]:
-        policy = self.policy
+        policy, obs = self.policy, with_aliases(self.policy, obs)
         with self.operations:
             if not self.steps:
                 return policy(obs, noise, partial(self._no_fresh_noise, noise))
@@ -53,9 +53,9 @@ class Sampler(nn.Module):
         return torch.zeros_like(noise)
 
 
-def to_onnx(policy: Policy) -> ir.Model:
+def to_onnx(policy: Policy, dataset_keys: bool = False) -> ir.Model:
     """The model of a policy on the CPU whose sampler draws no fresh noise."""
-    obs = {key: torch.from_numpy(values) for key, values in example_inputs(policy, 2).items()}
+    obs = {key: torch.from_numpy(values) for key, values in example_inputs(policy, 2, dataset_keys).items()}
     noise, steps = obs.pop(NOISE), steps_of(policy.process)
     loop = (noise.clone(), steps.table[0], noise.clone()) if steps else ()
     with torch.enable_grad(), _quiet():  # without gradients, denoisers would sample in place
@@ -68,7 +68,7 @@ def to_onnx(policy: Policy) -> ir.Model:
     name_values(model.graph, [*obs, NOISE, output_name(policy)], BATCH)
     model.producer_name, model.producer_version = "diffpolicy", None
     model.metadata_props.clear()
-    model.metadata_props.update(metadata(policy))
+    model.metadata_props.update(metadata(policy, dataset_keys))
     return model
 
 

@@ -26,7 +26,7 @@ class Export(NamedTuple):
 
 
 def export_policy(
-    location: str, output: Path, inference_steps: int | None, tolerance: float, overwrite: bool
+    location: str, output: Path, inference_steps: int | None, tolerance: float, overwrite: bool, dataset_keys: bool
 ) -> Export:
     require(tolerance > 0, "--tolerance must be above 0.")
     require(not output.is_dir(), f"{output} is a folder. Name a file, as in --output {output / 'policy.onnx'}.")
@@ -44,9 +44,9 @@ def export_policy(
         require(overwrite or not file.exists(), f"{file} already exists. Choose another --output, or --overwrite.")
     with staged(output) as draft, progress("Exporting", 2) as advance:
         advance(0, "tracing")
-        ir.save(to_onnx(policy), draft, external_data=weights.name if is_large else None)
+        ir.save(to_onnx(policy, dataset_keys), draft, external_data=weights.name if is_large else None)
         advance(note="checking")
-        difference = largest_difference(policy, draft)
+        difference = largest_difference(policy, draft, dataset_keys)
         require(
             difference <= tolerance,
             f"ONNX Runtime's actions differ from the policy's by {difference:.1e} normalised units, more than "

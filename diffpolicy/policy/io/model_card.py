@@ -5,16 +5,20 @@ A card is written once and afterwards only gains rows, so whatever its owner add
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import count
 from pathlib import Path, PurePath
 
 from diffpolicy.policy.policy import Policy
+from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.files import staged, without_folders
 from diffpolicy.utils.hub import is_downloaded
+from diffpolicy.utils.text import number
 
 Facts = Mapping[str, object]
 """Labels and plain values. Of a path, only the last part is shown."""
 
+MAX_LISTED_COLUMNS = 64
 RESULTS_HEADER = "| Evaluation | Result |"
 RESULTS_TABLE = re.compile(rf"^{re.escape(RESULTS_HEADER)}[^\r\n]*(\r?\n\|[^\r\n]*)*", re.MULTILINE)
 
@@ -90,13 +94,26 @@ def _new_card(policy: Policy, facts: Facts) -> str:
         "## Observations and actions\n",
         _table(("Key", "Shape of one time step", "Values"), keys),
         f"It sees {settings.n_obs_steps} steps, predicts {settings.horizon} and executes {settings.n_action_steps}. "
-        f"An action is {spec.action_dim} numbers in the dataset's units.\n",
+        f"An action is {spec.action_dim} numbers in the dataset's units."
+        + (f" Run it at {spec.fps:g} Hz.\n" if spec.fps else "\n"),
+        *_columns(spec),
         "## Design\n",
         _table(("Part", "Settings"), design),
     ]
     if lines := [f"- {_text(label)}: {_text(_shown(value))}\n" for label, value in facts.items() if value is not None]:
         sections += ["## Data and training\n", "".join(lines)]
     return "\n".join(sections)
+
+
+def _columns(spec: PolicySpec) -> list[str]:
+    """Their names and ranges, and the aliases. `config.json` has any that are too many to list."""
+    rows = []
+    for key, columns in [*spec.columns.items(), ("action", spec.action_columns)]:
+        if columns and len(columns.low) <= MAX_LISTED_COLUMNS:
+            for name, low, high in zip(columns.names or count(), columns.low, columns.high, strict=False):
+                rows.append((_code(key), _code(name), f"{number(low)} to {number(high)}"))
+    aliases = [f"{_code(key)} is the dataset's {_code('+'.join(map(str, of)))}.\n" for key, of in spec.aliases.items()]
+    return [*aliases, _table(("Key", "Column", "Range in training"), rows)] if rows else aliases
 
 
 def _component(component: Mapping[str, object]) -> str:
