@@ -33,7 +33,7 @@ class ChunkAgent:
     """
 
     def __init__(self, planner: Planner, seed: int | None, latency: int | None, join: Join) -> None:
-        self._about = about = planner.metadata
+        self.metadata = about = planner.metadata
         if about.get("format_version") != protocol.FORMAT_VERSION:
             raise ValueError("An agent needs `diffpolicy serve` of this client's version. For other servers use infer.")
         self._planner, self._seed, self._latency, self._join = planner, seed, latency, join
@@ -54,13 +54,13 @@ class ChunkAgent:
             wait([self._reply])
         self._step_log.finish()
         self.drop_plan()
-        self._history: deque[dict[str, Any]] = deque(maxlen=self._about["n_obs_steps"])
-        self._commands = np.full((self._about["n_obs_steps"], self._about["action_dim"]), np.nan, np.float32)
+        self._history: deque[dict[str, Any]] = deque(maxlen=self.metadata["n_obs_steps"])
+        self._commands = np.full((self.metadata["n_obs_steps"], self.metadata["action_dim"]), np.nan, np.float32)
         if last_action is not None:
             self._commands[-1] = last_action
         self._reset_fields = {protocol.RESET: True, protocol.SEED: self._seed if seed is None else seed}
         self._monitor.reset()
-        self._rate = RateMonitor(self._about.get("fps") if self._latency is None else None)
+        self._rate = RateMonitor(self.metadata.get("fps") if self._latency is None else None)
         self.alerts: list[Alert] = []
         """What is wrong with the latest observation."""
         self.pauses = 0
@@ -83,7 +83,7 @@ class ChunkAgent:
 
     def intervene(self, observation: Mapping[str, Any], action: Any) -> None:
         """In place of `act`, at each step for which a person gives the action. The policy then goes on from there."""
-        command = checked_action("action", action, self._about)
+        command = checked_action("action", action, self.metadata)
         if np.isnan(command).any():
             raise ValueError("'action' holds a NaN.")
         self._observe(observation, is_awaited=False)
@@ -97,13 +97,13 @@ class ChunkAgent:
 
     def drop_plan(self) -> None:
         """Forget the queued actions, so that the next `act` waits for new ones."""
-        about, space = self._about, ActionSpace(**self._about.get("action_space", {}))
+        about, space = self.metadata, ActionSpace(**self.metadata.get("action_space", {}))
         self._schedule = Schedule(about["n_action_steps"], about["max_action_steps"], self._latency, self._join, space)
         self._reply = None
 
     def named(self, action: np.ndarray) -> dict[str, float]:
         """An action by the names that the dataset gave its columns."""
-        return named(action, self._about)
+        return named(action, self.metadata)
 
     @property
     def _last_action(self) -> np.ndarray | None:
@@ -111,12 +111,12 @@ class ChunkAgent:
 
     def _observe(self, observation: Mapping[str, Any], is_awaited: bool) -> None:
         """An observation that `is_awaited` goes to the policy at once, which refuses a missing reading itself."""
-        observed, command = copied(observation, self._about), observation.get(protocol.PREVIOUS_ACTION)
-        if command is not None and self._about.get(protocol.PREVIOUS_ACTION):
-            command = checked_action(protocol.PREVIOUS_ACTION, command, self._about)
+        observed, command = copied(observation, self.metadata), observation.get(protocol.PREVIOUS_ACTION)
+        if command is not None and self.metadata.get(protocol.PREVIOUS_ACTION):
+            command = checked_action(protocol.PREVIOUS_ACTION, command, self.metadata)
         else:
             command = None
-        if not (fault := missing_reading(observed, self._about)):
+        if not (fault := missing_reading(observed, self.metadata)):
             self.alerts = self._monitor.check(observed) + self._rate.check()
             self._alert_log.report(self.alerts)
         elif not is_awaited:
@@ -142,7 +142,7 @@ class ChunkAgent:
 
     def _ask(self) -> Future[dict[str, Any]]:
         """With the whole history, in which the first observation stands in for those before it."""
-        history = [self._history[0]] * (self._about["n_obs_steps"] - len(self._history)) + [*self._history]
+        history = [self._history[0]] * (self.metadata["n_obs_steps"] - len(self._history)) + [*self._history]
         chunk, commands = self._schedule.ask(), self._commands.copy()
         fields = {
             protocol.STEPS: chunk.steps,
@@ -150,11 +150,11 @@ class ChunkAgent:
             protocol.LATENCY: chunk.latency,
             protocol.LAST_ACTION: None if self._last_action is None else commands[-1],
         }
-        if self._about.get(protocol.PREVIOUS_ACTION):
+        if self.metadata.get(protocol.PREVIOUS_ACTION):
             fields[protocol.PREVIOUS_ACTION] = commands
-        if protocol.AGENT in self._about.get("controls", ()):
+        if protocol.AGENT in self.metadata.get("controls", ()):
             fields[protocol.AGENT] = True
-        return self._submit(lambda: stacked([shrunk(each, self._about) for each in history]) | fields)
+        return self._submit(lambda: stacked([shrunk(each, self.metadata) for each in history]) | fields)
 
     def _submit(self, build: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:
         """The request is built in the thread too, since shrinking frames takes a while."""

@@ -1,31 +1,49 @@
 """`diffpolicy export`"""
 
 import json
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from shlex import quote
 
 from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import import_extra
 
+DEFAULT_OUTPUTS = {"onnx": "policy.onnx", "lerobot": "lerobot_policy"}
 MIN_REPORTED = 1e-6  # the check does not count the actions' own rounding
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = ArgumentParser(
         "diffpolicy export",
-        description="Write a policy as one ONNX graph, from raw observations and noise to actions, and check it.",
+        description="Write a policy as one checked ONNX graph, or as a folder for LeRobot's --policy.path.",
     )
     add = parser.add_argument
     add("path", help="a run folder, a checkpoint, a policy folder or hf://owner/name")
-    add("--output", type=Path, default=Path("policy.onnx"), help="the file (default: %(default)s)")
-    add("--overwrite", action="store_true", help="replace that file if it exists")
+    add("--format", choices=DEFAULT_OUTPUTS, default="onnx", help="default: %(default)s")
+    add("--output", type=Path, help=f"the file or folder (default: {' or '.join(DEFAULT_OUTPUTS.values())})")
+    add("--overwrite", action="store_true", help="replace it if it exists")
     add("--inference-steps", type=int, help="denoising steps (default: the policy's own)")
     add("--tolerance", type=float, default=1e-3, help="from policy.predict, in normalised units (default: %(default)s)")
     add("--dataset-keys", action="store_true", help="take the dataset's own keys, and apply data.aliases in the graph")
     options = parser.parse_args(arguments)
+    output = Path(options.output or DEFAULT_OUTPUTS[options.format]).expanduser()
+    (_to_onnx if options.format == "onnx" else _to_lerobot)(options, output)
 
+
+def _to_lerobot(options: Namespace, output: Path) -> None:
+    from diffpolicy.deploy.lerobot import export_for_lerobot
+
+    spec = export_for_lerobot(options.path, output, options.inference_steps, options.overwrite)
+    say(f"Wrote     {output}", style="bold")
+    if not spec.column_names["action"]:
+        warn("The policy does not know its joints' names, so a robot's are taken in the order that they come.")
+    rate = f" --fps={spec.fps:g}" if spec.fps else ""
+    say(f"With lerobot_policy_diffpolicy installed:\n  lerobot-rollout --policy.path={quote(str(output))}{rate} ...")
+
+
+def _to_onnx(options: Namespace, output: Path) -> None:
     for module in ("onnx", "onnxruntime", "onnxscript"):
         import_extra(module, "onnx")
     from diffpolicy.deploy.export.interface import BATCH, metadata, output_name
@@ -33,7 +51,7 @@ def run(arguments: Sequence[str]) -> None:
 
     policy, overrides, files, difference = export_policy(
         options.path,
-        options.output.expanduser(),
+        output,
         options.inference_steps,
         options.tolerance,
         options.overwrite,

@@ -52,11 +52,11 @@ MOTION_FACTOR = 1.5
 def calibrate(spec: PolicySpec, windows: Windows) -> dict[str, Any]:
     """The spec's `thresholds` and `scenes`."""
     episodes, fps = windows.episode_frames(), spec.fps or DEFAULT_FPS
-    vectors = [{key: _read(spec, windows, key, frames) for key in spec.columns} for frames in episodes]
+    vectors = [{key: read_frames(spec, windows, key, frames) for key in spec.columns} for frames in episodes]
     chosen = _evenly(len(episodes), MAX_EPISODES)
     stride = max(round(SAMPLE_SECONDS * fps), math.ceil(sum(len(episodes[n]) for n in chosen) / MAX_SAMPLES))
     scene_frames = _evenly(len(windows.actions), SCENES)
-    scenes = {key: _thumbnails(_read(spec, windows, key, scene_frames)) for key in spec.frame_sizes}
+    scenes = {key: _thumbnails(read_frames(spec, windows, key, scene_frames)) for key in spec.frame_sizes}
 
     peaks: dict[tuple[str, str], list[float]] = defaultdict(list)
     for fold in range(min(FOLDS, len(chosen))):
@@ -66,7 +66,7 @@ def calibrate(spec: PolicySpec, windows: Windows) -> dict[str, Any]:
         is_known = ~np.isin(scene_frames, np.concatenate([episodes[n] for n in held_out]))
         cameras = CameraMeasures({key: thumbnails[is_known] for key, thumbnails in scenes.items()})
         for number in held_out:
-            samples = {key: _read(spec, windows, key, episodes[number][::stride]) for key in (*columns, *scenes)}
+            samples = {key: read_frames(spec, windows, key, episodes[number][::stride]) for key in (*columns, *scenes)}
             for name, peak in _peaks(samples, VectorMeasures(columns), cameras, stride).items():
                 peaks[name].append(peak)
 
@@ -112,7 +112,7 @@ def _keys_of_any_origin(spec: PolicySpec) -> set[str]:
     return {each[part] for each in poses if each["observations"] for part in ("position", "rotation")}
 
 
-def _read(spec: PolicySpec, windows: Windows, key: str, frames: np.ndarray) -> np.ndarray:
+def read_frames(spec: PolicySpec, windows: Windows, key: str, frames: np.ndarray) -> np.ndarray:
     """Vectors (N, columns), or camera frames (N,H,W,3) without any bars."""
     values = windows.observed[key].table.gather(torch.from_numpy(frames)[:, None])[:, 0]
     if key not in spec.frame_sizes:
