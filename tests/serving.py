@@ -9,9 +9,10 @@ from diffpolicy.deploy.session import Session
 
 
 @contextmanager
-def serving(policy, seed=0, limits=None, history="requests", **options):
+def serving(policy, seed=0, limits=None, history="requests", session_options=None, **options):
     """Yields the address."""
-    server, port, stop = Server(lambda: Session(policy, seed, limits, history), **options), Future(), Future()
+    server = Server(lambda: Session(policy, seed, limits, history, **session_options or {}), **options)
+    port, stop = Future(), Future()
 
     async def serve():
         async with server.listen("127.0.0.1", 0) as chosen:

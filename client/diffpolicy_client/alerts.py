@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-import time
 from base64 import b64decode
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +82,7 @@ class RateMonitor:
         self._times: deque[float] = deque(maxlen=RATE_WINDOW + 1)
 
     def check(self) -> list[Alert]:
-        self._times.append(time.monotonic())
+        self._times.append(monotonic())
         if not self._fps or len(self._times) <= RATE_WINDOW:
             return []
         period = median(np.diff(self._times))

@@ -19,7 +19,8 @@ def thumbnail(frame: np.ndarray) -> np.ndarray:
     """uint8 grey, RGB or RGBA -> float32 RGB of `THUMBNAIL` size."""
     lines = max(1, len(frame) // (4 * THUMBNAIL[0]))  # summed first, which is much quicker than filtering
     summed = frame[: len(frame) // lines * lines].reshape(-1, lines, *frame.shape[1:]).sum(1, dtype=np.uint16)
-    return np.broadcast_to(_resample(summed, THUMBNAIL)[..., :3] / lines, (*THUMBNAIL, 3))
+    small = _resample(summed, THUMBNAIL) / lines
+    return small.repeat(3, axis=2) if frame.shape[2] == 1 else small[..., :3]
 
 
 def _resample(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:

@@ -5,6 +5,7 @@ Training takes the same measures on its own episodes, and sets each one's thresh
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import permutations
@@ -20,7 +21,7 @@ STILL = {"still": 0.001, "dithering": 0.02}  # how far a stalled robot may stray
 MOVING = 0.0005
 MIN_MOTIONS = 3
 SMALL = 25  # radians are 57 times smaller than degrees
-BLANK_CONTRAST = 2.0  # of 255
+BLANK_CONTRAST = 6.0  # of 255
 DISTANCE_NOISE = 0.05
 
 
@@ -105,16 +106,16 @@ class CameraMeasures:
             frame, small = observation[key], thumbnail(observation[key])
             is_same = key in self._last and np.array_equal(frame, self._last[key])
             self._last[key], self._frozen[key] = frame, self._frozen[key] + steps * is_moving if is_same else 0
-            is_blank = small.std(axis=(0, 1)).max() < BLANK_CONTRAST
+            is_blank = np.abs(small - small[0, 0]).max() < BLANK_CONTRAST
             measures["blank", key], measures["frozen", key] = float(is_blank), self._frozen[key]
             if not is_blank:
-                views[key] = _directions(np.stack([small, small[..., ::-1]]))
+                views[key] = _directions(small).reshape(-1, 3)
         # A moving camera is always far from the known scenes, so also ask whether a correction would bring it nearer.
-        own = {key: self._distance(view[0], key) for key, view in views.items()}
+        own = {key: self._distance(view, key) for key, view in views.items()}
         for key, view in views.items():
             measures["distance", key] = own[key]
-            measures["colours", key] = own[key] / self._distance(view[1], key) - 1
-        crossed = {(key, other): self._distance(views[key][0], other) for key, other in permutations(views, 2)}
+            measures["colours", key] = own[key] / self._distance(view[:, ::-1], key) - 1
+        crossed = {(key, other): self._distance(views[key], other) for key, other in permutations(views, 2)}
         for key, other in crossed:
             gain = (own[key] + own[other]) / (crossed[key, other] + crossed[other, key]) - 1
             measures["swapped", key] = max(gain, measures.get(("swapped", key), -1))
@@ -122,8 +123,8 @@ class CameraMeasures:
 
     def _distance(self, direction: np.ndarray, key: str) -> float:
         """To the nearest of that camera's scenes."""
-        similarity = np.einsum("nd,d->n", self._scenes[key], direction).max(initial=0)
-        return float(np.sqrt(max(2 - 2 * similarity, 0) + DISTANCE_NOISE**2))
+        similarity = np.einsum("nd,d->n", self._scenes[key], direction.ravel()).max(initial=0)
+        return math.sqrt(max(2 - 2 * float(similarity), 0) + DISTANCE_NOISE**2)
 
 
 def _directions(thumbnails: np.ndarray) -> np.ndarray:

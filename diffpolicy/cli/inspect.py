@@ -5,10 +5,13 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 
+from diffpolicy.data.formats import open_source
 from diffpolicy.inspection import page, terminal
 from diffpolicy.inspection.report import make_report
+from diffpolicy.inspection.trials import compare, read_trials
 from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import write_text
@@ -22,6 +25,7 @@ NO_DATASET: dict[str, object] = {
     "actions": [],
     "episode_table": [],
     "exclude": [],
+    "trials": None,
 }
 
 
@@ -33,6 +37,10 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON alone")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots and camera frames")
     parser.add_argument("--all", action="store_true", help="check every episode and whole videos, not a sample")
+    trials = parser.add_argument_group("recorded trials", "lerobot-rollout records no outcomes, so they can be given.")
+    trials.add_argument("--successes", type=int, nargs="*", metavar="N", help="the episodes that succeeded")
+    trials.add_argument("--compare", metavar="OTHER", help="another dataset, to compare success rates with")
+    trials.add_argument("--compare-successes", type=int, nargs="*", metavar="N", help="those that succeeded in OTHER")
     options = parser.parse_args(arguments)
     if target := options.html and options.html.expanduser():
         page.check_target(target)
@@ -40,15 +48,21 @@ def run(arguments: Sequence[str]) -> None:
     stdout = sys.stdout
     with redirect_stdout(sys.stderr if options.json else stdout):
         try:
-            report = make_report(options.path, options.all)
+            report = make_report(options.path, options.all, options.successes)
+            other = options.compare and read_trials(open_source(options.compare), options.compare_successes)
+            difference = compare(report.trials, other) if options.compare else None
         except (UserError, OSError) as error:
             if options.json:
                 print(json.dumps(NO_DATASET | {"problems": [str(error)]}, indent=2), file=stdout)
             raise
         if options.json:
-            print(json.dumps(report.as_json(), indent=2), file=stdout)
+            comparison = {"comparison": asdict(difference)} if difference else {}
+            print(json.dumps(report.as_json() | comparison, indent=2), file=stdout)
         else:
             terminal.show(report)
+        if difference and other:
+            say(f"\nSecond    {printable(options.compare)}: {other.facts()['Success']}")
+            say(f"Compared  first minus second: {difference.describe('+.1%')}", style="bold")
         if target:
             write_text(target, page.render(report))
             say(f"\nPage      {printable(str(target))}")

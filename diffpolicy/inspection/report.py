@@ -16,6 +16,7 @@ from diffpolicy.inspection.motion import Motion, measure_motion
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.inspection.tables import ActionRow, action_rows
 from diffpolicy.inspection.train_command import plan_training, train_commands
+from diffpolicy.inspection.trials import Trials, read_trials
 from diffpolicy.utils.text import counted, number
 
 
@@ -39,6 +40,7 @@ class Report:
     commands: dict[str, str]
     error: str
     """Why nothing can be trained on, or empty."""
+    trials: Trials | None = None
 
     def as_json(self) -> dict[str, Any]:
         source = self.scan.source
@@ -54,11 +56,13 @@ class Report:
             "actions": [row._asdict() for row in self.actions],
             "episode_table": [row._asdict() for row in self.episodes],
             "exclude": [row.episode for row in self.episodes if row.excluded],
+            "trials": self.trials and self.trials.as_json(),
         }
 
 
-def make_report(data: str | Path | Episodes, all_episodes: bool = False) -> Report:
+def make_report(data: str | Path | Episodes, all_episodes: bool = False, succeeded: list[int] | None = None) -> Report:
     scan = Scan(open_source(data), all_episodes)
+    trials = read_trials(scan.source, succeeded)
     plan = plan_training(scan)
     errors = f"{plan.error}\n{scan.selection_error}".split("\n")
     problems = list(dict.fromkeys(filter(None, [*errors, *find_problems(scan)])))
@@ -67,7 +71,7 @@ def make_report(data: str | Path | Episodes, all_episodes: bool = False) -> Repo
     title = str(scan.source.path if scan.source.in_memory else data)
     commands = {} if scan.source.in_memory else train_commands(title, scan, plan)
     episodes = episode_rows(scan, motion, plan.bad_episodes)
-    return Report(title, scan, motion, actions, episodes, problems, commands, plan.error)
+    return Report(title, scan, motion, actions, episodes, problems, commands, plan.error, trials)
 
 
 def overview(report: Report) -> dict[str, str]:
@@ -90,7 +94,7 @@ def overview(report: Report) -> dict[str, str]:
         facts["Checked"] = f"{scan.frames_read:,} frames, evenly spread; --all reads every one"
     if scan.keys_of("image") and not scan.all_episodes:
         facts["Cameras"] = f"sampled in {counted(len(scan.probed), 'episode')}; --all checks whole videos"
-    return facts
+    return facts | (report.trials.facts() if report.trials else {})
 
 
 def key_rows(scan: Scan) -> list[KeyRow]:

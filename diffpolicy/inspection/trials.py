@@ -1,0 +1,90 @@
+"""The success rate of recorded rollouts, and whether two sets of them differ by more than noise."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from diffpolicy.data.source import EpisodeSource, episode_numbers
+from diffpolicy.data.split import positions_of
+from diffpolicy.evaluation.statistics import Difference, Estimate, success_rate
+from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.text import counted
+
+SUCCESS_KEYS, INTERVENTION = ("success", "next.success"), "intervention"
+
+
+@dataclass(frozen=True)
+class Trials:
+    successes: list[bool]
+    """Of the episodes whose outcome is known."""
+    unmarked: int
+    interventions: list[np.ndarray]
+    """For each episode that says, the frames at which a person had taken over."""
+
+    def facts(self) -> dict[str, str]:
+        facts = {}
+        if self.successes:
+            rate = f"{sum(self.successes)} of {len(self.successes)}: {success_rate(self.successes).describe('.1%')}"
+            facts["Success"] = rate + f"; {counted(self.unmarked, 'episode')} without an outcome" * bool(self.unmarked)
+        if helped := sum(frames.any() for frames in self.interventions):
+            facts["Takeovers"] = f"in {counted(helped, 'episode')}, for {self._intervention_share:.1%} of the frames"
+        return facts
+
+    def as_json(self) -> dict[str, Any]:
+        rate = success_rate(self.successes) if self.successes else None
+        return {
+            "episodes": len(self.successes),
+            "successes": sum(self.successes),
+            "success_rate": rate and rate.mean,
+            "success_interval": rate and [rate.low, rate.high],
+            "intervention_share": self._intervention_share,
+        }
+
+    @property
+    def _intervention_share(self) -> float:
+        return float(np.concatenate(self.interventions).mean()) if self.interventions else 0.0
+
+
+def read_trials(source: EpisodeSource, succeeded: Sequence[int] | None = None) -> Trials | None:
+    """`succeeded` gives the outcomes in place of the data: those episodes, by number, and no others."""
+    episodes = range(len(source.episode_lengths))
+    if succeeded is not None:
+        positions = positions_of(episode_numbers(source), list(succeeded), "--successes")
+        successes = [episode in positions for episode in episodes]
+    else:
+        key = next((key for key in SUCCESS_KEYS if key in source.keys), SUCCESS_KEYS[0])
+        successes = [bool(frames.any()) for frames in _flags(source, key)]
+    interventions = _flags(source, INTERVENTION)
+    return Trials(successes, len(episodes) - len(successes), interventions) if successes or interventions else None
+
+
+def compare(first: Trials | None, second: Trials | None) -> Difference:
+    """Of independent trials: Newcombe's interval, and Fisher's exact test."""
+    if not (first and first.successes and second and second.successes):
+        raise UserError("To compare, both datasets need outcomes. Give them with --successes and --compare-successes.")
+    one, other = success_rate(first.successes), success_rate(second.successes)
+    mean = one.mean - other.mean
+    below = math.hypot(one.mean - one.low, other.high - other.mean)
+    above = math.hypot(one.high - one.mean, other.mean - other.low)
+    return Difference(Estimate(mean, mean - below, mean + above), _fisher(first.successes, second.successes))
+
+
+def _fisher(first: Sequence[bool], second: Sequence[bool]) -> float:
+    """The chance of any way to share the successes out that is as unlikely as this one."""
+    total = sum(first) + sum(second)
+    ways = [math.comb(len(first), count) * math.comb(len(second), total - count) for count in range(total + 1)]
+    return sum(each for each in ways if each <= ways[sum(first)]) / sum(ways)
+
+
+def _flags(source: EpisodeSource, key: str) -> list[np.ndarray]:
+    """Of each episode that has it, and in which it can be read. The scan reports the rest."""
+    info, flags = source.keys.get(key), []
+    if info and info.is_numeric and math.prod(info.shape) == 1:
+        for episode, length in enumerate(source.episode_lengths):
+            with suppress(UserError):
+                flags.append(source.read(key, episode, 0, length).ravel() > 0)
+    return flags
