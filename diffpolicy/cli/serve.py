@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> None:
             policy,
             options.host,
             options.port,
-            on_ready=partial(_announce, options, policy.spec.encodes_history),
+            on_ready=partial(_announce, options),
             session_options=session_options,
             api_key=options.api_key,
             max_connections=options.max_connections,
@@ -47,13 +47,13 @@ def run(arguments: Sequence[str]) -> None:
         )
 
 
-def _announce(options: Namespace, encodes_history: bool, metadata: dict[str, Any], port: int) -> None:
+def _announce(options: Namespace, metadata: dict[str, Any], port: int) -> None:
     for key, entry in metadata["observations"].items():
         say(f"Takes     {key}: {entry['dtype']} {tuple(entry['shape'])}")
     say(f"Gives     actions: float32 {metadata['n_action_steps'], metadata['action_dim']}")
     if metadata["fps"]:
         say(f"Rate      {metadata['fps']:g} Hz")
-    if encodes_history and options.history == "requests":
+    if metadata["encodes_history"] and options.history == "requests":
         say(
             f"History   {metadata['n_obs_steps']} consecutive steps. A client that sends one observation per chunk, as "
             "openpi's broker does, must stack them, or needs a policy trained with policy.encoded_steps=1."

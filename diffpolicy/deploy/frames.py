@@ -26,7 +26,7 @@ def fitted_frames(key: str, frames: np.ndarray, shape: tuple[int, ...], size: tu
             return frames
     if frames.shape[-3:-1] not in sizes[:2]:
         frames = _without_bars(key, frames, shape)
-    return resize(torch.tensor(frames).movedim(-1, -3), size).movedim(-3, -1).numpy()
+    return resize(torch.from_numpy(frames.copy()).movedim(-1, -3), size).movedim(-3, -1).numpy()
 
 
 def _without_bars(key: str, frames: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -59,6 +59,7 @@ class Session:
             "frame_sizes": self._reader.frame_sizes,
             "action_space": action_space.describe(spec),
             "n_obs_steps": policy.n_obs_steps,
+            "encodes_history": spec.encodes_history,
             "n_action_steps": policy.n_action_steps,
             "max_action_steps": max_action_steps(policy),
             PREVIOUS_ACTION: spec.takes_commands,

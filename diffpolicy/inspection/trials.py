@@ -30,7 +30,7 @@ class Trials:
         if self.successes:
             rate = f"{sum(self.successes)} of {len(self.successes)}: {success_rate(self.successes).describe('.1%')}"
             facts["Success"] = rate + f"; {counted(self.unmarked, 'episode')} without an outcome" * bool(self.unmarked)
-        if helped := sum(frames.any() for frames in self.interventions):
+        if helped := sum(bool(frames.any()) for frames in self.interventions):
             facts["Takeovers"] = f"in {counted(helped, 'episode')}, for {self._intervention_share:.1%} of the frames"
         return facts
 

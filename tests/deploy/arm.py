@@ -8,7 +8,7 @@ from tests.helpers import make_policy
 JOINTS = ["shoulder.pos", "elbow.pos", "wrist.pos"]
 HOME = np.float32([-60, 40, 120])
 SIZE = (36, 48)
-SMALL = ["denoiser.down_dims=[8,16]", "process.inference_steps=2", "encoder=small_cnn", "image.resize=[18,24]"]
+SMALL = ["denoiser=unet", "denoiser.down_dims=[8,16]", "process.inference_steps=2", "encoder=small_cnn", "image.resize=[18,24]"]
 
 
 def follow(state, command):
@@ -19,7 +19,7 @@ def demonstration(seed, steps=90):
     """States and commands."""
     random = np.random.default_rng(seed)
     periods, sizes = random.uniform(9, 15, 3), random.uniform(15, 30, 3)
-    commands = (HOME + sizes * np.sin(np.arange(1, steps + 1)[:, None] / periods)).astype(np.float32)
+    commands = (HOME + sizes * np.sin(np.arange(steps)[:, None] / periods)).astype(np.float32)
     states = [HOME]
     for command in commands[:-1]:
         states.append(follow(states[-1], command))

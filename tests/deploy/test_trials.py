@@ -69,7 +69,8 @@ def test_a_plain_clients_requests_are_recorded_while_the_disk_is_stuck(seeing, r
         sent = [client.infer(now | {"intervention": n == 1})["actions"][0] for n, now in enumerate(STEPS[:3])]
         client.infer({"success": True, "diffpolicy/reset": True})
         client.infer(STEPS[0])
-        assert "no episode yet" in str(pytest.raises(diffpolicy.UserError, open_source, "trials").value)
+        with pytest.raises(diffpolicy.UserError, match="no episode yet"):
+            open_source("trials")
         freed.set()
     recorder.close()
     assert open_source("trials").episode_lengths == [3, 1]
