@@ -8,7 +8,13 @@ from tests.helpers import make_policy
 JOINTS = ["shoulder.pos", "elbow.pos", "wrist.pos"]
 HOME = np.float32([-60, 40, 120])
 SIZE = (36, 48)
-SMALL = ["denoiser=unet", "denoiser.down_dims=[8,16]", "process.inference_steps=2", "encoder=small_cnn", "image.resize=[18,24]"]
+SMALL = [
+    "denoiser=unet",
+    "denoiser.down_dims=[8,16]",
+    "process.inference_steps=2",
+    "encoder=small_cnn",
+    "image.resize=[18,24]",
+]
 
 
 def follow(state, command):
