@@ -38,11 +38,11 @@ def test_an_arms_actions_are_paired_from_the_data_and_every_choice_is_printed(ca
     ]
     assert "switches (1): action[4]" in printed
     assert transforms_of(trainer)["ignore_columns"]["columns"] == {"state": [2]}
-    assert "policy.n_action_steps=20: 0.67 s at 30 Hz" in printed
+    assert "policy.n_action_steps=24: 0.80 s at 30 Hz" in printed
     assert f"Held out  {config.data.val_episodes[0]}\n" in printed
 
 
-@pytest.mark.parametrize(("fps", "horizon", "executed"), [(15, 18, 10), (30, 32, 20), (50, 52, 33), (200, 64, 41)])
+@pytest.mark.parametrize(("fps", "horizon", "executed"), [(15, 20, 12), (30, 38, 24), (50, 62, 40), (200, 64, 41)])
 def test_chunks_last_as_long_at_any_rate(fps, horizon, executed):
     policy = auto_trainer(arm_episodes(), data__fps=fps).policy
     assert (policy.horizon, policy.n_action_steps, policy.fps) == (horizon, executed, fps)
@@ -50,7 +50,7 @@ def test_chunks_last_as_long_at_any_rate(fps, horizon, executed):
 
 def test_any_choice_can_be_overridden_and_the_others_follow():
     settings = {"policy__n_action_steps": 40, "continuity__steps": 0, "transforms__state_noise": None}
-    trainer = auto_trainer(arm_episodes(), data__fps=30, denoiser="unet", process="flow", **settings)
+    trainer = auto_trainer(arm_episodes(), data__fps=30, denoiser="mlp", process="flow", **settings)
     assert (trainer.policy.horizon, trainer.policy.n_obs_steps, trainer.policy.continuity) == (42, 2, None)
     assert "state_noise" not in transforms_of(trainer)
 
@@ -63,6 +63,20 @@ def test_waits_at_the_ends_are_left_out_and_a_pause_in_between_is_kept():
     assert 55 <= newest[0] <= 70
     assert 180 <= newest[-1] <= 200
     assert (newest.diff() == 1).all()
+
+
+def test_an_arm_that_ends_at_home_is_not_taught_to_stay_there():
+    there_and_back = np.r_[:120, 119:-1:-1]
+    episodes = [{key: values[there_and_back] for key, values in each.items()} for each in arm_episodes(wait=30)]
+    windows = auto_trainer(episodes, data__fps=30).windows
+    newest = windows.frame_numbers(torch.arange(windows.counts[0]))[0][:, windows.n_obs_steps - 1]
+    assert newest[-1] == 239 - newest[0]
+
+
+def test_a_fingertip_is_displaced_with_its_hand():
+    trainer = auto_trainer([each | {"tip": 5 - 1000 * each["state"][:, 1:]} for each in velocity_episodes()])
+    displaced = trainer.policy.preprocessor.transforms[0].augment(trainer.load_batch(0), torch.Generator()).vectors
+    torch.testing.assert_close(displaced["tip"], 5 - 1000 * displaced["state"][..., 1:], atol=0.01, rtol=1e-4)
 
 
 def test_increments_are_corrected_to_lead_back_from_a_displaced_state():
