@@ -1,5 +1,8 @@
 # @package _global_
 # No task knowledge: each `auto` is chosen from the data by a rule in diffpolicy/recipe/, and printed with its reason.
+defaults:
+  - override /denoiser: auto
+
 data:
   val_fraction: auto
   trim_idle: true
@@ -27,7 +30,7 @@ image:
 process:
   noise_scale: 0.4  # with none, a policy dawdles wherever the demonstrations pause
 optimizer:
-  muon_lr: 0.02
+  muon_lr: 0.015
 train:
   steps: auto
   batch_size: auto

@@ -31,7 +31,7 @@ Choose a part with group=name (the first is the default):
   task       pusht_state, pusht_keypoints, pusht_image, kitchen, auto, custom,
              metaworld, metaworld_image, metaworld_rgb, metaworld_depth, metaworld_cloud, metaworld_text
   recipe     default, auto, best, few_demos, paper
-  denoiser   unet, unet_paper, causal_unet, transformer, mlp
+  denoiser   unet, unet_paper, causal_unet, transformer, mlp, auto
   encoder    causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2
   process    diffusion, flow
   logger     local, wandb, tensorboard

@@ -120,6 +120,8 @@ class PolicyDesign(Settings):
     @field_validator("denoiser", "encoder", "process")
     @classmethod
     def _check_component(cls, component: Component, info: ValidationInfo) -> Component:
+        if info.field_name == "denoiser" and component.get("name") == AUTO:
+            return component
         return REGISTRIES[str(info.field_name)].check(component, may_be_auto=True)
 
     @field_validator("transforms", "objectives", mode="before")

@@ -8,7 +8,7 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.recipe import continuity, goals, object_frame, recovery, sizes, timing, transforms
+from diffpolicy.recipe import continuity, denoiser, goals, object_frame, recovery, sizes, timing, transforms
 from diffpolicy.recipe.context import Context, Rule
 from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
@@ -29,12 +29,13 @@ RULES: dict[str, Rule] = {
     "continuity.steps": continuity.steps,
     "continuity.settle_steps": continuity.settle_steps,
     "continuity.smoothing": continuity.smoothing,
-    "process.prediction_type": sizes.prediction_type,
     "policy.n_obs_steps": timing.n_obs_steps,
     "policy.horizon": timing.horizon,
     "policy.n_action_steps": timing.n_action_steps,
+    "denoiser.name": denoiser.name,
     "denoiser.horizon": lambda context: (context["policy.horizon"], ""),
-    "denoiser.down_dims": sizes.down_dims,
+    "denoiser.down_dims": denoiser.down_dims,
+    "process.prediction_type": denoiser.prediction_type,
     "train.batch_size": sizes.batch_size,
     "train.noise_draws": sizes.noise_draws,
     "train.steps": sizes.steps,

@@ -1,15 +1,12 @@
-"""Sizes of frames, batches and the denoiser, and the length of training."""
+"""Sizes of frames and batches, and the length of training."""
 
 import math
 
-from diffpolicy.data.source import joined_width
 from diffpolicy.recipe.context import Choice, Context
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
-CHANNELS_PER_ACTION = 1.5  # the first level must carry every column's noise, and something besides
 VALIDATIONS = 4
-DENSE = 0.05  # a spacing, in standard deviations
 EPOCH_SPACINGS = 2  # epochs, times the spacing between demonstrations
 MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 1500, 4000, 12_000
 ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 9000), (6000, 40_000)
@@ -33,11 +30,6 @@ def shift(context: Context) -> Choice:
     return pixels, "augmentation, so that the encoder cannot memorise frames" * bool(pixels)
 
 
-def down_dims(context: Context) -> Choice:
-    width = _width(context)
-    return [width, 2 * width], "the actions have many columns" * (width > 32)
-
-
 def batch_size(context: Context) -> Choice:
     if context.observed("frames", "others"):
         return 32 if context.on_cpu else 64, "encoding is costly"
@@ -56,25 +48,14 @@ def steps(context: Context) -> Choice:
         count, least, most = 3 * count, *(ENCODER_STEPS if context.on_cpu else GPU_ENCODER_STEPS)
     else:
         least = MIN_RECOVERY_STEPS if context.has_increments else MIN_STEPS
-        cost = max(context["policy.horizon"] / 16, 1) * _width(context) / 32
+        cost = max(context["policy.horizon"] / 16, 1)
         most = max(least, round(CPU_STEPS / cost)) if context.on_cpu else GPU_STEPS
     count = round(min(max(round(count), least), most), -2)
     return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
 
 
-def prediction_type(context: Context) -> Choice:
-    if context.spacing.deviations < DENSE:
-        return "v_prediction", "dense demonstrations repay its precision"
-    return "sample", "it learns soonest from sparse demonstrations"
-
-
 def validation_interval(context: Context) -> Choice:
     return math.ceil(context["train.steps"] / VALIDATIONS), ""
-
-
-def _width(context: Context) -> int:
-    action_dim = joined_width(context.dataset.source, context.dataset.action_keys)
-    return max(32, 16 * math.ceil(CHANNELS_PER_ACTION * action_dim / 16))
 
 
 def _largest_frame(context: Context) -> tuple[int, ...]:

@@ -55,6 +55,16 @@ def test_any_choice_can_be_overridden_and_the_others_follow():
     assert "state_noise" not in transforms_of(trainer)
 
 
+def test_the_denoiser_suits_the_actions_unless_a_setting_names_its_own():
+    choices = [(arm_episodes(), {}), (velocity_episodes(), {}), (velocity_episodes(), {"denoiser__down_dims": [8]})]
+    configs = [auto_trainer(episodes, **settings).config for episodes, settings in choices]
+    assert [(each.denoiser["name"], each.process["prediction_type"]) for each in configs] == [
+        ("unet", "v_prediction"),
+        ("mlp", "sample"),
+        ("unet", "v_prediction"),
+    ]
+
+
 def test_waits_at_the_ends_are_left_out_and_a_pause_in_between_is_kept():
     episodes = arm_episodes(wait=60)
     paused = np.r_[:105, [105] * 30, 105:210]

@@ -1,0 +1,2 @@
+# The UNet or the MLP, whichever suits the actions.
+name: auto
