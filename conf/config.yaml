@@ -10,6 +10,5 @@ defaults:
   - recipe: default
   - optional tuned/task_encoder: ${task}_${encoder}
   - optional tuned/recipe_task: ${recipe}_${task}
-  - optional tuned/recipe_encoder: ${recipe}_${encoder}
   - optional tuned/recipe_process: ${recipe}_${process}
   - optional tuned/task_denoiser: ${task}_${denoiser}

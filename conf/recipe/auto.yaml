@@ -30,7 +30,7 @@ image:
 process:
   noise_scale: 0.4  # with none, a policy dawdles wherever the demonstrations pause
 optimizer:
-  muon_lr: 0.015
+  muon_lr: auto
 train:
   steps: auto
   batch_size: auto

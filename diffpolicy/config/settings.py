@@ -87,7 +87,7 @@ class TrainSettings(Settings):
 class OptimizerSettings(Settings):
     name: Literal["adamw", "muon"] = "muon"  # muon: Muon on hidden layers and AdamW on the rest
     lr: PositiveFloat = 0.004  # AdamW's
-    muon_lr: PositiveFloat = 0.03  # Muon's
+    muon_lr: OrAuto[PositiveFloat] = 0.03  # Muon's
     pretrained_lr: PositiveFloat = 1e-5  # AdamW's, for a pretrained backbone that is not frozen
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)  # AdamW's
     weight_decay: NonNegativeFloat = 0.01  # decoupled, in both optimisers

@@ -1,4 +1,4 @@
-"""Which denoiser, how wide, and what it predicts."""
+"""Which denoiser, how wide, what it predicts and how fast it learns."""
 
 import math
 from typing import Any
@@ -39,6 +39,10 @@ def down_dims(context: Context) -> Choice:
 def prediction_type(context: Context) -> Choice:
     """The other types ask a network to carry the noise from its input to its output, which a narrow MLP cannot."""
     return "sample" if context["denoiser.name"] == "mlp" else "v_prediction", ""
+
+
+def muon_lr(context: Context) -> Choice:
+    return 0.01 if context["denoiser.name"] == "mlp" else 0.03, ""
 
 
 def _width(context: Context) -> int:

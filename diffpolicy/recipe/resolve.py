@@ -36,6 +36,7 @@ RULES: dict[str, Rule] = {
     "denoiser.horizon": lambda context: (context["policy.horizon"], ""),
     "denoiser.down_dims": denoiser.down_dims,
     "process.prediction_type": denoiser.prediction_type,
+    "optimizer.muon_lr": denoiser.muon_lr,
     "train.batch_size": sizes.batch_size,
     "train.noise_draws": sizes.noise_draws,
     "train.steps": sizes.steps,

@@ -9,7 +9,7 @@ SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
 EPOCH_SPACINGS = 2  # epochs, times the spacing between demonstrations
 MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 1500, 4000, 12_000
-ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 9000), (6000, 40_000)
+ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 7000), (6000, 40_000)
 
 
 def resize(context: Context) -> Choice:

@@ -9,7 +9,7 @@ from typing import Any
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.config.hydra_context import GROUPS
-from diffpolicy.config.settings import TrainConfig, flatten
+from diffpolicy.config.settings import OptimizerSettings, TrainConfig, flatten
 from diffpolicy.config.stored import read_config
 from diffpolicy.policy.io import storage
 from diffpolicy.policy.spec import PolicySpec
@@ -112,6 +112,8 @@ def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
         key: spec.observations[key]["name"] for key in data["obs_keys"] if key in spec.observations
     } | data["kinds"]
     settings = overrides.only(own.__contains__).apply(settings | design)
+    if settings["optimizer"]["muon_lr"] == AUTO:
+        settings["optimizer"]["muon_lr"] = OptimizerSettings().muon_lr
     rates = validate(TrainConfig, settings | {"choices": choices, "run_id": ""}).optimizer
     if rates.name == "muon" or rates.lr > GENTLE_RATE:
         for name in {"lr", "muon_lr"} - {key.removeprefix("optimizer.") for key in flatten(given)}:

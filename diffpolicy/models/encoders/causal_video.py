@@ -6,7 +6,7 @@ Axes: B batch, T frames, C channels, H height, W width.
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.core import CausalConv3d
@@ -62,7 +62,6 @@ class CausalVideoEncoder(StreamingEncoder):
         channels: Sequence[PositiveInt] = (16, 32, 32, 32),
         strides: Sequence[PositiveInt] = (2, 2, 1, 1),
         keypoints: PositiveInt = 32,
-        scale: PositiveFloat = 1.0,  # of the keypoints, which move far less than normalised joints do
     ) -> None:
         super().__init__()
         require(0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer.")
@@ -74,14 +73,14 @@ class CausalVideoEncoder(StreamingEncoder):
         ]
         self.stack = nn.Sequential(*self.layers)
         self.pool = SpatialSoftmax(channels[-1], keypoints)
-        self.features, self.scale = 2 * keypoints, scale
+        self.features = 2 * keypoints
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.scale * self.pool(self.stack(frames.transpose(1, 2))[:, :, -1])[:, None]
+        return self.pool(self.stack(frames.transpose(1, 2))[:, :, -1])[:, None]
 
     def stream(self, frame: Tensor, state: list[Tensor | None] | None) -> tuple[Tensor, list[Tensor | None]]:
         x_BCTHW, caches = frame.transpose(1, 2), []
         for layer, cache in zip_longest(self.layers, state or []):
             x_BCTHW, cache = layer.stream(x_BCTHW, cache)
             caches.append(cache)
-        return self.scale * self.pool(x_BCTHW[:, :, -1])[:, None], caches
+        return self.pool(x_BCTHW[:, :, -1])[:, None], caches

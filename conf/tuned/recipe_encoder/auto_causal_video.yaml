@@ -1,3 +1,0 @@
-# @package _global_
-encoder:
-  scale: 6.0
