@@ -32,7 +32,7 @@ class Trajectory(NamedTuple):
 class ActionColumn:
     name: str
     kind: Literal["position", "increment", "switch", "rotation", "constant", "unknown"]
-    """An increment may as well be a velocity. A switch, such as a gripper, jumps between a few values."""
+    """An increment may as well be a velocity. A switch, such as a gripper, is nearly always at one of two values."""
     state: int | None = None
     """The state column that it drives."""
     lag: int = 0
@@ -109,9 +109,6 @@ def profile_actions(
     ]
     fps = source.fps or DEFAULT_FPS
     columns = _paired(columns, trajectories, fps, _namesakes(action_names, state_names))
-    for number, column in enumerate(columns):
-        if column.kind == "position" and _mostly_jumps([each.actions[:, number] for each in trajectories]):
-            columns[number] = replace(column, kind="switch")
     for number in (number for rotation in action_rotations for number in rotation.columns):
         columns[number] = replace(columns[number], kind="rotation")
     stacked = np.concatenate(states)
@@ -153,11 +150,6 @@ def _kind_alone(values: np.ndarray) -> Literal["constant", "switch", "unknown"]:
     if high - low <= 1e-6 * np.abs(values).max():
         return "constant"
     return "switch" if np.mean(np.minimum(values - low, high - values) < 0.01 * (high - low)) > 0.98 else "unknown"
-
-
-def _mostly_jumps(series: Sequence[np.ndarray]) -> bool:
-    changes = np.abs(np.concatenate([np.diff(values) for values in series]))
-    return changes[changes > 0.3 * np.ptp(np.concatenate(series))].sum() > 0.5 * changes.sum()
 
 
 def _namesakes(action_names: Sequence[str], state_names: Sequence[str]) -> dict[int, int]:
