@@ -12,6 +12,7 @@ from diffpolicy_client.action_space import shortest
 from diffpolicy_client.measures import scale_of
 
 LOST = 0.1  # of their range: joints that are on average this far from all of a reply have not been following it
+NOISE = 0.01  # likewise: how far they stray from the commands that they do follow
 CLEARLY = 2  # times nearer to the joints, for part of a reply to be believed rather than all of it
 
 
@@ -19,7 +20,7 @@ class Commands:
     def __init__(self, spec: PolicySpec) -> None:
         self._spec, self._steps = spec, spec.policy.n_obs_steps
         self._joints = [each for each in spec.continuity.columns if each.state and spec.action_columns]
-        self._kept = self._steps + max((each.lag for each in self._joints), default=0)
+        self._kept = self._steps + 2 * max((each.lag for each in self._joints), default=0)
         self._misfits = np.zeros(0)
         """For each number of actions that may have been run, summed over replies: a client keeps to one number."""
         self.reset()
@@ -68,9 +69,12 @@ class Commands:
         for joint in self._joints:
             assert joint.state
             holding = float(observation[joint.state[0]].flatten()[joint.state[1]]) * joint.gain + joint.offset
-            error = path[(self._kept + counts - max(1, joint.lag)).clip(first_known), joint.action] - holding
-            errors.append(np.abs(shortest(error, joint.wrap[0]) if joint.wrap else error) / scales[joint.action])
-        misfits = np.mean(errors, axis=0)
+            # A joint smooths its commands, so take those that are on average its lag old.
+            recent = self._kept + counts[:, None] - np.arange(1, max(2, 2 * joint.lag))
+            error = path[recent.clip(first_known), joint.action] - holding
+            error = shortest(error, joint.wrap[0]) if joint.wrap else error
+            errors.append(np.abs(error.mean(1)) / scales[joint.action])
+        misfits = NOISE + np.mean(errors, axis=0)
         if misfits.min() > LOST:
             return 0
         self._misfits = self._misfits + misfits if len(self._misfits) == len(misfits) else misfits

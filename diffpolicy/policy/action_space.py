@@ -58,11 +58,11 @@ def _layout(spec: PolicySpec) -> _Layout:
         if transform["name"] == "angles":
             layout.angles.extend((origins[column], period, middle) for column, period, middle in transform["actions"])
             origins += [origins[column] for column, _, _ in transform["actions"]]
-        elif transform["name"] == "linear":
+        elif transform["name"] == "affine":
             first = [column for column, _, _ in transform["actions"]]
             origins = [origins[n] for n in first] + [origin for n, origin in enumerate(origins) if n not in first]
         elif transform["name"] == "relative_actions":
-            layout.angles.extend((origins[column], *wrap) for column, *wrap in transform.get("wraps", ()))
+            layout.angles.extend((origins[column], *wrap) for column, *wrap in transform["wraps"])
         elif transform["name"] == "rotation_6d":
             width = WIDTHS[transform["format"]]
             for start in sorted(transform["actions"], reverse=True):

@@ -7,6 +7,7 @@ import pytest
 
 from diffpolicy.cli.main import main
 from diffpolicy.deploy import RealTimeAgent
+from diffpolicy.deploy.commands import Commands
 from diffpolicy.deploy.session import Session
 from diffpolicy.policy.io.storage import save_policy
 from diffpolicy_client import Client, Limits
@@ -15,7 +16,13 @@ from tests.serving import serving
 
 same = np.testing.assert_array_equal
 CHUNK = 20
-AUTO = ["recipe=auto", "continuity.steps=12"]
+AUTO = [
+    "recipe=auto",
+    "process.noise_scale=0",
+    "continuity.steps=12",
+    "policy.horizon=32",
+    f"policy.n_action_steps={CHUNK}",
+]
 
 
 @pytest.fixture(scope="module")
@@ -125,14 +132,20 @@ def test_a_client_that_names_its_last_command_may_run_any_part_of_a_chunk(for_br
     same(commands, drive(by_hand(for_brokers.predict, steps)))
 
 
-def test_a_client_that_says_nothing_and_runs_whole_chunks_gets_the_agents_actions(for_brokers):
-    same(drive(broker(Session(for_brokers, 0), CHUNK)), drive(for_brokers.agent().act))
+@pytest.mark.parametrize("start", [HOME, HOME - 20])
+def test_a_client_that_says_nothing_and_runs_whole_chunks_gets_the_agents_actions(for_brokers, start):
+    same(drive(broker(Session(for_brokers, 0), CHUNK), start=start), drive(for_brokers.agent().act, start=start))
 
 
-@pytest.mark.parametrize("steps", [10, 5, 1])
-def test_a_client_that_says_nothing_and_runs_part_of_a_chunk_does_not_leap(for_brokers, steps):
-    told, untold = drive(by_hand(for_brokers.predict, steps)), drive(broker(Session(for_brokers, 0), steps))
-    assert np.abs(np.diff(untold, axis=0)).max() < 1.5 * np.abs(np.diff(told, axis=0)).max()
+@pytest.mark.parametrize("steps", [5, 1])
+def test_a_client_that_says_nothing_and_runs_part_of_a_chunk_does_not_leap_to_its_end(for_brokers, steps, monkeypatch):
+    def error():
+        return np.abs(drive(broker(Session(for_brokers, 0), steps), start=HOME - 20) - told).max()
+
+    told = drive(by_hand(for_brokers.predict, steps), start=HOME - 20)
+    followed = error()
+    monkeypatch.setattr(Commands, "_count_run", lambda *arguments: CHUNK)
+    assert followed < error() / 4
 
 
 def test_a_robot_that_is_put_back_without_a_reset_starts_from_where_it_is(for_brokers):
