@@ -37,7 +37,7 @@ def _to_lerobot(options: Namespace, output: Path) -> None:
 
     spec = export_for_lerobot(options.path, output, options.inference_steps, options.overwrite)
     say(f"Wrote     {output}", style="bold")
-    if not spec.column_names["action"]:
+    if not (spec.action_columns and spec.action_columns.names):
         warn("The policy does not know its joints' names, so a robot's are taken in the order that they come.")
     rate = f" --fps={spec.fps:g}" if spec.fps else ""
     say(f"With lerobot_policy_diffpolicy installed:\n  lerobot-rollout --policy.path={quote(str(output))}{rate} ...")

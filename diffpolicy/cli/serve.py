@@ -23,9 +23,10 @@ def run(arguments: Sequence[str]) -> None:
         import_extra(module, "serve")
     from diffpolicy.data.io.recorder import Recorder
     from diffpolicy.deploy.server import serve
+    from diffpolicy.policy.metadata import names_by_key
 
     policy = diffpolicy.load(options.path, options.device)
-    recorder = options.record and Recorder(options.record.expanduser(), policy.fps, policy.spec.column_names)
+    recorder = options.record and Recorder(options.record.expanduser(), policy.fps, names_by_key(policy.spec))
     session_options = {
         "seed": options.seed,
         "limits": Limits(options.low, options.high, options.max_step),

@@ -12,6 +12,7 @@ from diffpolicy.policy import Policy, action_space
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
 from diffpolicy.policy.history import History
 from diffpolicy.policy.inputs import checked_chunk
+from diffpolicy.policy.metadata import encodes_history
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
 from diffpolicy_client import Limits, protocol
@@ -59,7 +60,7 @@ class Session:
             "frame_sizes": self._reader.frame_sizes,
             "action_space": action_space.describe(spec),
             "n_obs_steps": policy.n_obs_steps,
-            "encodes_history": spec.encodes_history,
+            "encodes_history": encodes_history(spec),
             "n_action_steps": policy.n_action_steps,
             "max_action_steps": max_action_steps(policy),
             PREVIOUS_ACTION: spec.takes_commands,
@@ -133,6 +134,6 @@ class Session:
         skips = self._skipped_steps.check(arrays)
         # How many were skipped is not known, and too few only delays an alert.
         alerts = self._monitor.check(arrays, steps=max(1, self._policy.n_action_steps // 2) if skips else 1)
-        if skips and is_single and self._history_mode == "requests" and self._policy.spec.encodes_history:
+        if skips and is_single and self._history_mode == "requests" and self.metadata["encodes_history"]:
             return [*alerts, SKIPS_HISTORY]
         return [*alerts, SKIPS_RECORDING] if skips and self._recorder else alerts

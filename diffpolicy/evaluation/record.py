@@ -8,6 +8,7 @@ from typing import Any
 from diffpolicy.data.io.recorder import EPISODES, Recorder, Step
 from diffpolicy.envs.environment import Environment, close_env
 from diffpolicy.evaluation.rollout import Episode
+from diffpolicy.policy.metadata import names_by_key
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import ENVS
 from diffpolicy.utils.errors import require
@@ -21,7 +22,7 @@ def recording(folder: Path, spec: PolicySpec, env: Mapping[str, Any]) -> Iterato
     simulator = ENVS.build(env)
     try:
         keys = [key for key in (*spec.modalities, *spec.labels) if key in simulator.obs_shapes]
-        columns = dict.fromkeys(keys) | spec.column_names
+        columns = dict.fromkeys(keys) | names_by_key(spec)
         with closing(Recorder(folder, spec.fps or simulator.fps, columns)) as recorder:
             yield lambda episode: recorder.add(_replay(simulator, episode, keys))
     finally:

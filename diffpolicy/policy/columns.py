@@ -1,12 +1,16 @@
 """What a policy remembers of its training data's vectors: their columns' names and ranges, and their aliases."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
 
-from diffpolicy.config.design import Settings, Shape
+from diffpolicy.config.design import PolicyDesign, Settings, Shape
+from diffpolicy.data.dataset import Dataset
+from diffpolicy.data.keys import OTHER
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.modalities.vector import Vector
 from diffpolicy.utils.errors import require
 
 
@@ -60,3 +64,38 @@ class AliasPart(Settings):
         """As `data.aliases` spells it."""
         is_whole = not self.shape or (self.start, self.stop) == (0, self.shape[-1])
         return self.key if is_whole else f"{self.key}[{self.start}:{self.stop}]"
+
+
+def describe_columns(design: PolicyDesign, dataset: Dataset) -> dict[str, Any]:
+    """The spec's `columns`, `action_columns` and `aliases`."""
+    vectors = [key for key in dataset.obs_keys if dataset.source.keys[key].kind == "vector"]
+    return {
+        "columns": {key: _columns(design, dataset, [key]) for key in vectors},
+        "action_columns": _columns(design, dataset, dataset.action_keys),
+        "aliases": {key: parts for key in dataset.obs_keys if (parts := _alias_parts(dataset.source, key))},
+    }
+
+
+def _columns(design: PolicyDesign, dataset: Dataset, keys: Sequence[str]) -> Columns:
+    """Of `keys` side by side."""
+    source, episodes = dataset.source, []
+    vectors = [Vector(key, design, source.keys[key].shape) for key in keys]
+    for episode in dataset.training:
+        length = source.episode_lengths[episode]
+        episodes.append(np.hstack([each.read(source, episode, 0, length).reshape(length, -1) for each in vectors]))
+    names = [name for key in keys for name in source.columns.get(key, ())]
+    return Columns.of(
+        [values.astype(float) for values in episodes], names if len(names) == episodes[0].shape[1] else None
+    )
+
+
+def _alias_parts(source: EpisodeSource, alias: str) -> list[AliasPart]:
+    parts = []
+    for key, columns in source.aliases.get(alias, ()):
+        if key not in source.keys:  # another of several datasets lacks it
+            return []
+        stored = source.keys[key]
+        shape = stored.shape if stored.kind == OTHER else stored.modality.shape_of(stored)
+        start, stop, _ = columns.indices(shape[-1] if shape else 1)
+        parts.append(AliasPart(key=key, shape=shape, start=start, stop=stop))
+    return parts

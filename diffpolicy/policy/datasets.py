@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.data.dataset import Dataset
-from diffpolicy.data.keys import OTHER
-from diffpolicy.data.source import EpisodeSource, joined_width
+from diffpolicy.data.source import joined_width
 from diffpolicy.data.windows import Batch, Observed, Windows
 from diffpolicy.modalities.vector import Vector
-from diffpolicy.policy.columns import AliasPart, Columns
+from diffpolicy.policy.columns import describe_columns
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import validate
@@ -35,42 +33,14 @@ def spec_for(design: PolicyDesign, dataset: Dataset, earlier: PolicySpec | None 
         info, before = source.keys[key], earlier.observations.get(key, {}) if earlier else {}
         kept = {name: before[name] for name in info.modality.inherited if name in before}
         observations[key] = {"name": info.kind} | info.modality.describe(source, key, dataset.training, design) | kept
-    vectors = [key for key in dataset.obs_keys if source.keys[key].kind == "vector"]
     found = {
         "observations": observations,
         "labels": {key: source.keys[key].shape for key in label_keys},
         "fps": source.fps,
         "action_dim": joined_width(source, dataset.action_keys),
-        "columns": {key: _columns(design, dataset, [key]) for key in vectors},
-        "action_columns": _columns(design, dataset, dataset.action_keys),
-        "aliases": {key: parts for key in dataset.obs_keys if (parts := _alias_parts(source, key))},
+        **describe_columns(design, dataset),
     }
     return validate(PolicySpec, design.model_dump(include=set(PolicyDesign.model_fields)) | found)
-
-
-def _columns(design: PolicyDesign, dataset: Dataset, keys: Sequence[str]) -> Columns:
-    """Of `keys` side by side."""
-    source, episodes = dataset.source, []
-    vectors = [Vector(key, design, source.keys[key].shape) for key in keys]
-    for episode in dataset.training:
-        length = source.episode_lengths[episode]
-        episodes.append(np.hstack([each.read(source, episode, 0, length).reshape(length, -1) for each in vectors]))
-    names = [name for key in keys for name in source.columns.get(key, ())]
-    return Columns.of(
-        [values.astype(float) for values in episodes], names if len(names) == episodes[0].shape[1] else None
-    )
-
-
-def _alias_parts(source: EpisodeSource, alias: str) -> list[AliasPart]:
-    parts = []
-    for key, columns in source.aliases.get(alias, ()):
-        if key not in source.keys:  # another of several datasets lacks it
-            return []
-        stored = source.keys[key]
-        shape = stored.shape if stored.kind == OTHER else stored.modality.shape_of(stored)
-        start, stop, _ = columns.indices(shape[-1] if shape else 1)
-        parts.append(AliasPart(key=key, shape=shape, start=start, stop=stop))
-    return parts
 
 
 def windows_for(

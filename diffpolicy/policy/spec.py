@@ -16,7 +16,6 @@ from diffpolicy.policy.stored_layout import from_sections
 from diffpolicy.registry import MODALITIES, Component
 from diffpolicy.utils.errors import require
 from diffpolicy_client.frames import THUMBNAIL
-from diffpolicy_client.protocol import ACTION
 
 FROM_TRAINING_DATA = ("columns", "action_columns", "aliases", "thresholds", "scenes")
 
@@ -80,17 +79,6 @@ class PolicySpec(PolicyDesign):
         }
         stored = {"action_dim", "fps", *FROM_TRAINING_DATA}
         return {"observations": observations, **self.model_dump(mode="json", include=stored)}
-
-    @property
-    def column_names(self) -> dict[str, list[str] | None]:
-        """Of each observation and of `action`. None where there are none."""
-        described = self.columns | {ACTION: self.action_columns}
-        return {key: (each := described.get(key)) and each.names for key in (*self.observations, ACTION)}
-
-    @property
-    def encodes_history(self) -> bool:
-        """Whether the network sees more than the newest time step."""
-        return max(self.image.history or 1, min(self.policy.n_obs_steps, self.policy.encoded_steps or math.inf)) > 1
 
     @property
     def is_bounded(self) -> bool:

@@ -16,6 +16,7 @@ import pytest
 import torch
 from websockets.sync.client import connect
 
+from diffpolicy.data.formats import open_source
 from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import save_policy
@@ -275,6 +276,7 @@ def test_the_command_serves_the_example_loop_which_needs_no_torch(pusht, tmp_pat
     save_policy(make_policy(pusht, "task=pusht_state", "process=flow"), tmp_path / "policy")
     main = "import sys; from diffpolicy.cli.main import main; sys.exit(main())"
     command = [sys.executable, "-c", main, "serve", "policy", "--port", "0", "--low", "-inf", "100", "--high", "100"]
+    command += ["--record", "trials"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "client"])), "DIFFPOLICY_API_KEY": "k"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env) as server:
         try:
@@ -289,6 +291,7 @@ def test_the_command_serves_the_example_loop_which_needs_no_torch(pusht, tmp_pat
             server.send_signal(signal.SIGTERM)
         assert "Traceback" not in server.stdout.read()
     assert server.returncode == 0
+    assert open_source("trials").episode_lengths == [20]
 
 
 def test_bad_options_are_refused(policy, address, refused, tmp_path):

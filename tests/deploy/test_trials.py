@@ -14,6 +14,7 @@ from diffpolicy.data.io import recorder as recorder_module
 from diffpolicy.data.io.recorder import Recorder
 from diffpolicy.inspection.trials import Trials, compare
 from diffpolicy.policy.io.storage import save_policy
+from diffpolicy.policy.metadata import names_by_key
 from diffpolicy_client import Client
 from diffpolicy_client.frames import shrink
 from tests.deploy.arm import HOME, JOINTS, observations
@@ -31,7 +32,7 @@ def recorded(folder, key, episode):
 
 @pytest.fixture
 def recorder(seeing, tmp_path):
-    return Recorder(tmp_path / "trials", seeing.fps, seeing.spec.column_names)
+    return Recorder(tmp_path / "trials", seeing.fps, names_by_key(seeing.spec))
 
 
 def test_an_agents_every_step_is_recorded_with_takeovers_and_outcomes(seeing, recorder, capsys):
