@@ -216,8 +216,7 @@ def test_a_plugins_denoiser_may_call_len_but_never_fixes_the_batch_size(tmp_path
             return sample / 2 + shift.view(len(sample), 6, 2)
 
     monkeypatch.setitem(DENOISERS._factories, "linear", Linear)
-    process = DDIM | {"prediction_type": "sample"}  # a wrong prediction of the noise would magnify rounding
-    policy = tiny_policy(**SENSORS, process=process, denoiser={"name": "linear", "row_by_row": False})
+    policy = tiny_policy(**SENSORS, process=DDIM, denoiser={"name": "linear", "row_by_row": False})
     assert_same_actions(policy, export(policy, tmp_path) / "policy.onnx", 4)
     save_policy(tiny_policy(denoiser={"name": "linear", "row_by_row": True}), tmp_path / "looping")
     assert "x.shape[0]" in refused("export", "looping", "--output", "looping.onnx")
