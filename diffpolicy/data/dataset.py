@@ -23,6 +23,7 @@ from diffpolicy.data.noise import Noise, noise_columns
 from diffpolicy.data.profile import Profile, profile_actions
 from diffpolicy.data.selection import (
     ACTION_NAMES,
+    OBJECT_STATE_REASON,
     actions_copied_by,
     cannot_do_without,
     choose_action_keys,
@@ -93,14 +94,8 @@ def open_dataset(
     Named columns are put in the `order` of a policy. `only` picks episodes by fingerprint. A run that `resumes` keeps
     its split, whatever is wrong with it.
     """
-    count = 1 + len(data.more_paths)
-    require(
-        data.weights is None or len(data.weights) == count,
-        f"data.weights has {len(data.weights or ())} numbers for {count} datasets. "
-        "Give one for data.path, then one for each of data.more_paths.",
-    )
     sources = _open_sources(data, first)
-    source = sources[0] if count == 1 else _join(sources)
+    source = _join(sources) if data.more_paths else sources[0]
     action_keys = choose_action_keys(source, data.action_keys)
     source = in_policy_order(source, order, action_keys) if order else source
     numbers = episode_numbers(source)
@@ -110,38 +105,16 @@ def open_dataset(
     shares = _shares(data, sources, wanted)
     chosen = sorted(episode for share in shares for episode in share.training | (share.validation or set()))
     require(chosen, "No episode is left by data.episodes, data.exclude and the masks together. Loosen one of them.")
-    obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys, chosen)
-    if data.hide_object_state and data.obs_keys is None:
-        skipped |= dict.fromkeys(object_state(source, obs_keys), "a simulator's object state, which a robot lacks")
-        obs_keys = [key for key in obs_keys if key not in skipped]
-    if data.obs_keys is None:
-        _refuse_to_drop(source, obs_keys)
-    obs_keys, read_keys = [key for key in obs_keys if data.obs_keys or key not in labels], [*action_keys, *obs_keys]
-    for key in data.kinds:
-        require(key in source.keys, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
-    usable = set(episodes_with(source, read_keys, chosen))
-    if lost := [episode for episode in chosen if episode not in usable]:
-        lacking = [key for key in read_keys if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
-        warn(
-            f"Leaving out {episodes_named([source.label(episode) for episode in lost])}, for lack of "
-            f"{listed(lacking)}. To use every episode, leave that out of data.obs_keys."
-        )
+    obs_keys, skipped = _observations(data, source, action_keys, chosen)
+    read_keys = [*action_keys, *obs_keys]
+    obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
+    usable = _usable(source, read_keys, chosen)
     recorded, source = source, source if data.stride == 1 else StridedSource(source, data.stride)
     _check_size(source, read_keys, usable)
     summary = summarise(recorded, [*action_keys, *_vectors(source, obs_keys)], sorted(usable))
     _warn_of_values(source, summary, shares, obs_keys, action_keys)
 
-    training, validation = [], []
-    for share in shares:
-        own, held_out = sorted(share.training & usable), sorted((share.validation or set()) & usable)
-        if data.val_episodes is not None:
-            named = set(positions_of(numbers, data.val_episodes, "data.val_episodes"))
-            own, held_out = sorted(set(own) - named), sorted(named.intersection([*own, *held_out]))
-        elif share.validation is None:
-            own, held_out = hold_out(own, data.val_fraction)
-        training += own
-        validation += held_out
-    require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
+    training, validation = _split(data, shares, usable, numbers)
     training, validation = keep_copies_apart(source, training, validation, summary.fingerprints, may_move=not resumes)
     training = at_most(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
@@ -150,7 +123,9 @@ def open_dataset(
     if validation:
         say(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
     _say_ignored(source, skipped)
-    episode_weights = _episode_weights(source, shares, training, data.weights) if data.weights and count > 1 else None
+    episode_weights = (
+        _episode_weights(source, shares, training, data.weights) if data.weights and data.more_paths else None
+    )
     cache_dir = outside(data.cache_dir, [each.path for each in sources])
     ranges = {key: Ranges.over(list(own.values())) for key, own in summary.ranges.items() if own}
     return Dataset(
@@ -159,6 +134,12 @@ def open_dataset(
 
 
 def _open_sources(data: DataSettings, first: str | Path | Episodes) -> list[EpisodeSource]:
+    count = 1 + len(data.more_paths)
+    require(
+        data.weights is None or len(data.weights) == count,
+        f"data.weights has {len(data.weights or ())} numbers for {count} datasets. "
+        "Give one for data.path, then one for each of data.more_paths.",
+    )
     sources: list[EpisodeSource] = []
     wanted = [*(data.obs_keys or ()), *(data.action_keys or ())]
     for location in (first, *data.more_paths):
@@ -199,6 +180,49 @@ def _join(sources: Sequence[EpisodeSource]) -> EpisodeSource:
         if key not in (*joined.not_observed, *ACTION_NAMES):
             say(f"Unshared  {key}: {reason}")
     return joined
+
+
+def _observations(
+    data: DataSettings, source: EpisodeSource, action_keys: Sequence[str], episodes: Sequence[int]
+) -> tuple[list[str], dict[str, str]]:
+    """The keys to observe, and why detection left out each of the others."""
+    obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys, episodes)
+    if data.obs_keys is None:
+        if data.hide_object_state:
+            skipped |= dict.fromkeys(object_state(source, obs_keys), OBJECT_STATE_REASON)
+            obs_keys = [key for key in obs_keys if key not in skipped]
+        _refuse_to_drop(source, obs_keys)
+    for key in data.kinds:
+        require(key in source.keys, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
+    return obs_keys, skipped
+
+
+def _usable(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> set[int]:
+    usable = set(episodes_with(source, keys, episodes))
+    if lost := [episode for episode in episodes if episode not in usable]:
+        lacking = [key for key in keys if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
+        warn(
+            f"Leaving out {episodes_named([source.label(episode) for episode in lost])}, for lack of "
+            f"{listed(lacking)}. To use every episode, leave that out of data.obs_keys."
+        )
+    return usable
+
+
+def _split(
+    data: DataSettings, shares: Sequence[_Share], usable: set[int], numbers: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    training, validation = [], []
+    for share in shares:
+        own, held_out = sorted(share.training & usable), sorted((share.validation or set()) & usable)
+        if data.val_episodes is not None:
+            named = set(positions_of(numbers, data.val_episodes, "data.val_episodes"))
+            own, held_out = sorted(set(own) - named), sorted(named.intersection([*own, *held_out]))
+        elif share.validation is None:
+            own, held_out = hold_out(own, data.val_fraction)
+        training += own
+        validation += held_out
+    require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
+    return training, validation
 
 
 def _vectors(source: EpisodeSource, keys: Collection[str]) -> list[str]:

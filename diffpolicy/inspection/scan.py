@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from diffpolicy.data.problems import Fault, Problem
-from diffpolicy.data.selection import choose_action_keys, choose_obs_keys, object_state
+from diffpolicy.data.selection import OBJECT_STATE_REASON, choose_action_keys, choose_obs_keys, object_state
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.inspection.cameras import Camera, judge_camera
 from diffpolicy.inspection.footage import grey_images, read_footage, summarise
@@ -52,7 +52,7 @@ class Scan:
         except UserError as error:
             self.selection_error = str(error)
         hidden = object_state(source, self.obs_keys)  # as task=auto does
-        self.skipped |= dict.fromkeys(hidden, "a simulator's object state, which a robot lacks")
+        self.skipped |= dict.fromkeys(hidden, OBJECT_STATE_REASON)
         self.obs_keys = [key for key in self.obs_keys if key not in hidden]
 
         self.vectors = {key: VectorStats(math.prod(source.keys[key].shape)) for key in self.keys_of("vector")}
