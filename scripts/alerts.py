@@ -93,9 +93,10 @@ def cost(policy: Policy) -> float:
     """The share that checking adds to an `act` that plans, with frames as large as they were recorded."""
     observation = {key: modality.example(RANDOM, ()) for key, modality in policy.spec.modalities.items()}
     agent, monitor, seconds = policy.agent(), Monitor(policy.spec.metadata), np.zeros((TIMED_PLANS, 2))
+    calls: list[Callable[[Observation], object]] = [agent.act, monitor.check]
     for row in seconds:
         agent.reset()
-        for column, call in enumerate((agent.act, monitor.check)):
+        for column, call in enumerate(calls):
             started = time.process_time()
             call(observation)
             row[column] = time.process_time() - started

@@ -35,7 +35,7 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    "outside": Rule(2, 0.5, is_robust=False),
+    "outside": Rule(2, 1, is_robust=False),
     "smallness": Rule(3, 20, is_robust=False),
     "small": Rule(2, floor_seconds=0.5, is_robust=False),
     "still": Rule(2, floor_seconds=0.8),
@@ -67,8 +67,8 @@ def calibrate(spec: PolicySpec, windows: Windows) -> dict[str, Any]:
         cameras = CameraMeasures({key: thumbnails[is_known] for key, thumbnails in scenes.items()})
         for number in held_out:
             samples = {key: read_frames(spec, windows, key, episodes[number][::stride]) for key in (*columns, *scenes)}
-            for name, peak in _peaks(samples, VectorMeasures(columns), cameras, stride).items():
-                peaks[name].append(peak)
+            for measure, peak in _peaks(samples, VectorMeasures(columns), cameras, stride).items():
+                peaks[measure].append(peak)
 
     thresholds: dict[str, dict[str, float]] = defaultdict(dict)
     for (name, key), values in peaks.items():
