@@ -231,7 +231,7 @@ def test_depth_clouds_and_a_prompt_reach_the_policy(policy):
         "texts": {"task": {"size": 4, "known": known}},
     }
     policy, random = (
-        Policy(PolicySpec(**policy.spec.model_dump(exclude={"observations"}) | more)).eval(),
+        Policy(PolicySpec(**policy.spec.model_dump(exclude={"observations", "scenes"}) | more)).eval(),
         np.random.default_rng(0),
     )
     moment = {"depth": random.random((16, 20)), "points": random.random((30, 3)), "joints": np.zeros(4)}

@@ -50,7 +50,7 @@ def test_every_combination_learns_saves_and_predicts(robot, tmp_path, denoiser, 
 
 
 def test_the_first_action_belongs_to_the_newest_observation(robot):
-    policy = make_policy(robot)
+    policy = make_policy(robot, "policy.bounded=false")
     policy.process.sample = lambda *arguments: policy.action_normalizer(torch.arange(16.0).view(1, 16, 1))
     assert policy.predict(random_obs(policy, 1, 2))[0, :, 0] == pytest.approx(range(1, 9), abs=1e-5)
 
@@ -134,7 +134,8 @@ def test_loading_needs_no_hydra_and_no_dataset_reader(policy, tmp_path):
         ({"format_version": 99}, "Upgrade diffpolicy"),
         ({"format_version": None}, "has no format_version"),
         ({"denoiser": {"name": "os.system"}}, "no denoiser named 'os.system'"),
-        ({"action_dim": 5}, "do not fit"),
+        ({"action_dim": 5}, "action_columns must describe 5"),
+        ({"action_dim": 5, "action_columns": None}, "do not fit"),
     ],
 )
 def test_a_changed_config_is_explained(policy, tmp_path, change, named):
