@@ -104,7 +104,7 @@ class CameraMeasures:
         views = {}
         for key in self._scenes:
             frame, small = observation[key], thumbnail(observation[key])
-            is_same = key in self._last and np.array_equal(frame, self._last[key])
+            is_same = key in self._last and _are_same(frame, self._last[key])
             self._last[key], self._frozen[key] = frame, self._frozen[key] + steps * is_moving if is_same else 0
             is_blank = np.abs(small - small[0, 0]).max() < BLANK_CONTRAST
             measures["blank", key], measures["frozen", key] = float(is_blank), self._frozen[key]
@@ -125,6 +125,11 @@ class CameraMeasures:
         """To the nearest of that camera's scenes."""
         similarity = np.einsum("nd,d->n", self._scenes[key], direction.ravel()).max(initial=0)
         return math.sqrt(max(2 - 2 * float(similarity), 0) + DISTANCE_NOISE**2)
+
+
+def _are_same(frame: np.ndarray, other: np.ndarray) -> bool:
+    """A few rows nearly always tell, and sooner."""
+    return np.array_equal(frame[::16], other[::16]) and np.array_equal(frame, other)
 
 
 def _directions(thumbnails: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from diffpolicy_client.frames import THUMBNAIL, thumbnail
 from diffpolicy_client.measures import MOVING, CameraMeasures, Measures, VectorMeasures, mean_motions
 
 MAX_EPISODES, MAX_SAMPLES, SAMPLE_SECONDS = 50, 3000, 0.1
-SCENES, FOLDS = 128, 5
+SCENES, FOLDS = 192, 5
 MIN_SCENE_EPISODES = 3  # fewer say too little about how much the next one may differ
 
 

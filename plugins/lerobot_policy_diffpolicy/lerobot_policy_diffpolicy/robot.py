@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
@@ -44,15 +45,15 @@ class Wiring:
 
     def observation(self, batch: Mapping[str, Any], row: int) -> dict[str, Any]:
         """One row of a batch, as an agent takes it."""
-        found = {key: batch[key][row] for key in self._stored_keys() if key in batch}
+        found: dict[str, Any] = {key: batch[key][row].cpu().numpy() for key in self._stored_keys() if key in batch}
         for key, description in self._about["observations"].items():
             if key in self._joints:
-                found[key] = batch[STATE][row, self._joints[key]].reshape(description["shape"])
+                found[key] = batch[STATE][row, self._joints[key]].cpu().numpy().reshape(description["shape"])
             elif description["kind"] == "text":
                 found[key] = batch["task"] if isinstance(batch["task"], str) else batch["task"][row]
             elif source := self._source(key, batch):
                 found[key] = _as_recorded(batch[source][row], description["kind"])
-        return {key: value if isinstance(value, str) else value.cpu().numpy() for key, value in found.items()}
+        return found
 
     def action(self, action: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(action[self._action_order])
@@ -92,8 +93,9 @@ def _check_shape(key: str, wanted: Sequence[int], given: Sequence[int] | None, f
         raise ValueError(f"This policy takes '{key}' as {tuple(wanted)}, and the robot gives {tuple(given)}.")
 
 
-def _as_recorded(values: torch.Tensor, kind: str) -> torch.Tensor:
-    """LeRobot puts channels first, and scales pixels to 1."""
+def _as_recorded(values: torch.Tensor, kind: str) -> np.ndarray:
+    """LeRobot puts channels first, and scales pixels to 1. OpenCV undoes that several times faster than NumPy."""
+    array = values.cpu().numpy()
     if kind == "image":
-        values = (255 * values).round_().to(torch.uint8)
-    return values.movedim(0, -1) if kind in ("image", "depth") else values
+        return cv2.merge([cv2.convertScaleAbs(plane, alpha=255) for plane in array])
+    return np.moveaxis(array, 0, -1) if kind == "depth" else array

@@ -15,15 +15,19 @@ from diffpolicy.cli.main import main
 
 
 class PushTState(PushTEnv):
-    """gym-pusht, with the pusher's position and the block's pose in place of the corners."""
+    """gym-pusht, with the pusher's position and the block's pose in place of the corners.
+
+    LeRobot films episodes from a camera, so there is a blank one.
+    """
 
     def __init__(self, **options):
         super().__init__(**options)
         self.observation_space["environment_state"] = gymnasium.spaces.Box(-np.inf, np.inf, (5,), np.float64)
+        self.observation_space["pixels"] = gymnasium.spaces.Box(0, 255, (16, 16, 3), np.uint8)
 
     def get_obs(self):
         state = np.array([*self.agent.position, *self.block.position, self.block.angle % (2 * np.pi)])
-        return {"environment_state": state, "agent_pos": state[:2]}
+        return {"environment_state": state, "agent_pos": state[:2], "pixels": np.zeros((16, 16, 3), np.uint8)}
 
 
 gymnasium.register("gym_pusht/PushTState-v0", PushTState)
