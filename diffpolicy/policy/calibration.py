@@ -20,7 +20,7 @@ from diffpolicy_client.frames import THUMBNAIL, thumbnail
 from diffpolicy_client.measures import MOVING, CameraMeasures, Measures, VectorMeasures, mean_motions
 
 MAX_EPISODES, MAX_SAMPLES, SAMPLE_SECONDS = 50, 3000, 0.1
-SCENES, FOLDS = 128, 5
+SCENES, FOLDS = 192, 5
 MIN_SCENE_EPISODES = 3  # fewer say too little about how much the next one may differ
 
 
@@ -35,7 +35,7 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    "outside": Rule(2, 0.5, is_robust=False),
+    "outside": Rule(2, 1, is_robust=False),
     "smallness": Rule(3, 20, is_robust=False),
     "small": Rule(2, floor_seconds=0.5, is_robust=False),
     "still": Rule(2, floor_seconds=0.8),
@@ -67,8 +67,8 @@ def calibrate(spec: PolicySpec, windows: Windows) -> dict[str, Any]:
         cameras = CameraMeasures({key: thumbnails[is_known] for key, thumbnails in scenes.items()})
         for number in held_out:
             samples = {key: read_frames(spec, windows, key, episodes[number][::stride]) for key in (*columns, *scenes)}
-            for name, peak in _peaks(samples, VectorMeasures(columns), cameras, stride).items():
-                peaks[name].append(peak)
+            for measure, peak in _peaks(samples, VectorMeasures(columns), cameras, stride).items():
+                peaks[measure].append(peak)
 
     thresholds: dict[str, dict[str, float]] = defaultdict(dict)
     for (name, key), values in peaks.items():
