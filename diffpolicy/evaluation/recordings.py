@@ -1,5 +1,6 @@
 """The recorded episodes that a saved policy is scored on when there is no simulator."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,10 +53,12 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     settings |= given.model_dump(exclude_none=True) | {"obs_keys": list(kinds), "kinds": kinds}
     data = validate(DataSettings, settings, "data")
     first = (data.path or dataset_for(data, policy.spec.env)) if arrays is None else arrays
-    dataset = open_dataset(data, first, order=column_order(policy.spec), only=own, resumes=True)
+    # The baselines and the lag model are fitted to the training episodes, so those are opened too.
+    known = own | split.trained if own and split else None
+    dataset = open_dataset(data, first, order=column_order(policy.spec), only=known, resumes=True)
     check_readable(policy.spec, dataset)
     if own:
-        _say_what_was_found(dataset, own)
+        dataset = _with_held_out(dataset, own)
     elif is_held_out and given.stride is None:
         _check_same_split(source, dataset)
     if is_held_out and not (split.held_out if split else dataset.validation):
@@ -81,12 +84,15 @@ def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: 
     add_result(source, policy, conditions, {name.replace("_", " "): f"{v:.4g}" for name, v in report.summary().items()})
 
 
-def _say_what_was_found(dataset: Dataset, fingerprints: frozenset[str]) -> None:
+def _with_held_out(dataset: Dataset, fingerprints: frozenset[str]) -> Dataset:
+    held_out = [episode for episode in dataset.training if dataset.fingerprints[episode] in fingerprints]
+    require(held_out, f"{dataset.source.path} no longer has the run's episodes as they were. Add data.path=PATH.")
     numbers = episode_numbers(dataset.source)
-    found = [numbers[episode] for episode in dataset.training]
+    found = [numbers[episode] for episode in held_out]
     say(f"Scores    the run's own {episodes_named(found)}, known by content, and none recorded since")
     if lost := len(fingerprints - set(dataset.fingerprints.values())):
         warn(f"The dataset has lost or changed {lost} of them, so this figure differs from the run's.")
+    return replace(dataset, training=sorted(set(dataset.training) - set(held_out)) or held_out, validation=held_out)
 
 
 def _check_same_split(source: Path, dataset: Dataset) -> None:

@@ -52,6 +52,10 @@ def test_a_run_without_a_simulator_is_scored_offline_and_eval_agrees(train, tmp_
     assert json.loads((tmp_path / "out/offline.json").read_text())["action_error"] == pytest.approx(
         logged["action_error"]
     )
+    reports = (
+        json.loads(path.read_text()) for path in (tmp_path / "out/offline.json", *run_dir.glob("offline/*/*.json"))
+    )
+    assert next(reports)["nearest_neighbours"] == next(reports)["nearest_neighbours"]
     assert "hold still error" in (newest_checkpoint(run_dir) / "policy/README.md").read_text()
 
 
