@@ -26,9 +26,10 @@ from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import check_same_policy
+from diffpolicy.training.summary import describe_inputs, describe_policy
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.training.validation import Validator
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import say
 from diffpolicy.utils.device import choose_device
 
 STATISTICS_BATCH = 4096
@@ -59,7 +60,7 @@ def build_trainer(
     if pretrained:
         warn_of_other_data(pretrained.spec, dataset)
     policy = _new_policy(spec, config.seed)
-    _describe_inputs(policy, dataset, device)
+    describe_inputs(policy, dataset, device)
     if config.env and config.eval.episodes:
         check_env(spec, config.env)
 
@@ -75,7 +76,7 @@ def build_trainer(
         _initialise(policy, config, dataset, windows, pretrained)
         policy.remember(**calibrate(policy.spec, windows.load()))
     trainer = Trainer(config, policy.to(device), windows.load(), distributed, checkpoint)
-    _describe_policy(policy, trainer.dtype)
+    describe_policy(policy, trainer.dtype)
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)
 
 
@@ -125,28 +126,3 @@ def _initialise(
         say_noise(dataset.source, dataset.noise)
         for encoder in policy.encoder.camera_encoders:
             encoder.load_pretrained()
-
-
-def _describe_inputs(policy: Policy, dataset: Dataset, device: torch.device) -> None:
-    spec = policy.spec
-    shapes = {key: list(shape) or f"({spec.observations[key]['name']})" for key, shape in spec.obs_shapes.items()}
-    say("Observes  " + ", ".join(f"{key} {shape}" for key, shape in shapes.items()))
-    if spec.labels:
-        say(f"Labels    {', '.join(spec.labels)}: in training only")
-    say(f"Acts      {', '.join(dataset.action_keys)} [{spec.action_dim}]")
-    for warning in (
-        *(warning for modality in spec.modalities.values() for warning in modality.warnings(device.type == "cpu")),
-        *(warning for objective in policy.objectives.values() for warning in objective.warnings(spec)),
-    ):
-        warn(warning)
-
-
-def _describe_policy(policy: Policy, dtype: torch.dtype) -> None:
-    spec, millions = policy.spec, sum(p.numel() for p in policy.parameters()) / 1e6
-    parts = [*policy.objectives, *[spec.encoder["name"]] * bool(policy.encoder.camera_encoders)]
-    parts += [spec.denoiser["name"], spec.process["name"]]
-    threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
-    precision = str(dtype).removeprefix("torch.")
-    say(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters, {precision} on {policy.device}{threads}")
-    if transforms := [transform["name"] for transform in spec.transforms.values() if transform]:
-        say(f"Applies   {', '.join(transforms)}")

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -11,20 +10,16 @@ from diffpolicy.config.compose import Overrides
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.config.stored import write_config
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.evaluation.report import Report
-from diffpolicy.policy.io.model_card import Facts
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training import run_folder
 from diffpolicy.training.build import build_trainer
-from diffpolicy.training.checkpoints import Checkpoints, newest_intact, step_name
+from diffpolicy.training.checkpoints import Checkpoints, newest_intact
 from diffpolicy.training.distributed import process_group
-from diffpolicy.training.forgetting import describe_forgetting
 from diffpolicy.training.loop import TrainingLoop
 from diffpolicy.training.metrics import MetricsLog, read_metrics
 from diffpolicy.training.run_config import config_for, saved_form
 from diffpolicy.training.split_record import record_split
-from diffpolicy.training.trainer import Trainer
-from diffpolicy.utils.commands import command_line
+from diffpolicy.training.summary import card_facts, say_how_to_resume, say_what_was_made
 from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 
@@ -73,7 +68,9 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         if is_main and not resumes:
             place = str(held.enter_context(run_folder.claimed(config.run_dir, config.choices["task"], overrides)))
         run_dir = Path(distributed.broadcast(place))
-        checkpoints = Checkpoints(run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, _facts(trainer))
+        checkpoints = Checkpoints(
+            run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, card_facts(trainer)
+        )
         metrics = held.enter_context(closing(_open_log(config, checkpoints, step))) if is_main else None
         if is_main:
             record_split(run_dir, validator.dataset, config.init_from, step)
@@ -86,26 +83,13 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
                 report = TrainingLoop(trainer, validator, checkpoints, metrics).run()
         except (KeyboardInterrupt, Exception):
             with suppress(OSError):  # the output may be on the disk that is full
-                _say_how_to_resume(checkpoints, arrays)
+                say_how_to_resume(checkpoints, arrays)
             raise
         if is_finished := trainer.state.step == config.train.steps:
-            _say_what_was_made(trainer, checkpoints, report)
+            say_what_was_made(trainer, checkpoints, report)
         else:
-            _say_how_to_resume(checkpoints, arrays)
+            say_how_to_resume(checkpoints, arrays)
         return Run(run_dir, config, is_finished, is_main)
-
-
-def _facts(trainer: Trainer) -> Facts:
-    settings = saved_form(trainer.config)
-    data = settings["data"]
-    return {
-        "Dataset": data["path"] or ("built-in demonstrations by a scripted expert" if data["demos"] else "arrays"),
-        "Further datasets": data["more_paths"] or None,
-        "Episodes": len(trainer.windows.episodes),
-        "Frames": len(trainer.windows.actions),
-        "Fine-tuned from": settings["init_from"],
-        "Seed": settings["seed"],
-    }
 
 
 def _open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> MetricsLog:
@@ -119,25 +103,3 @@ def _open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> Metri
     write_config(run_dir, settings)  # only now, so that a logger's refusal claims nothing
     checkpoints.set_aside_after(step)
     return MetricsLog(run_dir, step, logger)
-
-
-def _say_how_to_resume(checkpoints: Checkpoints, arrays: Episodes | None) -> None:
-    run_dir = checkpoints.run_dir
-    in_python = f"diffpolicy.train(episodes, {{'resume': {str(run_dir)!r}}})"
-    say(f"\nStopped. Saved: {checkpoints.newest() or 'no checkpoint yet'}\nTo continue:")
-    say(f"  {command_line('train', resume=run_dir) if arrays is None else in_python}")
-
-
-def _say_what_was_made(trainer: Trainer, checkpoints: Checkpoints, report: Report | None) -> None:
-    run_dir, state = checkpoints.run_dir, trainer.state
-    say(f"\nTrained {state.step} steps in {timedelta(seconds=round(state.seconds))}.", style="bold")
-    if trainer.config.init_from and trainer.distributed.is_main:
-        say(describe_forgetting(trainer.ema.policy, trainer.config.init_from))
-    if report:
-        say(report.describe())
-        for video in report.videos:
-            say(f"Video     {video}")
-    if (image := run_dir / "offline" / step_name(state.step) / "report.png").exists():
-        say(f"Report    {image}")
-    say(f"Curves    {run_dir / 'curves.png'}")
-    say(f"Checkpoint {checkpoints.newest()}")

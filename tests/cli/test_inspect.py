@@ -39,6 +39,7 @@ def test_json_is_alone_on_stdout_and_needs_no_torch(robot, tmp_path):
     assert [row["name"] for row in report.pop("actions")] == ["action[0]", "action[1]", "action[2]"]
     assert report == {
         "exclude": [],
+        "trials": None,
         "format": "zarr",
         "episodes": 3,
         "frames": 20,

@@ -68,7 +68,7 @@ def test_every_option_is_valid_and_in_the_help(capsys, option):
     assert settings(capsys, option, "data.path=x")
     assert main(["train", "--help"]) == 0
     group, name = option.split("=")
-    assert re.search(rf"^  {group} .*\b{name}\b", capsys.readouterr().out, re.MULTILINE)
+    assert re.search(rf"^  {group} (.*\n   )?.*\b{name}\b", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

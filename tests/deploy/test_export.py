@@ -85,7 +85,7 @@ def sensors(tmp_path_factory):
 @pytest.fixture
 def already_traced(state, monkeypatch):
     """Whatever is exported, its graph is the state policy's."""
-    monkeypatch.setattr(writing, "to_onnx", lambda policy: ir.load(state / "policy.onnx"))
+    monkeypatch.setattr(writing, "to_onnx", lambda *_: ir.load(state / "policy.onnx"))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 7])

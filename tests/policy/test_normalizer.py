@@ -43,7 +43,9 @@ def test_validation_episodes_do_not_shape_the_scale(tmp_path):
 def test_clipping_never_cuts_off_demonstrated_actions(robot):
     with pytest.raises(UserError, match=r"clip_sample_range=1\.0 would cut off"):
         make_policy(robot, "process.clip_sample_range=1")
-    policy = make_policy(robot, "process.prediction_type=sample", "policy.normalize_per_step=false")
+    policy = make_policy(
+        robot, "process.prediction_type=sample", "policy.normalize_per_step=false", "policy.bounded=false"
+    )
     bias = policy.denoiser.final_conv[1].bias
     bias.fill_(1000)
     deviations = policy.action_normalizer(torch.tensor(policy.predict(random_obs(policy, 1, 2))))

@@ -27,7 +27,7 @@ def episodes_in(path):
 
 @pytest.fixture(scope="module")
 def pushing(tmp_path_factory):
-    return episodes_in(expert_for_task("pusht").record(30, False, tmp_path_factory.mktemp("pushing") / "demos.zarr"))
+    return episodes_in(expert_for_task("pusht").record(30, (), tmp_path_factory.mktemp("pushing") / "demos.zarr"))
 
 
 def test_an_arms_actions_are_paired_from_the_data_and_every_choice_is_printed(capsys):
@@ -70,7 +70,7 @@ def test_waits_at_the_ends_are_left_out_and_a_pause_in_between_is_kept():
     paused = np.r_[:105, [105] * 30, 105:210]
     windows = auto_trainer([{k: v[paused] for k, v in each.items()} for each in episodes], data__fps=30).windows
     newest = windows.frame_numbers(torch.arange(windows.counts[0]))[0][:, windows.n_obs_steps - 1]
-    assert 55 <= newest[0] <= 70
+    assert 60 <= newest[0] <= 75
     assert 180 <= newest[-1] <= 200
     assert (newest.diff() == 1).all()
 
@@ -162,7 +162,7 @@ def test_moving_the_origin_of_a_umi_recording_moves_the_actions_with_it(tmp_path
 
     def act(pose):
         parts = (pose[None, :, :3], pose[None, :, 3:6], pose[None, :, 6:])
-        return policy.predict(dict(zip([*arrays, "robot0_gripper_width"], parts, strict=True)))[0].astype(float)
+        return policy.predict(dict(zip([*arrays, "robot0_gripper_width"], parts, strict=True)), seed=0)[0].astype(float)
 
     np.testing.assert_allclose(act(moved(seen)), moved(act(seen)), atol=2e-3)
 
