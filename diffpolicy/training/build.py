@@ -22,10 +22,10 @@ from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import FROM_TRAINING_DATA, PolicySpec
 from diffpolicy.recipe import resolve
 from diffpolicy.recipe.pairing import with_wraps
-from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES
+from diffpolicy.registry import AUTO
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.distributed import Distributed
-from diffpolicy.training.run_config import check_same_policy
+from diffpolicy.training.run_config import check_components, check_same_policy
 from diffpolicy.training.summary import describe_inputs, describe_policy
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.training.validation import Validator
@@ -40,7 +40,7 @@ def build_trainer(
 ) -> tuple[Trainer, Validator]:
     """The trainer's `config` is `given` with its keys detected and every `auto` chosen."""
     device = choose_device(given.device)
-    _check_components(given)
+    check_components(given)
     pretrained = load_policy(given.init_from, "cpu") if given.init_from and not checkpoint else None
     earlier = read_spec(checkpoint / "policy") if checkpoint else pretrained.spec if pretrained else None
     first = dataset_for(given.data, given.env) if arrays is None else arrays
@@ -78,17 +78,6 @@ def build_trainer(
     trainer = Trainer(config, policy.to(device), windows.load(), distributed, checkpoint)
     describe_policy(policy, trainer.dtype)
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)
-
-
-def _check_components(config: TrainConfig) -> None:
-    """Their mistakes should not wait for demonstrations to be recorded."""
-    if config.env:
-        ENVS.check(config.env)
-    if AUTO not in config.process.values():
-        PROCESSES.build(config.process)
-    if AUTO not in config.denoiser.values():
-        with torch.device("meta"), SizeLimit.for_training():
-            DENOISERS.build(config.denoiser, 1, 1)
 
 
 def _new_policy(spec: PolicySpec, seed: int) -> Policy:

@@ -8,20 +8,17 @@ import torch
 
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.settings import TrainConfig
-from diffpolicy.config.stored import write_config
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.registry import LOGGERS
 from diffpolicy.training import run_folder
 from diffpolicy.training.build import build_trainer
 from diffpolicy.training.checkpoints import Checkpoints, newest_intact
 from diffpolicy.training.distributed import process_group
 from diffpolicy.training.loop import TrainingLoop
-from diffpolicy.training.metrics import MetricsLog, read_metrics
-from diffpolicy.training.run_config import config_for, saved_form
+from diffpolicy.training.run_config import config_for
 from diffpolicy.training.split_record import record_split
 from diffpolicy.training.summary import card_facts, say_how_to_resume, say_what_was_made
 from diffpolicy.utils.console import say
-from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
+from diffpolicy.utils.errors import memory_errors_as_user_errors, require
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         checkpoints = Checkpoints(
             run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, card_facts(trainer)
         )
-        metrics = held.enter_context(closing(_open_log(config, checkpoints, step))) if is_main else None
+        metrics = held.enter_context(closing(run_folder.open_log(config, checkpoints, step))) if is_main else None
         if is_main:
             record_split(run_dir, validator.dataset, config.init_from, step)
         distributed.barrier()  # a dashboard may have been slow to start
@@ -90,16 +87,3 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         else:
             say_how_to_resume(checkpoints, arrays)
         return Run(run_dir, config, is_finished, is_main)
-
-
-def _open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> MetricsLog:
-    """The last refusals, and then the first changes to the run folder."""
-    run_dir, settings = checkpoints.run_dir, saved_form(config)
-    saved_by = min(config.checkpoint.every or config.train.steps, config.train.steps)
-    if not step and any(record["step"] >= saved_by for record in read_metrics(run_dir)):
-        raise UserError(f"{run_dir} has been trained, but its checkpoints are gone. Put them back, or start a new run.")
-    say(f"Run       {run_dir}" + (f", resumed at step {step}" if step else "") + "\n")
-    logger = LOGGERS.build(config.logger, run_dir, config.run_id, step, settings)
-    write_config(run_dir, settings)  # only now, so that a logger's refusal claims nothing
-    checkpoints.set_aside_after(step)
-    return MetricsLog(run_dir, step, logger)

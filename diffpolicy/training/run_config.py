@@ -6,14 +6,17 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
+import torch
+
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.config.hydra_context import GROUPS
 from diffpolicy.config.settings import OptimizerSettings, TrainConfig, flatten
 from diffpolicy.config.stored import read_config
 from diffpolicy.policy.io import storage
+from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.registry import AUTO, validate
+from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES, validate
 from diffpolicy.utils.errors import UserError, require
 
 FREE_ON_RESUME = (
@@ -68,6 +71,17 @@ def resumed_config(overrides: Overrides, run_dir: Path) -> TrainConfig:
     config = validate(TrainConfig, changes.apply(settings))
     _check_unchanged(flatten(saved), flatten(saved_form(config) | {"choices": saved["choices"]}))
     return config
+
+
+def check_components(config: TrainConfig) -> None:
+    """Their mistakes should not wait for demonstrations to be recorded."""
+    if config.env:
+        ENVS.check(config.env)
+    if AUTO not in config.process.values():
+        PROCESSES.build(config.process)
+    if AUTO not in config.denoiser.values():
+        with torch.device("meta"), SizeLimit.for_training():
+            DENOISERS.build(config.denoiser, 1, 1)
 
 
 def check_same_policy(spec: PolicySpec, stored: PolicySpec) -> None:

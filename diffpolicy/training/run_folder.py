@@ -13,7 +13,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from diffpolicy.config.compose import Overrides
-from diffpolicy.utils.console import warn
+from diffpolicy.config.settings import TrainConfig
+from diffpolicy.config.stored import write_config
+from diffpolicy.registry import LOGGERS
+from diffpolicy.training.checkpoints import Checkpoints
+from diffpolicy.training.metrics import MetricsLog, read_metrics
+from diffpolicy.training.run_config import saved_form
+from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import OUTPUTS, new_output_folder, write_text
 
@@ -102,3 +108,16 @@ def _identity(command: Overrides) -> str | None:
     else:
         return None
     return f"{job} {sha256(json.dumps([command.arguments, command.values]).encode()).hexdigest()[:16]}\n"
+
+
+def open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> MetricsLog:
+    """The last refusals, and then the first changes to the run folder."""
+    run_dir, settings = checkpoints.run_dir, saved_form(config)
+    saved_by = min(config.checkpoint.every or config.train.steps, config.train.steps)
+    if not step and any(record["step"] >= saved_by for record in read_metrics(run_dir)):
+        raise UserError(f"{run_dir} has been trained, but its checkpoints are gone. Put them back, or start a new run.")
+    say(f"Run       {run_dir}" + (f", resumed at step {step}" if step else "") + "\n")
+    logger = LOGGERS.build(config.logger, run_dir, config.run_id, step, settings)
+    write_config(run_dir, settings)  # only now, so that a logger's refusal claims nothing
+    checkpoints.set_aside_after(step)
+    return MetricsLog(run_dir, step, logger)
