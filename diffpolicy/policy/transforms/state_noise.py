@@ -44,7 +44,8 @@ class StateNoise(Transform):
             self.require_key(obs, key)
             width = obs[key][0, 0].numel()
             require(len(deviations) == width, f"state_noise needs {width} deviations for '{key}', one a column.")
-        named = [each[1:3] for each in self.increments] + [each[n : n + 2] for each in self.links for n in (0, 2)]
+        named = [(key, column) for _, key, column, _ in self.increments]
+        named += [pair for link in self.links for pair in (link[:2], link[2:4])]
         for key, column in named:
             require(column < len(self.deviations.get(key, ())), f"state_noise has no deviation for '{key}'[{column}].")
         require(
