@@ -112,10 +112,10 @@ class Image(Modality):
         image = self.design.image
         if random and image.shift:
             values = augmentation.shift(values, image.shift, random)
-        pixels = camera.pixel_values(augmentation.crop(values, image.crop, random) if image.crop else values)
+        values = augmentation.crop(values, image.crop, random) if image.crop else values
         if random and image.colour_jitter and self.has_colour:
-            return augmentation.jitter_colours(pixels, image.colour_jitter, random)
-        return pixels
+            return augmentation.jitter_colours(values, image.colour_jitter, random)
+        return camera.pixel_values(values)
 
     def new_encoder(self) -> nn.Module:
         return ENCODERS.build(self.design.encoder, self.steps)

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 from diffpolicy.core import CausalConv1d, FusedConv1d, pad
-from diffpolicy.core.fused import block, build
+from diffpolicy.core.fused import build, native
 from tests.core.strategies import seeded
 
 
 @pytest.fixture(params=["kernel", "torch"])
 def path(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr(block, "load_kernel", lambda: None)
+        monkeypatch.setattr(native, "load_kernel", lambda: None)
     elif not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
     else:

@@ -97,12 +97,13 @@ def test_a_policy_follows_the_task_and_remembers_its_training_sentences(monkeypa
 
 
 def test_colour_jitter_changes_rows_apart_and_their_frames_alike():
-    frames = (torch.rand(3, 6, 6, generator=torch.Generator().manual_seed(0)) * 2 - 1).expand(4, 2, 3, 6, 6)
+    frames = torch.randint(256, (3, 6, 6), generator=torch.Generator().manual_seed(0)).byte().expand(4, 2, 3, 6, 6)
     jittered = jitter_colours(frames, 0.4, BatchRandom(torch.Generator().manual_seed(1), 4, slice(None)))
     assert torch.equal(jittered[:, 0], jittered[:, 1])
     assert not torch.allclose(jittered[0], jittered[1], atol=0.01)
     assert jittered.abs().max() <= 1
-    torch.testing.assert_close(jitter_colours(frames, 0, BatchRandom(torch.Generator(), 4, slice(None))), frames)
+    unchanged = jitter_colours(frames, 0, BatchRandom(torch.Generator(), 4, slice(None)))
+    torch.testing.assert_close(unchanged, frames / 127.5 - 1)
 
 
 def test_quantiles_ignore_outliers_and_keep_a_gripper_that_seldom_moves():

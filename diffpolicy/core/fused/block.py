@@ -1,18 +1,13 @@
 """Channels-last convolutions that take in the steps after them. Axes: B batch, T time, C channels."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffpolicy.core.fused.build import THREADED, load_kernel
 from diffpolicy.core.fused.geometry import Geometry
-from diffpolicy.core.fused.native import active_tape, describe_layer, run_block
+from diffpolicy.core.fused.native import active_tape, describe_layer, is_standard, run_block, suits_kernel
 from diffpolicy.core.modes import PaddingMode, sequence_mode
 from diffpolicy.core.padding import pad
-
-MAX_PRODUCTS_FOR_ONE_THREAD = 1 << 25
 
 
 class FusedConv1d(nn.Module):
@@ -68,7 +63,8 @@ class FusedConv1d(nn.Module):
         gain, offset = (None, None) if norm is None else (norm.weight, norm.bias)
         self._check(x, norm, film, residual)
         tensors = (x, weight, bias, gain, offset, film, residual)
-        if not _suits_kernel(tensors) or (norm is not None and not _is_standard(norm)):
+        products = x.shape[0] * x.shape[1] * weight.numel()
+        if not suits_kernel(tensors, products) or (norm is not None and not is_standard(norm)):
             if not torch.compiler.is_compiling() and (tape := active_tape.get()):
                 tape.is_complete = False
             return self._in_torch(x, norm, film, residual)
@@ -117,24 +113,3 @@ class FusedConv1d(nn.Module):
             raise ValueError(f"film needs a norm, and the shape ({shape[0]}, {2 * channels}); got {tuple(film.shape)}.")
         if residual is not None and residual.shape != (shape[0], self.geometry.output_length(shape[1]), channels):
             raise ValueError(f"residual has shape {tuple(residual.shape)}, which is not the output's.")
-
-
-def _is_standard(norm: nn.GroupNorm) -> bool:
-    channels = norm.num_channels
-    affine = all(values is not None and values.shape == (channels,) for values in (norm.weight, norm.bias))
-    return affine and type(norm) is nn.GroupNorm and channels % norm.num_groups == 0
-
-
-def _suits_kernel(tensors: tuple[Any, ...]) -> bool:
-    # Tracers and function transforms cannot see inside the kernel.
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-        return False
-    for t in tensors:
-        if t is not None and not (
-            type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype is torch.float32 and t.numel()
-        ):
-            return False
-    x, weight = tensors[:2]
-    if not THREADED and x.shape[0] * x.shape[1] * weight.numel() > MAX_PRODUCTS_FOR_ONE_THREAD:
-        return False
-    return not torch.is_autocast_enabled("cpu") and load_kernel() is not None

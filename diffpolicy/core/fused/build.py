@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-SOURCE = Path(__file__).with_name("kernel.cpp")
+SOURCES = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
 FLAGS = (
     "-O3",
     "-std=c++17",
@@ -48,7 +48,9 @@ def load_kernel() -> ctypes.CDLL | None:
     library.pack.argtypes = [pointer] * 3
     library.forward.argtypes = [pointer, index]
     library.backward.argtypes = [pointer, index, *[pointer] * 14]
-    library.pack.restype = library.forward.restype = library.backward.restype = None
+    library.image_forward.argtypes = [pointer] * 8
+    library.image_backward.argtypes = [pointer] * 11
+    library.recolour.argtypes = [index] * 3 + [pointer] * 3
     return library
 
 
@@ -61,7 +63,8 @@ def _build(folder: Path) -> ctypes.CDLL:
     ]
     # The predefined macros name the instruction sets, which differ among machines that share a home folder.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
-    name = hashlib.sha256(repr((command, sorted(macros.splitlines()), SOURCE.read_bytes())).encode()).hexdigest()
+    inputs = command, sorted(macros.splitlines()), [source.read_bytes() for source in SOURCES]
+    name = hashlib.sha256(repr(inputs).encode()).hexdigest()
     stem = f"kernel_{name[:16]}"
     for library in folder.glob(f"{stem}_*.so"):
         if library.stem == f"{stem}_{_checksum(library)}":  # loading a file that was cut short kills the process
@@ -70,7 +73,7 @@ def _build(folder: Path) -> ctypes.CDLL:
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch) / f"{stem}.so"
-        _run([*command, str(SOURCE), "-o", str(draft)])
+        _run([*command, *(str(source) for source in SOURCES if source.suffix == ".cpp"), "-o", str(draft)])
         return ctypes.CDLL(str(draft.replace(folder / f"{stem}_{_checksum(draft)}.so")))
 
 

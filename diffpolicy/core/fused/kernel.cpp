@@ -6,13 +6,7 @@
 //
 // No sum's order depends on the number of threads.
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <vector>
-
-using Index = int64_t;
+#include "product.h"
 
 // Mirrored by `Layer` in native.py.
 struct Layer {
@@ -37,34 +31,11 @@ struct Call {
 
 namespace {
 
-#if defined(KERNEL_LANES)  // lets the tests try another processor's width
-constexpr Index LANES = KERNEL_LANES;
-#elif defined(__AVX512F__)
-constexpr Index LANES = 16;
-#elif defined(__AVX__)
-constexpr Index LANES = 8;
-#else
-constexpr Index LANES = 4;
-#endif
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
 // A tile of TILE x PANEL sums takes 12 of AVX2's 16 registers.
 constexpr Index TILE = 6, PANEL = 2 * LANES;
 constexpr Index PREFETCH = 1024;           // floats ahead, for weights that stream from memory
 constexpr Index WORTH_THREADS = 1 << 18;  // products
 constexpr Index PROBES = 32;              // a whole number of cache lines
-
-Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
-Vector& at(float* p) { return *reinterpret_cast<Vector*>(p); }
-const Vector& at(const float* p) { return *reinterpret_cast<const Vector*>(p); }
-
-// Memory that each thread keeps between calls, aligned to a cache line.
-template <int Slot>
-float* scratch(Index size) {
-    thread_local std::vector<float> memory;
-    if (Index(memory.size()) < size + 16) memory.resize(size + 16);
-    return memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) & 63) / 4;
-}
 
 Layer reversed(Layer l) {
     std::swap(l.steps_in, l.steps_out);

@@ -8,12 +8,13 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from diffpolicy.core.fused.build import load_kernel
+from diffpolicy.core.fused.build import THREADED, load_kernel
 from diffpolicy.core.fused.geometry import Geometry, links_by_tap
 
+MAX_PRODUCTS_FOR_ONE_THREAD = 1 << 25
 _Indices = ctypes.POINTER(ctypes.c_int64)
 _packed_weights = WeakTensorKeyDictionary()
 
@@ -57,15 +58,35 @@ class Tape:
     def add_join(self, first: Tensor, second: Tensor, joined: Tensor) -> None:
         self.is_complete = all(t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for t in (first, second))
         layer = Layer(steps_out=joined.shape[1], channels_in=first.shape[2], channels_out=joined.shape[2])
-        addresses = {"x": first.data_ptr(), "residual": second.data_ptr(), "y": joined.data_ptr()}
-        self.add(Call(ctypes.addressof(layer), len(joined), **addresses), layer, first, second, joined)
+        places = {"x": first.data_ptr(), "residual": second.data_ptr(), "y": joined.data_ptr()}
+        self.add(Call(ctypes.addressof(layer), len(joined), **places), layer, first, second, joined)
 
     def play(self) -> None:
         calls = (Call * (len(self._calls) // ctypes.sizeof(Call))).from_buffer(self._calls)
-        _kernel().forward(calls, len(calls))
+        kernel().forward(calls, len(calls))
 
 
 active_tape: ContextVar[Tape | None] = ContextVar("active_tape", default=None)
+
+
+def suits_kernel(tensors: tuple[Any, ...], products: int) -> bool:
+    # Tracers and function transforms cannot see inside the kernel.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    for t in tensors:
+        if t is not None and not (
+            type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype is torch.float32 and t.numel()
+        ):
+            return False
+    if not THREADED and products > MAX_PRODUCTS_FOR_ONE_THREAD:
+        return False
+    return not torch.is_autocast_enabled("cpu") and load_kernel() is not None
+
+
+def is_standard(norm: nn.GroupNorm) -> bool:
+    channels = norm.num_channels
+    affine = all(values is not None and values.shape == (channels,) for values in (norm.weight, norm.bias))
+    return affine and type(norm) is nn.GroupNorm and channels % norm.num_groups == 0
 
 
 @cache
@@ -126,7 +147,7 @@ class _Block(torch.autograd.Function):
             *(None if values is None else torch.empty_like(values) for values in (gain, offset, film)),
         )
         dy = dy.contiguous()
-        _kernel().backward(ctypes.addressof(ctx.layer), len(dy), *_addresses(dy, *saved, *gradients))
+        kernel().backward(ctypes.addressof(ctx.layer), len(dy), *addresses(dy, *saved, *gradients))
         return tuple(g if needed else None for g, needed in zip((None, *gradients, dy), wanted, strict=True))
 
 
@@ -136,8 +157,8 @@ def _packed(layer: Layer, weight: Tensor) -> Tensor | None:
     stamp = layout, weight.data_ptr(), None if weight.is_inference() else weight._version
     known_stamp, packed = _packed_weights.get(weight, (None, None))
     if stamp != known_stamp:
-        packed = weight.new_empty(_kernel().packed_size(ctypes.addressof(layer)))
-        _kernel().pack(ctypes.addressof(layer), weight.data_ptr(), packed.data_ptr())
+        packed = weight.new_empty(kernel().packed_size(ctypes.addressof(layer)))
+        kernel().pack(ctypes.addressof(layer), weight.data_ptr(), packed.data_ptr())
         _packed_weights[weight] = stamp, packed
     return packed
 
@@ -145,14 +166,14 @@ def _packed(layer: Layer, weight: Tensor) -> Tensor | None:
 def _forward(layer: Layer, x: Tensor, *tensors: Tensor | None) -> Call:
     """`tensors` are `Call`'s, from the weight on."""
     film = tensors[5]
-    call = Call(ctypes.addressof(layer), len(x), 0 if film is None else film.stride(0), *_addresses(x, *tensors))
-    _kernel().forward(ctypes.addressof(call), 1)
+    call = Call(ctypes.addressof(layer), len(x), 0 if film is None else film.stride(0), *addresses(x, *tensors))
+    kernel().forward(ctypes.addressof(call), 1)
     return call
 
 
-def _addresses(*tensors: Tensor | None) -> list[int | None]:
+def addresses(*tensors: Tensor | None) -> list[int | None]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _kernel() -> Any:
+def kernel() -> Any:
     return load_kernel()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.core import pad_axes
+from diffpolicy.core.fused.camera import recolour
 from diffpolicy.core.images import crop_rows
 from diffpolicy.utils.random import BatchRandom
 
@@ -25,13 +26,12 @@ def crop(frames: Tensor, size: tuple[int, int], random: BatchRandom | None) -> T
 
 
 def jitter_colours(frames: Tensor, strength: float, random: BatchRandom) -> Tensor:
-    """Scale the saturation, contrast, brightness and tint of frames in [-1, 1] by 1 ± `strength`."""
-    changes = (strength * (2 * random.rand(6) - 1)).to(frames)[:, None]
+    """uint8 -> floats in [-1, 1], with the saturation, contrast, brightness and tint scaled by 1 ± `strength`."""
+    changes = (strength * (2 * random.rand(6) - 1))[:, None]
     saturation, contrast, brightness, tint = changes.split([1, 1, 1, 3], dim=2)
     # All four are linear, so one matrix product over the pixels does them together.
-    pixels_BN3, luma = frames.movedim(2, -1).flatten(1, 3), frames.new_tensor(LUMA)[:, None]
-    gain = (1 + brightness) * (1 + TINT * tint)
-    matrix = (1 + saturation) * torch.eye(3).to(frames) - saturation * luma
-    bias = gain * (1 - contrast * (pixels_BN3 @ luma).mean(dim=1, keepdim=True)) - 1
-    pixels_BN3 = torch.baddbmm(bias, pixels_BN3, matrix * (1 + contrast) * gain).clamp_(-1, 1)
-    return pixels_BN3.unflatten(1, (frames.shape[1], *frames.shape[3:])).movedim(-1, 2)
+    gain, luma = (1 + brightness) * (1 + TINT * tint), torch.tensor(LUMA)[:, None]
+    of_pixel = ((1 + saturation) * torch.eye(3) - saturation * luma) * (1 + contrast)
+    weights = torch.cat([of_pixel, -contrast * luma.expand(3, 3)], dim=1) * gain
+    mixes = torch.cat([weights / 127.5, gain - 1 - weights.sum(dim=1, keepdim=True)], dim=1)
+    return recolour(frames, mixes.to(frames.device))

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diffpolicy.core.fused.camera import recolour, suits_recolour
 from diffpolicy.utils.errors import require
+
+UNCHANGED = torch.tensor(
+    [[1 / 127.5, 0, 0], [0, 1 / 127.5, 0], [0, 0, 1 / 127.5], *[[0] * 3] * 3, [-1] * 3], device="cpu"
+)
 
 
 class CameraEncoder(nn.Module):
@@ -47,7 +52,9 @@ class SpatialSoftmax(nn.Module):
             "The frames are so small that this encoder's last map has no room for keypoints. "
             "Raise image.resize or image.crop (resnet18 needs over 32 pixels a side), or use encoder=small_cnn.",
         )
-        attention = self.heat(maps).flatten(2).softmax(dim=-1)
+        # The 1 x 1 convolution as a product, which is several times faster on a CPU.
+        weight = self.heat.weight.flatten(1).expand(maps.shape[0], -1, -1)
+        attention = torch.baddbmm(self.heat.bias[:, None], weight, maps.flatten(2)).softmax(dim=-1)
         rows, columns = (torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[-2:])
         grid_xy = torch.cartesian_prod(rows, columns).flip(-1)
         return (attention @ grid_xy.to(attention.dtype)).flatten(1)
@@ -65,4 +72,6 @@ def conv_layer(inputs: int, outputs: int, stride: int) -> nn.Sequential:
 
 def pixel_values(frames: Tensor) -> Tensor:
     """uint8 (...,3,H,W) -> floats in [-1, 1], laid out channels last, which is how CPUs convolve fastest."""
+    if suits_recolour(frames):
+        return recolour(frames, UNCHANGED.expand(len(frames), 7, 3))
     return (frames.movedim(-3, -1).contiguous().float() / 127.5 - 1).movedim(-1, -3)

@@ -6,10 +6,12 @@ Axes: B batch, T frames, C channels, H height, W width.
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 
+import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.core import CausalConv3d
+from diffpolicy.core.fused.camera import image_layer, suits_image_layer
 from diffpolicy.models.encoders.camera import SpatialSoftmax, StreamingEncoder, group_norm
 from diffpolicy.registry import ENCODERS
 from diffpolicy.utils.errors import require
@@ -35,11 +37,23 @@ class CausalLayer(nn.Module):
 
     def forward(self, x_BCTHW: Tensor) -> Tensor:
         """Only the frames whose past is all there: `reach` fewer than came in."""
+        x_BTHWC = x_BCTHW.movedim(1, -1)
+        if suits_image_layer(x_BTHWC, self.conv.weight, self.norm):
+            y = image_layer(self._joined(x_BTHWC).flatten(0, 1), self.conv.weight, self.conv.stride[1], self.norm)
+            return y.unflatten(0, (len(x_BCTHW), -1)).movedim(-1, 1)
         return self._activate(self.conv(x_BCTHW[:, :, self.reach :], cache_x=x_BCTHW[:, :, : self.reach]))
 
     def stream(self, x_BCTHW: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor | None]:
         y_BCTHW, cache = self.conv.stream(x_BCTHW, cache)
         return self._activate(y_BCTHW), cache
+
+    def _joined(self, x_BTHWC: Tensor) -> Tensor:
+        """(B, T - reach, 1 or 2, H, W, C): what each output frame reads. A view where it can be."""
+        if not self.reach:
+            return x_BTHWC[:, :, None]
+        if x_BTHWC.shape[1] == 2:
+            return x_BTHWC[:, None]
+        return torch.stack([x_BTHWC[:, : -self.reach], x_BTHWC[:, self.reach :]], dim=2)
 
     def _activate(self, x_BCTHW: Tensor) -> Tensor:
         frames = x_BCTHW.transpose(1, 2).flatten(0, 1)  # normalised one by one, or time would leak
