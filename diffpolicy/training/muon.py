@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffpolicy.core.fused.muon import muon_update, suits_muon
+
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 4
 MOMENTUM = 0.95
@@ -43,17 +45,22 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            by_size = defaultdict(list)
+            by_size, small = defaultdict(list), []
             for parameter in group["params"]:
-                if parameter.grad is not None:
+                if parameter.grad is None:
+                    continue
+                if not (state := self.state[parameter]):
+                    state["momentum"] = torch.zeros_like(parameter)
+                if suits_muon(*(tensors := (parameter, state["momentum"], parameter.grad))):
+                    small.append(tensors)
+                else:
                     by_size[min(len(parameter), parameter.numel() // len(parameter))].append(parameter)
+            if small:
+                muon_update(small, group["lr"], group["weight_decay"], MOMENTUM, ITERATIONS, *NEWTON_SCHULZ)
             for parameters in by_size.values():
                 self._update(parameters, group["lr"], group["weight_decay"])
 
     def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
-        for parameter in parameters:
-            if not self.state[parameter]:
-                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
         gradients, momenta = [p.grad for p in parameters], [self.state[p]["momentum"] for p in parameters]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov

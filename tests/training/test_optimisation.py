@@ -60,6 +60,20 @@ def test_muon_fits_a_convolution_and_survives_a_zero_gradient():
     assert (weight - target).norm() < 0.15 * target.norm()
 
 
+@pytest.mark.parametrize("shape", [(16, 16), (48, 21, 3), (70, 32), (128, 64, 3)])
+@pytest.mark.parametrize("scale", [1, 1e-25])
+def test_muon_in_the_kernel_takes_the_steps_of_muon_in_double_precision(shape, scale):
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    weights = [nn.Parameter(start.clone()), nn.Parameter(start.double())]
+    optimizer = Muon(weights, lr=0.5, weight_decay=0.1)
+    for gradient in scale * torch.randn(3, *shape):
+        for weight in weights:
+            weight.grad = gradient.to(weight)
+        optimizer.step()
+    torch.testing.assert_close(weights[0], weights[1].float(), rtol=0, atol=1e-4)
+
+
 def test_the_average_follows_its_decay(robot):
     trainer = make_trainer(robot)
     live, averaged = (next(policy.parameters()) for policy in (trainer.policy, trainer.ema.policy))

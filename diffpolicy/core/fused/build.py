@@ -48,8 +48,11 @@ def load_kernel() -> ctypes.CDLL | None:
     library.pack.argtypes = [pointer] * 3
     library.forward.argtypes = [pointer, index]
     library.backward.argtypes = [pointer, index, *[pointer] * 14]
+    library.muon.argtypes = [pointer, index, pointer]
+    library.keypoints_forward.argtypes = [index] * 5 + [pointer] * 4
+    library.keypoints_backward.argtypes = [index] * 5 + [pointer] * 7
     library.image_forward.argtypes = [pointer] * 8
-    library.image_backward.argtypes = [pointer] * 11
+    library.image_backward.argtypes = [pointer] * 10
     library.recolour.argtypes = [index] * 3 + [pointer] * 3
     return library
 

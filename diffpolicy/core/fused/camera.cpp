@@ -1,11 +1,14 @@
-// A camera encoder's layer (replicate padding, convolution, GroupNorm, ReLU), forward and backward, and its input.
+// A camera encoder, forward and backward: its input, its layers (replicate padding, convolution, GroupNorm, ReLU) and
+// its spatial softmax.
 //
 // Each sample is taken from start to end by one thread, and so stays in that core's cache.
 
-#include "product.h"
+#include <optional>
+
+#include "winograd.h"
 
 // Mirrored by `ImageLayer` in camera.py. The input is (batch, planes, height, width, channels), the output
-// (batch, rows, columns, outputs), and the weight (planes, size, size, channels, outputs).
+// (batch, rows, columns, outputs), and the weight (outputs, channels, planes, size, size).
 struct ImageLayer {
     Index batch, planes, height, width, channels, rows, columns, outputs, size, stride;
     double epsilon;
@@ -18,12 +21,12 @@ constexpr Index PIXELS = 96;  // at a time, so that they stay in the first-level
 
 // Where things lie in one padded sample. A patch is what one output pixel reads.
 struct Layout {
-    Index before, height, line, size;
+    Index before, height, line, size, inputs;
     Offsets patches, taps, pixels, weights;
 
     explicit Layout(const ImageLayer& l)
         : before((l.size - 1) / 2), height(l.height + l.size - 1), line((l.width + l.size - 1) * l.channels),
-          size(l.planes * height * line) {
+          size(l.planes * height * line), inputs(l.planes * l.height * l.width * l.channels) {
         for (Index y = 0; y < l.rows; ++y)
             for (Index x = 0; x < l.columns; ++x) {
                 pixels.push_back(patches.size() * l.outputs);
@@ -114,6 +117,46 @@ void activation_gradients(const ImageLayer& l, const float* dy, const float* sta
             (at(dh + i + c) - at(mean + c) - at(standard + i + c) * at(slope + c)) * at(inverse_std + c);
 }
 
+// For layers of stride 1, which are most of the work.
+std::optional<Winograd> winograd_for(const ImageLayer& l) {
+    if (l.size != 3 || l.stride != 1 || l.planes != 1 || !Winograd::suits(l.width, l.channels, l.outputs)) return {};
+    Offsets sources;
+    for (Index y = -1; y <= l.height; ++y)
+        for (Index x = -1; x <= l.width; ++x)
+            sources.push_back((std::clamp<Index>(y, 0, l.height - 1) * l.width + std::clamp<Index>(x, 0, l.width - 1)) * l.channels);
+    return Winograd{l.width, 3, l.channels, l.outputs, 9, 9 * l.channels, sources};
+}
+
+// Calls `visit(place in the weight, output, tap)`, with taps in the order of a patch.
+template <typename Visit>
+void each_weight(const ImageLayer& l, Visit visit) {
+    const Index pixels = l.planes * l.size * l.size;
+    for (Index o = 0, place = 0; o < l.outputs; ++o)
+        for (Index c = 0; c < l.channels; ++c)
+            for (Index pixel = 0; pixel < pixels; ++pixel) visit(place++, o, pixel * l.channels + c);
+}
+
+// Adds to dx, from the weight as [line of a patch][output][place in the line].
+void input_gradient(const ImageLayer& l, const Layout& layout, const float* dh, const float* weight, float* dx) {
+    const Index pixels = l.rows * l.columns, C = l.outputs, run = l.size * l.channels;
+    const Offsets channels = steps(C, 1);
+    float* dpadded = scratch<0>(layout.size);
+    std::fill_n(dpadded, layout.size, 0.f);
+    for (Index first = 0; first < pixels; first += PIXELS)
+        for (Index tap = 0; tap < Index(layout.taps.size()); tap += run)
+            multiply({dh, {layout.pixels, first}, channels, C, weight + tap * C, run, dpadded + layout.taps[tap],
+                      {layout.patches, first}, true}, std::min(PIXELS, pixels - first), run);
+    each_run(l, layout, [=](Index from, Index to, Index length) { add(dpadded + from, length, dx + to); });
+}
+
+// Calls `visit(offset, x, y)` for each pixel of a map with `stride` values per pixel. x and y run from -1 to 1.
+template <typename Visit>
+void each_position(Index height, Index width, Index stride, Visit visit) {
+    const float across = 2.f / (width - 1), down = 2.f / (height - 1);
+    for (Index y = 0; y < height; ++y)
+        for (Index x = 0; x < width; ++x) visit((y * width + x) * stride, x * across - 1, y * down - 1);
+}
+
 }  // namespace
 
 extern "C" {
@@ -122,49 +165,91 @@ void image_forward(const ImageLayer* layer, const float* x, const float* weight,
                    float* standard, float* inverse_std, float* y) {
     const ImageLayer& l = *layer;
     const Layout layout(l);
-    const Index pixels = l.rows * l.columns, C = l.outputs, inputs = l.planes * l.height * l.width * l.channels;
+    const auto winograd = winograd_for(l);
+    const Index pixels = l.rows * l.columns, C = l.outputs, taps = layout.taps.size();
+    float* packed = scratch<3>(winograd ? winograd->weight_size : taps * C);
+    if (winograd) winograd->transform(weight, false, packed);
+    else each_weight(l, [=](Index place, Index o, Index tap) { packed[tap * C + o] = weight[place]; });
 #pragma omp parallel for schedule(static) if (l.batch > 1)
     for (Index n = 0; n < l.batch; ++n) {
+        const float* sample = x + n * layout.inputs;
         float* h = standard + n * pixels * C;
-        multiply({pad(l, layout, x + n * inputs), layout.patches.data(), layout.taps.data(), Index(layout.taps.size()),
-                  weight, C, h, layout.pixels.data(), false}, pixels, C);
+        if (winograd) winograd->forward(l.rows, sample, packed, nullptr, h);
+        else multiply({pad(l, layout, sample), layout.patches, layout.taps, taps, packed, C, h, layout.pixels}, pixels, C);
         activate(l, h, gain, offset, inverse_std + n * C, y + n * pixels * C);
     }
 }
 
-// `transposed` is the weight as (planes, size, outputs, size, channels). `dweight` and `daffine` are each sample's
-// own, so that no sum depends on the number of threads. `dx` may be null, and otherwise needs whole vectors of channels.
-void image_backward(const ImageLayer* layer, const float* dy, const float* x, const float* transposed, const float* gain,
-                    const float* offset, const float* standard, const float* inverse_std, float* dx, float* dweight,
-                    float* daffine) {
+// `dx` may be null, and otherwise needs channels in whole vectors. `dparameters` is for the gain, offset and weight.
+void image_backward(const ImageLayer* layer, const float* dy, const float* x, const float* weight, const float* gain,
+                    const float* offset, const float* standard, const float* inverse_std, float* dx, float* dparameters) {
     const ImageLayer& l = *layer;
     const Layout layout(l);
-    const Index pixels = l.rows * l.columns, C = l.outputs, inputs = l.planes * l.height * l.width * l.channels;
-    const Index taps = layout.taps.size(), run = l.size * l.channels;
-    Offsets channels;
-    for (Index c = 0; c < C; ++c) channels.push_back(c);
-#pragma omp parallel for schedule(static) if (l.batch > 1)
-    for (Index n = 0; n < l.batch; ++n) {
-        float* dh = scratch<2>(pixels * C);
-        activation_gradients(l, dy + n * pixels * C, standard + n * pixels * C, inverse_std + n * C, gain, offset, dh,
-                             daffine + n * 2 * C);
-        const float* padded = pad(l, layout, x + n * inputs);
+    const auto winograd = winograd_for(l);
+    const Index pixels = l.rows * l.columns, C = l.outputs, taps = layout.taps.size(), run = l.size * l.channels;
+    const Index size = winograd ? winograd->weight_size : taps * C;
+    float *packed = scratch<3>(2 * size + 2 * C), *total = packed + size;
+    if (winograd) winograd->transform(weight, true, packed);
+    else each_weight(l, [=](Index place, Index o, Index tap) { packed[(tap / run * C + o) * run + tap % run] = weight[place]; });
+    sum_over(l.batch, 2 * C + size, total, [&](Index n, float* share) {
+        const float* sample = x + n * layout.inputs;
+        float *dh = scratch<2>(pixels * C), *dsample = dx ? dx + n * layout.inputs : nullptr;
+        activation_gradients(l, dy + n * pixels * C, standard + n * pixels * C, inverse_std + n * C, gain, offset, dh, share);
+        if (dx) std::fill_n(dsample, layout.inputs, 0.f);
+        if (winograd) return winograd->backward(l.rows, sample, dh, packed, dsample, share + 2 * C);
+        const float* padded = pad(l, layout, sample);
         for (Index first = 0; first < pixels; first += PIXELS)
-            multiply({padded, layout.taps.data(), &layout.patches[first], std::min(PIXELS, pixels - first),
-                      dh + first * C, C, dweight + n * taps * C, layout.weights.data(), first > 0}, taps, C);
-        if (!dx) continue;
-        float *dpadded = scratch<0>(layout.size), *dsample = dx + n * inputs;
-        std::fill_n(dpadded, layout.size, 0.f);
-        for (Index first = 0; first < pixels; first += 2 * ROWS)
-            for (Index tap = 0; tap < taps; tap += run)
-                multiply({dh, &layout.pixels[first], channels.data(), C, transposed + tap * C, run,
-                          dpadded + layout.taps[tap], &layout.patches[first], true},
-                         std::min<Index>(2 * ROWS, pixels - first), run);
-        std::fill_n(dsample, inputs, 0.f);
-        each_run(l, layout, [=](Index from, Index to, Index length) {
-            for (Index i = 0; i < length; i += LANES) at(dsample + to + i) += at(dpadded + from + i);
-        });
+            multiply({padded, layout.taps, {layout.patches, first}, std::min(PIXELS, pixels - first), dh + first * C, C,
+                      share + 2 * C, layout.weights, first > 0}, taps, C);
+        if (dx) input_gradient(l, layout, dh, packed, dsample);
+    });
+    std::copy_n(total, 2 * C, dparameters);
+    if (winograd) winograd->untransform(total + 2 * C, dparameters + 2 * C);
+    else each_weight(l, [=](Index place, Index o, Index tap) { dparameters[2 * C + place] = total[(2 + tap) * C + o]; });
+}
+
+// Maps (batch, height, width, C) and a weight (C, K) -> `attention` (batch, height, width, K) and `points` (batch, 2, K).
+void keypoints_forward(Index batch, Index height, Index width, Index C, Index K, const float* maps, const float* weight,
+                       float* attention, float* points) {
+    const Index pixels = height * width;
+    const Offsets from = steps(pixels, C), channels = steps(C, 1), to = steps(pixels, K);
+#pragma omp parallel for schedule(static) if (batch > 1)
+    for (Index n = 0; n < batch; ++n) {
+        multiply({maps + n * pixels * C, from, channels, C, weight, K, attention + n * pixels * K, to}, pixels, K);
+        for (Index k = 0; k < K; k += LANES) {
+            float* heat = attention + n * pixels * K + k;
+            Vector top = at(heat), mass = {}, across = {}, down = {};
+            for (const Index i : to) top = at(heat + i) > top ? at(heat + i) : top;
+            each_position(height, width, K, [&](Index i, float x, float y) {
+                const Vector z = at(heat + i) - top, e = at(heat + i) = z == z ? bounded_exp(z) : z;
+                mass += e, across += e * x, down += e * y;
+            });
+            const Vector share = 1 / mass;
+            for (const Index i : to) at(heat + i) *= share;
+            at(points + 2 * n * K + k) = across * share, at(points + (2 * n + 1) * K + k) = down * share;
+        }
     }
+}
+
+// Here `weight` and `dweight` are (K, C).
+void keypoints_backward(Index batch, Index height, Index width, Index C, Index K, const float* dpoints, const float* maps,
+                        const float* weight, const float* attention, const float* points, float* dmaps, float* dweight) {
+    const Index pixels = height * width;
+    const Offsets of_maps = steps(std::max(pixels, K), C), of_heat = steps(pixels, K), keypoints = steps(K, 1);
+    sum_over(batch, K * C, dweight, [&](Index n, float* share) {
+        float* dheat = scratch<0>(pixels * K);
+        for (Index k = 0; k < K; k += LANES) {
+            const Index across = 2 * n * K + k, down = across + K;
+            const Vector x0 = at(points + across), y0 = at(points + down), dx = at(dpoints + across), dy = at(dpoints + down);
+            each_position(height, width, K, [=](Index i, float x, float y) {
+                at(dheat + i + k) = at(attention + n * pixels * K + i + k) * ((x - x0) * dx + (y - y0) * dy);
+            });
+        }
+        multiply({dheat, of_heat, keypoints, K, weight, C, dmaps + n * pixels * C, of_maps}, pixels, C);
+        for (Index first = 0; first < pixels; first += PIXELS)
+            multiply({dheat, keypoints, {of_heat, first}, std::min(PIXELS, pixels - first), maps + (n * pixels + first) * C,
+                      C, share, of_maps, first > 0}, K, C);
+    });
 }
 
 // uint8 (batch, frames, 3, pixels) -> float (batch, frames, pixels, 3), within [-1, 1]. Each sample has a (7, 3)

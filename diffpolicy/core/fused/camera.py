@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffpolicy.core.fused.native import addresses, is_standard, kernel, suits_kernel
+from diffpolicy.core.fused.native import addresses, is_standard, kernel, refuse_second_derivative, suits_kernel
 
 GROUP = 16
 
@@ -43,9 +43,7 @@ def image_layer(x_BPHWC: Tensor, weight_OCPKK: Tensor, stride: int, norm: nn.Gro
     rows, columns = -(-height // stride), -(-width // stride)
     outputs, size = len(weight_OCPKK), weight_OCPKK.shape[-1]
     layer = ImageLayer(batch, planes, height, width, channels, rows, columns, outputs, size, stride, norm.eps)
-    return _ImageLayer.apply(
-        layer, x_BPHWC.contiguous(), weight_OCPKK, norm.weight.contiguous(), norm.bias.contiguous()
-    )
+    return _ImageLayer.apply(layer, *(t.contiguous() for t in (x_BPHWC, weight_OCPKK, norm.weight, norm.bias)))
 
 
 class _ImageLayer(torch.autograd.Function):
@@ -53,27 +51,51 @@ class _ImageLayer(torch.autograd.Function):
     def forward(ctx: Any, layer: ImageLayer, x: Tensor, weight: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
         y = x.new_empty(layer.batch, layer.rows, layer.columns, layer.outputs)
         standard, inverse_std = torch.empty_like(y), x.new_empty(layer.batch, layer.outputs)
-        weight_PKKCO = weight.permute(2, 3, 4, 1, 0).contiguous()
-        kernel().image_forward(
-            ctypes.addressof(layer), *addresses(x, weight_PKKCO, gain, offset, standard, inverse_std, y)
-        )
+        kernel().image_forward(ctypes.addressof(layer), *addresses(x, weight, gain, offset, standard, inverse_std, y))
         ctx.layer = layer
         ctx.save_for_backward(x, weight, gain, offset, standard, inverse_std)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("The CPU kernel has no second derivative. Set DIFFPOLICY_KERNEL=0.")
+        refuse_second_derivative()
         x, weight, *saved = ctx.saved_tensors
-        dy, weight_PKOKC = dy.contiguous(), weight.permute(2, 3, 0, 4, 1).contiguous()
-        dx = torch.empty_like(x) if ctx.needs_input_grad[1] else None
-        dweight_BPKKCO = x.new_empty(len(x), *weight.permute(2, 3, 4, 1, 0).shape)
-        daffine = x.new_empty(len(x), 2, len(weight))
-        kernel().image_backward(
-            ctypes.addressof(ctx.layer), *addresses(dy, x, weight_PKOKC, *saved, dx, dweight_BPKKCO, daffine)
-        )
-        return None, dx, dweight_BPKKCO.sum(0).permute(4, 3, 0, 1, 2).contiguous(), *daffine.sum(0)
+        dy, dx = dy.contiguous(), torch.empty_like(x) if ctx.needs_input_grad[1] else None
+        sizes = [len(weight), len(weight), weight.numel()]
+        dgain, doffset, dweight = x.new_empty(sum(sizes)).split(sizes)
+        kernel().image_backward(ctypes.addressof(ctx.layer), *addresses(dy, x, weight, *saved, dx, dgain))
+        return None, dx, dweight.view_as(weight), dgain, doffset
+
+
+def suits_keypoints(maps_BHWC: Tensor, heat: nn.Conv2d) -> bool:
+    return (
+        suits_kernel((maps_BHWC, heat.weight, heat.bias), products=maps_BHWC.numel() * len(heat.weight))
+        and heat.weight.shape[1:] == (maps_BHWC.shape[3], 1, 1)
+        and len(heat.weight) % GROUP == maps_BHWC.shape[3] % GROUP == 0
+    )
+
+
+def keypoints(maps_BHWC: Tensor, heat: nn.Conv2d) -> Tensor:
+    """(B, keypoints, 2): the mean x and y under the softmax of each heat map. Ask `suits_keypoints` first."""
+    return _Keypoints.apply(maps_BHWC.contiguous(), heat.weight.contiguous(), heat.bias).mT
+
+
+class _Keypoints(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        count, transposed = len(weight), weight.flatten(1).T.contiguous()
+        attention, points = maps.new_empty(*maps.shape[:3], count), maps.new_empty(len(maps), 2, count)
+        kernel().keypoints_forward(*maps.shape, count, *addresses(maps, transposed, attention, points))
+        ctx.save_for_backward(maps, weight, attention, points)
+        return points
+
+    @staticmethod
+    def backward(ctx: Any, dpoints: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        maps, weight, *saved = ctx.saved_tensors
+        dpoints, dmaps, dweight = dpoints.contiguous(), torch.empty_like(maps), torch.empty_like(weight)
+        kernel().keypoints_backward(*maps.shape, len(weight), *addresses(dpoints, maps, weight, *saved, dmaps, dweight))
+        return dmaps, dweight, maps.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None  # a softmax ignores it
 
 
 def suits_recolour(frames: Tensor) -> bool:

@@ -83,6 +83,11 @@ def suits_kernel(tensors: tuple[Any, ...], products: int) -> bool:
     return not torch.is_autocast_enabled("cpu") and load_kernel() is not None
 
 
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("The CPU kernel has no second derivative. Set DIFFPOLICY_KERNEL=0.")
+
+
 def is_standard(norm: nn.GroupNorm) -> bool:
     channels = norm.num_channels
     affine = all(values is not None and values.shape == (channels,) for values in (norm.weight, norm.bias))
@@ -135,8 +140,7 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("The CPU kernel has no second derivative. Set DIFFPOLICY_KERNEL=0.")
+        refuse_second_derivative()
         saved = ctx.saved_tensors
         x, weight, gain, offset, film = saved[:5]
         wanted = ctx.needs_input_grad

@@ -26,13 +26,42 @@ constexpr Index LANES = 8;
 constexpr Index LANES = 4;
 #endif
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-// A tile of ROWS x 2 vectors of sums takes 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
-constexpr int ROWS = LANES == 16 ? 12 : 6;
+// A tile's sums are ROWS x 2 vectors: 12 of AVX2's 16 registers. With more than 8 rows, their addresses do not fit.
+constexpr int ROWS = LANES == 16 ? 8 : 6;
 
-Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
-Vector& at(float* p) { return *reinterpret_cast<Vector*>(p); }
-const Vector& at(const float* p) { return *reinterpret_cast<const Vector*>(p); }
+inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+inline Vector& at(float* p) { return *reinterpret_cast<Vector*>(p); }
+inline const Vector& at(const float* p) { return *reinterpret_cast<const Vector*>(p); }
+
+inline Vector gather(const float* p, Index stride) {
+    Vector v = {};
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; ++i) v[i] = p[i * stride];
+    return v;
+}
+
+inline void scatter(Vector v, float* p, Index stride) {
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; ++i) p[i * stride] = v[i];
+}
+
+inline void add(const float* values, Index count, float* totals) {
+    Index i = 0;
+    for (; i + LANES <= count; i += LANES) at(totals + i) += at(values + i);
+    for (; i < count; ++i) totals[i] += values[i];
+}
+
+// e^z within float rounding, for z from -40 to 20; beyond, as at those ends.
+inline Vector bounded_exp(Vector z) {
+    z = z > -40.f ? z : Vector{} - 40.f;
+    z = z < 20.f ? z : Vector{} + 20.f;
+    const Integers exponent = __builtin_convertvector(z * 1.44269504f + 127.5f, Integers);
+    const Vector whole = __builtin_convertvector(exponent - 127, Vector), r = z - whole * 0.693359375f + whole * 2.12194440e-4f;
+    const Vector series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return series * Vector(exponent << 23);
+}
 
 // Memory that each thread keeps between calls, aligned to a cache line.
 template <int Slot>
@@ -42,16 +71,29 @@ float* scratch(Index size) {
     return memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) & 63) / 4;
 }
 
+// `count` runs of adjacent offsets, which start `stride` apart.
+inline Offsets steps(Index count, Index stride, Index run = 1) {
+    Offsets offsets(count * run);
+    for (Index i = 0; i < count; ++i)
+        for (Index j = 0; j < run; ++j) offsets[i * run + j] = i * stride + j;
+    return offsets;
+}
+
+struct Table {
+    const Index* offsets;
+    Table(const Offsets& all, Index first = 0) : offsets(all.data() + first) {}
+};
+
 // out[to[r]][0:width] = sum over k of a[rows[r] + columns[k]] * b[k][0:width]; added to `out` if `adds`.
 struct Product {
     const float* a;
-    const Index *rows, *columns;
+    Table rows, columns;
     Index depth;
     const float* b;
     Index b_stride;
     float* out;
-    const Index* to;
-    bool adds;
+    Table to;
+    bool adds = false;
 };
 
 template <int Rows, int Vectors>
@@ -60,15 +102,18 @@ void multiply_tile(const Product& p, Index first, Index count, Index column) {
         if (count < Rows) return multiply_tile<Rows - 1, Vectors>(p, first, count, column);
     Vector sums[Rows][Vectors] = {};
     const float *row[Rows], *b = p.b + column;
-    for (int r = 0; r < Rows; ++r) row[r] = p.a + p.rows[first + r];
-    for (const Index *k = p.columns, *end = k + p.depth; k < end; ++k, b += p.b_stride)
-#pragma GCC unroll 16
+    for (int r = 0; r < Rows; ++r) row[r] = p.a + p.rows.offsets[first + r];
+    const Index *k = p.columns.offsets, *end = k + p.depth;
+    do {
+#pragma GCC unroll 8
         for (int r = 0; r < Rows; ++r)
             for (int v = 0; v < Vectors; ++v) sums[r][v] += row[r][*k] * at(b + v * LANES);
+        b += p.b_stride;
+    } while (++k < end);
     float* const out = p.out + column;
-    const Index* const to = p.to + first;
+    const Index* const to = p.to.offsets + first;
     const bool adds = p.adds;
-#pragma GCC unroll 16
+#pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r)
         for (int v = 0; v < Vectors; ++v) {
             Vector& place = at(out + to[r] + v * LANES);
@@ -76,13 +121,24 @@ void multiply_tile(const Product& p, Index first, Index count, Index column) {
         }
 }
 
-// `width` is a multiple of LANES. Tiles are of even height, since a short one would leave the multipliers idle.
-void multiply(const Product& p, Index rows, Index width) {
-    const Index height = divide_up(rows, divide_up(rows, ROWS));
+// `width` is a multiple of LANES, and the depth is not 0.
+inline void multiply(const Product& p, Index rows, Index width) {
     for (Index column = 0; column < width; column += 2 * LANES)
-        for (Index row = 0; row < rows; row += height)
-            (width - column > LANES ? multiply_tile<ROWS, 2> : multiply_tile<ROWS, 1>)(
-                p, row, std::min(height, rows - row), column);
+        for (Index row = 0; row < rows; row += ROWS)
+            (width - column > LANES ? multiply_tile<ROWS, 2> : multiply_tile<ROWS, 1>)(p, row, rows - row, column);
+}
+
+// total = the sum of what `work(part, share)` writes to `share`, in an order that no number of threads changes.
+template <typename Work>
+void sum_over(Index parts, Index size, float* total, Work work) {
+    std::fill_n(total, size, 0.f);
+#pragma omp parallel for ordered schedule(static, 1) if (parts > 1)
+    for (Index part = 0; part < parts; ++part) {
+        float* share = scratch<6>(size);
+        work(part, share);
+#pragma omp ordered
+        add(share, size, total);
+    }
 }
 
 }  // namespace

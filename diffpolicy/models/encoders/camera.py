@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffpolicy.core.fused.camera import recolour, suits_recolour
+from diffpolicy.core.fused.camera import keypoints, recolour, suits_keypoints, suits_recolour
 from diffpolicy.utils.errors import require
 
 UNCHANGED = torch.tensor(
@@ -52,9 +52,9 @@ class SpatialSoftmax(nn.Module):
             "The frames are so small that this encoder's last map has no room for keypoints. "
             "Raise image.resize or image.crop (resnet18 needs over 32 pixels a side), or use encoder=small_cnn.",
         )
-        # The 1 x 1 convolution as a product, which is several times faster on a CPU.
-        weight = self.heat.weight.flatten(1).expand(maps.shape[0], -1, -1)
-        attention = torch.baddbmm(self.heat.bias[:, None], weight, maps.flatten(2)).softmax(dim=-1)
+        if suits_keypoints(maps_BHWC := maps.movedim(1, -1), self.heat):
+            return keypoints(maps_BHWC, self.heat).flatten(1)
+        attention = self.heat(maps).flatten(2).softmax(dim=-1)
         rows, columns = (torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[-2:])
         grid_xy = torch.cartesian_prod(rows, columns).flip(-1)
         return (attention @ grid_xy.to(attention.dtype)).flatten(1)
