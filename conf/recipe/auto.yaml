@@ -2,6 +2,7 @@
 # No task knowledge: each `auto` is chosen from the data by a rule in diffpolicy/recipe/, and printed with its reason.
 defaults:
   - override /denoiser: auto
+  - override /encoder: auto
 
 data:
   val_fraction: auto

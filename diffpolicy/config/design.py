@@ -120,7 +120,7 @@ class PolicyDesign(Settings):
     @field_validator("denoiser", "encoder", "process")
     @classmethod
     def _check_component(cls, component: Component, info: ValidationInfo) -> Component:
-        if info.field_name == "denoiser" and component.get("name") == AUTO:
+        if info.field_name != "process" and component.get("name") == AUTO:
             return component
         return REGISTRIES[str(info.field_name)].check(component, may_be_auto=True)
 

@@ -29,8 +29,9 @@ class Context:
         self.settings[section][name] = value
 
     @property
-    def on_cpu(self) -> bool:
-        return self.device.type == "cpu"
+    def on_cuda(self) -> bool:
+        """MPS gets a CPU's sizes, as a laptop would take most of a day over the others."""
+        return self.device.type == "cuda"
 
     @cached_property
     def spacing(self) -> Spacing:

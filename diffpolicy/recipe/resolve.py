@@ -8,7 +8,7 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.recipe import continuity, denoiser, goals, object_frame, recovery, sizes, timing, transforms
+from diffpolicy.recipe import continuity, denoiser, encoder, goals, object_frame, recovery, sizes, timing, transforms
 from diffpolicy.recipe.context import Context, Rule
 from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
@@ -17,6 +17,7 @@ from diffpolicy.utils.errors import require
 
 MAX_SHOWN_LENGTH = 40
 RULES: dict[str, Rule] = {
+    "encoder.name": encoder.name,
     "image.resize": sizes.resize,
     "image.shift": sizes.shift,
     "transforms.ignored": transforms.ignored,
@@ -35,6 +36,7 @@ RULES: dict[str, Rule] = {
     "denoiser.name": denoiser.name,
     "denoiser.horizon": lambda context: (context["policy.horizon"], ""),
     "denoiser.down_dims": denoiser.down_dims,
+    "denoiser.width": denoiser.width,
     "process.prediction_type": denoiser.prediction_type,
     "optimizer.muon_lr": denoiser.muon_lr,
     "train.batch_size": sizes.batch_size,

@@ -5,22 +5,26 @@ import math
 from diffpolicy.recipe.context import Choice, Context
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
+SHALLOW_ENCODERS = ("causal_video", "small_cnn")  # each keypoint sees about 26 pixels across, however large the frame
 SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
 EPOCH_SPACINGS = 2  # epochs, times the spacing between demonstrations
-MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 4000, 4000, 12_000
-ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 7000), (6000, 40_000)
+MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 4000, 4000, 20_000
+ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 7000), (10_000, 60_000)
 
 
 def resize(context: Context) -> Choice:
-    """The largest frame's shape within what the device can afford, in multiples of 8."""
+    """The largest frame's shape within what the device can afford and the encoder can take in, in multiples of 8."""
     height, width = _largest_frame(context)
-    pixels = CPU_PIXELS if context.on_cpu else GPU_PIXELS
+    is_large = context.on_cuda and context["encoder.name"] not in SHALLOW_ENCODERS
+    pixels = GPU_PIXELS if is_large else CPU_PIXELS
     if height * width <= pixels or context["image.crop"]:  # a crop was chosen for the frames as they are
         return None, ""
     scale = math.sqrt(pixels / (height * width))
     size = [8 * max(1, round(side * scale / 8)) for side in (height, width)]
-    return size, f"what a {'CPU' if context.on_cpu else 'GPU'} can afford"
+    if context.on_cuda:
+        return size, "what a GPU can afford" if is_large else "this encoder would see too little of a larger frame"
+    return size, "what a CPU can afford"
 
 
 def shift(context: Context) -> Choice:
@@ -32,7 +36,7 @@ def shift(context: Context) -> Choice:
 
 def batch_size(context: Context) -> Choice:
     if context.observed("frames", "others"):
-        return 32 if context.on_cpu else 64, "encoding is costly"
+        return 64 if context.on_cuda else 32, "encoding is costly"
     return 256, ""
 
 
@@ -45,11 +49,11 @@ def steps(context: Context) -> Choice:
     frames = sum(context.dataset.source.episode_lengths[episode] for episode in context.dataset.training)
     count = EPOCH_SPACINGS / max(context.spacing.deviations, 0.01) * frames / 256
     if context.observed("frames", "others"):  # an encoder has to learn to see as well
-        count, least, most = 3 * count, *(ENCODER_STEPS if context.on_cpu else GPU_ENCODER_STEPS)
+        count, least, most = 3 * count, *(GPU_ENCODER_STEPS if context.on_cuda else ENCODER_STEPS)
     else:
         least = MIN_RECOVERY_STEPS if context.has_increments else MIN_STEPS
         cost = max(context["policy.horizon"] / 16, 1)
-        most = max(least, round(CPU_STEPS / cost)) if context.on_cpu else GPU_STEPS
+        most = GPU_STEPS if context.on_cuda else max(least, round(CPU_STEPS / cost))
     count = round(min(max(round(count), least), most), -2)
     return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
 

@@ -1,0 +1,2 @@
+# A pretrained ResNet-18 on a CUDA GPU, and causal_video elsewhere.
+name: auto
