@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ def random_shift(
 
 
 def crop_rows(images: Tensor, top_B: Tensor, left_B: Tensor, size: tuple[int, int]) -> Tensor:
-    """Cut (B, ..., H, W) images to `size` at each row's own corner. P counts a row's planes, Y a window's lines."""
+    """Cut (B, ..., H, W) images to `size` at each row's own corner. P counts a row's planes; Y, X are a window's."""
     crop_height, crop_width = size
     top_B, left_B = top_B.to(images.device), left_B.to(images.device)
     batch, *planes, height, width = images.shape
@@ -80,16 +81,21 @@ def crop_rows(images: Tensor, top_B: Tensor, left_B: Tensor, size: tuple[int, in
     if images.numel() == 0:
         return images.reshape(shape)
 
-    plane_BP1 = torch.arange(batch * math.prod(planes), device=images.device).view(batch, -1, 1)
-    line_BPY = plane_BP1 * height + top_B[:, None, None] + torch.arange(crop_height, device=images.device)
-    line_starts = (line_BPY * width + left_B[:, None, None]).flatten()
-    pixels = images.flatten()
-    if images.requires_grad or torch.compiler.is_compiling():
-        # The gradient of the overlapping view below would be `crop_width` times the size of the images.
-        crops = pixels[line_starts[:, None] + torch.arange(crop_width, device=images.device)]
-    else:  # copying whole lines is far quicker than indexing each pixel
-        crops = pixels.unfold(0, crop_width, 1).index_select(0, line_starts)
-    return crops.view(shape).contiguous(memory_format=channels_last_format(images) or torch.contiguous_format)
+    arange = partial(torch.arange, device=images.device)
+    y_BY = top_B[:, None] + arange(crop_height)
+    if images.is_cpu and not images.requires_grad and not torch.compiler.is_compiling():
+        # Copying whole lines is far quicker than indexing each pixel. But the view overlaps itself: its gradient,
+        # and the dense copy that MPS may make of it, would be `crop_width` times the size of the images.
+        line_BPY = arange(batch * math.prod(planes)).view(batch, -1, 1) * height + y_BY[:, None]
+        line_starts = (line_BPY * width + left_B[:, None, None]).flatten()
+        crops = images.flatten().unfold(0, crop_width, 1).index_select(0, line_starts)
+    else:
+        images_BHWP, x_BX = (
+            images.reshape(batch, -1, height, width).movedim(1, -1),
+            left_B[:, None] + arange(crop_width),
+        )
+        crops = images_BHWP[arange(batch)[:, None, None], y_BY[:, :, None], x_BX[:, None]].movedim(-1, 1)
+    return crops.reshape(shape).contiguous(memory_format=channels_last_format(images) or torch.contiguous_format)
 
 
 def _image_size(images: Tensor, *, batched: bool = False) -> tuple[int, int]:

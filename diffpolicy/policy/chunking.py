@@ -14,6 +14,7 @@ from torch import Tensor
 from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
 from diffpolicy.models.inpainting_unet import InpaintingUnet1D
+from diffpolicy.policy.on_device import sample_on_device
 from diffpolicy.policy.policy import EncodedObs, Policy
 from diffpolicy_client.schedule import ChunkRequest
 
@@ -31,18 +32,31 @@ def plan_chunks(
     if not guided and all(request.steps == policy.n_action_steps for request in requests):
         return list(policy.plan(obs, generators))
     draw = partial(policy.draw_noise, generators)
+    # Rows differ in how many actions will have run, and each goes on from its own.
+    latencies = tuple(0 if request.committed is None else request.latency for request in requests)
+
+    def sample(prepared: Observations, *held: Tensor) -> Tensor:
+        encoded = policy.encode_obs(prepared)
+        if held:
+            return _continue(policy, encoded, draw, latencies, *held)
+        return policy.sample_actions(encoded, draw(), draw)
+
     with torch.inference_mode():
-        encoded = policy.encode_obs(policy.preprocessor.prepare(obs))
-        futures = _continue(policy, encoded, draw, requests) if guided else policy.sample_actions(encoded, draw(), draw)
-    return [chunk[: request.steps] for chunk, request in zip(futures.cpu().numpy(), requests, strict=True)]
+        rows = zip(*(_commitment(policy, request) for request in requests if guided), strict=True)
+        arguments = policy.preprocessor.prepare(obs), *(torch.stack(values) for values in rows)
+        futures = sample_on_device(policy, sample, arguments, generators, latencies)
+    return [chunk[: request.steps] for chunk, request in zip(futures, requests, strict=True)]
 
 
 def _continue(
-    policy: Policy, encoded: EncodedObs, draw: Callable[[], Tensor], requests: Sequence[ChunkRequest]
+    policy: Policy,
+    encoded: EncodedObs,
+    draw: Callable[[], Tensor],
+    latencies: Sequence[int],
+    actions: Tensor,
+    weights: Tensor,
 ) -> Tensor:
-    """`policy.sample_actions`, held to the committed actions."""
-    rows = zip(*(_commitment(policy, request) for request in requests), strict=True)
-    actions, weights = (torch.stack(values).to(policy.device) for values in rows)
+    """`policy.sample_actions`, held to the committed `actions` (B,H,A) by `weights` (B,H,1)."""
     # The last chunk was planned in the frame of an older observation.
     known = policy.preprocessor.encode_actions(actions, encoded.stages).where(weights > 0, 0.0)
     if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
@@ -50,8 +64,6 @@ def _continue(
         weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
     limit = policy.action_normalizer.limit
     sample = policy.process.inpaint(policy.denoiser, encoded.cond, draw(), draw, limit, known, weights)
-    # Rows differ in how many actions will have run, and each goes on from its own.
-    latencies = [0 if request.committed is None else request.latency for request in requests]
     committed = actions[:, policy.first_action :]
     futures = {n: policy.decode_actions(sample, encoded, committed[:, :n] if n else None) for n in set(latencies)}
     return torch.stack([futures[latency][row] for row, latency in enumerate(latencies)])

@@ -21,11 +21,13 @@ from diffpolicy.policy.bounds import Bounds
 from diffpolicy.policy.continuity import Continuity
 from diffpolicy.policy.inputs import checked_noise, checked_observations
 from diffpolicy.policy.objectives import Objective
+from diffpolicy.policy.on_device import sample_on_device
 from diffpolicy.policy.preprocessor import Preprocessor, Stages
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.processes import Process
 from diffpolicy.registry import DENOISERS, PROCESSES
-from diffpolicy.utils.random import BatchRandom, new_generator
+from diffpolicy.utils.random import BatchRandom, draw, new_generator, randn_rows
+from diffpolicy.utils.transfers import upload
 
 
 class EncodedObs(NamedTuple):
@@ -107,14 +109,24 @@ class Policy(nn.Module):
         streamed: Observations | None = None,
     ) -> np.ndarray:
         """`predict` for checked tensors. Row i takes its noise from `generators[i]`, whatever shares its batch."""
-        draw = partial(self.draw_noise, generators)
-        return self(obs, draw() if noise is None else noise.to(self.device), draw, streamed).cpu().numpy()
+        fresh = partial(self.draw_noise, generators)
+
+        def sample(prepared: Observations, features: Observations, *given: Tensor) -> Tensor:
+            return self(prepared, given[0] if given else fresh(), fresh, features, is_prepared=True)
+
+        arguments = self.preprocessor.prepare(obs), streamed or {}, *([] if noise is None else [noise])
+        return sample_on_device(self, sample, arguments, generators)
 
     def forward(
-        self, obs: Observations, noise: Tensor, fresh_noise: Callable[[], Tensor], streamed: Observations | None = None
+        self,
+        obs: Observations,
+        noise: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        streamed: Observations | None = None,
+        is_prepared: bool = False,
     ) -> Tensor:
         """Raw observations and noise (B,H,A) -> actions (B, n_action_steps, A), in tensor code alone."""
-        encoded = self.encode_obs(self.preprocessor.prepare(obs), streamed)
+        encoded = self.encode_obs(obs if is_prepared else self.preprocessor.prepare(obs), streamed)
         return self.sample_actions(encoded, noise, fresh_noise)[:, : self.n_action_steps]
 
     def encode_obs(self, obs: Observations, streamed: Observations | None = None) -> EncodedObs:
@@ -149,13 +161,13 @@ class Policy(nn.Module):
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""
-        rows = [torch.randn(self.horizon, self.sample_dim, generator=g) for g in generators]
-        return self.process.noise_scale * torch.stack(rows).to(self.device)
+        rows = draw(randn_rows, (self.horizon, self.sample_dim), generator=generators, device=self.device)
+        return self.process.noise_scale * rows
 
     @torch.inference_mode()
     def stream(self, frames: Observations, states: Mapping[str, Any]) -> tuple[Observations, dict[str, Any]]:
         """Encode the newest frames (B,1,...) alone. Returns the `streamed` argument of `plan`, and the next states."""
-        prepared = {key: values.to(self.device) for key, values in self.preprocessor.prepare(frames).items()}
+        prepared = {key: upload(values, self.device) for key, values in self.preprocessor.prepare(frames).items()}
         features, next_states = {}, {}
         for key, pixels in self.preprocessor.normalize(prepared).items():
             features[key], next_states[key] = self.encoder.by_key[key].stream(pixels, states.get(key))
@@ -176,7 +188,7 @@ class Policy(nn.Module):
         Each observation is encoded once and denoised at `noise_draws` noise levels. The networks compute in `dtype`.
         """
         start, stop, _ = rows.indices(len(batch.actions))
-        random = BatchRandom(generator, len(batch.actions), rows) if self.training else None
+        random = BatchRandom(generator, len(batch.actions), rows, batch.actions.device) if self.training else None
         inputs = self.preprocessor.normalize({k: v[rows].to(self.device) for k, v in batch.obs.items()}, random)
         actions = self.action_normalizer(batch.actions.to(self.device))
         counted = batch.action_mask if mask_padding else torch.ones_like(batch.action_mask)
@@ -189,7 +201,7 @@ class Policy(nn.Module):
             cond, mask = repeat(self.encoder(features)), repeat(counted).to(self.device) if mask_padding else None
             repeated_rows = slice(start * noise_draws, stop * noise_draws)
             loss = self.process.loss(self.denoiser, repeat(actions), cond, generator, mask, repeated_rows)
-            loss = loss * (int(counted[rows].sum()) / int(counted.sum()))
+            loss = loss * (counted[rows].sum() / counted.sum())
             for objective in self.objectives.values():
                 loss = loss + objective.loss(batch, rows, features, random)
         return loss

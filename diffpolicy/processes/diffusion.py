@@ -11,6 +11,7 @@ from torch import Tensor
 from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCount, stepper
 from diffpolicy.registry import PROCESSES
 from diffpolicy.utils.errors import require
+from diffpolicy.utils.random import draw
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 
@@ -60,6 +61,7 @@ class Diffusion(Process):
         self.num_train_timesteps, self.prediction_type = num_train_timesteps, prediction_type
         self.clip_sample, self.clip_sample_range = clip_sample, clip_sample_range
         self.sampler, self.inference_steps, self.noise_scale = sampler, inference_steps, noise_scale
+        self._alphas: list[float] = self.scheduler.alphas_cumprod.tolist()  # add_noise moves those to the GPU
         self._schedules: dict[tuple[str, int], tuple[Tensor, list[Update]]] = {}
 
     def check_limit(self, limit: float) -> None:
@@ -70,7 +72,8 @@ class Diffusion(Process):
         )
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        timestep = torch.randint(self.num_train_timesteps, actions.shape[:1], generator=generator).to(actions.device)
+        levels, rows = self.num_train_timesteps, actions.shape[:1]
+        timestep = draw(torch.randint, levels, rows, generator=generator, device=actions.device)
         noisy = self.scheduler.add_noise(actions, noise, timestep)
         if self.prediction_type == "v_prediction":
             return noisy, timestep, self.scheduler.get_velocity(actions, noise, timestep)
@@ -102,7 +105,7 @@ class Diffusion(Process):
         return -high, high
 
     def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
-        update = self._update(float(self.scheduler.alphas_cumprod[int(timestep)]), 1.0)
+        update = self._update(self._alphas[int(timestep)], 1.0)
         return clean.sub(x, alpha=update.clean_from_x) / update.clean_from_prediction
 
     def schedule(self) -> tuple[Tensor, list[Update]]:

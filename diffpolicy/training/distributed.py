@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from diffpolicy.evaluation.rollout import Episode
 from diffpolicy.utils.console import silenced
-from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.device import cuda_fault
+from diffpolicy.utils.errors import UserError, gist, require
 
 # A process that dies closes its sockets, which the others notice at once. These bound the wait for a silent machine.
 STEP_TIMEOUT = timedelta(minutes=10)
@@ -76,7 +76,8 @@ class Distributed:
         group = dist.new_group(backend="nccl", timeout=STEP_TIMEOUT) if device.type == "cuda" else None
         # A micro-batch may leave a network out, such as one that learns from a few rows only. When none is
         # left out, torch prints a warning that cannot be filtered; a parameter that nothing uses prevents it.
-        module.register_parameter("spare", nn.Parameter(torch.zeros(1, device=device)))
+        if device.type != "cuda":  # where an unused parameter makes every step wait for the GPU
+            module.register_parameter("spare", nn.Parameter(torch.zeros(1, device=device)))
         return DistributedDataParallel(module, process_group=group, find_unused_parameters=True)
 
     def broadcast_buffers(self, module: nn.Module) -> None:
@@ -117,7 +118,10 @@ class Distributed:
             here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             bound_by_slurm = gpus == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
             require(here <= gpus or bound_by_slurm, f"This machine has {gpus} GPUs for {here} processes. Start fewer.")
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+            own = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+            fault = cuda_fault(own)  # falling back to the CPU would part this process from the others
+            require(not fault, f"Process {self.rank} cannot use {own}. {fault}")
+            torch.cuda.set_device(own)
 
     def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         received = [torch.empty_like(own) for _ in range(self.world_size)]
@@ -152,7 +156,7 @@ def process_group() -> Iterator[Distributed]:
         store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
     except (ValueError, dist.DistError) as error:
         raise UserError(
-            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but the processes could not meet: {_gist(error)}\n"
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but the processes could not meet: {gist(error)}\n"
             f"Start them with torchrun, or unset WORLD_SIZE. {WRONG_INTERFACE}"
         ) from error
     # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
@@ -169,13 +173,8 @@ def process_group() -> Iterator[Distributed]:
             raise
         raise PeerLost(
             f"Process {rank} of {size} lost touch with another, whose own message, if any, says why. "
-            f"Saved checkpoints are intact. {WRONG_INTERFACE}\n({_gist(error)})"
+            f"Saved checkpoints are intact. {WRONG_INTERFACE}\n({gist(error)})"
         ) from error
     finally:
         if dist.is_initialized() and not is_lost:
             dist.destroy_process_group()
-
-
-def _gist(error: Exception) -> str:
-    """Its first sentence, less the C++ source file."""
-    return re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0][:300]

@@ -19,8 +19,11 @@ class Ema:
         return min(self.max_decay, 1 - max(1, step - 1) ** -self.power)
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
+    def update(self, step: int, weight: torch.Tensor | None = None) -> None:
         averaged, live = self._parameters
-        torch._foreach_lerp_(list(averaged), list(live), 1 - self.decay(step))
+        if weight is None:
+            torch._foreach_lerp_(list(averaged), list(live), 1 - self.decay(step))
+        else:  # a CUDA graph's 1 - decay, which lerp would apply tensor by tensor
+            torch._foreach_add_(list(averaged), torch._foreach_mul(torch._foreach_sub(list(live), averaged), weight))
         for copy, original in self._buffers:  # BatchNorm's statistics are running averages already
             copy.copy_(original)

@@ -32,7 +32,7 @@ class TrainingLoop:
         trainer, metrics, report = self.trainer, self.metrics, None
         config, state = trainer.config, trainer.state
         last = min(config.train.steps, config.train.stop_at or config.train.steps)
-        batches = prefetch(trainer.load_batch, state.step, config.data.workers)
+        batches = prefetch(trainer.load_batch, state.step, trainer.feed.workers)
         with raised_interrupts(), closing(batches), progress("Training", last, state.step) as advance:
             if state.step:  # it may have been stopped between saving and logging
                 is_logged = metrics is not None and state.step in metrics.series("loss")

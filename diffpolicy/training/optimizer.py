@@ -52,19 +52,19 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def clip_gradients(self) -> float:
+    def clip_gradients(self) -> Tensor:
         """Returns their norm before clipping."""
         for part in self.parts.values():
             self.scaler.unscale_(part)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-        if (max_norm := self.settings.max_grad_norm) and norm > max_norm:
+        if (max_norm := self.settings.max_grad_norm) and (not norm.is_cpu or norm > max_norm):  # asking would wait
             nn.utils.clip_grads_with_norm_(self._parameters, max_norm, norm)
-        return float(norm)
+        return norm
 
-    def step(self, step: int) -> None:
+    def step(self, step: int, share: Tensor | None = None) -> None:
         """With loss scaling, a part whose gradients overflowed is skipped, and the scale lowered."""
         for part in self.parts.values():
-            part.param_groups[0]["lr"] = part.defaults["lr"] * self.schedule(step)
+            part.param_groups[0]["lr"] = part.defaults["lr"] * (self.schedule(step) if share is None else share)
             self.scaler.step(part)
         self.scaler.update()
 

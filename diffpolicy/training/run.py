@@ -75,8 +75,8 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         if config.init_from and not step:
             validator.say_starting_error(trainer.ema.policy)
         try:
-            batch = f"train.batch_size={config.train.batch_size}"
-            with memory_errors_as_user_errors(f"Start a new run with less than {batch}, or raise train.accumulation."):
+            less = f"less than train.batch_size={config.train.batch_size}, or a smaller image.resize or model"
+            with memory_errors_as_user_errors(f"Raise train.accumulation, or start a new run with {less}."):
                 report = TrainingLoop(trainer, validator, checkpoints, metrics).run()
         except (KeyboardInterrupt, Exception):
             with suppress(OSError):  # the output may be on the disk that is full

@@ -1,6 +1,5 @@
 """The one trainer. A step's batch, noise and augmentation are functions of the seed and the step's number."""
 
-import math
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,17 @@ from torch import Tensor, nn
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
-from diffpolicy.policy.datasets import loss_batch
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
+from diffpolicy.training.feed import Feed
+from diffpolicy.training.graphed_step import GraphedStep
+from diffpolicy.training.losses import AFTER_DIVERGING, Losses
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.training.precision import choose_precision
 from diffpolicy.training.state import TrainState
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.tensor_files import read_tensors
-
-AFTER_DIVERGING = (
-    "Earlier checkpoints are intact. Start a new run with a lower optimizer.lr and optimizer.muon_lr; "
-    "init_from=RUN_DIR keeps what this one had learnt."
-)
 
 
 class Loss(nn.Module):
@@ -64,19 +60,32 @@ class Trainer:
         self._loss = distributed.wrap(Loss(policy), policy.device)
         if checkpoint:
             self._restore(checkpoint)
+        self.feed = Feed(policy, windows, self.micro_batches, config.data.workers)
+        is_whole = self.feed.route == "resident" and self.micro_batches == [slice(0, train.batch_size)]
+        is_graphed = is_whole and GraphedStep.suits(policy, self.optimizer)
+        self.graph = GraphedStep(policy, self.optimizer, self.ema) if is_graphed else None
+        self._losses = Losses(self.state, distributed, self.optimizer.scaler.is_enabled())
 
     def load_batch(self, step: int) -> Batch:
         """The whole batch of the step after `step`, with cameras for this process's rows alone."""
-        indices = step_indices(len(self.windows), self.config.train.batch_size, self.config.seed, step)
-        rows = slice(self.micro_batches[0].start, self.micro_batches[-1].stop)
-        return loss_batch(self.policy, self.windows, indices, rows)
+        return self.feed.load(step_indices(len(self.windows), self.config.train.batch_size, self.config.seed, step))
 
     def train_step(self, batch: Batch) -> float:
-        """Returns the whole batch's loss."""
-        train, step, world_size = self.config.train, self.state.step + 1, self.distributed.world_size
-        generator = generator_for(self.config.seed, Purpose.STEP, step)
-        batch = self.policy.preprocessor.transform_batch(batch, generator)
+        """Returns the whole batch's loss. Nothing waits for a GPU, so there it is the last logged step's."""
+        config, state, step = self.config, self.state, self.state.step + 1
+        arguments = self.feed.to_device(batch), generator_for(config.seed, Purpose.STEP, step), step
+        loss_and_norm = self.graph(self._update, *arguments) if self.graph else self._update(*arguments)
+        state.step, state.record = step, None
+        self._losses.add(loss_and_norm)
+        if step == 1 or self.is_due(config.train.log_every, config.eval.every):
+            lr = config.optimizer.lr * self.optimizer.schedule(step)
+            state.record = self._losses.record(lr=lr, ema_decay=self.ema.decay(step))
+        return self._losses.latest
 
+    def _update(self, batch: Batch, generator: torch.Generator, step: int, *rates: Tensor) -> Tensor:
+        """Returns this process's loss and the gradient's norm. A CUDA graph gives the step's two rates as tensors."""
+        train, world_size = self.config.train, self.distributed.world_size
+        batch = self.policy.preprocessor.transform_batch(batch, generator)
         self.optimizer.zero_grad()
         start, losses = generator.get_state(), []
         for rows in self.micro_batches:
@@ -86,17 +95,9 @@ class Trainer:
                 self.optimizer.backward(share * world_size)  # gradients are averaged over processes, not added
             losses.append(share.detach())
         grad_norm = self.optimizer.clip_gradients()
-        (loss,) = self.distributed.all_reduce(float(sum(losses)))
-        require(
-            math.isfinite(loss) and (math.isfinite(grad_norm) or self.optimizer.scaler.is_enabled()),
-            f"At step {step} the loss is {loss} and its gradient's norm {grad_norm}, so training stopped. "
-            + AFTER_DIVERGING,
-        )
-
-        self.optimizer.step(step)
-        self.ema.update(step)
-        self._record(step, loss, grad_norm)
-        return loss
+        self.optimizer.step(step, *rates[:1])
+        self.ema.update(step, *rates[1:])
+        return torch.stack([sum(losses[1:], losses[0]), grad_norm])
 
     def is_due(self, *intervals: int) -> bool:
         """The last step is due for everything; an interval of 0 means no other step is."""
@@ -105,28 +106,13 @@ class Trainer:
 
     def state_dicts(self) -> dict[str, dict[str, Tensor]]:
         """What a resume needs besides the EMA's weights."""
+        self._losses.read()
         require(
             all(values.isfinite().all() for values in self.policy.parameters())
             and not any(values.isnan().any() for values in self.policy.buffers()),  # a mask may hold infinities
             f"Step {self.state.step} left weights that are not finite, so training stopped. {AFTER_DIVERGING}",
         )
         return {"model": self.policy.state_dict(), "optimizer": self.optimizer.state_dict()}
-
-    def _record(self, step: int, loss: float, grad_norm: float) -> None:
-        state = self.state
-        state.step, state.record = step, None
-        state.unlogged_losses.append(loss)
-        if step == 1 or self.is_due(self.config.train.log_every, self.config.eval.every):
-            state.record = {
-                "step": step,
-                "loss": sum(state.unlogged_losses) / len(state.unlogged_losses),
-                "lr": self.config.optimizer.lr * self.optimizer.schedule(step),
-                "ema_decay": self.ema.decay(step),
-                "seconds": round(state.seconds, 2),
-            }
-            if math.isfinite(grad_norm):  # JSON has no infinity
-                state.record["grad_norm"] = grad_norm
-            state.unlogged_losses.clear()
 
     def _restore(self, checkpoint: Path) -> None:
         self.state = self.state.resumed_from(checkpoint, on_cpu=self.policy.device.type == "cpu")

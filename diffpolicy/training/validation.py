@@ -16,6 +16,7 @@ from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.checkpoints import step_name
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import memory_errors_as_user_errors
 
 MAX_WINDOWS = 2048
 
@@ -27,6 +28,7 @@ class Validator:
     held_out: Windows | None
     distributed: Distributed
 
+    @memory_errors_as_user_errors("Resume with a lower eval.n_envs, or a higher train.accumulation.")
     def __call__(self, policy: Policy, step: int, run_dir: Path) -> tuple[dict[str, float], Report | None]:
         """Every process calls it. Rank 0 gets all the results."""
         config, results, report = self.config, {}, None

@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
+OUT_OF_MEMORY = r"allocate memory|out of memory|bad_alloc|ALLOC(ATION)?_FAILED|Invalid buffer size"  # CPU, CUDA and MPS
+
 
 class UserError(ValueError):
     """A bad setting, path or file. The message names the cause and the fix; commands show no traceback."""
@@ -22,6 +24,11 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def gist(error: Exception) -> str:
+    """Its first sentence, less the C++ source file."""
+    return re.split(r"\.( |$)|\n", re.sub(r"^\[.*?\] ", "", str(error)))[0][:300]
 
 
 @contextmanager
@@ -46,9 +53,10 @@ def memory_errors_as_user_errors(fix: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:  # torch's error for the CPU has no class of its own
-        if not (isinstance(error, MemoryError) or re.search(r"allocate memory|out of memory|bad_alloc", str(error))):
+        if not (isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY, str(error))):
             raise
-        raise UserError(f"There is not enough memory. {fix}") from error
+        where = " on the GPU" * bool(re.search(r"CU(DA|DNN|BLAS)|HIP|MPS|Invalid buffer", str(error)))
+        raise UserError(f"There is not enough memory{where}. {fix}") from error
 
 
 def import_extra(module: str, extra: str) -> Any:

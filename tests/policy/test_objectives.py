@@ -26,8 +26,8 @@ def spots(count, height, width, generator):
 @pytest.mark.parametrize("size", [(16, 16), (14, 20)])
 def test_augmentation_moves_points_with_their_pixels(size):
     generator = torch.Generator().manual_seed(0)
-    for frame, point in zip(*spots(40, *size, generator), strict=True):
-        frame, point = _move(frame, point, torch.rand(3, generator=generator).tolist())
+    moved = _move(*spots(40, *size, generator), torch.rand(40, 3, generator=generator))
+    for frame, point in zip(*moved, strict=True):
         column, row = ((point[0] + 1) / 2 * torch.tensor(size[::-1])).long()
         assert frame[0, row, column] == 255
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from diffpolicy.core import pad_axes
 from diffpolicy.core.images import crop_rows
 from diffpolicy.utils.random import BatchRandom
+from diffpolicy.utils.transfers import constant
 
 LUMA = (0.299, 0.587, 0.114)
 TINT = 0.25  # of the strength: lighting changes a scene's colour less than its brightness
@@ -29,9 +30,9 @@ def jitter_colours(frames: Tensor, strength: float, random: BatchRandom) -> Tens
     changes = (strength * (2 * random.rand(6) - 1)).to(frames)[:, None]
     saturation, contrast, brightness, tint = changes.split([1, 1, 1, 3], dim=2)
     # All four are linear, so one matrix product over the pixels does them together.
-    pixels_BN3, luma = frames.movedim(2, -1).flatten(1, 3), frames.new_tensor(LUMA)[:, None]
+    pixels_BN3, luma = frames.movedim(2, -1).flatten(1, 3), constant(torch.tensor(LUMA), frames)[:, None]
     gain = (1 + brightness) * (1 + TINT * tint)
-    matrix = (1 + saturation) * torch.eye(3).to(frames) - saturation * luma
+    matrix = (1 + saturation) * constant(torch.eye(3), frames) - saturation * luma
     bias = gain * (1 - contrast * (pixels_BN3 @ luma).mean(dim=1, keepdim=True)) - 1
     pixels_BN3 = torch.baddbmm(bias, pixels_BN3, matrix * (1 + contrast) * gain).clamp_(-1, 1)
     return pixels_BN3.unflatten(1, (frames.shape[1], *frames.shape[3:])).movedim(-1, 2)

@@ -20,7 +20,7 @@ from diffpolicy.policy.stored_layout import to_sections
 from diffpolicy.registry import AUTO, validate
 from diffpolicy.utils import hub
 from diffpolicy.utils.device import choose_device
-from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import check_version, read_json, write_json
 from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 
@@ -41,6 +41,7 @@ def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> Non
     write_card(folder, policy, facts or {})
 
 
+@memory_errors_as_user_errors("The policy does not fit. Free some, or choose another device, such as device=cpu.")
 def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, Any]) -> Policy:
     """`changes` override saved settings by section, as in `process={"inference_steps": 4}`."""
     target, folder = choose_device(device), find_policy(path)

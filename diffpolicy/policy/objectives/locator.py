@@ -12,6 +12,8 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.config.design import Widths
+from diffpolicy.core import pad_axes
+from diffpolicy.core.images import crop_rows
 from diffpolicy.data.windows import Batch, Observations, Windows
 from diffpolicy.models.encoders.camera import conv_layer, pixel_values
 from diffpolicy.policy.objectives.objective import Objective
@@ -84,12 +86,10 @@ class Locator(Objective):
         return {key: windows.observed[key].table.gather(newest_B1)[:, 0] for key in (self.camera, self.key)}
 
     def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor:
-        own = torch.arange(len(batch.actions))[rows]
-        has_frame = own % self.every == 0
-        frames, points = (
-            batch.extras[key][own[has_frame] // self.every].to(self.center.device) for key in (self.camera, self.key)
-        )
-        draws = random.rand(3)[has_frame] if random else None
+        start, stop, _ = rows.indices(len(batch.actions))
+        own = slice(-(-start // self.every), -(-stop // self.every))  # of the samples that bring a frame
+        frames, points = (batch.extras[key][own].to(self.center.device) for key in (self.camera, self.key))
+        draws = random.rand(3)[-start % self.every :: self.every] if random else None
         return self.errors(frames, points, draws).sum() / len(batch.extras[self.key])
 
     def observe(self, obs: Observations) -> Observations:
@@ -111,8 +111,7 @@ class Locator(Objective):
         """(B,) distances from `points` (B,N,2). Uniform `draws` (B,3) turn and shift frames and points alike."""
         targets = self.in_image(points)
         if draws is not None and len(frames):
-            moved = [_move(*row) for row in zip(frames, targets, draws.tolist(), strict=True)]
-            frames, targets = (torch.stack(part) for part in zip(*moved, strict=True))
+            frames, targets = _move(frames, targets, draws.to(frames.device))
         weights_BNP, votes_BNP2 = self._vote(frames)
         misses_BNP2 = votes_BNP2 - targets[:, :, None]
         miss = (weights_BNP[..., None] * misses_BNP2).sum(-2).norm(dim=-1)
@@ -130,12 +129,17 @@ class Locator(Objective):
         return self.heat(maps).float().flatten(2).softmax(-1), places_P2 + VOTE_REACH * offsets_BNP2
 
 
-def _move(frame: Tensor, points: Tensor, draw: list[float]) -> tuple[Tensor, Tensor]:
-    """Turn a frame (3,H,W) and its points by quarters (halves unless it is square), then shift them."""
-    height, width = frame.shape[-2:]
-    quarters = int(draw[0] * 4) if height == width else 2 * int(draw[0] * 2)
-    for _ in range(quarters):
-        points = torch.stack([points[:, 1], -points[:, 0]], dim=-1)
-    right, down = (int(value * (2 * MAX_SHIFT + 1)) - MAX_SHIFT for value in draw[1:])
-    shift = points.new_tensor([2 * right / width, 2 * down / height])
-    return frame.rot90(quarters, (-2, -1)).roll((down, right), (-2, -1)), points + shift
+def _move(frames: Tensor, points: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn each frame (B,3,H,W) and its points by quarters (halves unless it is square), then shift them."""
+    height, width = frames.shape[-2:]
+    turns = range(0, 4, 1 if height == width else 2)
+    x, y = points.unbind(-1)
+    turned = [torch.stack(xy, dim=-1) for xy in ((x, y), (y, -x), (-x, -y), (-y, x))]
+    chosen = (draws[:, 0] * len(turns)).long(), torch.arange(len(frames), device=frames.device)
+    frames = torch.stack([frames.rot90(quarters, (-2, -1)) for quarters in turns])[chosen]
+    points = torch.stack([turned[quarters] for quarters in turns])[chosen]
+    # In integers, since a product of floats may round up to the next pixel.
+    right, down = ((draws[:, 1:] * 2**24).long() * (2 * MAX_SHIFT + 1) // 2**24 - MAX_SHIFT).unbind(-1)
+    wrapped = pad_axes(frames, dict.fromkeys((-2, -1), (MAX_SHIFT, MAX_SHIFT)), mode="circular")
+    shift = torch.stack([2 * right / width, 2 * down / height], dim=-1)[:, None]
+    return crop_rows(wrapped, MAX_SHIFT - down, MAX_SHIFT - right, (height, width)), points + shift

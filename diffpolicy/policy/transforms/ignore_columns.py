@@ -1,8 +1,10 @@
+import torch
 from pydantic import NonNegativeInt
 
 from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.transfers import constant
 
 
 @TRANSFORMS.register("ignore_columns")
@@ -20,5 +22,6 @@ class IgnoreColumns(Transform):
         obs = dict(obs)
         for key, columns in self.columns.items():
             shape = obs[key].shape[2:]
-            obs[key] = obs[key] * obs[key].new_tensor([n not in columns for n in range(shape.numel())]).view(shape)
+            is_kept = torch.tensor([n not in columns for n in range(shape.numel())]).view(shape)
+            obs[key] = obs[key] * constant(is_kept, obs[key])
         return obs

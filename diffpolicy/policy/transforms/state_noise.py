@@ -1,6 +1,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -10,6 +11,8 @@ from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
+from diffpolicy.utils.random import draw
+from diffpolicy.utils.transfers import constant
 
 Increment = tuple[NonNegativeInt, str, NonNegativeInt, float]
 """An action column, the key and column that it drives, and the action that moves that by one unit in a step."""
@@ -54,15 +57,17 @@ class StateNoise(Transform):
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         rows, actions = len(batch.actions), batch.actions.clone()
-        size = torch.rand(rows, 1, generator=generator) ** self.power  # most stay close, to keep the precision
+        drawn, device = partial(draw, generator=generator, device=actions.device), actions.device
+        size = drawn(torch.rand, rows, 1) ** self.power  # most stay close, to keep the precision
         shifts = {
-            k: size * each * torch.randn(rows, len(each), generator=generator) for k, each in self.deviations.items()
+            key: size * constant(each, device) * drawn(torch.randn, rows, len(each))
+            for key, each in self.deviations.items()
         }
         for key, column, leading_key, leading_column, gain in self.links:
             shifts[key][:, column] += gain * shifts[leading_key][:, leading_column]
         for action, key, column, gain in self.increments:
             now = batch.vectors[key].shape[1] - 1
-            shares = self.recovery * (1 - self.recovery) ** torch.arange(actions.shape[1] - now)
+            shares = constant(self.recovery * (1 - self.recovery) ** torch.arange(actions.shape[1] - now), device)
             actions[:, now:, action] -= gain * shifts[key][:, column, None] * shares
         displaced = {
             key: batch.vectors[key] + shift.view_as(batch.vectors[key][:, :1]) for key, shift in shifts.items()

@@ -1,0 +1,81 @@
+"""Brings batches to a CUDA GPU without making it or the host wait. On other devices they stay on the host."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from diffpolicy.data.resident import resident, resident_bytes
+from diffpolicy.data.windows import Batch, Windows
+from diffpolicy.policy import Policy
+from diffpolicy.policy.datasets import loss_batch
+from diffpolicy.utils.console import warn
+from diffpolicy.utils.errors import gist
+from diffpolicy.utils.graphs import is_close
+from diffpolicy.utils.random import new_generator
+from diffpolicy.utils.transfers import pinned_like, upload
+
+RESIDENT_SHARE = 0.25  # of the GPU's free memory
+STREAMING_WORKERS = 4
+
+
+class Feed:
+    """Cameras are defined for this process's `micro_batches` alone."""
+
+    def __init__(self, policy: Policy, windows: Windows, micro_batches: list[slice], workers: int) -> None:
+        self._policy, self._device, self._windows = policy, policy.device, windows
+        self._rows = slice(micro_batches[0].start, micro_batches[-1].stop)
+        self.route: Literal["host", "streamed", "resident"] = "host"
+        if self._device.type == "cuda" and (fault := self._try_the_device(micro_batches[0])):
+            self.route, self._windows = "host", windows
+            warn(f"Batches are transformed on the CPU and sent piece by piece, which is slower: {fault}.")
+        self.workers = {"host": workers, "streamed": workers or STREAMING_WORKERS, "resident": 0}[self.route]
+        """Threads that should call `load` ahead of time."""
+
+    def load(self, indices: Tensor) -> Batch:
+        indices = upload(indices, self._device) if self.route == "resident" else indices
+        batch = loss_batch(self._policy, self._windows, indices, self._rows)
+        return self._copied(batch, lambda values: pinned_like(values, self._device))
+
+    def to_device(self, batch: Batch) -> Batch:
+        return self._copied(batch, lambda values: torch.empty_like(values, device=self._device))
+
+    def _copied(self, batch: Batch, new_like: Callable[[Tensor], Tensor]) -> Batch:
+        if self.route != "streamed":
+            return batch
+
+        def copy(values: Tensor, rows: slice = slice(None)) -> Tensor:
+            copied = new_like(values)
+            copied[rows].copy_(values[rows], non_blocking=True)
+            return copied
+
+        frames, others = tree_map(lambda values: copy(values, self._rows), (batch.frames, batch.others))
+        rest = tree_map(copy, vars(replace(batch, frames={}, others={})))
+        return replace(Batch(**rest), frames=frames, others=others)
+
+    def _try_the_device(self, first_rows: slice) -> str:
+        """Choose a route, and say what is wrong with it. A plugin may take it for granted that batches are on a CPU."""
+        windows = self._windows
+        indices = torch.randint(len(windows), (self._rows.stop,), generator=new_generator(0))
+        expected = self._transformed(indices)
+        try:
+            fits = resident_bytes(windows) <= RESIDENT_SHARE * torch.cuda.mem_get_info(self._device)[0]
+            self.route, self._windows = ("resident", resident(windows, self._device)) if fits else ("streamed", windows)
+            batch = self._transformed(indices)
+            with torch.no_grad():  # on a copy, or BatchNorm would learn from it
+                deepcopy(self._policy).compute_loss(batch, new_generator(0), first_rows)
+        except (RuntimeError, TypeError) as error:
+            return gist(error)
+        is_same = all(map(is_close, self._defined(batch), self._defined(expected)))
+        return "" if is_same else "on the GPU they come out differently"
+
+    def _transformed(self, indices: Tensor) -> Batch:
+        return self._policy.preprocessor.transform_batch(self.to_device(self.load(indices)), new_generator(0))
+
+    def _defined(self, batch: Batch) -> list[Tensor]:
+        cameras = [values[self._rows] for values in (batch.frames | batch.others).values()]
+        return cameras + tree_leaves(vars(replace(batch, frames={}, others={})))

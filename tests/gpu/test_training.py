@@ -1,0 +1,123 @@
+import pytest
+import torch
+
+from diffpolicy import UserError
+from diffpolicy.registry import TRANSFORMS
+from diffpolicy.training.metrics import read_metrics
+from diffpolicy.utils.graphs import synchronisations
+from tests.gpu.stand_in import Graph
+from tests.helpers import assert_same_checkpoint, make_trainer
+from tests.training.test_accumulation import Jitter
+from tests.training.test_reference_losses import write_data
+
+SMALL = ["train.steps=50", "optimizer.warmup_steps=8", "denoiser.down_dims=[16]", "data.val_fraction=0"]
+STATE = ["data.obs_keys=[state]"]
+NOISE = "+transforms.noise={name:state_noise,deviations:{state:[1,1,1,1,0]},increments:[[0,state,1,1.0]]}"
+RUNS = {
+    "transforms": ["task=pusht_state", "recipe=few_demos", "train.mask_padding=true", "process=flow"],
+    "cameras": [
+        *("data.obs_keys=[img,state,cloud]", "image.shift=2", "image.colour_jitter=0.2", "cloud.points=4", NOISE),
+        *("encoder.channels=[4]", "encoder.strides=[2]"),
+    ],
+    "locator": ["task=pusht_image", "recipe=best", "locator.every=3", "locator.channels=[4]", "locator.strides=[4]"],
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("gpu") / "data.zarr")
+
+
+def run(trainer, steps):
+    return [trainer.train_step(trainer.load_batch(trainer.state.step)) for _ in range(steps)]
+
+
+def assert_trains_as_on_the_cpu(data, *options):
+    on_gpu, on_cpu = (make_trainer(data, *SMALL, "train.log_every=1", *options, f"device={d}") for d in ("cuda", "cpu"))
+    start = torch.nn.utils.parameters_to_vector(on_cpu.policy.parameters())
+    assert run(on_gpu, 6) == pytest.approx(run(on_cpu, 6), rel=5e-3)
+    ours, expected = (torch.nn.utils.parameters_to_vector(t.ema.policy.parameters()).cpu() for t in (on_gpu, on_cpu))
+    assert (ours - expected).norm() < 0.05 * (expected - start).norm()
+    return on_gpu
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_graphed_step_trains_as_the_cpu_does(gpu, data, name, capsys):
+    trainer = assert_trains_as_on_the_cpu(data, *RUNS[name])
+    assert "Warning" not in capsys.readouterr().out
+    assert (trainer.feed.route, trainer.graph.graphed.replays) == ("resident", 3)
+
+
+@pytest.mark.parametrize("route", ["resident", "streamed"])
+def test_without_a_graph_a_logging_interval_waits_once(gpu, data, route, monkeypatch):
+    monkeypatch.setattr("diffpolicy.training.feed.RESIDENT_SHARE", 0.25 * (route == "resident"))
+    options = [*SMALL, *RUNS["cameras"], "train.accumulation=2", "train.log_every=3"]
+    on_gpu, on_cpu = (make_trainer(data, *options, f"device={device}") for device in ("cuda", "cpu"))
+    assert (on_gpu.feed.route, on_gpu.graph, bool(on_gpu.feed.workers)) == (route, None, route == "streamed")
+    run(on_gpu, 3)
+    with synchronisations() as places:
+        run(on_gpu, 3)
+    assert len(places) == 1, places
+    run(on_cpu, 6)
+    assert on_gpu.state.record == pytest.approx(on_cpu.state.record, rel=5e-3)
+
+
+def test_a_graphed_step_uploads_twice_and_a_streamed_one_sends_frames_as_bytes(stand_in, data):
+    options = [*SMALL, *RUNS["cameras"], "train.log_every=4", "device=cuda"]
+    trainer = make_trainer(data, *options)
+    run(trainer, 4)
+    stand_in.counts.clear()
+    run(trainer, 4)
+    assert stand_in.counts == {"uploads": 8, "downloads": 1, "waits": 1}  # the indices; then the draws and rates
+
+    stand_in.free_bytes = 0
+    trainer = make_trainer(data, *options)
+    stand_in.uploaded.clear()
+    trainer.feed.to_device(batch := trainer.load_batch(0))
+    assert stand_in.uploaded[torch.uint8] == batch.frames["img"].numel() > 4 * stand_in.uploaded[torch.float32]
+
+
+def test_a_run_resumes_exactly(gpu, train):
+    options = ["device=cuda", "data.obs_keys=[joints]", "denoiser=mlp", "train.steps=7", "data.val_fraction=0"]
+    whole, parted = train(*options), train(*options, "train.stop_at=4", name="parted")
+    train(*options, "resume=parted", name="parted")
+    assert_same_checkpoint(whole, parted)
+    assert [each["loss"] for each in read_metrics(whole)] == [each["loss"] for each in read_metrics(parted)]
+
+
+def test_a_step_that_diverged_is_named_before_anything_is_saved(gpu, data):
+    trainer = make_trainer(data, *SMALL, *STATE, "denoiser.kernel_size=1", "device=cuda")
+    run(trainer, 4)
+    trainer.policy.action_normalizer.center.fill_(torch.nan)
+    run(trainer, 2)
+    with pytest.raises(UserError, match="At step 5 the loss is nan"):
+        trainer.state_dicts()
+
+
+def test_a_plugin_that_needs_its_batch_on_the_cpu_gets_it_there(gpu, data, monkeypatch, capsys):
+    monkeypatch.setitem(TRANSFORMS._factories, "jitter", Jitter)
+    assert assert_trains_as_on_the_cpu(data, *STATE, "+transforms.own={name:jitter}").feed.route == "host"
+    assert "transformed on the CPU" in capsys.readouterr().out
+
+
+def test_a_plugin_that_draws_for_itself_gets_new_draws(gpu, data, monkeypatch, capsys):
+    class Shake(Jitter):
+        def augment(self, batch, generator):
+            batch.actions.add_(99 * float(torch.rand((), generator=generator)))
+            return batch
+
+    monkeypatch.setitem(TRANSFORMS._factories, "shake", Shake)
+    assert_trains_as_on_the_cpu(data, *STATE, "+transforms.own={name:shake}")
+    assert "draws random numbers by other means" in capsys.readouterr().out
+
+
+def test_a_graph_with_the_right_loss_and_a_wrong_update_is_undone(stand_in, data, monkeypatch, capsys):
+    replay = Graph.replay
+
+    def without_adamw(graph):
+        graph.kernels = [each for each in graph.kernels if "adamw" not in str(each[0])]
+        replay(graph)
+
+    monkeypatch.setattr(Graph, "replay", without_adamw)
+    assert assert_trains_as_on_the_cpu(data, *STATE).graph.graphed.replays == 0
+    assert "The training step runs without a CUDA graph" in capsys.readouterr().out
