@@ -1,18 +1,11 @@
 """The batch and the randomness of step k are functions of (seed, k), so a resume has nothing to restore."""
 
-from collections import deque
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 from functools import lru_cache
-from itertools import count
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-
-Loaded = TypeVar("Loaded")
 
 
 class Purpose(IntEnum):
@@ -32,17 +25,6 @@ def step_indices(size: int, batch_size: int, seed: int, step: int) -> Tensor:
     start, stop = step * batch_size, (step + 1) * batch_size
     epochs = range(start // size, (stop - 1) // size + 1)
     return torch.cat([_order(size, seed, e)[max(0, start - e * size) : stop - e * size] for e in epochs])
-
-
-def prefetch(load: Callable[[int], Loaded], first_step: int, workers: int) -> Generator[Loaded, None, None]:
-    """`load` of each step in turn. Worker threads read ahead, which pays when frames come from a disk."""
-    if not workers:
-        yield from map(load, count(first_step))
-    with ThreadPoolExecutor(workers) as pool:
-        ahead = deque(pool.submit(load, first_step + offset) for offset in range(workers))
-        for step in count(first_step + workers):
-            ahead.append(pool.submit(load, step))
-            yield ahead.popleft().result()
 
 
 @lru_cache(maxsize=2)

@@ -24,6 +24,6 @@ class Ema:
         if weight is None:
             torch._foreach_lerp_(list(averaged), list(live), 1 - self.decay(step))
         else:  # a CUDA graph's 1 - decay, which lerp would apply tensor by tensor
-            torch._foreach_add_(list(averaged), torch._foreach_mul(torch._foreach_sub(list(live), averaged), weight))
+            torch._foreach_add_([*averaged], torch._foreach_mul(torch._foreach_sub([*live], [*averaged]), weight))
         for copy, original in self._buffers:  # BatchNorm's statistics are running averages already
             copy.copy_(original)

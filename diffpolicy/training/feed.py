@@ -1,8 +1,11 @@
-"""Brings batches to a CUDA GPU without making it or the host wait. On other devices they stay on the host."""
+"""Loads batches ahead of time, and brings them to a CUDA GPU without making it or the host wait."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
+from itertools import count
 from typing import Literal
 
 import torch
@@ -21,6 +24,17 @@ from diffpolicy.utils.transfers import pinned_like, upload
 
 RESIDENT_SHARE = 0.25  # of the GPU's free memory
 STREAMING_WORKERS = 4
+
+
+def prefetch(load: Callable[[int], Batch], first_step: int, workers: int) -> Generator[Batch, None, None]:
+    """`load` of each step in turn. Worker threads read ahead, which pays when frames come from a disk."""
+    if not workers:
+        yield from map(load, count(first_step))
+    with ThreadPoolExecutor(workers) as pool:
+        ahead = deque(pool.submit(load, first_step + offset) for offset in range(workers))
+        for step in count(first_step + workers):
+            ahead.append(pool.submit(load, step))
+            yield ahead.popleft().result()
 
 
 class Feed:

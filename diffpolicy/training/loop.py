@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import asdict
 
 from diffpolicy.evaluation.report import Report
-from diffpolicy.training.batches import prefetch
 from diffpolicy.training.checkpoints import Checkpoints
 from diffpolicy.training.curves import draw_curves
+from diffpolicy.training.feed import prefetch
 from diffpolicy.training.interrupts import SIGNALS, deferred_interrupts, raised_interrupts
 from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.training.trainer import Trainer

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.subjects import new_trainer
 from benchmarks.timing import Bench, summarise
-from diffpolicy.training.batches import prefetch
+from diffpolicy.training.feed import prefetch
 from diffpolicy.training.trainer import Trainer
 
 SIZES = (20_000, 200_000)

@@ -14,7 +14,7 @@ from benchmarks.timing import Bench, Contenders, count_flops
 from diffpolicy.config.settings import OptimizerSettings
 from diffpolicy.data.windows import Batch
 from diffpolicy.policy import Policy
-from diffpolicy.training.batches import prefetch
+from diffpolicy.training.feed import prefetch
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.training.precision import cpu_has_bfloat16
 from diffpolicy.training.trainer import Trainer

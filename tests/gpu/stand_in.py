@@ -48,9 +48,10 @@ class Graph(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.is_paused:
             return func(*args, **kwargs)
-        with self:  # in inference mode, operations arrive whole
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
+        if not func.has_kernel_for_dispatch_key(torch.DispatchKey.CPU):  # in inference mode, operations arrive whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         for argument, given in zip(func._schema.arguments, args, strict=False):
             if argument.alias_info and argument.alias_info.is_write:
                 self.overwritten += [(_alias(each), each.clone()) for each in tree_leaves(given)]
