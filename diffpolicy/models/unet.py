@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, mish
 
 from diffpolicy.core import FusedConv1d, Padding, PaddingMode, pad_to_multiple
-from diffpolicy.core.fused.replay import join_channels, replayable
+from diffpolicy.core.fused.program import Program, join_channels
+from diffpolicy.core.fused.tracing import is_customised, program_for
 from diffpolicy.models.step_embedding import StepEncoder, Timestep
 from diffpolicy.registry import DENOISERS
 from diffpolicy.utils.errors import require
@@ -101,13 +102,18 @@ class ConditionalUnet1D(nn.Module):
             ConvBlock(down_dims[0], down_dims[0], self.final_groups, conv),
             FusedConv1d(down_dims[0], input_dim, 1),
         )
-        self._as_built = list(self.modules())
+        self._as_built = list(self.modules())[1:]
+        self._film_layers = self._films()
+        self._table_width = sum(film.out_features for film in self._film_layers)
 
     def forward(self, sample: Tensor, timestep: Timestep, global_cond: Tensor | None = None) -> Tensor:
         """`sample` (B,T,C), `timestep` a number, () or (B,), `global_cond` (B,G) -> (B,T,C)."""
         cond = mish(self.diffusion_step_encoder.condition(sample, timestep, global_cond))
         x, padding = self._padded(sample)
-        return padding.undo(self._denoise(x, (film(cond) for film in self._films())))
+        if not (program := self._program(x)):
+            return padding.undo(self._denoise(x, (film(cond) for film in self._films())))
+        weights, biases = zip(*((film.weight, film.bias) for film in self._film_layers), strict=True)
+        return padding.undo(program(x, linear(cond, torch.cat(weights), torch.cat(biases))))
 
     def for_sampling(self, sample: Tensor, timesteps: Tensor, global_cond: Tensor) -> Callable[[Tensor, int], Tensor]:
         """`forward` as a function of the sample and an index into `timesteps` (S,), without gradients.
@@ -115,17 +121,18 @@ class ConditionalUnet1D(nn.Module):
         FiLM is linear, so the steps' share and the observation's are each computed once and then only
         added. Each result is overwritten by the next.
         """
-        if self._is_customised():
-            return lambda sample, index: self(sample, timesteps[index], global_cond)
-        layers = self._films()
-        steps, cond = mish(self.diffusion_step_encoder(timesteps)), mish(global_cond)
-        split = steps.shape[1]
-        step_shares = torch.cat([linear(steps, film.weight[:, :split], film.bias) for film in layers], dim=1)
-        cond_share = torch.cat([linear(cond, film.weight[:, split:]) for film in layers], dim=1)
-        table = torch.empty_like(cond_share)
-        films = table.split([film.out_features for film in layers], dim=1)
         x, padding = self._padded(sample.contiguous())
-        denoise = replayable(lambda: self._denoise(x, iter(films)))
+        program = self._program(x)
+        if type(self).forward is not ConditionalUnet1D.forward or (not program and is_customised(self, self._as_built)):
+            return lambda sample, index: self(sample, timesteps[index], global_cond)
+        parts = mish(torch.block_diag(self.diffusion_step_encoder(timesteps), global_cond, global_cond[:1, :0]))
+        shares = torch.cat([linear(parts, film.weight, film.bias) for film in self._film_layers], dim=1)
+        step_shares, cond_share = (
+            shares[: len(timesteps)] - shares[-1],
+            shares[len(timesteps) : -1],
+        )  # one bias, not two
+        table = torch.empty_like(cond_share)
+        denoise = program.bind(x, table) if program else partial(self._denoise_by_table, x, table)
 
         def step(sample: Tensor, index: int) -> Tensor:
             x.copy_(sample if sample.shape == x.shape else self._padded(sample)[0])
@@ -141,12 +148,12 @@ class ConditionalUnet1D(nn.Module):
         )
         return [block.cond_encoder[1] for block in (*down, *self.mid_modules, *up)]
 
-    def _is_customised(self) -> bool:
-        """Whether an override, a hook or a swapped layer needs Python to run at every step."""
-        if type(self).forward is not ConditionalUnet1D.forward or list(self.modules()) != self._as_built:
-            return True
-        # torch has no public way to ask this, and a hook that only looks leaves no trace in a recording.
-        return any(module._forward_hooks or module._forward_pre_hooks for module in self._as_built)
+    def _program(self, x: Tensor) -> Program | None:
+        """`_denoise_by_table` in one call to the CPU kernel, where that can be."""
+        return program_for(self, self._as_built, self._denoise_by_table, x, (self._table_width,))
+
+    def _denoise_by_table(self, x: Tensor, table: Tensor) -> Tensor:
+        return self._denoise(x, iter(table.split([film.out_features for film in self._film_layers], dim=1)))
 
     def _padded(self, sample: Tensor) -> tuple[Tensor, Padding]:
         return pad_to_multiple(sample, self.length_multiple, axes=(1,), mode=self.padding_mode)

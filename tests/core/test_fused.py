@@ -51,7 +51,7 @@ def test_outputs_and_gradients_match_the_plain_steps(path, data):
         return data.draw(st.sampled_from(options))
 
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    batch, length, inputs = choose(1, 2, 7, 29), choose(1, 2, 4, 9, 16), choose(1, 2, 13, 64, 300)
+    batch, length, inputs = choose(1, 2, 7, 37), choose(1, 2, 4, 9, 16), choose(1, 2, 13, 64, 300)
     causal, transposed, stride, size = choose(False, True), choose(False, False, True), choose(1, 2), choose(2, 3, 5)
     modes = ["constant", "replicate", *([] if causal else ["reflect", "symmetric", "circular"])]
     options = {"mode": "constant" if transposed else choose(*modes), "causal": causal, "transposed": transposed}

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from diffpolicy import UserError
+from diffpolicy.core.fused.tracing import is_customised
 from diffpolicy.models import ConditionalUnet1D
 from diffpolicy.models.causal_unet import CausalUnet1D
 from tests.helpers import needs_cuda, reference_file
@@ -119,7 +120,7 @@ def test_the_sampling_path_equals_forward_at_every_step(make, batch, length, dty
 @torch.no_grad()
 def test_the_sampling_path_honours_a_users_changes(change):
     unet, timesteps, cond = deepcopy(small_unet()), torch.tensor([9, 3]), torch.randn(1, 5)
-    assert not unet._is_customised()
+    assert not is_customised(unet, unet._as_built)
     if change == "hook":
         unet.mid_modules[0].register_forward_hook(lambda module, inputs, output: 2 * output)
     else:
@@ -140,4 +141,4 @@ def test_a_hook_that_only_looks_sees_every_sampling_step(layer):
         for index in range(3):
             step(sample, index)
     assert len(outputs) == 3
-    assert not unet._is_customised()
+    assert not is_customised(unet, unet._as_built)

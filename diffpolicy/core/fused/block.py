@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffpolicy.core.fused.geometry import Geometry
-from diffpolicy.core.fused.native import active_tape, describe_layer, is_standard, run_block, suits_kernel
+from diffpolicy.core.fused.native import describe_layer, is_standard, run_block, suits_kernel
+from diffpolicy.core.fused.program import Value, trace_block
 from diffpolicy.core.modes import PaddingMode, sequence_mode
 from diffpolicy.core.padding import pad
 
@@ -63,16 +64,14 @@ class FusedConv1d(nn.Module):
         gain, offset = (None, None) if norm is None else (norm.weight, norm.bias)
         self._check(x, norm, film, residual)
         tensors = (x, weight, bias, gain, offset, film, residual)
-        products = x.shape[0] * x.shape[1] * weight.numel()
-        if not suits_kernel(tensors, products) or (norm is not None and not is_standard(norm)):
-            if not torch.compiler.is_compiling() and (tape := active_tape.get()):
-                tape.is_complete = False
+        is_traced, is_usual = isinstance(x, Value), norm is None or is_standard(norm)
+        if not is_traced and not (suits_kernel(tensors, x.shape[0] * x.shape[1] * weight.numel()) and is_usual):
             return self._in_torch(x, norm, film, residual)
         groups, epsilon = (0, 0.0) if norm is None else (norm.num_groups, norm.eps)
         layer = describe_layer(
             self.geometry, x.shape[1], self.in_channels, self.out_channels, groups, self.causal, epsilon
         )
-        return run_block(layer, *tensors)
+        return trace_block(layer, is_usual, *tensors) if is_traced else run_block(layer, *tensors)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self.geometry}"

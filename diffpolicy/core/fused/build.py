@@ -47,7 +47,7 @@ def load_kernel() -> ctypes.CDLL | None:
     library.packed_size.argtypes, library.packed_size.restype = [pointer], index
     library.pack.argtypes = [pointer] * 3
     library.forward.argtypes = [pointer, index]
-    library.backward.argtypes = [pointer, index, *[pointer] * 14]
+    library.backward.argtypes = [pointer, pointer, index]
     library.muon.argtypes = [pointer, index, pointer]
     library.keypoints_forward.argtypes = [index] * 5 + [pointer] * 4
     library.keypoints_backward.argtypes = [index] * 5 + [pointer] * 7

@@ -6,7 +6,10 @@
 //
 // No sum's order depends on the number of threads.
 
-#include "product.h"
+#include <optional>
+#include <utility>
+
+#include "winograd.h"
 
 // Mirrored by `Layer` in native.py.
 struct Layer {
@@ -15,26 +18,25 @@ struct Layer {
     const Index *tap_start, *link_in, *link_out;  // tap k has the links from tap_start[k] to tap_start[k + 1]
     Index groups;                                 // 0: no normalisation, Mish or FiLM
     Index steps_per_norm;                         // steps_out, or 1 to stay causal
+    Index is_narrow;                              // whether packed weights have 16 bits
     double epsilon;
 };
 
 // One forward call, mirrored by `Call` in native.py. Any of packed, bias, film and residual may be null; so may
 // standard and inverse_std if no backward pass follows. A layer with no taps joins the channels of x and residual.
+// The backward pass takes a second call, which points to the gradients of the first one's tensors.
 struct Call {
     const Layer* layer;
-    Index batch, film_stride;
-    const float *x, *weight;
-    float* packed;
-    const float *bias, *gain, *offset, *film, *residual;
-    float *standard, *inverse_std, *y;
+    Index batch, film_stride, adds_to_x, adds_to_residual;
+    float *x, *weight, *packed, *bias, *gain, *offset, *film, *residual, *standard, *inverse_std, *y;
 };
 
 namespace {
 
-// A tile of TILE x PANEL sums takes 12 of AVX2's 16 registers.
-constexpr Index TILE = 6, PANEL = 2 * LANES;
+constexpr Index TILE = ROWS, PANEL = 2 * LANES;
 constexpr Index PREFETCH = 1024;           // floats ahead, for weights that stream from memory
 constexpr Index WORTH_THREADS = 1 << 18;  // products
+constexpr Index CHUNK = 32;               // samples at a time, and the fewest, for Winograd's method
 constexpr Index PROBES = 32;              // a whole number of cache lines
 
 Layer reversed(Layer l) {
@@ -64,27 +66,45 @@ void pack_panel(const Layer& l, const float* weight, Index panel, float* packed)
         }
 }
 
-// sums[to[r]] += x[from[r]][0:depth] @ w[0:depth], for up to Rows rows.
-template <int Rows>
-inline void multiply(Index rows, const float* x, const Index* from, const float* w, Index depth, float* sums,
-                     const Index* to) {
+// A narrow panel is its scale, on a cache line of its own, and then two 16-bit weights in each lane.
+Index packed_panel_size(const Layer& l) { return l.is_narrow ? 16 + panel_size(l) / 2 : panel_size(l); }
+
+void pack_narrow_panel(const Layer& l, const float* weight, Index panel, float* packed) {
+    float *wide = scratch<1>(panel_size(l)), largest = 1e-30f, invalid = 0;
+    pack_panel(l, weight, panel, wide);
+#pragma omp simd reduction(max : largest) reduction(+ : invalid)
+    for (Index i = 0; i < panel_size(l); ++i) largest = std::max(largest, std::abs(wide[i])), invalid += 0 * wide[i];
+    packed[0] = largest / 32767 / 65536 + invalid;
+    const auto whole = [=](Vector w) {
+        return __builtin_convertvector(w * (32767 / largest) + 32768.5f, Integers) - 32768;
+    };
+    for (Index i = 0; i < panel_size(l); i += PANEL)
+        at(packed + 16 + i / 2) = Vector((whole(at(wide + i)) & 0xffff) | whole(at(wide + i + LANES)) << 16);
+}
+
+// sums[to[r]] += scale * x[from[r]][0:depth] @ w[0:depth], for up to Rows rows.
+template <int Rows, bool Narrow>
+inline void accumulate(Index rows, const float* x, const Index* from, const float* w, Index depth, float scale,
+                       float* sums, const Index* to) {
     if constexpr (Rows > 1)
-        if (rows < Rows) return multiply<Rows - 1>(rows, x, from, w, depth, sums, to);
+        if (rows < Rows) return accumulate<Rows - 1, Narrow>(rows, x, from, w, depth, scale, sums, to);
+    constexpr Index STEP = Narrow ? LANES : PANEL;
     Vector low[Rows] = {}, high[Rows] = {};
     const float* row[Rows];
     for (int r = 0; r < Rows; ++r) row[r] = x + from[r];
-#pragma GCC unroll 4
-    for (Index i = 0; i < depth; ++i, w += PANEL) {
-        __builtin_prefetch(w + PREFETCH);
-        const Vector w_low = at(w), w_high = at(w + LANES);
+#pragma GCC unroll 2
+    for (Index i = 0; i < depth; ++i, w += STEP) {
+        for (Index line = 0; line < STEP; line += 16) __builtin_prefetch(w + PREFETCH + line, 0, 2);
+        const Vector w_low = Narrow ? __builtin_convertvector(Integers(at(w)) << 16, Vector) : at(w);
+        const Vector w_high = Narrow ? __builtin_convertvector(Integers(at(w)) & ~0xffff, Vector) : at(w + LANES);
         for (int r = 0; r < Rows; ++r) low[r] += row[r][i] * w_low, high[r] += row[r][i] * w_high;
     }
-    for (int r = 0; r < Rows; ++r) at(sums + to[r]) += low[r], at(sums + to[r] + LANES) += high[r];
+    for (int r = 0; r < Rows; ++r) at(sums + to[r]) += scale * low[r], at(sums + to[r] + LANES) += scale * high[r];
 }
 
-// y = bias + convolution of x. Without `packed` weights, each panel is packed when its turn comes.
+// y = bias + convolution of x, or y plus that. Without `packed` weights, each panel is packed when its turn comes.
 void convolve(const Layer& l, Index batch, const float* x, const float* weight, const float* packed,
-              const float* bias, float* y) {
+              const float* bias, float* y, bool adds) {
     // A chunk of samples fills whole tiles, and is small enough to stay in the cache for all taps.
     const Index chunk = std::min(batch, TILE * std::clamp<Index>(8192 / (l.steps_in * l.channels_in), 1, 4));
     const Index chunks = divide_up(batch, chunk), panels = divide_up(l.channels_out, PANEL);
@@ -107,7 +127,8 @@ void convolve(const Layer& l, Index batch, const float* x, const float* weight, 
             const Index panel = task / chunks, first = task % chunks * chunk;
             const Index samples = std::min(chunk, batch - first), width = std::min(PANEL, l.channels_out - panel * PANEL);
             if (!packed && held != panel) pack_panel(l, weight, held = panel, own_panel);
-            const float* w = packed ? packed + panel * panel_size(l) : own_panel;
+            const float* w = packed ? packed + panel * packed_panel_size(l) : own_panel;
+            const bool is_narrow = packed && l.is_narrow;
 
             float start[PANEL] = {};
             if (bias) std::copy_n(bias + panel * PANEL, width, start);
@@ -115,14 +136,17 @@ void convolve(const Layer& l, Index batch, const float* x, const float* weight, 
             for (Index k = 0; k < l.taps; ++k) {
                 const Index begin = chunk * l.tap_start[k], end = begin + samples * (l.tap_start[k + 1] - l.tap_start[k]);
                 for (Index i = 0; i < l.channels_in; i += block)
-                    for (Index row = begin; row < end; row += TILE)
-                        multiply<TILE>(end - row, x + first * l.steps_in * l.channels_in + i, &from[row],
-                                       w + (k * l.channels_in + i) * PANEL, std::min(block, l.channels_in - i), sums,
-                                       &to[row]);
+                    for (Index row = begin; row < end; row += TILE) {
+                        const float* in = x + first * l.steps_in * l.channels_in + i;
+                        const Index place = k * l.channels_in + i, depth = std::min(block, l.channels_in - i);
+                        if (is_narrow) accumulate<TILE, true>(end - row, in, &from[row], w + 16 + place * LANES, depth, *w, sums, &to[row]);
+                        else accumulate<TILE, false>(end - row, in, &from[row], w + place * PANEL, depth, 1, sums, &to[row]);
+                    }
             }
             float* out = y + first * l.steps_out * l.channels_out + panel * PANEL;
             for (Index row = 0; row < samples * l.steps_out; ++row, out += l.channels_out)
-                if (width == PANEL) std::memcpy(out, sums + row * PANEL, sizeof start);
+                if (adds) add(sums + row * PANEL, width, out);
+                else if (width == PANEL) std::memcpy(out, sums + row * PANEL, sizeof start);
                 else std::copy_n(sums + row * PANEL, width, out);
         }
     }
@@ -185,105 +209,199 @@ void weight_gradients(const Layer& l, Index batch, const float* x, const float* 
     }
 }
 
-// ---- GroupNorm, Mish and FiLM ----
+// ---- Convolution of large batches, three taps wide ----
 
-// e^z within float rounding, in a form that vectorises. Past the clamp, Mish is z or 0 in float32.
-inline float bounded_exp(float z) {
-    z = z > -40.f ? z : -40.f;
-    z = z < 20.f ? z : 20.f;
-    const int32_t exponent = int32_t(z * 1.44269504f + 127.5f);
-    const float whole = float(exponent - 127), r = z - whole * 0.693359375f + whole * 2.12194440e-4f;
-    const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    union { int32_t bits; float value; } power = {exponent << 23};
-    return series * power.value;
+std::optional<Winograd> winograd_for(const Layer& l, Index batch) {
+    const Index T = l.steps_out;
+    if (batch < CHUNK || l.taps != 3 || l.steps_in != T || !Winograd::suits(T, l.channels_in, l.channels_out)) return {};
+    // It suits links that slide along one padded line, and leave the weight's taps in their order.
+    Offsets line(T + 2, -1);
+    for (Index k = 0; k < 3; ++k)
+        for (Index link = l.tap_start[k]; link < l.tap_start[k + 1]; ++link) line[l.link_out[link] + k] = l.link_in[link];
+    for (Index k = 0; k < 3; ++k) {
+        if (l.tap_start[k + 1] - l.tap_start[k] != T - std::count(&line[k], &line[k] + T, -1)) return {};
+        for (Index link = l.tap_start[k]; link < l.tap_start[k + 1]; ++link)
+            if (line[l.link_out[link] + k] != l.link_in[link]) return {};
+    }
+    Offsets sources;
+    for (Index b = 0; b < CHUNK; ++b)
+        for (const Index t : line) sources.push_back(t < 0 ? t : (b * T + t) * l.channels_in);
+    return Winograd{T, 1, l.channels_in, l.channels_out, l.weight_stride_in, l.weight_stride_out, sources};
 }
 
-// Replace each channel's sum by the mean of its group, over `steps` steps.
-void average_groups(float* sums, Index channels, Index groups, Index steps) {
-    const Index size = channels / groups;
-    const float share = 1.f / (size * steps);
-    for (float* group = sums; group < sums + channels; group += size) {
-        float total = 0;
-        for (Index c = 0; c < size; ++c) total += group[c];
-        for (Index c = 0; c < size; ++c) group[c] = total * share;
+void convolve(const Winograd& w, const Call& call, float* y) {
+    float* points = scratch<2>(w.weight_size);
+    w.transform(call.weight, false, points);
+#pragma omp parallel for schedule(static)
+    for (Index first = 0; first < call.batch; first += CHUNK)
+        w.forward(std::min(CHUNK, call.batch - first), call.x + first * w.width * w.inputs, points, call.bias,
+                  y + first * w.width * w.outputs);
+}
+
+void convolution_gradients(const Winograd& w, const Call& call, const Call& d, const float* dy) {
+    const Index C = w.outputs;
+    float *points = scratch<2>(2 * w.weight_size + C), *total = points + w.weight_size;
+    w.transform(call.weight, true, points);
+    sum_over(divide_up(call.batch, CHUNK), C + w.weight_size, total, [&](Index part, float* share) {
+        const Index first = part * CHUNK * w.width, samples = std::min(CHUNK, call.batch - part * CHUNK);
+        float* dx = d.x ? d.x + first * w.inputs : nullptr;
+        if (dx && !d.adds_to_x) std::fill_n(dx, samples * w.width * w.inputs, 0.f);
+        w.backward(samples, call.x + first * w.inputs, dy + first * C, points, dx, share + C);
+        for (Index c = 0; c < C; c += LANES) {
+            Vector sum = {};
+            for (Index row = first; row < first + samples * w.width; ++row) sum += at(dy + row * C + c);
+            at(share + c) = sum;
+        }
+    });
+    if (d.bias) std::copy_n(total, C, d.bias);
+    if (d.weight) w.untransform(total + C, d.weight);
+}
+
+// ---- GroupNorm, Mish and FiLM ----
+
+// Reads and writes a vector of channels, of which the last may be cut short unless they are `Whole`.
+template <bool Whole>
+struct Channels {
+    Index first, count;
+
+    Vector operator()(const float* p) const {
+        if (Whole) return at(p + first);
+        Vector v = {};
+        std::memcpy(&v, p + first, 4 * count);
+        return v;
+    }
+    void operator()(float* p, Vector v) const {
+        if (Whole) at(p + first) = v;
+        else std::memcpy(p + first, &v, 4 * count);
+    }
+};
+
+#define EACH_VECTOR for (Channels<Whole> c{0, std::min(LANES, C)}; c.first < C; c.first += LANES, c.count = std::min(LANES, C - c.first))
+#define EACH_STEP for (Index row = begin; row < end; row += C)
+
+template <size_t Distance, size_t... Lane>
+Vector plus_neighbours(Vector v, std::index_sequence<Lane...>) { return v + Vector{v[(Lane ^ Distance) % LANES]...}; }
+
+// Replace each channel's sum by the mean of its group of `size`.
+inline void average_groups(float* sums, Index channels, Index size, float share) {
+    constexpr auto lanes = std::make_index_sequence<LANES>();
+    if (channels % LANES || size & (size - 1)) {
+        for (float* group = sums; group < sums + channels; group += size) {
+            float total = 0;
+            for (Index c = 0; c < size; ++c) total += group[c];
+            std::fill_n(group, size, total * share);
+        }
+        return;
+    }
+    for (Index first = 0, span = std::max(size, LANES); first < channels; first += span) {
+        Vector v = at(sums + first);
+        for (Index c = LANES; c < span; c += LANES) v += at(sums + first + c);
+        if (size > 1) v = plus_neighbours<1>(v, lanes);
+        if (size > 2) v = plus_neighbours<2>(v, lanes);
+        if (size > 4 && LANES > 4) v = plus_neighbours<4>(v, lanes);
+        if (size > 8 && LANES > 8) v = plus_neighbours<8>(v, lanes);
+        for (Index c = 0; c < span; c += LANES) at(sums + first + c) = v * share;
     }
 }
 
-#define EACH_CHANNEL _Pragma("omp simd") for (Index c = 0; c < C; ++c)
-#define EACH_VALUE for (Index row = begin; row < end; row += C) EACH_CHANNEL
-
 // Standardises `h` in place and writes y. `inverse_std` (batch, norms, channels) is kept for the backward pass.
-void activate(const Layer& l, Index batch, float* h, const float* gain, const float* offset, const float* film,
-              Index film_stride, float* inverse_std, float* y) {
-    const Index C = l.channels_out, norms = l.steps_out / l.steps_per_norm;
-#pragma omp parallel for schedule(static) if (batch > 1 && threaded(l, batch))
-    for (Index n = 0; n < batch * norms; ++n) {
-        const Index begin = n * l.steps_per_norm * C, end = begin + l.steps_per_norm * C;
-        float *mean = scratch<0>(2 * C), *factor = inverse_std ? inverse_std + n * C : mean + C;
-        EACH_CHANNEL mean[c] = factor[c] = 0;
-        EACH_VALUE mean[c] += h[row + c];
-        average_groups(mean, C, l.groups, l.steps_per_norm);
-        EACH_VALUE factor[c] += (h[row + c] - mean[c]) * (h[row + c] - mean[c]);
-        average_groups(factor, C, l.groups, l.steps_per_norm);
-        EACH_CHANNEL factor[c] = 1 / std::sqrt(factor[c] + float(l.epsilon));
-        EACH_VALUE {
-            const float standard = h[row + c] = (h[row + c] - mean[c]) * factor[c];
-            const float z = standard * gain[c] + offset[c], e = bounded_exp(z), q = e * (e + 2);
-            y[row + c] = z * q / (q + 2);  // tanh(softplus(z)) = q / (q + 2)
-        }
-        if (film) {
-            const float *scale = film + n / norms * film_stride, *shift = scale + C;
-            EACH_VALUE y[row + c] = y[row + c] * scale[c] + shift[c];
-        }
+template <bool Whole>
+void activate(const Call& call, float* h) {
+    const Layer& l = *call.layer;
+    const Index C = l.channels_out, norms = l.steps_out / l.steps_per_norm, size = C / l.groups;
+    const float share = 1.f / (size * l.steps_per_norm), epsilon = l.epsilon;
+    float *const y = call.y, *const residual = call.residual;
+#pragma omp parallel if (call.batch > 1 && threaded(l, call.batch))
+    {
+        float* mean = scratch<0>(2 * C);
+#pragma omp for schedule(static) collapse(2)
+        for (Index b = 0; b < call.batch; ++b)
+            for (Index norm = 0; norm < norms; ++norm) {
+                const Index n = b * norms + norm, begin = n * l.steps_per_norm * C, end = begin + l.steps_per_norm * C;
+                float* factor = call.inverse_std ? call.inverse_std + n * C : mean + C;
+                EACH_VECTOR {
+                    Vector sum = {};
+                    EACH_STEP sum += c(h + row);
+                    c(mean, sum);
+                }
+                average_groups(mean, C, size, share);
+                EACH_VECTOR {
+                    Vector sum = {}, m = c(mean);
+                    EACH_STEP sum += (c(h + row) - m) * (c(h + row) - m);
+                    c(factor, sum);
+                }
+                average_groups(factor, C, size, share);
+                EACH_VECTOR {
+                    float roots[LANES];
+                    at(roots) = c(factor) + epsilon;
+#pragma omp simd simdlen(LANES)
+                    for (Index i = 0; i < LANES; ++i) roots[i] = std::sqrt(roots[i]);
+                    c(factor, 1 / at(roots));
+                }
+                const float* film = call.film ? call.film + b * call.film_stride : nullptr;
+                EACH_VECTOR {
+                    const Vector m = c(mean), f = c(factor), gain = c(call.gain), offset = c(call.offset);
+                    const Vector scale = film ? c(film) : Vector{} + 1, shift = film ? c(film + C) : Vector{};
+                    EACH_STEP {
+                        const Vector standard = (c(h + row) - m) * f, z = standard * gain + offset;
+                        const Vector e = bounded_exp(z), q = e * (e + 2);  // tanh(softplus(z)) = q / (q + 2)
+                        const Vector result = z * q / (q + 2) * scale + shift;
+                        c(h + row, standard), c(y + row, residual ? result + c(residual + row) : result);
+                    }
+                }
+            }
     }
 }
 
 // From dy to the gradient `dh` of the convolution's output, and those of the gain, the offset and FiLM.
-void activation_gradients(const Layer& l, Index batch, const float* dy, const float* standard, const float* inverse_std,
-                          const float* gain, const float* offset, const float* film, float* dh, float* dgain,
-                          float* doffset, float* dfilm) {
-    const Index C = l.channels_out, norms = l.steps_out / l.steps_per_norm;
-    float* shares = scratch<2>(batch * norms * 2 * C);  // each norm's part of doffset and dgain
-    std::fill_n(shares, batch * norms * 2 * C, 0.f);
-#pragma omp parallel for schedule(static) if (threaded(l, batch))
-    for (Index b = 0; b < batch; ++b) {
-        float *mean = scratch<0>(5 * C), *slope = mean + C, *ones = slope + C;
-        float *dscale = film ? dfilm + b * 2 * C : ones + C, *dshift = dscale + C;
-        const float* scale = film ? film + b * 2 * C : ones;
-        EACH_CHANNEL ones[c] = 1, dscale[c] = dshift[c] = 0;
-        for (Index n = b * norms; n < (b + 1) * norms; ++n) {
-            const Index begin = n * l.steps_per_norm * C, end = begin + l.steps_per_norm * C;
-            float *plain = shares + n * 2 * C, *weighted = plain + C;
-            EACH_VALUE {
-                const float z = standard[row + c] * gain[c] + offset[c], e = bounded_exp(z), q = e * (e + 2);
-                const float inverse = 1 / (q + 2), tanh = q * inverse, g = dy[row + c];
-                const float dz = g * scale[c] * (tanh + z * (4 * e * inverse) * ((e + 1) * inverse));
-                dscale[c] += g * z * tanh, dshift[c] += g;
-                plain[c] += dz, weighted[c] += dz * standard[row + c];
-                dh[row + c] = dz * gain[c];
+template <bool Whole>
+void activation_gradients(const Call& call, const Call& d, float* dh) {
+    const Layer& l = *call.layer;
+    const Index C = l.channels_out, norms = l.steps_out / l.steps_per_norm, size = C / l.groups, SAMPLES = 16;
+    const float share = 1.f / (size * l.steps_per_norm), *dy = d.y, *standard = call.standard;
+    float* total = scratch<2>(2 * C);
+    sum_over(divide_up(call.batch, SAMPLES), 2 * C, total, [&](Index part, float* dgain) {
+        float *doffset = dgain + C, *mean = scratch<0>(2 * C), *slope = mean + C;
+        std::fill_n(dgain, 2 * C, 0.f);
+        for (Index b = part * SAMPLES; b < std::min(call.batch, (part + 1) * SAMPLES); ++b)
+            for (Index n = b * norms; n < (b + 1) * norms; ++n) {
+                const Index begin = n * l.steps_per_norm * C, end = begin + l.steps_per_norm * C;
+                EACH_VECTOR {
+                    const Vector gain = c(call.gain), offset = c(call.offset);
+                    const Vector scale = call.film ? c(call.film + b * call.film_stride) : Vector{} + 1;
+                    Vector dscale = {}, dshift = {}, plain = {}, weighted = {};
+                    EACH_STEP {
+                        const Vector s = c(standard + row), z = s * gain + offset, e = bounded_exp(z), q = e * (e + 2);
+                        const Vector inverse = 1 / (q + 2), tanh = q * inverse, g = c(dy + row);
+                        const Vector dz = g * scale * (tanh + z * (4 * e * inverse) * ((e + 1) * inverse));
+                        dscale += g * z * tanh, dshift += g, plain += dz, weighted += dz * s;
+                        c(dh + row, dz * gain);
+                    }
+                    c(doffset, c(doffset) + plain), c(dgain, c(dgain) + weighted);
+                    c(mean, plain * gain), c(slope, weighted * gain);
+                    if (!call.film) continue;
+                    float* dfilm = d.film + b * call.film_stride;
+                    if (n > b * norms) dscale += c(dfilm), dshift += c(dfilm + C);
+                    c(dfilm, dscale), c(dfilm + C, dshift);
+                }
+                average_groups(mean, 2 * C, size, share);
+                EACH_VECTOR {
+                    const Vector m = c(mean), tilt = c(slope), factor = c(call.inverse_std + n * C);
+                    EACH_STEP c(dh + row, (c(dh + row) - m - c(standard + row) * tilt) * factor);
+                }
             }
-            EACH_CHANNEL mean[c] = plain[c] * gain[c], slope[c] = weighted[c] * gain[c];
-            average_groups(mean, C, l.groups, l.steps_per_norm);
-            average_groups(slope, C, l.groups, l.steps_per_norm);
-            EACH_VALUE dh[row + c] = (dh[row + c] - mean[c] - standard[row + c] * slope[c]) * inverse_std[n * C + c];
-        }
-    }
-    EACH_CHANNEL doffset[c] = dgain[c] = 0;
-    for (const float* share = shares; share < shares + batch * norms * 2 * C; share += 2 * C)
-        EACH_CHANNEL doffset[c] += share[c], dgain[c] += share[C + c];
+    });
+    std::copy_n(total, C, d.gain), std::copy_n(total + C, C, d.offset);
 }
 
-// ---- Between blocks ----
+// ---- Whole calls ----
 
-void add(const Layer& l, Index batch, const float* residual, float* y) {
-#pragma omp parallel for simd schedule(static) if (parallel : batch > 1 && threaded(l, batch))
-    for (Index i = 0; i < batch * l.steps_out * l.channels_out; ++i) y[i] += residual[i];
-}
-
-void join(const Layer& l, Index batch, const float* first, const float* second, float* y) {
-    const Index rest = l.channels_out - l.channels_in;
-    for (Index row = 0; row < batch * l.steps_out; ++row)
-        y = std::copy_n(second + row * rest, rest, std::copy_n(first + row * l.channels_in, l.channels_in, y));
+// Copies or adds `rows` rows of `width`.
+void move(Index rows, Index width, const float* from, Index from_stride, float* to, Index to_stride, bool adds) {
+#pragma omp parallel for schedule(static) if (rows * width > WORTH_THREADS)
+    for (Index row = 0; row < rows; ++row)
+        if (adds) add(from + row * from_stride, width, to + row * to_stride);
+        else std::copy_n(from + row * from_stride, width, to + row * to_stride);
 }
 
 // Packed weights start with a few of the originals, to notice writes that torch's version counter misses.
@@ -293,42 +411,54 @@ Index probe(const Layer& l, Index number) { return (l.taps * l.channels_in * l.c
 
 extern "C" {
 
-Index packed_size(const Layer* l) { return PROBES + divide_up(l->channels_out, PANEL) * panel_size(*l); }
+Index packed_size(const Layer* l) { return PROBES + divide_up(l->channels_out, PANEL) * packed_panel_size(*l); }
 
 void pack(const Layer* l, const float* weight, float* packed) {
     for (Index number = 0; number < PROBES; ++number) packed[number] = weight[probe(*l, number)];
 #pragma omp parallel for schedule(static) if (threaded(*l, 1))
     for (Index panel = 0; panel < divide_up(l->channels_out, PANEL); ++panel)
-        pack_panel(*l, weight, panel, packed + PROBES + panel * panel_size(*l));
+        (l->is_narrow ? pack_narrow_panel : pack_panel)(*l, weight, panel, packed + PROBES + panel * packed_panel_size(*l));
 }
 
 void forward(const Call* calls, Index count) {
     for (const Call* call = calls; call < calls + count; ++call) {
-        const auto& [l, batch, film_stride, x, weight, packed, bias, gain, offset, film, residual, standard, inverse_std,
-                     y] = *call;
-        if (!l->taps) {
-            join(*l, batch, x, residual, y);
+        const Layer& l = *call->layer;
+        const Index rows = call->batch * l.steps_out, C = l.channels_out, left = l.channels_in, size = l.steps_out * C;
+        if (!l.taps) {
+            move(rows, left, call->x, left, call->y, C, false);
+            move(rows, C - left, call->residual, C - left, call->y + left, C, false);
             continue;
         }
+        float *packed = call->packed, *h = l.groups && call->standard ? call->standard : call->y;
         for (Index number = 0; packed && number < PROBES; ++number)
-            if (std::memcmp(packed + number, weight + probe(*l, number), 4)) pack(l, weight, packed);
-        float* h = !l->groups ? y : standard ? standard : scratch<3>(batch * l->steps_out * l->channels_out);
-        convolve(*l, batch, x, weight, packed ? packed + PROBES : nullptr, bias, h);
-        if (l->groups) activate(*l, batch, h, gain, offset, film, film_stride, inverse_std, y);
-        if (residual) add(*l, batch, residual, y);
+            if (std::memcmp(packed + number, call->weight + probe(l, number), 4)) pack(&l, call->weight, packed);
+        if (const auto winograd = winograd_for(l, call->batch)) convolve(*winograd, *call, h);
+        else convolve(l, call->batch, call->x, call->weight, packed ? packed + PROBES : nullptr, call->bias, h, false);
+        if (l.groups) (C % LANES ? activate<false> : activate<true>)(*call, h);
+        else if (call->residual) move(call->batch, size, call->residual, size, call->y, size, true);
     }
 }
 
-// dx may be null, and dweight with dbias, where those gradients are not wanted.
-void backward(const Layer* l, Index batch, const float* dy, const float* x, const float* weight, const float* gain,
-              const float* offset, const float* film, const float* standard, const float* inverse_std, float* dx,
-              float* dweight, float* dbias, float* dgain, float* doffset, float* dfilm) {
-    if (l->groups) {
-        float* dh = scratch<3>(batch * l->steps_out * l->channels_out);
-        activation_gradients(*l, batch, dy, standard, inverse_std, gain, offset, film, dh, dgain, doffset, dfilm);
-        dy = dh;
+// The gradients of x, of the residual, and of the weight with the bias may be null, where they are not wanted.
+void backward(const Call* calls, const Call* gradients, Index count) {
+    while (count--) {
+        const Call &call = calls[count], &d = gradients[count];
+        const Layer& l = *call.layer;
+        const Index batch = call.batch, rows = batch * l.steps_out, C = l.channels_out, left = l.channels_in, size = l.steps_out * C;
+        if (!l.taps) {
+            move(rows, C - left, d.y + left, C, d.residual, C - left, d.adds_to_residual);
+            move(rows, left, d.y, C, d.x, left, d.adds_to_x);
+            continue;
+        }
+        if (d.residual) move(batch, size, d.y, size, d.residual, size, d.adds_to_residual);
+        float* dh = l.groups ? scratch<3>(rows * C) : d.y;
+        if (l.groups) (C % LANES ? activation_gradients<false> : activation_gradients<true>)(call, d, dh);
+        if (const auto winograd = winograd_for(l, batch)) {
+            convolution_gradients(*winograd, call, d, dh);
+            continue;
+        }
+        if (d.x) convolve(reversed(l), batch, dh, call.weight, nullptr, nullptr, d.x, d.adds_to_x);
+        if (d.weight) weight_gradients(l, batch, call.x, dh, d.weight, d.bias ? d.bias : scratch<1>(C));
     }
-    if (dx) convolve(reversed(*l), batch, dy, weight, nullptr, nullptr, dx);
-    if (dweight) weight_gradients(*l, batch, x, dy, dweight, dbias);
 }
 }
