@@ -55,11 +55,11 @@ def evaluate(
     checkpoint: str | Path, settings: Mapping[str, Any] | None = None, data: Data | None = None
 ) -> dict[str, Any]:
     """Evaluate as `eval.py` does, and return the results that it writes. With `data`, against those recordings."""
-    from diffpolicy.config.compose import Overrides
+    from diffpolicy.config.compose import Overrides, eval_config
     from diffpolicy.evaluation import run
 
     settings, arrays = _split(data, settings)
-    return run.evaluate(run.eval_config(Overrides.from_dict(settings | {"checkpoint": checkpoint})), arrays)
+    return run.evaluate(eval_config(Overrides.from_dict(settings | {"checkpoint": checkpoint})), arrays)
 
 
 @file_errors_as_user_errors()

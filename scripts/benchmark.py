@@ -2,6 +2,7 @@
 
     python scripts/benchmark.py chunk backward
     python scripts/benchmark.py chunk image_step --lerobot /path/to/its/venv/bin/python
+    python scripts/benchmark.py predict act steps start --baseline /path/to/an/earlier/checkout
     python scripts/benchmark.py rollouts --policies outputs/state_run outputs/image_run
 
 Contenders take turns, so that a change in the machine's load falls on all. Cells are medians with
@@ -13,12 +14,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chunk, data_scale, padding, rollouts, serving, streaming, training
+from benchmarks import chunk, data_scale, padding, releases, rollouts, serving, streaming, training
 from benchmarks.timing import Bench
 from diffpolicy.utils.device import choose_device
 
 CASES = {
     "chunk": chunk.run,
+    "default_chunk": chunk.run_default,
+    "weight_bits": releases.run_weight_bits,
+    "predict": releases.run_predict,
+    "act": releases.run_act,
+    "steps": releases.run_steps,
+    "start": releases.run_start,
     "backward": training.run_backward,
     "default_step": training.run_default_step,
     "image_step": training.run_image_step,
@@ -37,12 +44,14 @@ def main() -> None:
     parser.add_argument("--device", type=choose_device, default="cpu")
     parser.add_argument("--seconds", type=float, default=10, help="per table; at least three rounds always run")
     parser.add_argument("--no-compile", action="store_true", help="skip torch.compile, which takes minutes")
-    parser.add_argument("--lerobot", type=Path, help="the Python of an environment that has lerobot 0.4.4")
+    parser.add_argument("--lerobot", type=Path, help="the Python of an environment that has LeRobot")
+    parser.add_argument("--baseline", type=lambda name: Path(name).resolve(), help="a checkout of an earlier commit")
     parser.add_argument("--policies", type=Path, nargs="+", default=[], help="trained Push-T runs")
     options = parser.parse_args()
     if {"rollouts", "serving", "soak"} & set(options.cases) and not options.policies:
         parser.error("rollouts, serving and soak need --policies")
-    bench = Bench(options.device, options.seconds, not options.no_compile, options.lerobot, options.policies)
+    others = options.lerobot, options.policies, options.baseline
+    bench = Bench(options.device, options.seconds, not options.no_compile, *others)
     print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads")
     for case in options.cases:
         CASES[case](bench)

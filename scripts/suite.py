@@ -20,13 +20,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from diffpolicy.config.compose import Overrides
+from diffpolicy.config.compose import Overrides, eval_config
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.selection import choose_action_keys
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.environment import Environment, Outcome
 from diffpolicy.evaluation.report import opened
-from diffpolicy.evaluation.run import eval_config, evaluate
+from diffpolicy.evaluation.run import evaluate
 from diffpolicy.training.run import train
 from diffpolicy.training.run_config import new_config
 from diffpolicy.utils.console import progress, say

@@ -1,12 +1,18 @@
 """The scripts stay in step with the code."""
 
+import os
+import platform
 import runpy
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 import torch
 
 from diffpolicy.cli.main import main
-from tests.helpers import ROOT, make_policy
+from tests.helpers import ROOT, make_policy, run_script
 
 
 def test_every_row_of_the_results_script_is_a_valid_run():
@@ -15,15 +21,63 @@ def test_every_row_of_the_results_script_is_a_valid_run():
         assert main(["eval", *row.sampling.split(), "--cfg"]) == 0
 
 
-def test_the_unet_equals_the_benchmarks_plain_one(robot, monkeypatch):
+@pytest.mark.parametrize(("rows", "widths", "size"), [(5, "[16,24,40]", 5), (37, "[32,64]", 3)])
+def test_the_unet_equals_the_benchmarks_plain_one(robot, rows, widths, size, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from benchmarks.plain_unet import plain_twin
 
-    policy = make_policy(robot, "denoiser.down_dims=[16,24,40]", "denoiser.kernel_size=5").requires_grad_()
-    inputs = torch.randn(5, 16, 3), torch.randint(100, (5,)), torch.randn(5, policy.encoder.output_dim)
+    policy = make_policy(robot, f"denoiser.down_dims={widths}", f"denoiser.kernel_size={size}").requires_grad_()
+    inputs = torch.randn(rows, 16, 3), torch.randint(100, (rows,)), torch.randn(rows, policy.encoder.output_dim)
     results = []
     for unet in (policy.denoiser, plain_twin(policy)):
         output = unet(*inputs)
         output.square().mean().backward()
         results.append({"output": output} | {name: parameter.grad for name, parameter in unet.named_parameters()})
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="other systems get PyPI's build")
+@pytest.mark.parametrize(
+    ("cards", "build"),
+    [
+        ("580.65.06, 8.9", ""),
+        ("580.65.06, 6.1\n580.65.06, 12.0", ""),
+        ("580.65.06, 7.0", "cu126"),
+        ("535.104.05, 8.6", "cu126"),
+        ("570.86.10, 12.0", "cu129"),
+        ("550.54.15, [N/A]", "cu126"),
+        ("515.48.07, 8.6", "cpu"),
+        ("580.65.06, 3.7", "cpu"),
+    ],
+)
+def test_setup_picks_a_torch_that_the_driver_and_the_newest_card_can_run(cards, build, tmp_path):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{cards}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    result = subprocess.run([ROOT / "scripts/torch_build"], env=variables, capture_output=True, text=True, check=True)
+    assert (result.stdout.strip(), bool(result.stderr)) == (build, build == "cpu")
+
+
+def test_the_gpu_check_runs_on_a_cpu():
+    run_script("scripts/gpu_check.py", "device=cpu", "steps=2", "seconds=0.1", "compile=false", "report=report.md")
+    report = Path("report.md").read_text()
+    assert report.count(": passed in") == 3
+    assert report.count("| diffpolicy |") == 2
+    assert str(ROOT) not in report
+
+
+def imported_by(code):
+    command = [sys.executable, "-c", f"import sys\n{code}\nprint(*sys.modules)"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+
+
+def test_help_and_a_misspelt_setting_do_not_wait_for_torch():
+    commands = [["train", "--help"], ["train", "train.stpes=1"], ["train", "task=pushy"], ["eval", "chekpoint=x"]]
+    code = f"from diffpolicy.cli.main import main\nassert [*map(main, {commands})] == [0, 2, 2, 2]"
+    assert "torch" not in imported_by(code)
+
+
+def test_a_first_action_imports_no_heavy_library(train):
+    run = train("data.obs_keys=[joints]")
+    modules = imported_by(f"import diffpolicy\ndiffpolicy.load({str(run)!r}).agent().act({{'joints': [0] * 4}})")
+    assert not {"diffusers", "hydra", "matplotlib", "zarr", "pyarrow", "torch._dynamo", "sympy"} & set(modules)

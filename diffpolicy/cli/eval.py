@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import yaml
 
 from diffpolicy.cli.help import cfg_flags
-from diffpolicy.config.compose import Overrides
-from diffpolicy.evaluation.run import eval_config, evaluate
+from diffpolicy.config.compose import Overrides, eval_config
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -15,4 +14,6 @@ def run(arguments: Sequence[str]) -> None:
     if flags:
         print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
     else:
+        from diffpolicy.evaluation.run import evaluate  # late, so that a misspelt setting does not wait for torch
+
         evaluate(config)

@@ -6,12 +6,6 @@ import yaml
 
 from diffpolicy.cli.help import cfg_flags
 from diffpolicy.config.compose import Overrides
-from diffpolicy.training import run_folder
-from diffpolicy.training.advice import next_steps
-from diffpolicy.training.distributed import exit_if_peer_lost
-from diffpolicy.training.run import train
-from diffpolicy.training.run_config import config_for
-from diffpolicy.training.sweep import checked_jobs, sweep
 from diffpolicy.utils.console import say
 
 SWEEP_FLAGS = {"--multirun", "-m"}
@@ -21,9 +15,22 @@ def run(arguments: Sequence[str]) -> None:
     flags = {*SWEEP_FLAGS, *cfg_flags(arguments)}
     overrides = Overrides.parse([argument for argument in arguments if argument not in flags])
     is_sweep = SWEEP_FLAGS & set(arguments)
-    if cfg_flags(arguments) and is_sweep:
+    if not is_sweep and not overrides.values.keys() & {"resume", "init_from"}:  # which bring settings of their own
+        overrides.compose()  # so that a misspelt setting does not wait for torch
+    _train(overrides, bool(is_sweep), only_print=bool(cfg_flags(arguments)))
+
+
+def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
+    from diffpolicy.training import run_folder
+    from diffpolicy.training.advice import next_steps
+    from diffpolicy.training.distributed import exit_if_peer_lost
+    from diffpolicy.training.run import train
+    from diffpolicy.training.run_config import config_for
+    from diffpolicy.training.sweep import checked_jobs, sweep
+
+    if only_print and is_sweep:
         print("\n".join(job.name for job in checked_jobs(overrides)))
-    elif cfg_flags(arguments):
+    elif only_print:
         config = config_for(overrides, *run_folder.find(overrides))
         print(yaml.safe_dump(config.model_dump(mode="json", exclude={"choices", "run_id"}), sort_keys=False))
     elif is_sweep:

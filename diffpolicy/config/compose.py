@@ -16,8 +16,8 @@ from pydantic_core import to_jsonable_python
 
 from diffpolicy.config.design import REGISTRIES
 from diffpolicy.config.hydra_context import GROUPS, hydra_context, option_names
-from diffpolicy.config.settings import TrainConfig, flatten
-from diffpolicy.registry import LOGGERS
+from diffpolicy.config.settings import EvalConfig, TrainConfig, flatten
+from diffpolicy.registry import LOGGERS, validate
 from diffpolicy.utils.errors import UserError, require, suggest
 
 PATH_KEYS = ("data.path", "data.cache_dir", "run_dir", "resume", "init_from", "checkpoint", "compare", "output_dir")
@@ -109,6 +109,10 @@ class Overrides:
         for key, value in self.values.items():
             OmegaConf.update(config, _key(key), _escaped(value), force_add=True)
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def eval_config(overrides: Overrides) -> EvalConfig:
+    return validate(EvalConfig, overrides.apply(defaults(EvalConfig)))
 
 
 def _key(text: str) -> str:

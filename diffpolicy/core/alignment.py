@@ -29,7 +29,7 @@ class Padding:
         for axis, size, before, after in zip(axes, self.original_size, self.before, self.after, strict=True):
             if y.shape[axis] != before + size + after:
                 raise ValueError(f"Axis {axis} was padded to {before + size + after} entries, not {y.shape[axis]}.")
-            y = y.narrow(axis, before, size)
+            y = y.narrow(axis, before, size) if before or after else y
         return y
 
     def to_padded(self, points: Tensor) -> Tensor:

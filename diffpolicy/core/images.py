@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diffpolicy.core._checks import as_integer, as_integers
 from diffpolicy.core.alignment import pad_to_size
+from diffpolicy.core.fused.resize import resize_bytes, suits_resize
 from diffpolicy.core.modes import PaddingMode
 from diffpolicy.core.padding import Fill, channels_last_format, pad_axes
 
@@ -26,8 +27,10 @@ def resize(images: Tensor, size: int | Sequence[int]) -> Tensor:
         return torch.complex(resize(images.real, size), resize(images.imag, size))
     if images.numel() == 0:
         return images.new_empty(*images.shape[:-2], *size)
+    if not torch.compiler.is_compiling() and suits_resize(images):
+        return resize_bytes(images, *size)
 
-    # Working in floats gives every device the same answer; the CPU's uint8 kernel rounds differently.
+    # Working in floats gives every device the same answer; torch's uint8 kernel rounds differently.
     fits_float32 = images.dtype == torch.float32 or images.element_size() < 4
     images_NCHW = images.reshape(-1, *images.shape[-3:]) if images.ndim > 2 else images[None, None]
     images_NCHW = images_NCHW.to(torch.float32 if fits_float32 else torch.float64)

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.config.compose import Overrides, defaults
 from diffpolicy.config.settings import EvalConfig
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.evaluation.recordings import open_recordings, score_offline
@@ -15,15 +14,11 @@ from diffpolicy.evaluation.rollout import check_latency
 from diffpolicy.evaluation.statistics import compare
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import find_policy, load_policy
-from diffpolicy.registry import ENVS, Component, validate
+from diffpolicy.registry import ENVS, Component
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import new_folder, new_output_folder, write_json
 from diffpolicy.utils.text import listed
-
-
-def eval_config(overrides: Overrides) -> EvalConfig:
-    return validate(EvalConfig, overrides.apply(defaults(EvalConfig)))
 
 
 @memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes.")

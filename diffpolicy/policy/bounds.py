@@ -36,6 +36,10 @@ class Bounds(nn.Module):
         if not chunk.shape[1]:  # all of it was committed
             return chunk
         actions = [last.where(~last.isnan(), chunk[:, 0])]
+        if chunk.is_cpu and not torch.compiler.is_compiling():  # elsewhere, asking costs more than the loop
+            steps = chunk.diff(dim=1, prepend=actions[0][:, None])
+            if (steps.abs() <= self.max_step).all():
+                return chunk
         for action in chunk.unbind(1):
             actions.append(action.clamp(actions[-1] - self.max_step, actions[-1] + self.max_step))
         return torch.stack(actions[1:], dim=1)

@@ -1,17 +1,20 @@
 """Denoising diffusion under diffusers' DDPMScheduler."""
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCount, stepper
+from diffpolicy.processes.schedules import new_scheduler, schedule_for
 from diffpolicy.registry import PROCESSES
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.random import draw
+from diffpolicy.utils.transfers import constant
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 
@@ -46,23 +49,28 @@ class Diffusion(Process):
         timestep_spacing: Literal["leading", "trailing"] | None = None,
     ) -> None:
         require(inference_steps <= num_train_timesteps, f"process.inference_steps is at most {num_train_timesteps}.")
-        from diffusers import DDPMScheduler  # seconds to import, so only when it is used
-
-        self.scheduler = DDPMScheduler(
-            num_train_timesteps,
-            beta_start=beta_start,
-            beta_end=beta_end,
-            beta_schedule=beta_schedule,
-            prediction_type=prediction_type,
+        self._settings = {
+            "num_train_timesteps": num_train_timesteps,
+            "beta_start": beta_start,
+            "beta_end": beta_end,
+            "beta_schedule": beta_schedule,
+            "prediction_type": prediction_type,
             # A few steps should still start from pure noise. But there a predicted epsilon says next to
             # nothing about the actions, and its error is magnified a thousandfold.
-            timestep_spacing=timestep_spacing or ("leading" if prediction_type == "epsilon" else "trailing"),
-        )
+            "timestep_spacing": timestep_spacing or ("leading" if prediction_type == "epsilon" else "trailing"),
+        }
         self.num_train_timesteps, self.prediction_type = num_train_timesteps, prediction_type
         self.clip_sample, self.clip_sample_range = clip_sample, clip_sample_range
         self.sampler, self.inference_steps, self.noise_scale = sampler, inference_steps, noise_scale
-        self._alphas: list[float] = self.scheduler.alphas_cumprod.tolist()  # add_noise moves those to the GPU
+        self._alphas = schedule_for(self._settings, inference_steps).alphas_cumprod
+        alphas = torch.tensor(self._alphas, dtype=torch.float32, device="cpu")
+        self._signal_and_spread = torch.stack([alphas, 1 - alphas]).sqrt()[..., None, None]
         self._schedules: dict[tuple[str, int], tuple[Tensor, list[Update]]] = {}
+        self.schedule()  # now, since a tracer cannot read files
+
+    @cached_property
+    def scheduler(self) -> Any:
+        return new_scheduler(self._settings)
 
     def check_limit(self, limit: float) -> None:
         require(
@@ -74,9 +82,10 @@ class Diffusion(Process):
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         levels, rows = self.num_train_timesteps, actions.shape[:1]
         timestep = draw(torch.randint, levels, rows, generator=generator, device=actions.device)
-        noisy = self.scheduler.add_noise(actions, noise, timestep)
+        signal, spread = constant(self._signal_and_spread, actions)[:, timestep]
+        noisy = signal * actions + spread * noise
         if self.prediction_type == "v_prediction":
-            return noisy, timestep, self.scheduler.get_velocity(actions, noise, timestep)
+            return noisy, timestep, signal * noise - spread * actions
         return noisy, timestep, noise if self.prediction_type == "epsilon" else actions
 
     def sample(
@@ -116,10 +125,9 @@ class Diffusion(Process):
         """
         key = self.sampler, self.inference_steps
         if key not in self._schedules:
-            self.scheduler.set_timesteps(self.inference_steps)
-            timesteps = self.scheduler.timesteps[: self.inference_steps]
-            alphas = self.scheduler.alphas_cumprod[timesteps].tolist()
-            self._schedules[key] = timesteps, [self._update(*pair) for pair in pairwise([*alphas, 1.0])]
+            timesteps = schedule_for(self._settings, self.inference_steps).timesteps
+            updates = [self._update(*pair) for pair in pairwise([*(self._alphas[t] for t in timesteps), 1.0])]
+            self._schedules[key] = torch.tensor(timesteps, device="cpu"), updates
         return self._schedules[key]
 
     def _update(self, alpha: float, next_alpha: float) -> Update:

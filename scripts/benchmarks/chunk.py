@@ -1,6 +1,7 @@
-"""The time from an observation to a chunk of actions: ten DDIM steps at batch 1."""
+"""The time from an observation to a chunk of actions: DDIM at batch 1."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,20 +13,26 @@ from diffusers import DDIMScheduler
 from torch import Tensor
 
 from benchmarks.plain_unet import PlainUnet, plain_twin
+from benchmarks.releases import ROOT, worker
 from benchmarks.subjects import PAPER, lerobot, new_trainer
 from benchmarks.timing import Bench, Contenders, count_flops
+from diffpolicy.policy import Policy
+from diffpolicy.policy.io.storage import save_policy
 
-STEPS = 10
 SETTLING_SECONDS = 0.03  # idle worker threads spin for a while, which would slow another library's turn
 
 
 def run(bench: Bench) -> None:
-    _run(bench, "paper-size UNet", *PAPER)
+    _run(bench, "paper-size UNet", *PAPER, "process.sampler=ddim", "process.inference_steps=10")
+
+
+def run_default(bench: Bench) -> None:
     _run(bench, "default UNet", "task=pusht_state")
 
 
 def _run(bench: Bench, title: str, *overrides: str) -> None:
-    policy = new_trainer(bench, *overrides, "process.sampler=ddim", f"process.inference_steps={STEPS}").ema.policy
+    policy = new_trainer(bench, *overrides).ema.policy
+    steps = policy.process.inference_steps
     plain = plain_twin(policy).eval().requires_grad_(False)
     obs = {key: np.random.default_rng(0).uniform(0, 512, (1, 2, *shape)) for key, shape in policy.spec.vectors.items()}
     noise = torch.randn(1, policy.horizon, policy.spec.action_dim, device=bench.device)
@@ -36,7 +43,7 @@ def _run(bench: Bench, title: str, *overrides: str) -> None:
         prediction_type=policy.spec.process["prediction_type"],
         timestep_spacing="trailing",
     )
-    scheduler.set_timesteps(STEPS, bench.device)
+    scheduler.set_timesteps(steps, bench.device)
 
     @torch.inference_mode()
     def loop(unet: Callable[..., Tensor]) -> Tensor:
@@ -46,21 +53,37 @@ def _run(bench: Bench, title: str, *overrides: str) -> None:
             x = scheduler.step(unet(x, timestep, cond), timestep, x).prev_sample
         return x.cpu()
 
+    @torch.inference_mode()
+    def passes() -> Tensor:
+        return [plain(noise, timestep, cond) for timestep in scheduler.timesteps][-1].cpu()
+
     example = noise, scheduler.timesteps[0], cond
     torch.testing.assert_close(policy.denoiser(*example), plain(*example), rtol=0, atol=1e-4 if noise.is_cpu else 1e-2)
-    contenders: Contenders = {"Eager PyTorch": partial(loop, plain)}
+    contenders: Contenders = {"Eager PyTorch, the passes alone": passes, "Eager PyTorch": partial(loop, plain)}
     if bench.compile:
         contenders["torch.compile"] = partial(loop, torch.compile(plain, dynamic=False))
     if noise.is_cpu and find_spec("onnxruntime"):
         contenders["ONNX Runtime"] = partial(loop, _in_onnx_runtime(plain, example))
-    with lerobot(bench, "chunk", policy, batch_size=1) as peer:
+    in_16_bits = _with_16_bits(policy) if noise.is_cpu and PAPER[0] in overrides else nullcontext(Contenders())
+    with (
+        lerobot(bench, "chunk", policy, batch_size=1) as peer,
+        in_16_bits as narrow,
+    ):
         bench.report(
-            f"A {STEPS}-step chunk, {title}",
-            contenders | peer | {"diffpolicy": partial(policy.predict, obs, seed=0)},
-            flops=STEPS * count_flops(lambda: plain(*example)),
+            f"A {steps}-step chunk, {title}",
+            contenders | peer | {"diffpolicy": partial(policy.predict, obs, seed=0)} | narrow,
+            flops=steps * count_flops(lambda: plain(*example)),
             pause=SETTLING_SECONDS,
-            read_bytes=STEPS * sum(parameter.nbytes for parameter in plain.parameters()),
+            read_bytes=steps * sum(parameter.nbytes for parameter in plain.parameters()),
         )
+
+
+@contextmanager
+def _with_16_bits(policy: Policy) -> Iterator[Contenders]:
+    with TemporaryDirectory() as folder:
+        save_policy(policy, Path(folder, "policy"))
+        with worker(ROOT, Path(folder), "predict", calls=1, bits=16) as turn:
+            yield {"diffpolicy, 16-bit weights": turn}
 
 
 def _in_onnx_runtime(unet: PlainUnet, example: tuple[Tensor, ...]) -> Callable[..., Tensor]:

@@ -27,7 +27,11 @@ def main() -> None:
         device=device,
         crop_shape=(84, 84),
         noise_scheduler_type="DDIM",
-        num_inference_steps=10,
+        num_inference_steps=job["steps"],
+        horizon=16,
+        n_action_steps=8,
+        pretrained_backbone_weights=None,
+        use_group_norm=True,
         **{name: job[name] for name in ("down_dims", "kernel_size", "diffusion_step_embed_dim")},
     )
     policy = DiffusionPolicy(config).to(device)

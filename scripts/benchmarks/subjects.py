@@ -40,6 +40,7 @@ def lerobot(bench: Bench, work: str, policy: Policy, batch_size: int) -> Iterato
             "work": work,
             "weights": f"{folder}/unet",
             "cond_dim": policy.encoder.output_dim,
+            "steps": policy.process.inference_steps,
             "batch_size": batch_size,
             "threads": torch.get_num_threads(),
             "device": str(bench.device),

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 Contenders = dict[str, Callable[[], object]]
 MIN_ROUNDS = 3
+CUDA_WARM_UPS = 4  # a graph is captured and checked in the first calls
 SECONDS_PER_TURN = 0.005
 
 
@@ -22,6 +23,7 @@ class Bench:
     compile: bool
     lerobot: Path | None
     policies: Sequence[Path]
+    baseline: Path | None
 
     def time(self, work: Callable[[], object], calls: int = 1) -> float:
         started = time.perf_counter()
@@ -33,6 +35,8 @@ class Bench:
 
     def race(self, contenders: Contenders, seconds: float, pause: float = 0) -> dict[str, list[float]]:
         """Seconds per call in each round, after a call to warm up."""
+        for work in [*contenders.values()] * CUDA_WARM_UPS * (self.device.type == "cuda"):
+            work()
         calls = max(1, round(SECONDS_PER_TURN / min(self.time(work) for work in contenders.values())))
         times: dict[str, list[float]] = {name: [] for name in contenders}
         order, deadline = list(contenders), time.perf_counter() + seconds
@@ -78,7 +82,7 @@ def print_table(title: str, times: Mapping[str, Sequence[float]]) -> None:
     print(f"\n### {title} ({len(baseline)} rounds)\n\n| | ms | Speed-up |\n| --- | --- | --- |")
     for name, seconds in times.items():
         print(
-            f"| {name} | {summarise([1e3 * s for s in seconds], ',.1f')} | {summarise_ratios(baseline, seconds)} |",
+            f"| {name} | {summarise([1e3 * s for s in seconds], ',.2f')} | {summarise_ratios(baseline, seconds)} |",
             flush=True,
         )
 

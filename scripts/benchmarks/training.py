@@ -47,13 +47,19 @@ def run_backward(bench: Bench) -> None:
 
 def run_default_step(bench: Bench) -> None:
     trainer = new_trainer(bench)
+
+    def plain_step(policy: Policy) -> Callable[[], None]:
+        # Both sides get our Muon: torch's iterates in bfloat16, which on many CPUs would swamp the comparison.
+        optimizers = Optimizer(policy, OptimizerSettings(lr=1e-4, muon_lr=1e-3, weight_decay=0), total_steps=1).parts
+        return _plain_step(trainer, policy, *optimizers.values())
+
     plain = _with_plain_unet(trainer.policy)
-    # Both sides get our Muon: torch's iterates in bfloat16, which on many CPUs would swamp the comparison.
-    optimizers = Optimizer(plain, OptimizerSettings(lr=1e-4, muon_lr=1e-3, weight_decay=0), total_steps=1).parts
-    contenders: Contenders = {
-        "Eager PyTorch": _plain_step(trainer, plain, *optimizers.values()),
-        "diffpolicy": _our_step(trainer),
-    }
+    contenders: Contenders = {"Eager PyTorch": plain_step(plain)}
+    if bench.compile:
+        compiled = _with_plain_unet(trainer.policy)
+        compiled.denoiser.compile(dynamic=False)
+        contenders["torch.compile"] = plain_step(compiled)
+    contenders["diffpolicy"] = _our_step(trainer)
     bench.report(
         f"A training step of the default recipe, batch {trainer.config.train.batch_size}",
         contenders,
@@ -80,16 +86,17 @@ def _with_plain_unet(policy: Policy) -> Policy:
 
 
 def _our_step(trainer: Trainer) -> Callable[[], object]:
-    batches = prefetch(trainer.load_batch, 0, trainer.config.data.workers)
+    batches = prefetch(trainer.load_batch, 0, trainer.feed.workers)
     return lambda: trainer.train_step(next(batches))
 
 
 def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optimizer) -> Callable[[], None]:
-    batches, ema = prefetch(trainer.load_batch, 0, 0), EMAModel(policy.parameters())
+    """Batches come from the host, as they would from a DataLoader."""
+    windows, ema = trainer.windows, EMAModel(policy.parameters())
 
     def step() -> None:
         policy.zero_grad()
-        _loss(policy, next(batches)).backward()
+        _loss(policy, windows.batch(torch.randint(len(windows), (trainer.config.train.batch_size,)))).backward()
         if max_norm := trainer.config.optimizer.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(policy.parameters(), max_norm)
         for optimizer in optimizers:

@@ -168,3 +168,24 @@ def test_the_sixteen_lane_build_is_right(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "plain_steps and kernel"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "1 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_a_kernel_file_that_was_cut_short_is_built_again(tmp_path, monkeypatch):
+    (tmp_path / "one.cpp").write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setattr(build, "SOURCES", [tmp_path / "one.cpp"])
+    build._build(tmp_path / "first")
+    (whole,) = (tmp_path / "first").iterdir()
+    (tmp_path / "second").mkdir()
+    (tmp_path / "second" / whole.name).write_bytes(whole.read_bytes()[:5000])
+    assert build._build(tmp_path / "second").answer() == 42
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@torch.no_grad()
+def test_16_bit_weights_round_a_little(monkeypatch):
+    conv, x = FusedConv1d(130, 170, 3), torch.randn(1, 7, 130)
+    monkeypatch.setattr("diffpolicy.core.fused.block.describe_layer", native.describe_layer.__wrapped__)
+    exact = copy.deepcopy(conv)(x)
+    monkeypatch.setenv("DIFFPOLICY_WEIGHT_BITS", "16")
+    assert 1e-6 < (conv(x) - exact).abs().max() < 1e-4

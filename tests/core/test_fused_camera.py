@@ -2,10 +2,15 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
+from diffpolicy.core import resize
 from diffpolicy.core.fused import build, camera
+from diffpolicy.core.fused.resize import suits_resize
 from diffpolicy.models.encoders.causal_video import CausalLayer, CausalVideoEncoder
+from tests.core.strategies import seeded
 
 pytestmark = pytest.mark.skipif(build.load_kernel() is None, reason="needs a C++ compiler")
 
@@ -44,3 +49,12 @@ def test_the_encoders_gradients_do_not_depend_on_the_thread_count():
 def test_recolouring_is_the_same_in_the_kernel_and_in_torch():
     frames, mixes = torch.randint(256, (3, 2, 3, 9, 11), dtype=torch.uint8), torch.randn(3, 7, 3) / 300
     torch.testing.assert_close(camera.recolour(frames, mixes), camera.recolour(frames, mixes.double()).float())
+
+
+@seeded(60)
+@given(sizes=st.tuples(*[st.integers(1, 70)] * 4), channels=st.integers(1, 4), seed=st.integers(0, 99))
+def test_resized_bytes_are_the_rounded_floats(sizes, channels, seed):
+    frames = torch.randint(256, (2, *sizes[:2], channels), dtype=torch.uint8, generator=torch.manual_seed(seed))
+    images = frames.movedim(-1, 1)
+    assert suits_resize(images)
+    assert (resize(images, sizes[2:]) - resize(images.double(), sizes[2:])).abs().max() <= 0.501

@@ -121,3 +121,20 @@ def test_a_process_that_only_samples_is_still_held_to_what_is_known():
     weights = torch.tensor([[[1.0], [0.25], [0.0]]])
     sample = Constant().inpaint(None, COND, torch.ones(1, 3, 1), None, LIMIT, torch.full((1, 3, 1), 4.0), weights)
     assert sample.flatten().tolist() == [4, 1, 0]
+
+
+def test_training_noises_actions_as_diffusers_does():
+    process, (actions, noise) = diffusion("v_prediction"), torch.randn(2, 50, 4, 2)
+    noisy, timestep, velocity = process.corrupt(actions, noise, torch.Generator())
+    assert torch.equal(noisy, process.scheduler.add_noise(actions, noise, timestep))
+    assert torch.equal(velocity, process.scheduler.get_velocity(actions, noise, timestep))
+
+
+def test_a_damaged_copy_of_a_schedule_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    updates = diffusion("sample").schedule()[1]
+    (kept,) = tmp_path.rglob("schedule_*.json")
+    whole = kept.read_bytes()
+    kept.write_bytes(whole[:99])
+    assert diffusion("sample").schedule()[1] == updates
+    assert kept.read_bytes() == whole

@@ -25,6 +25,10 @@ FLAGS = (
 THREADED = platform.system() == "Linux"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "diffpolicy"
+
+
 @cache
 def load_kernel() -> ctypes.CDLL | None:
     """None if there is no working C++ compiler, or if DIFFPOLICY_KERNEL=0."""
@@ -32,13 +36,13 @@ def load_kernel() -> ctypes.CDLL | None:
         return None
     try:
         try:
-            library = _build(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "diffpolicy")
+            library = _build(cache_folder())
         except (OSError, RuntimeError):  # no home folder to write to
             with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 library = _build(Path(folder))
     except (OSError, subprocess.SubprocessError) as error:
         warnings.warn(
-            f"diffpolicy could not build its CPU kernel ({type(error).__name__}), so the UNet runs in plain "
+            f"diffpolicy could not build its CPU kernel ({type(error).__name__}), so networks run in plain "
             "PyTorch, two to four times slower. Install g++, or set DIFFPOLICY_KERNEL=0 to hide this.",
             stacklevel=1,
         )
@@ -54,6 +58,7 @@ def load_kernel() -> ctypes.CDLL | None:
     library.image_forward.argtypes = [pointer] * 8
     library.image_backward.argtypes = [pointer] * 10
     library.recolour.argtypes = [index] * 3 + [pointer] * 3
+    library.resize.argtypes = [index] * 6 + [pointer] * 2
     return library
 
 

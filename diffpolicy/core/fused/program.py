@@ -101,7 +101,7 @@ class Program:
         )
 
     def bind(self, *inputs: Tensor) -> Callable[[], Tensor]:
-        """The program without gradients, on whatever the contiguous `inputs` then hold. Each run overwrites the last."""
+        """Without gradients, on whatever the contiguous `inputs` then hold. Each run overwrites the last."""
         if (versions := [tensor._version for tensor in self._counted]) != self._versions:
             self._inference, self._versions = self._for_inference(), versions
         self._check(inputs)

@@ -43,9 +43,13 @@ class CausalLayer(nn.Module):
             return y.unflatten(0, (len(x_BCTHW), -1)).movedim(-1, 1)
         return self._activate(self.conv(x_BCTHW[:, :, self.reach :], cache_x=x_BCTHW[:, :, : self.reach]))
 
-    def stream(self, x_BCTHW: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        y_BCTHW, cache = self.conv.stream(x_BCTHW, cache)
-        return self._activate(y_BCTHW), cache
+    def stream(self, frame_BC1HW: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Also returns the next frame's past."""
+        if not self.reach:
+            return self(frame_BC1HW), None
+        frame = frame_BC1HW.movedim(1, -1)
+        window_BTHWC = torch.cat([frame] * (self.reach + 1) if past is None else [past, frame], dim=1)
+        return self(window_BTHWC.movedim(-1, 1)), window_BTHWC[:, 1:]
 
     def _joined(self, x_BTHWC: Tensor) -> Tensor:
         """(B, T - reach, 1 or 2, H, W, C): what each output frame reads. A view where it can be."""
