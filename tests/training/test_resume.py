@@ -195,7 +195,7 @@ def test_a_run_folder_of_each_format_version_predicts_and_resumes(stored, tmp_pa
 
 
 @needs_cuda
-def test_a_run_moves_between_the_gpu_and_the_cpu(train):
+def test_a_run_moves_between_cuda_and_the_cpu(train):
     run_dir = train("device=cuda", "train.steps=6", "train.stop_at=2")
     assert main(["train", f"resume={run_dir}", "train.stop_at=4"]) == 0  # fails if the moments stay on the CPU
     assert main(["train", f"resume={run_dir}", "device=cpu"]) == 0
