@@ -15,12 +15,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from diffpolicy.utils.errors import UserError, file_errors_as_user_errors
+from diffpolicy.utils.errors import UserError, file_errors_as_user_errors, require
 
 if TYPE_CHECKING:
     from diffpolicy.policy import Policy
 
-__all__ = ["UserError", "evaluate", "inspect", "load", "train"]
+__all__ = ["UserError", "evaluate", "improve", "inspect", "load", "train"]
 
 Data = str | Path | Sequence[Mapping[str, Any]]
 
@@ -60,6 +60,25 @@ def evaluate(
 
     settings, arrays = _split(data, settings)
     return run.evaluate(eval_config(Overrides.from_dict(settings | {"checkpoint": checkpoint})), arrays)
+
+
+@file_errors_as_user_errors()
+def improve(
+    checkpoint: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    run_dir: str | Path | None = None,
+    data: str | Path | None = None,
+) -> Policy:
+    """Improve a policy for `{"improve.episodes": N}` in its simulator, or from the rollouts recorded in `data`."""
+    from diffpolicy.config.compose import Overrides
+    from diffpolicy.improvement import run
+    from diffpolicy.improvement.settings import improve_config
+
+    settings, arrays = _split(data, settings)
+    require(arrays is None, "improve reads rollouts from a folder. Give its path.")
+    places = {key: value for key, value in {"checkpoint": checkpoint, "run_dir": run_dir}.items() if value}
+    config = improve_config(Overrides.from_dict(settings | places))
+    return load(run.improve(config), config.device)
 
 
 @file_errors_as_user_errors()

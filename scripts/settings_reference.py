@@ -11,7 +11,7 @@ from pydantic import BaseModel, WrapValidator
 from pydantic_core import to_jsonable_python
 
 from diffpolicy import registry
-from diffpolicy.config.settings import EvalConfig, TrainConfig
+from diffpolicy.config.settings import EvalConfig, ImproveConfig, TrainConfig
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "settings.md"
@@ -93,6 +93,7 @@ def page() -> str:
             INTRODUCTION,
             table("train", header, command_rows(TrainConfig)),
             table("eval", header, command_rows(EvalConfig)),
+            table("improve", header, command_rows(ImproveConfig)),
             *(table(components.kind, f"Name {header}", component_rows(components)) for components in REGISTRIES),
         ]
     )

@@ -7,6 +7,7 @@ Train a Diffusion Policy on robot demonstrations.
 
   diffpolicy train      train or resume; with no arguments, Push-T from built-in demonstrations
   diffpolicy eval       score a checkpoint in its simulator or on held-out episodes, or compare two
+  diffpolicy improve    learn from rollouts and corrections, in a simulator or from a robot
   diffpolicy inspect    describe a dataset and its problems
   diffpolicy demos      record a scripted expert
   diffpolicy download   fetch the official Push-T demonstrations
@@ -57,7 +58,20 @@ checkpoint and compare take a run folder, a checkpoint or a policy folder. Other
 
   --cfg   print every setting with its value, and stop"""
 
-COMMAND_HELP = {"train": TRAIN, "eval": EVAL}
+IMPROVE = """\
+Make a policy better than its demonstrations. The result is a new run, and the source stays as it is.
+
+  diffpolicy improve checkpoint=RUN_DIR run_dir=NEW improve.episodes=1000   practise in its simulator
+  diffpolicy improve checkpoint=RUN_DIR run_dir=NEW data.path=DIR           a robot's outcomes and corrections
+  diffpolicy improve resume=NEW                                             continue after a stop
+
+Record rollouts at full noise, so that their chunks differ: serve with --noise-scale 1 --record DIR.
+Other settings, for example:
+  seed=1  device=cpu  eval.episodes=100  env.name=pusht  improve.steps=2000  improve.demonstrations=PATH
+
+  --cfg   print every setting with its value, and stop"""
+
+COMMAND_HELP = {"train": TRAIN, "eval": EVAL, "improve": IMPROVE}
 
 
 def cfg_flags(arguments: Sequence[str]) -> set[str]:

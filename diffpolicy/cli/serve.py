@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import diffpolicy
 from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy_client import Limits
@@ -23,9 +22,11 @@ def run(arguments: Sequence[str]) -> None:
         import_extra(module, "serve")
     from diffpolicy.data.io.recorder import Recorder
     from diffpolicy.deploy.server import serve
+    from diffpolicy.policy.io.storage import load_policy
     from diffpolicy.policy.metadata import names_by_key
 
-    policy = diffpolicy.load(options.path, options.device)
+    changes = {} if options.noise_scale is None else {"process": {"noise_scale": options.noise_scale}}
+    policy = load_policy(options.path, options.device, **changes)
     recorder = options.record and Recorder(options.record.expanduser(), policy.fps, names_by_key(policy.spec))
     session_options = {
         "seed": options.seed,
@@ -83,6 +84,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     add("--rename", nargs="+", action="extend", default=[], metavar="THEIRS=OURS", help="as images/cam_high=top")
     add("--strict", action="store_true", help="refuse an observation that raises an alert")
     add("--record", type=Path, metavar="DIR", help="keep the episodes there, as a dataset")
+    add("--noise-scale", type=float, metavar="X", help="1 for rollouts to improve from (default: the policy's own)")
     add("--api-key", default=os.getenv(API_KEY_VARIABLE), help=f"for clients to show (default: ${API_KEY_VARIABLE})")
     add("--max-connections", type=int, default=16, metavar="N", help="default: %(default)s")
     add("--max-message-mb", type=float, metavar="MB", help="default: a whole history and 16 MB")

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import yaml
 
+from diffpolicy.cli import improve
 from diffpolicy.cli.help import cfg_flags
 from diffpolicy.config.compose import Overrides
+from diffpolicy.config.stored import is_improvement
 from diffpolicy.utils.console import say
 
 SWEEP_FLAGS = {"--multirun", "-m"}
@@ -15,6 +17,8 @@ def run(arguments: Sequence[str]) -> None:
     flags = {*SWEEP_FLAGS, *cfg_flags(arguments)}
     overrides = Overrides.parse([argument for argument in arguments if argument not in flags])
     is_sweep = SWEEP_FLAGS & set(arguments)
+    if (resume := overrides.values.get("resume")) and is_improvement(resume):
+        return improve.run(arguments)
     if not is_sweep and not overrides.values.keys() & {"resume", "init_from"}:  # which bring settings of their own
         overrides.compose()  # so that a misspelt setting does not wait for torch
     _train(overrides, bool(is_sweep), only_print=bool(cfg_flags(arguments)))

@@ -20,7 +20,10 @@ from diffpolicy.config.settings import EvalConfig, TrainConfig, flatten
 from diffpolicy.registry import LOGGERS, validate
 from diffpolicy.utils.errors import UserError, require, suggest
 
-PATH_KEYS = ("data.path", "data.cache_dir", "run_dir", "resume", "init_from", "checkpoint", "compare", "output_dir")
+PATH_KEYS = (
+    *("data.path", "data.cache_dir", "improve.demonstrations"),
+    *("run_dir", "resume", "init_from", "checkpoint", "compare", "output_dir"),
+)
 COMPONENTS = REGISTRIES | {"logger": LOGGERS}
 BASE = "diffpolicy_base"  # what conf/config.yaml builds on
 

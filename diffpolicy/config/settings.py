@@ -163,3 +163,36 @@ class EvalConfig(Settings):
     policy: dict[str, Any] = {"n_action_steps": None, "bounded": None}  # null: as saved with the policy
     process: dict[str, Any] = {"inference_steps": None, "noise_scale": None, "sampler": None}  # likewise
     env: dict[str, Any] = {"name": None, "max_steps": None}  # likewise
+
+
+class ImproveSettings(Settings):
+    episodes: Episodes = 0  # to practise for in the simulator, in up to ten rounds
+    steps: PositiveInt = 1000  # of the critic in each round, and of fine-tuning on corrections
+    demonstrations: Location | None = None  # to learn beside corrections; null: those of the policy's run
+    stop_at: PositiveInt | None = None  # stop after this round with a checkpoint; a resume forgets it
+
+
+class ComparisonSettings(Settings):
+    episodes: Annotated[int, Field(ge=1, le=100_000)] = 200  # on which the result is compared with its source
+    seed: Annotated[int, Field(ge=0, le=900_000)] = 200_000  # the first development seed
+    n_envs: SmallCount = 64  # episodes that share a batch
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # of simulators; null: one per torch thread
+
+
+class RecordingSettings(OfflineDataSettings):
+    path: Location | None = None  # rollouts that a robot recorded, with outcomes or corrections
+    action_keys: list[str] | None = None  # null: detected
+    stride: PositiveInt | None = None  # null: 1
+    aliases: ByKey | None = None  # null: the policy's. Or the policy's key: this dataset's, as {state: obs/qpos}
+
+
+class ImproveConfig(Settings):
+    checkpoint: Location | None = None  # the policy to improve: a run folder, a checkpoint or a policy folder
+    run_dir: UserPath | None = None  # null: a new folder under outputs/
+    resume: UserPath | None = None  # an improvement to continue
+    seed: Seed = 0  # of the episodes and the critic
+    device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
+    improve: ImproveSettings = ImproveSettings()
+    data: RecordingSettings = RecordingSettings()
+    eval: ComparisonSettings = ComparisonSettings()
+    env: dict[str, Any] = {"name": None, "max_steps": None}  # null: as saved with the policy

@@ -10,11 +10,18 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import check_version, write_text
 
 FORMAT_VERSION = 3
+IMPROVEMENT = "improvement"
+"""The section that `improve` adds to the settings of its source's run."""
 
 
 def write_config(run_dir: Path, config: Mapping[str, Any]) -> None:
     content = {"format_version": FORMAT_VERSION, **config}
     write_text(run_dir / "config.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+
+def is_improvement(run_dir: str | Path) -> bool:
+    run_dir = Path(run_dir).expanduser()
+    return (run_dir / "config.yaml").is_file() and IMPROVEMENT in read_config(run_dir)
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:

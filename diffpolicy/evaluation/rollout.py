@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from diffpolicy.envs import Environment
+from diffpolicy.data.windows import Observations
+from diffpolicy.envs import Environment, Outcome
 from diffpolicy.envs.pool import EnvPool, Transitions
 from diffpolicy.policy import Policy, action_space
 from diffpolicy.policy.chunking import max_action_steps, plan_chunks
@@ -32,14 +33,17 @@ class Episode:
     actions: list[np.ndarray] = field(default_factory=list, repr=False, compare=False)
     chunk_starts: list[int] = field(default_factory=list, repr=False, compare=False)
     """The step at which each chunk took over."""
+    outcomes: list[Outcome] = field(default_factory=list, repr=False, compare=False)
+    observations: list[Observations] = field(default_factory=list, repr=False, compare=False)
+    """Those before each action. Both are empty unless the rollout `keeps_steps`."""
 
 
 class _Rollout:
     """An episode in progress."""
 
-    def __init__(self, episode: Episode, spec: PolicySpec, schedule: Schedule) -> None:
+    def __init__(self, episode: Episode, spec: PolicySpec, schedule: Schedule, keeps_steps: bool) -> None:
         self.episode, self.generator, self.history = episode, new_generator(episode.seed), History(spec)
-        self.schedule, self._modalities = schedule, spec.modalities
+        self.schedule, self._modalities, self._keeps_steps = schedule, spec.modalities, keeps_steps
 
     def actions_until_next_request(self, chunk: np.ndarray) -> np.ndarray:
         """`chunk` has just been asked for, and is held back for as long as the latency says."""
@@ -52,15 +56,20 @@ class _Rollout:
         return np.stack(actions)
 
     def observe(self, observation: Mapping[str, np.ndarray]) -> None:
-        for key, values in observation.items():
-            numbers = self._modalities[key].convert(values, ()) if values.dtype.kind == "U" else values
-            self.history.push({key: torch.from_numpy(numbers)})
+        tensors = {
+            key: torch.from_numpy(self._modalities[key].convert(values, ()) if values.dtype.kind == "U" else values)
+            for key, values in observation.items()
+        }
+        self.history.push(tensors)
+        if self._keeps_steps:
+            self.episode.observations.append(tensors)
 
     def record(self, actions: np.ndarray, transitions: Transitions) -> None:
         episode = self.episode
         episode.actions.extend(actions[: len(transitions.outcomes)])
         self.history.push_commands(actions)
         episode.chunk_starts = [start for start in self.schedule.chunk_starts if start < len(episode.actions)]
+        episode.outcomes += transitions.outcomes * self._keeps_steps
         for outcome in transitions.outcomes:
             episode.score = max(episode.score, outcome.score)
             episode.success |= outcome.success
@@ -77,6 +86,7 @@ def roll_out(
     latency: int = 0,
     join: Join | None = None,
     on_finished: Callable[[Episode], None] | None = None,
+    keeps_steps: bool = False,
 ) -> list[Episode]:
     """One episode per seed in the simulator that `env` names, `n_envs` at a time.
 
@@ -88,12 +98,13 @@ def roll_out(
     waiting, free = deque(episodes), list(range(min(n_envs, len(episodes))))
     processes = processes or max(1, min(torch.get_num_threads(), len(free) // ENVS_WORTH_A_PROCESS))
     running: dict[int, _Rollout] = {}
-    pool = EnvPool(env, policy.spec.obs_steps, processes)
+    obs_steps = dict.fromkeys(policy.spec.obs_steps, policy.horizon) if keeps_steps else policy.spec.obs_steps
+    pool = EnvPool(env, obs_steps, processes)
     with closing(pool), progress("Rolling out", len(episodes)) as advance:
         while running or waiting:
             starting = {free.pop(): waiting.popleft() for _ in range(min(len(free), len(waiting)))}
             for slot, observation in pool.reset({slot: episode.seed for slot, episode in starting.items()}).items():
-                running[slot] = _Rollout(starting[slot], policy.spec, _schedule(policy, latency, join))
+                running[slot] = _Rollout(starting[slot], policy.spec, _schedule(policy, latency, join), keeps_steps)
                 running[slot].observe(observation)
             actions = dict(zip(running, _plan(policy, list(running.values())), strict=True))
             for slot, transitions in pool.step(actions).items():

@@ -1,4 +1,4 @@
-"""How smoothly chunks join."""
+"""How smooth actions are, and how smoothly chunks join."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,3 +25,9 @@ def jumps(episodes: Sequence[Episode]) -> Jumps:
             across += distances[is_boundary].tolist()
             within += distances[~is_boundary].tolist()
     return Jumps(*(float(np.mean(values)) if values else None for values in (across, within)))
+
+
+def roughness(episodes: Sequence[Episode]) -> float:
+    """The mean absolute second difference of the actions, in their own units."""
+    bends = [np.abs(np.diff(episode.actions, 2, axis=0)) for episode in episodes if len(episode.actions) > 2]
+    return float(np.concatenate(bends).mean()) if bends else 0.0

@@ -56,9 +56,8 @@ def read_trials(source: EpisodeSource, succeeded: Sequence[int] | None = None) -
         positions = positions_of(episode_numbers(source), list(succeeded), "--successes")
         successes = [episode in positions for episode in episodes]
     else:
-        key = next((key for key in SUCCESS_KEYS if key in source.keys), SUCCESS_KEYS[0])
-        successes = [bool(frames.any()) for frames in _flags(source, key)]
-    interventions = _flags(source, INTERVENTION)
+        successes = [bool(frames.any()) for frames in flags_by_episode(source, success_key(source)).values()]
+    interventions = list(flags_by_episode(source, INTERVENTION).values())
     return Trials(successes, len(episodes) - len(successes), interventions) if successes or interventions else None
 
 
@@ -80,11 +79,15 @@ def _fisher(first: Sequence[bool], second: Sequence[bool]) -> float:
     return sum(each for each in ways if each <= ways[sum(first)]) / sum(ways)
 
 
-def _flags(source: EpisodeSource, key: str) -> list[np.ndarray]:
+def success_key(source: EpisodeSource) -> str:
+    return next((key for key in SUCCESS_KEYS if key in source.keys), SUCCESS_KEYS[0])
+
+
+def flags_by_episode(source: EpisodeSource, key: str) -> dict[int, np.ndarray]:
     """Of each episode that has it, and in which it can be read. The scan reports the rest."""
-    info, flags = source.keys.get(key), []
+    info, flags = source.keys.get(key), {}
     if info and info.is_numeric and math.prod(info.shape) == 1:
         for episode, length in enumerate(source.episode_lengths):
             with suppress(UserError):
-                flags.append(source.read(key, episode, 0, length).ravel() > 0)
+                flags[episode] = source.read(key, episode, 0, length).ravel() > 0
     return flags

@@ -15,7 +15,8 @@ from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
 from diffpolicy.models.inpainting_unet import InpaintingUnet1D
 from diffpolicy.policy.on_device import sample_on_device
-from diffpolicy.policy.policy import EncodedObs, Policy
+from diffpolicy.policy.policy import Policy
+from diffpolicy.policy.preprocessor import EncodedObs
 from diffpolicy_client.schedule import ChunkRequest
 
 
@@ -62,8 +63,7 @@ def _continue(
     if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
         free = policy.denoiser.observed
         weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
-    limit = policy.action_normalizer.limit
-    sample = policy.process.inpaint(policy.denoiser, encoded.cond, draw(), draw, limit, known, weights)
+    sample = policy.sample(encoded, draw(), draw, known, weights)
     committed = actions[:, policy.first_action :]
     futures = {n: policy.decode_actions(sample, encoded, committed[:, :n] if n else None) for n in set(latencies)}
     return torch.stack([futures[latency][row] for row, latency in enumerate(latencies)])

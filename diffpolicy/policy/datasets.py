@@ -78,7 +78,8 @@ def check_readable(spec: PolicySpec, dataset: Dataset) -> None:
             key in source.keys, f"The policy observes '{key}', which {source.path} lacks. Map it with data.aliases."
         )
         stored = kind.shape_of(source.keys[key])
-        require(stored == kind.shape, f"'{key}' is {stored} in {source.path}, but it was trained on {kind.shape}.")
+        fits = stored == kind.shape or stored[:2] == spec.frame_sizes.get(key)  # the server records shrunk frames
+        require(fits, f"'{key}' is {stored} in {source.path}, but it was trained on {kind.shape}.")
     require(
         width == spec.action_dim,
         f"{', '.join(dataset.action_keys)} has {width} columns, and the policy gives {spec.action_dim}. "

@@ -23,7 +23,9 @@ def start_from(policy: Policy, source: Policy) -> None:
     The weights only make sense under the normalisation that they were trained with, so that is kept. What changes is
     the range that sampling may reach, and any column that was constant and now varies.
     """
-    weights = source.state_dict()
+    weights = source.plain_state_dict()
+    if source.critic:
+        warn("The critic of the improved policy is left behind, since it judges by features that will change.")
     for name in policy.objectives.keys() | source.objectives.keys():
         new, old = policy.objectives.get(name), source.objectives.get(name)
         if _head(policy, new) != _head(source, old):

@@ -6,7 +6,7 @@ Noise has the width of the actions as the denoiser sees them, `sample_dim`: A, u
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,23 +17,19 @@ from diffpolicy.data.windows import PREVIOUS_ACTION, Batch, Observations
 from diffpolicy.models.encoders.camera import StreamingEncoder
 from diffpolicy.models.encoders.observation import ObservationEncoder
 from diffpolicy.policy.agent import Agent
+from diffpolicy.policy.best_of import best_sample
 from diffpolicy.policy.bounds import Bounds
 from diffpolicy.policy.continuity import Continuity
+from diffpolicy.policy.critic import Critic
 from diffpolicy.policy.inputs import checked_noise, checked_observations
 from diffpolicy.policy.objectives import Objective
 from diffpolicy.policy.on_device import sample_on_device
-from diffpolicy.policy.preprocessor import Preprocessor, Stages
+from diffpolicy.policy.preprocessor import EncodedObs, Preprocessor
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.processes import Process
 from diffpolicy.registry import DENOISERS, PROCESSES
 from diffpolicy.utils.random import BatchRandom, draw, new_generator, randn_rows
 from diffpolicy.utils.transfers import upload
-
-
-class EncodedObs(NamedTuple):
-    cond: Tensor
-    stages: Stages
-    previous_actions: Tensor | None
 
 
 class Policy(nn.Module):
@@ -67,6 +63,13 @@ class Policy(nn.Module):
             objective.build(spec, {key: encoder.features for key, encoder in encoders.items()})
             preprocessor.fitted |= objective.normalizers
             self.add_module(name, objective)
+        self.critic = self.new_critic() if spec.critic else None
+
+    def new_critic(self) -> Critic:
+        return Critic(self.spec, [(e.steps, e.features) for e in self.encoder.by_key.values()], self.sample_dim)
+
+    def plain_state_dict(self) -> dict[str, Tensor]:
+        return {key: values for key, values in self.state_dict().items() if not key.startswith("critic.")}
 
     @property
     def device(self) -> torch.device:
@@ -136,14 +139,24 @@ class Policy(nn.Module):
         for objective in self.objectives.values():
             vectors |= objective.observe(obs)
         stages = self.preprocessor.transform(vectors)
-        features = self.encoder.encode(self.preprocessor.normalize(obs | stages[-1]))
+        found = self.encoder.encode(self.preprocessor.normalize(obs | stages[-1])) | (streamed or {})
+        features = {key: found[key] for key in self.encoder.by_key}
         previous = obs.get(PREVIOUS_ACTION) if self.spec.takes_commands else None
-        return EncodedObs(self.encoder(features | (streamed or {})), stages, previous)
+        return EncodedObs(self.encoder(features), stages, previous, features)
 
     def sample_actions(self, encoded: EncodedObs, noise: Tensor, fresh_noise: Callable[[], Tensor]) -> Tensor:
         """From the newest observation to the end of the horizon."""
-        sample = self.process.sample(self.denoiser, encoded.cond, noise, fresh_noise, self.action_normalizer.limit)
-        return self.decode_actions(sample, encoded)
+        return self.decode_actions(self.sample(encoded, noise, fresh_noise), encoded)
+
+    def sample(self, encoded: EncodedObs, noise: Tensor, fresh_noise: Callable[[], Tensor], *held: Tensor) -> Tensor:
+        """The denoiser's sample; with a critic, the best of several. `held` is what `Process.inpaint` holds it to."""
+        if self.critic:
+            return best_sample(self, encoded, noise, fresh_noise, *held)
+        return self.denoise(encoded.cond, noise, fresh_noise, *held)
+
+    def denoise(self, cond: Tensor, noise: Tensor, fresh_noise: Callable[[], Tensor], *held: Tensor) -> Tensor:
+        method: Callable[..., Tensor] = self.process.inpaint if held else self.process.sample
+        return method(self.denoiser, cond, noise, fresh_noise, self.action_normalizer.limit, *held)
 
     def decode_actions(self, sample: Tensor, encoded: EncodedObs, committed: Tensor | None = None) -> Tensor:
         """The denoiser's sample -> actions from the newest observation on, which continue any `committed` (B,N,A)."""

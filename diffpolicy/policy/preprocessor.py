@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ from diffpolicy.utils.random import BatchRandom
 
 Stages = list[Observations]
 """The vectors as they reach each transform, and then as they leave the last."""
+
+
+class EncodedObs(NamedTuple):
+    cond: Tensor
+    stages: Stages
+    previous_actions: Tensor | None
+    features: Observations
+    """Each key's, before they are joined into `cond`."""
 
 
 class Preprocessor:

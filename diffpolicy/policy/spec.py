@@ -3,11 +3,11 @@
 import math
 from base64 import b64decode
 from functools import cached_property
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
-from diffpolicy.config.design import PolicyDesign, Shape, Width
+from diffpolicy.config.design import PolicyDesign, Settings, Shape, Steps, Width
 from diffpolicy.data.windows import PREVIOUS_ACTION
 from diffpolicy.modalities import Modality
 from diffpolicy.modalities.image import Image
@@ -18,6 +18,16 @@ from diffpolicy.utils.errors import require
 from diffpolicy_client.frames import THUMBNAIL
 
 FROM_TRAINING_DATA = ("columns", "action_columns", "aliases", "thresholds", "scenes")
+
+
+class CriticSettings(Settings):
+    samples: Annotated[int, Field(ge=1, le=256)]
+    offsets: Annotated[int, Field(ge=1, le=256)]
+    """Variants of each sample, itself included."""
+    steps: Steps
+    """The actions of a chunk that it judges."""
+    plain_noise_scale: NonNegativeFloat
+    """What suits the policy without it."""
 
 
 class PolicySpec(PolicyDesign):
@@ -38,6 +48,9 @@ class PolicySpec(PolicyDesign):
     """Measure -> key -> the value above which it raises an alert."""
     scenes: dict[str, str] = {}
     """For each camera, uint8 thumbnails of training frames in base64."""
+
+    critic: CriticSettings | None = None
+    """What `improve` added."""
 
     _read_sections = model_validator(mode="before")(from_sections)
 
@@ -69,6 +82,10 @@ class PolicySpec(PolicyDesign):
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
+
+    def without_critic(self) -> Self:
+        process = self.process | ({"noise_scale": self.critic.plain_noise_scale} if self.critic else {})
+        return self.replace(critic=None, process=process)
 
     @cached_property
     def metadata(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
 EPOCH_SPACINGS = 2  # epochs, times the spacing between demonstrations
 MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 4000, 4000, 20_000
-ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 7000), (10_000, 60_000)
+ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 14_000), (10_000, 60_000)
 
 
 def resize(context: Context) -> Choice:

@@ -1,7 +1,7 @@
 """A run's checkpoints: `policy/` holds the averaged weights, `state/` what a resume needs besides."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -19,10 +19,8 @@ from diffpolicy.utils.files import remove_folder, staged, write_json
 from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 2
-FILES = (
-    *("policy/config.json", "state/progress.json"),
-    *("policy/model.safetensors", "state/model.safetensors", "state/optimizer.safetensors"),
-)
+POLICY_FILES = ("policy/config.json", "state/progress.json", "policy/model.safetensors")
+FILES = (*POLICY_FILES, "state/model.safetensors", "state/optimizer.safetensors")
 
 
 @dataclass
@@ -75,11 +73,11 @@ class Checkpoints:
             warn(f"The damaged checkpoint is now {folder.rename(next(n for n in names if not n.exists()))}.")
 
 
-def newest_intact(run_dir: Path) -> Path | None:
+def newest_intact(run_dir: Path, files: Sequence[str] = FILES) -> Path | None:
     """The checkpoint to resume from, if the run has any."""
     faults: list[str] = []
     for checkpoint in reversed(list_checkpoints(run_dir).values()):
-        if not (fault := next(filter(None, (_fault(checkpoint / name) for name in FILES)), None)):
+        if not (fault := next(filter(None, (_fault(checkpoint / name) for name in files)), None)):
             if faults:
                 warn(f"{', '.join(faults)}. Falling back to {checkpoint}.")
             return checkpoint

@@ -12,7 +12,7 @@ from diffpolicy.config.compose import Overrides
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.config.hydra_context import GROUPS
 from diffpolicy.config.settings import OptimizerSettings, TrainConfig, flatten
-from diffpolicy.config.stored import read_config
+from diffpolicy.config.stored import is_improvement, read_config
 from diffpolicy.policy.io import storage
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
@@ -52,6 +52,7 @@ def new_config(overrides: Overrides) -> TrainConfig:
 
 def resumed_config(overrides: Overrides, run_dir: Path) -> TrainConfig:
     """The saved settings, with those overrides that leave the policy and what it learns from as they were."""
+    require(not is_improvement(run_dir), f"{run_dir} is an improvement. Resume it with improve, not with train.")
     saved, given = saved_form(validate(TrainConfig, read_config(run_dir))), overrides.given()
     saved["data"]["obs_keys"] = saved["data"]["obs_keys"] or _observed_keys(run_dir)
     require(
@@ -114,7 +115,8 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
 
 def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
     """As `overrides.compose`, with the design of the policy in `init_from` wherever they are silent."""
-    spec, given = storage.read_spec(storage.find_policy(overrides.values["init_from"])), overrides.given()
+    spec = storage.read_spec(storage.find_policy(overrides.values["init_from"])).without_critic()
+    given = overrides.given()
     own = {key for key in given if key not in GROUPS and key.partition(".")[0] in INHERITED}
     settings, choices = overrides.only(lambda key: key not in own).compose()
     design = spec.model_dump(mode="json", include=INHERITED - (given.keys() & GROUPS))

@@ -56,7 +56,7 @@ class Sampler(nn.Module):
 def to_onnx(policy: Policy, dataset_keys: bool = False) -> ir.Model:
     """The model of a policy on the CPU whose sampler draws no fresh noise."""
     obs = {key: torch.from_numpy(values) for key, values in example_inputs(policy, 2, dataset_keys).items()}
-    noise, steps = obs.pop(NOISE), steps_of(policy.process)
+    noise, steps = obs.pop(NOISE), None if policy.critic else steps_of(policy.process)  # a loop has one sample a row
     loop = (noise.clone(), steps.table[0], noise.clone()) if steps else ()
     with torch.enable_grad(), _quiet():  # without gradients, denoisers would sample in place
         program = _trace(Sampler(policy, steps).eval(), obs, noise, loop)

@@ -1,0 +1,94 @@
+"""Fine-tunes a policy on what people did when they took over, together with its original demonstrations."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from diffpolicy.config.settings import ImproveConfig, OptimizerSettings, TrainConfig
+from diffpolicy.data.corrections import WithCorrections
+from diffpolicy.data.dataset import open_dataset
+from diffpolicy.data.windows import Windows
+from diffpolicy.envs.demos import dataset_for
+from diffpolicy.improvement.recordings import Recordings, data_settings
+from diffpolicy.policy import Policy
+from diffpolicy.policy.columns import describe_columns
+from diffpolicy.policy.datasets import check_readable, windows_for
+from diffpolicy.policy.fine_tuning import start_from
+from diffpolicy.policy.other_data import column_order
+from diffpolicy.registry import validate
+from diffpolicy.training.build import STATISTICS_BATCH
+from diffpolicy.training.distributed import Distributed
+from diffpolicy.training.run_config import GENTLE_RATE, INHERITED
+from diffpolicy.training.trainer import Trainer
+from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.errors import require
+from diffpolicy.utils.random import new_generator
+
+RATE_SHARE = 0.3  # of the source's learning rates
+REPEATS = 2, 20  # of each correction, for the corrections to be half of what is drawn
+UNKNOWN_RUN = {"optimizer": {"name": "adamw", "lr": GENTLE_RATE / RATE_SHARE}, "train": {"batch_size": 64}}
+
+
+def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> Windows:
+    """`run_settings` are those that trained the policy, if they are known."""
+    given = dict(run_settings.get("data", {}))
+    if path := config.improve.demonstrations:
+        given |= {"path": path, "more_paths": [], "weights": None}
+    require(
+        given.get("path") or given.get("demos"),
+        "Corrections are learnt together with the original demonstrations, and this policy's are not known. "
+        "Add improve.demonstrations=PATH.",
+    )
+    data, spec = data_settings(policy, given), policy.spec
+    dataset = open_dataset(data, dataset_for(data, spec.env), spec.label_keys, order=column_order(spec), resumes=True)
+    check_readable(spec, dataset)
+    windows = windows_for(policy, dataset, dataset.training, dataset.cache_dir, data.pad_after, dataset.episode_weights)
+    return windows.within(dataset.active_spans(windows.episodes)) if data.trim_idle else windows
+
+
+def fine_tune(
+    config: ImproveConfig,
+    source: Policy,
+    run_settings: dict[str, Any],
+    windows: Windows,
+    recordings: Sequence[Recordings],
+) -> Policy:
+    """The result has no critic, since the source's judged by features that now change."""
+    corrections = [each.corrections(source) for each in recordings]
+    frames = sum(int(taken_over.sum()) for _, taken_over in corrections)
+    repeats = min(max(round(len(windows) / frames), REPEATS[0]), REPEATS[1])
+    say(f"Learns    {frames:,} frames of corrections, each {repeats} times as often as a demonstrated one")
+    for rollouts, taken_over in corrections:
+        windows = WithCorrections(windows, rollouts, taken_over, repeats)
+
+    policy, newest = Policy(source.spec.without_critic()), recordings[-1]
+    found = describe_columns(policy.spec, replace(newest.dataset, training=newest.corrected))
+    policy.remember(columns=found["columns"], action_columns=found["action_columns"])
+    parts = torch.arange(len(windows)).split(STATISTICS_BATCH)
+    policy.preprocessor.fit((windows.batch(part, without=policy.spec.cameras) for part in parts), new_generator(0))
+    start_from(policy, source)
+    settings = _train_config(config, policy, run_settings)
+    trainer = Trainer(settings, policy.to(source.device).train(), windows.load(), Distributed())
+    with progress("Fine-tuning", settings.train.steps) as advance:
+        for step in range(settings.train.steps):
+            advance(note=f"loss {trainer.train_step(trainer.load_batch(step)):.4f}")
+    trainer.state_dicts()  # refuses weights that have diverged
+    return trainer.ema.policy
+
+
+def _train_config(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> TrainConfig:
+    known = UNKNOWN_RUN | run_settings
+    rates = validate(OptimizerSettings, known["optimizer"])
+    train = {"noise_draws": 1} | known["train"] | {"steps": config.improve.steps, "mask_padding": True}
+    settings = {
+        "train": train,
+        "optimizer": rates.model_dump() | {"lr": RATE_SHARE * rates.lr, "muon_lr": RATE_SHARE * rates.muon_lr},
+        "eval": {"every": 0},
+        "seed": config.seed,
+        "logger": {"name": "local"},
+        "choices": {},
+        "run_id": "",
+    }
+    return validate(TrainConfig, policy.spec.model_dump(mode="json", include=INHERITED) | settings)

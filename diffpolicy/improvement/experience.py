@@ -1,0 +1,62 @@
+"""Rollouts as a critic sees them. Axes: F frames, E episodes, N executed steps, A action, W a sample's columns."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from diffpolicy.data.windows import Observations
+from diffpolicy.policy import Policy
+from diffpolicy.policy.critic import state_of
+
+FRAMES_AT_ONCE = 128
+
+
+class Experience(NamedTuple):
+    """Episodes end to end, each cut at its first success. A chunk starts at every frame, not only where one was due."""
+
+    states: Tensor
+    """(F,S): the policy's own features."""
+    chunks: Tensor
+    """(F,N,W): the actions from each frame on, as the denoiser sees them."""
+    actions: Tensor
+    """(F,A), in the dataset's units."""
+    scores: Tensor
+    """(F,), after each action. Zero where there is only an outcome."""
+    lengths: Tensor
+    """(E,)"""
+    successes: Tensor
+    """(E,)"""
+
+    @property
+    def ends(self) -> Tensor:
+        """(E,): each episode's last frame."""
+        return self.lengths.cumsum(0) - 1
+
+    def per_frame(self, values_E: Tensor) -> Tensor:
+        return values_E.repeat_interleave(self.lengths)
+
+    def of_episodes(self, is_kept_E: Tensor) -> "Experience":
+        is_kept = self.per_frame(is_kept_E)
+        return Experience(*(each[is_kept] for each in self[:4]), self.lengths[is_kept_E], self.successes[is_kept_E])
+
+
+def joined(parts: Sequence[Experience]) -> Experience:
+    return Experience(*map(torch.cat, zip(*parts, strict=True)))
+
+
+@torch.no_grad()
+def experience_of(
+    policy: Policy, observe: Callable[[Tensor], Observations], actions: Tensor, scores: Tensor, success: bool
+) -> Experience:
+    """One episode. `observe` gives the prepared observations that the policy has at the given frames."""
+    states, chunks, steps, first = [], [], policy.n_action_steps, policy.first_action
+    ahead = (torch.arange(policy.horizon) - first).clamp(0, steps - 1)
+    for frames in torch.arange(len(actions)).split(FRAMES_AT_ONCE):
+        encoded = policy.encode_obs(observe(frames))
+        window = actions[(frames[:, None] + ahead).clamp(max=len(actions) - 1)].to(policy.device)
+        states.append(state_of(encoded.features).cpu())
+        chunks.append(policy.preprocessor.encode_actions(window, encoded.stages)[:, first : first + steps].cpu())
+    outcome = torch.tensor([len(actions)]), torch.tensor([success])
+    return Experience(torch.cat(states), torch.cat(chunks), actions, scores, *outcome)

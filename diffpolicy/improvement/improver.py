@@ -1,0 +1,90 @@
+"""A policy that is being improved, with all that its next round needs."""
+
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from diffpolicy.improvement.experience import Experience, joined
+from diffpolicy.improvement.learner import Learner
+from diffpolicy.policy import Policy
+from diffpolicy.policy.spec import CriticSettings
+from diffpolicy.utils.tensor_files import read_tensors
+
+OFFSET_SHARE = 0.5  # the largest offset's deviation, beside how far a chunk usually moves
+SMOOTHNESS = 0.4  # what a chunk of the usual roughness costs, in deviations of the advantage
+
+
+class Improver:
+    """Its `policy` keeps the source's networks as they are, and gains a critic."""
+
+    def __init__(self, policy: Policy, experience: Experience | None = None) -> None:
+        self.policy, self.experience = policy, experience
+        self.learner: Learner | None = None
+
+    @classmethod
+    def restore(cls, policy: Policy, state_dir: Path, has_learner: bool) -> "Improver":
+        stored = read_tensors(state_dir / "experience.safetensors")
+        improver = cls(policy, Experience(**stored) if stored else None)
+        if has_learner:
+            assert policy.critic
+            improver.learner = Learner(deepcopy(policy.critic).cpu())
+            improver.learner.load_state_dict(read_tensors(state_dir / "learner.safetensors"))
+        return improver
+
+    def state_dicts(self) -> dict[str, dict[str, Tensor]]:
+        return {
+            "experience": self.experience._asdict() if self.experience else {},
+            "learner": self.learner.state_dict() if self.learner else {},
+        }
+
+    def add(self, episodes: list[Experience]) -> None:
+        self.experience = joined([self.experience, *episodes] if self.experience else episodes)
+
+    def learn(self, samples: int, offsets: int, steps: int) -> None:
+        """The first call starts a new critic, on all the experience that there is."""
+        assert self.experience
+        if not self.learner:
+            self.policy = self._with_new_critic(samples, offsets)
+            self.learner, steps = self.new_learner(self.experience), 2 * steps
+        self.learner.fit_value(self.experience, -(-steps // 2))
+        self.learner.fit_advantage(self.experience, steps)
+        assert self.policy.critic
+        self.policy.critic.load_state_dict(self.learner.critic.state_dict())
+
+    def new_learner(self, experience: Experience) -> Learner:
+        learner = Learner(self.policy.new_critic())
+        learner.fit_statistics(experience)
+        learner.critic.offset_size.copy_(self._offset_size(experience))
+        learner.critic.bend_weights.copy_(_bend_weights(experience))
+        return learner
+
+    def weigh_smoothness(self, factor: float) -> None:
+        """From the next `learn` on."""
+        if self.learner:
+            self.learner.critic.bend_weights.mul_(factor)
+
+    def _with_new_critic(self, samples: int, offsets: int) -> Policy:
+        old, plain = self.policy, self.policy.spec.without_critic()
+        critic = CriticSettings(
+            samples=samples, offsets=offsets, steps=old.n_action_steps, plain_noise_scale=plain.process["noise_scale"]
+        )
+        policy = Policy(plain.replace(critic=critic, process=plain.process | {"noise_scale": 1.0}))
+        policy.load_state_dict(old.plain_state_dict(), strict=False)
+        return policy.to(old.device).eval().requires_grad_(False)
+
+    def _offset_size(self, experience: Experience) -> Tensor:
+        """(H,W): grows over the executed steps, so that a chunk leaves its course smoothly."""
+        policy, steps = self.policy, self.policy.n_action_steps
+        spread = policy.action_normalizer.spread.cpu().expand(policy.horizon, -1)
+        start, end = (experience.chunks[:, n] * spread[policy.first_action + n] for n in (0, steps - 1))
+        ramp = ((torch.arange(policy.horizon) - policy.first_action + 1) / steps).clamp(0, 1)[:, None]
+        return (OFFSET_SHARE * ramp * (end - start).std(0, correction=0) / spread).nan_to_num(0, 0, 0)
+
+
+def _bend_weights(experience: Experience) -> Tensor:
+    """(A,). A column counts by its own spread, so that units do not matter."""
+    weights = (1 / experience.actions.std(0, correction=0)).nan_to_num(0, 0, 0)
+    bends = torch.cat([each.diff(n=2, dim=0).abs() for each in experience.actions.split(experience.lengths.tolist())])
+    return (SMOOTHNESS * weights / (bends.mean(0) @ weights * experience.chunks.shape[1])).nan_to_num(0, 0, 0)

@@ -1,0 +1,66 @@
+"""Rollouts that a robot recorded: their outcomes, and the frames at which a person had taken over."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpolicy.config.settings import DataSettings, RecordingSettings
+from diffpolicy.data.dataset import open_dataset
+from diffpolicy.data.windows import Observations, Windows
+from diffpolicy.improvement.experience import Experience, experience_of
+from diffpolicy.inspection.trials import INTERVENTION, flags_by_episode, success_key
+from diffpolicy.policy import Policy
+from diffpolicy.policy.datasets import check_readable, windows_for
+from diffpolicy.policy.other_data import column_order, warn_of_other_data
+from diffpolicy.registry import validate
+
+
+def data_settings(policy: Policy, given: dict[str, object]) -> DataSettings:
+    """For a dataset that a trained policy is to read."""
+    spec = policy.spec
+    aliases = {alias: "+".join(map(str, parts)) for alias, parts in spec.aliases.items()}
+    kinds = {key: each["name"] for key, each in spec.observations.items()}
+    return validate(DataSettings, {"aliases": aliases} | given | {"obs_keys": list(kinds), "kinds": kinds}, "data")
+
+
+class Recordings:
+    def __init__(self, given: RecordingSettings, policy: Policy) -> None:
+        data = data_settings(policy, given.model_dump(exclude_none=True) | {"val_fraction": 0, "train_mask": "all"})
+        dataset = open_dataset(data, str(data.path), order=column_order(policy.spec), resumes=True)
+        check_readable(policy.spec, dataset)
+        warn_of_other_data(policy.spec, dataset)
+        source, self.dataset, self.episodes = dataset.source, dataset, dataset.training
+        self._successes = flags_by_episode(source, success_key(source))
+        helped = flags_by_episode(source, INTERVENTION)
+        self.taken_over = {e: helped.get(e, np.zeros(source.episode_lengths[e], bool)) for e in self.episodes}
+        self.corrected = [episode for episode in self.episodes if self.taken_over[episode].any()]
+        self.outcomes = {
+            episode: bool(self._successes[episode].any())
+            for episode in self.episodes
+            if episode in self._successes and episode not in self.corrected
+        }
+        """Of the episodes that the policy ran alone."""
+
+    def windows(self, policy: Policy, episodes: list[int], with_labels: bool) -> Windows:
+        return windows_for(policy, self.dataset, episodes, self.dataset.cache_dir, with_labels=with_labels).load()
+
+    def corrections(self, policy: Policy) -> tuple[Windows, Tensor]:
+        taken_over = np.concatenate([self.taken_over[episode] for episode in self.corrected])
+        return self.windows(policy, self.corrected, with_labels=True), torch.from_numpy(taken_over)
+
+    def experience(self, policy: Policy, episodes: list[int]) -> list[Experience]:
+        """Of episodes that have `outcomes`."""
+        windows, parts = self.windows(policy, episodes, with_labels=False), []
+        for episode, frames in zip(episodes, map(torch.from_numpy, windows.episode_frames()), strict=True):
+            # A flag that is set from the first frame on says that the episode succeeded, and not when.
+            first = int(self._successes[episode].argmax())
+            own = frames[: first + 1] if first else frames
+            observe, scores = partial(_observations, windows, own), torch.zeros(len(own))
+            parts.append(experience_of(policy, observe, windows.actions[own], scores, self.outcomes[episode]))
+        return parts
+
+
+def _observations(windows: Windows, frames: Tensor, numbers: Tensor) -> Observations:
+    return windows.batch(frames[numbers]).obs

@@ -1,0 +1,130 @@
+"""Improves a policy in a simulator: rounds of collecting and learning, and then a comparison with the source."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpolicy.config.settings import ImproveConfig
+from diffpolicy.data.windows import Observations
+from diffpolicy.evaluation.report import check_env
+from diffpolicy.evaluation.rollout import Episode, roll_out
+from diffpolicy.evaluation.smoothness import roughness
+from diffpolicy.evaluation.statistics import compare, success_rate
+from diffpolicy.improvement.experience import Experience, experience_of
+from diffpolicy.improvement.improver import Improver
+from diffpolicy.policy import Policy
+from diffpolicy.registry import ENVS
+from diffpolicy.training.loggers import Record
+from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.errors import require
+
+SAMPLES, OFFSETS = 4, 8
+ROUNDS, MIN_ROUND = 10, 20
+FIRST_SEED, SEEDS = 1_000_000, 2**30  # above those of demonstrations, tests and development
+MAX_ENVS_WITH_CAMERAS = 16  # each holds its episode's frames
+ROUGHNESS_GOAL = 0.93  # of the source's, so that chance seldom leaves the result rougher
+
+
+class InSimulator:
+    def __init__(self, config: ImproveConfig, source: Policy) -> None:
+        env = (source.spec.env or {}) | {key: value for key, value in config.env.items() if value is not None}
+        require(
+            "name" in env,
+            "This policy was trained without a simulator. Name one with env.name=NAME, or replace improve.episodes "
+            "by data.path=DIR, with rollouts that a robot recorded.",
+        )
+        self.config, self.env = config, ENVS.check(env)
+        check_env(source.spec, self.env)
+        self.rounds = min(ROUNDS, math.ceil(config.improve.episodes / MIN_ROUND))
+        self._n_envs = min(config.eval.n_envs, MAX_ENVS_WITH_CAMERAS) if source.spec.cameras else config.eval.n_envs
+
+    def start(self, source: Policy, earlier: dict[str, Any]) -> dict[str, Any]:
+        """What later rounds must remember. `earlier` is that of the run which made the source."""
+        episodes = self._evaluate(source)
+        say(f"Source    {_describe(episodes)}")
+        results = [[episode.seed, episode.score, episode.success] for episode in episodes]
+        return earlier | {"source": results, "source_roughness": roughness(episodes)}
+
+    def run_round(self, number: int, improver: Improver, notes: dict[str, Any]) -> Record:
+        total, known = self.config.improve.episodes, len(improver.experience.lengths) if improver.experience else 0
+        used, count = number * total // self.rounds, number * total // self.rounds - (number - 1) * total // self.rounds
+        seeds = [FIRST_SEED + (self.config.seed * 1_000_003 + known + n) % SEEDS for n in range(count)]
+        episodes, experience = self._collect(improver.policy, seeds)
+        improver.add(experience)
+        if notes["source_roughness"]:
+            excess = roughness(episodes) / (ROUGHNESS_GOAL * notes["source_roughness"])
+            improver.weigh_smoothness(float(np.clip(excess**2, 0.7, 1.5)))
+        improver.learn(SAMPLES, OFFSETS, self.config.improve.steps)
+        say(f"Round {number:<3} {_describe(episodes)}")
+        success, score = np.mean([(episode.success, episode.score) for episode in episodes], axis=0).tolist()
+        return {"episodes": used, "success": success, "score": score, "roughness": roughness(episodes)}
+
+    def judge(self, policy: Policy, notes: dict[str, Any]) -> dict[str, Any]:
+        ours, theirs = self._evaluate(policy), [Episode(*result) for result in notes["source"]]
+        differences, ratio = compare(ours, theirs), roughness(ours) / (notes["source_roughness"] or math.inf)
+        is_better = (differences["success"].estimate.mean, differences["score"].estimate.mean) > (0, 0)
+        say(f"\nImproved minus source, on the {len(ours)} development seeds from {ours[0].seed}", style="bold")
+        say(f"Success   {differences['success'].describe('+.1%')}\nScore     {differences['score'].describe('+.3f')}")
+        say(f"Roughness {ratio:.2f} of the source's")
+        if not is_better:
+            warn("The source was not beaten, so this run keeps its policy. Improve this run again to add experience.")
+        return {
+            "kept_source": not is_better,
+            "episodes": self.config.improve.episodes,
+            "source_success_rate": success_rate([episode.success for episode in theirs]).mean,
+            "success_rate": success_rate([episode.success for episode in ours]).mean,
+            "roughness_ratio": ratio,
+            "differences": {name: asdict(difference) for name, difference in differences.items()},
+        }
+
+    def _evaluate(self, policy: Policy) -> list[Episode]:
+        settings = self.config.eval
+        seeds = range(settings.seed, settings.seed + settings.episodes)
+        return roll_out(policy, self.env, seeds, settings.n_envs, settings.processes)
+
+    def _collect(self, policy: Policy, seeds: Sequence[int]) -> tuple[list[Episode], list[Experience]]:
+        by_seed = {}
+
+        def keep(episode: Episode) -> None:
+            by_seed[episode.seed] = _experience(policy, episode)
+            episode.observations.clear()
+
+        with _at_full_noise(policy):
+            processes = self.config.eval.processes
+            episodes = roll_out(policy, self.env, seeds, self._n_envs, processes, on_finished=keep, keeps_steps=True)
+        return episodes, [by_seed[seed] for seed in seeds]
+
+
+@contextmanager
+def _at_full_noise(policy: Policy) -> Iterator[None]:
+    """A critic can only learn from chunks that differ."""
+    usual, policy.process.noise_scale = policy.process.noise_scale, 1.0
+    try:
+        yield
+    finally:
+        policy.process.noise_scale = usual
+
+
+def _experience(policy: Policy, episode: Episode) -> Experience:
+    length = next((n for n, outcome in enumerate(episode.outcomes, 1) if outcome.success), len(episode.outcomes))
+    kinds, steps = policy.spec.modalities, episode.observations[:length]
+    prepared = {key: kind.prepare(torch.stack([step[key] for step in steps])) for key, kind in kinds.items()}
+
+    def observe(frames: Tensor) -> Observations:
+        history = (frames[:, None] + torch.arange(1 - policy.n_obs_steps, 1)).clamp(min=0)
+        return {key: values[history[:, -kinds[key].steps :]] for key, values in prepared.items()}
+
+    actions = torch.tensor(np.array(episode.actions[:length]), dtype=torch.float32)
+    scores = torch.tensor([float(outcome.score) for outcome in episode.outcomes[:length]])
+    return experience_of(policy, observe, actions, scores, bool(episode.success))
+
+
+def _describe(episodes: Sequence[Episode]) -> str:
+    success, score = np.mean([(episode.success, episode.score) for episode in episodes], axis=0)
+    return f"success {success:.1%}  score {score:.3f}  roughness {roughness(episodes):.3g}  in {len(episodes)} episodes"

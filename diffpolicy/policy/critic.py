@@ -1,0 +1,113 @@
+"""The part of an improved policy that chooses among candidate chunks.
+
+Axes: B batch, C candidates, H horizon, N executed steps, A action, W a sample's columns, S state, Z inputs.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from diffpolicy.policy.spec import PolicySpec
+
+WIDTH, FREQUENCIES = 128, 4
+
+
+def mlp(inputs: int) -> nn.Sequential:
+    layers = ((nn.Linear(size, WIDTH), nn.LayerNorm(WIDTH), nn.SiLU()) for size in (inputs, WIDTH, WIDTH))
+    return nn.Sequential(*(module for layer in layers for module in layer))
+
+
+def state_of(features: Mapping[str, Tensor]) -> Tensor:
+    """Each key's encoded features (B,T,F) -> (B,S): the newest ones, then their last changes."""
+    changes = [each[:, -1] - each[:, -2] for each in features.values() if each.shape[1] > 1]
+    return torch.cat([*(each[:, -1] for each in features.values()), *changes], dim=-1)
+
+
+def repeated(values: Tensor, times: int) -> Tensor:
+    """`repeat_interleave` along the batch, in a form that exports."""
+    return values[:, None].expand(-1, times, *values.shape[1:]).flatten(0, 1)
+
+
+class Critic(nn.Module):
+    """Predicts a chunk's advantage: how much nearer to success it leads than the policy's usual chunk would.
+
+    `improvement.learner` fits the weights and the statistics. Every candidate follows from one draw of noise, so an
+    improved policy takes the same inputs as any other.
+    """
+
+    center: Tensor
+    scale: Tensor
+    usual_weight: Tensor
+    usual_bias: Tensor
+    residual_scale: Tensor
+    offset_size: Tensor
+    bend_weights: Tensor
+    shuffles: Tensor
+    signs: Tensor
+    directions: Tensor
+    cosines: Tensor
+    places: Tensor
+
+    def __init__(self, spec: PolicySpec, feature_shapes: list[tuple[int, int]], sample_dim: int) -> None:
+        super().__init__()
+        assert spec.critic
+        self.samples, self.offsets, self.steps = spec.critic.samples, spec.critic.offsets, spec.critic.steps
+        horizon, first = spec.policy.horizon, spec.policy.n_obs_steps - 1 + spec.policy.action_delay
+        self.executed = slice(first, first + self.steps)
+        self.newest = sum(width for _, width in feature_shapes)
+        inputs = 2 * self.newest + sum(width for steps, width in feature_shapes if steps > 1)
+        frequencies, draws = min(FREQUENCIES, self.steps), horizon * sample_dim
+        lengths = torch.linspace(0, 1, self.offsets).square().repeat(self.samples).repeat_interleave(sample_dim)
+        stored = {
+            "center": torch.zeros(inputs),
+            "scale": torch.ones(inputs),
+            "usual_weight": torch.zeros(inputs, frequencies * sample_dim),
+            "usual_bias": torch.zeros(frequencies * sample_dim),
+            "residual_scale": torch.ones(frequencies * sample_dim),
+            "offset_size": torch.zeros(horizon, sample_dim),
+            "bend_weights": torch.zeros(spec.action_dim),
+            "shuffles": torch.rand(self.samples, draws).argsort().flatten(),
+            "signs": torch.randn(self.samples * draws).sign(),
+            "directions": torch.randn(draws, len(lengths)) * lengths / math.sqrt(draws),
+        }
+        for name, values in stored.items():
+            self.register_buffer(name, values)
+        phases = torch.arange(frequencies)[:, None] * (torch.arange(self.steps) + 0.5) * math.pi / self.steps
+        self.register_buffer("cosines", phases.cos(), persistent=False)
+        self.register_buffer("places", (torch.arange(horizon) - first).clamp(0, self.steps - 1), persistent=False)
+        self.trunk, self.head = mlp(inputs + (frequencies + 2) * sample_dim), nn.Linear(WIDTH, 1)
+
+    def spread(self, noise: Tensor) -> Tensor:
+        """(B,H,W) -> (B * samples,H,W), each as normal as the original and all but independent of the others."""
+        return (noise.flatten(1)[:, self.shuffles] * self.signs).reshape(-1, *noise.shape[1:])
+
+    def draw_offsets(self, noise: Tensor) -> Tensor:
+        """(B,H,W) -> (B * C,H,W): ramps in random directions, with which the policy can leave what it was shown."""
+        return (noise.flatten(1) @ self.directions).reshape(-1, 1, noise.shape[2]) * self.offset_size
+
+    def inputs(self, state: Tensor) -> Tensor:
+        """(B,S) -> (B,Z). Changes, and distances from a successful ending, are magnified near zero."""
+        scaled = (torch.cat([state, state[:, : self.newest]], dim=-1) - self.center) / self.scale
+        return torch.cat([scaled[:, : self.newest], scaled[:, self.newest :].asinh() / 2], dim=-1)
+
+    def spectrum(self, chunk: Tensor) -> Tensor:
+        """(B,N,W) -> its slowest cosines."""
+        return (self.cosines @ chunk).flatten(1)
+
+    def with_chunk(self, inputs: Tensor, chunk: Tensor) -> Tensor:
+        """What the trunk takes. Candidates differ little, so it also sees how each differs from the usual chunk."""
+        residual = (self.spectrum(chunk) - inputs @ self.usual_weight - self.usual_bias) / self.residual_scale
+        return torch.cat([inputs, residual.asinh(), chunk[:, (self.steps - 1) // 2], chunk[:, -1]], dim=-1)
+
+    def forward(self, state: Tensor, chunks: Tensor, commands: Tensor) -> Tensor:
+        """(B,C): the advantage of each of `chunks` (B * C,N,W), less a cost for the bends in its `commands`.
+
+        Those are (B * C,steps,A) in the dataset's units, from before the chunk on, and NaN where unknown.
+        """
+        candidates = self.samples * self.offsets
+        advantage = self.head(self.trunk(self.with_chunk(repeated(self.inputs(state), candidates), chunks)))
+        bends = (commands[:, 2:] - 2 * commands[:, 1:-1] + commands[:, :-2]).abs()
+        cost = bends.where(~bends.isnan(), 0.0).sum(1) @ self.bend_weights
+        return (advantage[:, 0] - cost).reshape(-1, candidates)
