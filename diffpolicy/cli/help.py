@@ -33,7 +33,7 @@ Choose a part with group=name (the first is the default):
              metaworld, metaworld_image, metaworld_rgb, metaworld_depth, metaworld_cloud, metaworld_text
   recipe     default, auto, best, few_demos, paper
   denoiser   unet, unet_paper, causal_unet, transformer, mlp, auto
-  encoder    causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2
+  encoder    causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2, auto
   process    diffusion, flow
   logger     local, wandb, tensorboard
 

@@ -166,7 +166,7 @@ class EvalConfig(Settings):
 
 
 class ImproveSettings(Settings):
-    episodes: Episodes = 0  # to practise for in the simulator, in up to ten rounds
+    episodes: Episodes = 0  # to practise for in the simulator, in rounds of about a hundred
     steps: PositiveInt = 1000  # of the critic in each round, and of fine-tuning on corrections
     demonstrations: Location | None = None  # to learn beside corrections; null: those of the policy's run
     stop_at: PositiveInt | None = None  # stop after this round with a checkpoint; a resume forgets it

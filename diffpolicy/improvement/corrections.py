@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from diffpolicy.config.settings import ImproveConfig, OptimizerSettings, TrainConfig
+from diffpolicy.config.settings import ImproveConfig, TrainConfig
 from diffpolicy.data.corrections import WithCorrections
 from diffpolicy.data.dataset import open_dataset
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
+from diffpolicy.improvement.distillation import lowered_rates
 from diffpolicy.improvement.recordings import Recordings, data_settings
 from diffpolicy.policy import Policy
 from diffpolicy.policy.columns import describe_columns
@@ -20,7 +21,7 @@ from diffpolicy.policy.other_data import column_order
 from diffpolicy.registry import validate
 from diffpolicy.training.build import STATISTICS_BATCH
 from diffpolicy.training.distributed import Distributed
-from diffpolicy.training.run_config import GENTLE_RATE, INHERITED
+from diffpolicy.training.run_config import INHERITED
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.console import progress, say
 from diffpolicy.utils.errors import require
@@ -28,7 +29,6 @@ from diffpolicy.utils.random import new_generator
 
 RATE_SHARE = 0.3  # of the source's learning rates
 REPEATS = 2, 20  # of each correction, for the corrections to be half of what is drawn
-UNKNOWN_RUN = {"optimizer": {"name": "adamw", "lr": GENTLE_RATE / RATE_SHARE}, "train": {"batch_size": 64}}
 
 
 def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> Windows:
@@ -79,12 +79,10 @@ def fine_tune(
 
 
 def _train_config(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> TrainConfig:
-    known = UNKNOWN_RUN | run_settings
-    rates = validate(OptimizerSettings, known["optimizer"])
-    train = {"noise_draws": 1} | known["train"] | {"steps": config.improve.steps, "mask_padding": True}
+    train = {"batch_size": 64, "noise_draws": 1} | run_settings.get("train", {})
     settings = {
-        "train": train,
-        "optimizer": rates.model_dump() | {"lr": RATE_SHARE * rates.lr, "muon_lr": RATE_SHARE * rates.muon_lr},
+        "train": train | {"steps": config.improve.steps, "mask_padding": True},
+        "optimizer": lowered_rates(run_settings, RATE_SHARE),
         "eval": {"every": 0},
         "seed": config.seed,
         "logger": {"name": "local"},

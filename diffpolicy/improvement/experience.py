@@ -1,7 +1,7 @@
 """Rollouts as a critic sees them. Axes: F frames, E episodes, N executed steps, A action, W a sample's columns."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,21 +42,34 @@ class Experience(NamedTuple):
         return Experience(*(each[is_kept] for each in self[:4]), self.lengths[is_kept_E], self.successes[is_kept_E])
 
 
-def joined(parts: Sequence[Experience]) -> Experience:
-    return Experience(*map(torch.cat, zip(*parts, strict=True)))
+class Examples(NamedTuple):
+    """What the denoiser could learn from each frame. They are not kept beyond their round."""
+
+    features: Tensor
+    """(F,G): joined, as the observation MLP takes them."""
+    windows: Tensor
+    """(F,H,W): the actions over the whole horizon."""
+
+
+Tensors = TypeVar("Tensors", Experience, Examples)
+
+
+def joined(parts: Sequence[Tensors]) -> Tensors:
+    return type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
 
 
 @torch.no_grad()
 def experience_of(
     policy: Policy, observe: Callable[[Tensor], Observations], actions: Tensor, scores: Tensor, success: bool
-) -> Experience:
+) -> tuple[Experience, Examples]:
     """One episode. `observe` gives the prepared observations that the policy has at the given frames."""
-    states, chunks, steps, first = [], [], policy.n_action_steps, policy.first_action
-    ahead = (torch.arange(policy.horizon) - first).clamp(0, steps - 1)
+    states, examples, first = [], [], policy.first_action
     for frames in torch.arange(len(actions)).split(FRAMES_AT_ONCE):
         encoded = policy.encode_obs(observe(frames))
-        window = actions[(frames[:, None] + ahead).clamp(max=len(actions) - 1)].to(policy.device)
+        window = actions[(frames[:, None] + torch.arange(policy.horizon) - first).clamp(0, len(actions) - 1)]
+        window = policy.preprocessor.encode_actions(window.to(policy.device), encoded.stages)
         states.append(state_of(encoded.features).cpu())
-        chunks.append(policy.preprocessor.encode_actions(window, encoded.stages)[:, first : first + steps].cpu())
+        examples.append(Examples(policy.encoder.join(encoded.features).cpu(), window.cpu()))
+    chunks = joined(examples).windows[:, first : first + policy.n_action_steps]
     outcome = torch.tensor([len(actions)]), torch.tensor([success])
-    return Experience(torch.cat(states), torch.cat(chunks), actions, scores, *outcome)
+    return Experience(torch.cat(states), chunks, actions, scores, *outcome), joined(examples)

@@ -12,12 +12,13 @@ from diffpolicy.policy import Policy
 from diffpolicy.policy.spec import CriticSettings
 from diffpolicy.utils.tensor_files import read_tensors
 
-OFFSET_SHARE = 0.5  # the largest offset's deviation, beside how far a chunk usually moves
-SMOOTHNESS = 0.4  # what a chunk of the usual roughness costs, in deviations of the advantage
+SAMPLES = 8  # a chunk then takes under three times as long as one sample does
+SAMPLES_AND_OFFSETS = 4, 8
+SMOOTHNESS = 0.4  # the cost of the usual roughness over again, in deviations of the advantage
 
 
 class Improver:
-    """Its `policy` keeps the source's networks as they are, and gains a critic."""
+    """Its `policy` gains a critic."""
 
     def __init__(self, policy: Policy, experience: Experience | None = None) -> None:
         self.policy, self.experience = policy, experience
@@ -42,12 +43,16 @@ class Improver:
     def add(self, episodes: list[Experience]) -> None:
         self.experience = joined([self.experience, *episodes] if self.experience else episodes)
 
-    def learn(self, samples: int, offsets: int, steps: int) -> None:
-        """The first call starts a new critic, on all the experience that there is."""
+    def learn(self, steps: int, exploration: float = 0.0) -> None:
+        """The first call starts a new critic, on all the experience that there is.
+
+        `exploration` is the largest offset's deviation, beside how far a chunk usually moves.
+        """
         assert self.experience
         if not self.learner:
-            self.policy = self._with_new_critic(samples, offsets)
+            self.policy = self._with_new_critic(*(SAMPLES_AND_OFFSETS if exploration else (SAMPLES, 1)))
             self.learner, steps = self.new_learner(self.experience), 2 * steps
+            self.learner.critic.offset_size.copy_(exploration * self._offset_size(self.experience))
         self.learner.fit_value(self.experience, -(-steps // 2))
         self.learner.fit_advantage(self.experience, steps)
         assert self.policy.critic
@@ -56,14 +61,14 @@ class Improver:
     def new_learner(self, experience: Experience) -> Learner:
         learner = Learner(self.policy.new_critic())
         learner.fit_statistics(experience)
-        learner.critic.offset_size.copy_(self._offset_size(experience))
         learner.critic.bend_weights.copy_(_bend_weights(experience))
+        learner.critic.smoothness.fill_(SMOOTHNESS)
         return learner
 
     def weigh_smoothness(self, factor: float) -> None:
         """From the next `learn` on."""
         if self.learner:
-            self.learner.critic.bend_weights.mul_(factor)
+            self.learner.critic.smoothness.mul_(factor).clamp_(SMOOTHNESS / 4, 2 * SMOOTHNESS)
 
     def _with_new_critic(self, samples: int, offsets: int) -> Policy:
         old, plain = self.policy, self.policy.spec.without_critic()
@@ -80,11 +85,11 @@ class Improver:
         spread = policy.action_normalizer.spread.cpu().expand(policy.horizon, -1)
         start, end = (experience.chunks[:, n] * spread[policy.first_action + n] for n in (0, steps - 1))
         ramp = ((torch.arange(policy.horizon) - policy.first_action + 1) / steps).clamp(0, 1)[:, None]
-        return (OFFSET_SHARE * ramp * (end - start).std(0, correction=0) / spread).nan_to_num(0, 0, 0)
+        return (ramp * (end - start).std(0, correction=0) / spread).nan_to_num(0, 0, 0)
 
 
 def _bend_weights(experience: Experience) -> Tensor:
     """(A,). A column counts by its own spread, so that units do not matter."""
     weights = (1 / experience.actions.std(0, correction=0)).nan_to_num(0, 0, 0)
     bends = torch.cat([each.diff(n=2, dim=0).abs() for each in experience.actions.split(experience.lengths.tolist())])
-    return (SMOOTHNESS * weights / (bends.mean(0) @ weights * experience.chunks.shape[1])).nan_to_num(0, 0, 0)
+    return (weights / (bends.mean(0) @ weights * experience.chunks.shape[1])).nan_to_num(0, 0, 0)

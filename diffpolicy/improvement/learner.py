@@ -16,10 +16,10 @@ from diffpolicy.policy.critic import WIDTH, Critic, mlp
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.utils.console import progress
 
-OPTIMIZER = OptimizerSettings(lr=2e-3, muon_lr=0.01, weight_decay=0.1, warmup_steps=20)
+OPTIMIZER = OptimizerSettings(lr=2e-3, muon_lr=0.01, weight_decay=0.1, warmup_steps=20, max_grad_norm=None)
 BATCH_SIZE, TARGET_UPDATES = 256, 8
 DISCOUNT_RATE = 4  # a reward at the end of the longest episode is worth e to the minus this at its start
-LAMBDA, BACKUPS = 0.5, 8
+LAMBDA, LONG_LAMBDA, BACKUPS = 0.5, 0.7, 8
 SCORE_WORTH, SCORE_MARGIN = 0.5, 0.02  # a full score for ever, beside a success; and where a gap to it stops counting
 GAVE_UP = 0.9  # a failure that is shorter than this share of the longest episode did not just run out of time
 STATE_NOISE, CHUNK_NOISE = 0.05, 0.02
@@ -36,6 +36,7 @@ class Transitions:
         self.next = frames + steps * ~self.is_last
         self.succeeds = self.is_last & experience.per_frame(experience.successes)
         self.fails = self.is_last & ~self.succeeds & experience.per_frame(experience.lengths < GAVE_UP * longest)
+        self.is_known = ~self.is_last | self.succeeds | self.fails
         self.discount = math.exp(-DISCOUNT_RATE * steps / longest)
         gap = 1 - experience.scores[(frames + steps - 1).minimum(ends)].clamp(0, 1)
         nearness = 1 - (1 + gap / SCORE_MARGIN).log() / math.log(1 + 1 / SCORE_MARGIN)  # the last bit is the hardest
@@ -84,6 +85,11 @@ class Learner(nn.Module):
         """(F,), from 0 to 1."""
         return torch.cat([self.value(self.critic.inputs(part)).sigmoid() for part in states.split(4096)])
 
+    def long_advantages(self, experience: Experience) -> Tensor:
+        """(F,): how much better than expected the next few chunks went; -inf where the time ran out."""
+        transitions, values = Transitions(experience), self.values(experience.states)
+        return (transitions.returns(values, LONG_LAMBDA) - values).where(transitions.is_known, -torch.inf)
+
     def fit_value(self, experience: Experience, steps: int) -> None:
         transitions, inputs = Transitions(experience), self.critic.inputs(experience.states)
         targets = torch.empty(len(inputs))
@@ -94,13 +100,13 @@ class Learner(nn.Module):
             rows = torch.randint(len(inputs), (BATCH_SIZE,))
             return binary_cross_entropy_with_logits(self.value(_noisy(inputs[rows], STATE_NOISE)), targets[rows])
 
-        _minimise("Fitting values", self.value, loss, steps)
+        minimise("Fitting values", self.value, loss, steps)
 
     def fit_advantage(self, experience: Experience, steps: int) -> None:
         """Predicting the next state as well teaches it what chunks do, from far more signal than outcomes hold."""
         critic, transitions, values = self.critic, Transitions(experience), self.values(experience.states)
         inputs = critic.inputs(experience.states)
-        known = (~transitions.is_last | transitions.succeeds | transitions.fails).nonzero()[:, 0]
+        known = transitions.is_known.nonzero()[:, 0]
         advantages, changes = transitions.returns(values) - values, inputs[transitions.next] - inputs
         advantages, changes = advantages / _spread(advantages[known]), changes / _spread(changes)
 
@@ -112,15 +118,19 @@ class Learner(nn.Module):
             return smooth_l1_loss(critic.head(hidden)[:, 0], advantages[rows]) + of_dynamics
 
         if len(known):
-            _minimise("Fitting the critic", nn.ModuleList([critic, self.dynamics]), loss, steps)
+            minimise("Fitting the critic", nn.ModuleList([critic, self.dynamics]), loss, steps)
 
 
-def _minimise(title: str, network: nn.Module, loss: Callable[[int], Tensor], steps: int) -> None:
-    optimizer = Optimizer(network, OPTIMIZER, steps)
+def minimise(
+    title: str, network: nn.Module, loss: Callable[[int], Tensor], steps: int, rates: OptimizerSettings = OPTIMIZER
+) -> None:
+    optimizer = Optimizer(network, rates, steps)
     with progress(title, steps) as advance:
         for step in range(steps):
             optimizer.zero_grad()
             optimizer.backward(loss(step))
+            if rates.max_grad_norm:
+                optimizer.clip_gradients()
             optimizer.step(step + 1)
             advance()
 

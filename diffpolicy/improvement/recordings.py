@@ -58,7 +58,7 @@ class Recordings:
             first = int(self._successes[episode].argmax())
             own = frames[: first + 1] if first else frames
             observe, scores = partial(_observations, windows, own), torch.zeros(len(own))
-            parts.append(experience_of(policy, observe, windows.actions[own], scores, self.outcomes[episode]))
+            parts.append(experience_of(policy, observe, windows.actions[own], scores, self.outcomes[episode])[0])
         return parts
 
 

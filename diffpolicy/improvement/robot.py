@@ -15,7 +15,6 @@ from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted
 
-SAMPLES = 8  # with no offsets, which the recordings say nothing about
 MIN_OUTCOMES = 3  # of each kind
 FOLDS = 3
 
@@ -72,7 +71,7 @@ class FromRobot:
             improver.add(new.experience(improver.policy, self._judged))
             record["success"] = sum(new.outcomes[episode] for episode in self._judged) / len(self._judged)
         if self._fits_critic:
-            improver.learn(SAMPLES, 1, config.improve.steps)
+            improver.learn(config.improve.steps)
             record["held_out_auc"] = _held_out_auc(improver, -(-config.improve.steps // 2))
         notes["learnt"] = sorted({*notes.get("learnt", ()), *self._fingerprints.values()})
         notes["result"] = record

@@ -51,7 +51,7 @@ def improve(config: ImproveConfig) -> Path:
         improver, step, notes = _restore(source, config.device, resumes=bool(checkpoint))
         settings = _settings_of(source)
         teacher: Teacher = (
-            InSimulator(config, improver.policy)
+            InSimulator(config, improver.policy, settings)
             if config.improve.episodes
             else FromRobot(config, improver.policy, settings, {} if step else notes, improver.experience)
         )

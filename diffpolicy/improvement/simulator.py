@@ -16,7 +16,8 @@ from diffpolicy.evaluation.report import check_env
 from diffpolicy.evaluation.rollout import Episode, roll_out
 from diffpolicy.evaluation.smoothness import roughness
 from diffpolicy.evaluation.statistics import compare, success_rate
-from diffpolicy.improvement.experience import Experience, experience_of
+from diffpolicy.improvement.distillation import distil
+from diffpolicy.improvement.experience import Examples, Experience, experience_of, joined
 from diffpolicy.improvement.improver import Improver
 from diffpolicy.policy import Policy
 from diffpolicy.registry import ENVS
@@ -24,24 +25,26 @@ from diffpolicy.training.loggers import Record
 from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
 
-SAMPLES, OFFSETS = 4, 8
-ROUNDS, MIN_ROUND = 10, 20
+ROUNDS, MAX_ROUNDS, ROUND_EPISODES = 10, 40, (20, 125)
+EXPLORATION, GOOD_ENOUGH = 0.8, 0.6  # for a source that always fails; and the success rate from which there is none
+DISTILLING_SHARE = 0.3  # of the critic's steps
 FIRST_SEED, SEEDS = 1_000_000, 2**30  # above those of demonstrations, tests and development
 MAX_ENVS_WITH_CAMERAS = 16  # each holds its episode's frames
-ROUGHNESS_GOAL = 0.93  # of the source's, so that chance seldom leaves the result rougher
+ROUGHNESS_GOAL = 0.95  # of the source's, so that chance seldom leaves the result rougher
 
 
 class InSimulator:
-    def __init__(self, config: ImproveConfig, source: Policy) -> None:
+    def __init__(self, config: ImproveConfig, source: Policy, run_settings: dict[str, Any]) -> None:
         env = (source.spec.env or {}) | {key: value for key, value in config.env.items() if value is not None}
         require(
             "name" in env,
             "This policy was trained without a simulator. Name one with env.name=NAME, or replace improve.episodes "
             "by data.path=DIR, with rollouts that a robot recorded.",
         )
-        self.config, self.env = config, ENVS.check(env)
+        self.config, self.env, self._run_settings = config, ENVS.check(env), run_settings
         check_env(source.spec, self.env)
-        self.rounds = min(ROUNDS, math.ceil(config.improve.episodes / MIN_ROUND))
+        most, least = (math.ceil(config.improve.episodes / size) for size in ROUND_EPISODES)
+        self.rounds = min(max(ROUNDS, least), most, MAX_ROUNDS)
         self._n_envs = min(config.eval.n_envs, MAX_ENVS_WITH_CAMERAS) if source.spec.cameras else config.eval.n_envs
 
     def start(self, source: Policy, earlier: dict[str, Any]) -> dict[str, Any]:
@@ -49,18 +52,25 @@ class InSimulator:
         episodes = self._evaluate(source)
         say(f"Source    {_describe(episodes)}")
         results = [[episode.seed, episode.score, episode.success] for episode in episodes]
-        return earlier | {"source": results, "source_roughness": roughness(episodes)}
+        exploration = EXPLORATION * max(1 - float(np.mean([each.success for each in episodes])) / GOOD_ENOUGH, 0)
+        if exploration:
+            say("Explores  beyond the policy's own samples, since it often fails, and distils what works")
+        return earlier | {"source": results, "source_roughness": roughness(episodes), "exploration": exploration}
 
     def run_round(self, number: int, improver: Improver, notes: dict[str, Any]) -> Record:
         total, known = self.config.improve.episodes, len(improver.experience.lengths) if improver.experience else 0
         used, count = number * total // self.rounds, number * total // self.rounds - (number - 1) * total // self.rounds
         seeds = [FIRST_SEED + (self.config.seed * 1_000_003 + known + n) % SEEDS for n in range(count)]
-        episodes, experience = self._collect(improver.policy, seeds)
-        improver.add(experience)
+        episodes, experience, examples = self._collect(improver.policy, seeds)
+        improver.add([experience])
         if notes["source_roughness"]:
             excess = roughness(episodes) / (ROUGHNESS_GOAL * notes["source_roughness"])
             improver.weigh_smoothness(float(np.clip(excess**2, 0.7, 1.5)))
-        improver.learn(SAMPLES, OFFSETS, self.config.improve.steps)
+        improver.learn(steps := self.config.improve.steps, notes["exploration"])
+        if notes["exploration"]:
+            assert improver.learner and improver.experience
+            advantages = improver.learner.long_advantages(improver.experience)[-len(experience.states) :]
+            distil(improver.policy, examples, advantages, self._run_settings, math.ceil(DISTILLING_SHARE * steps))
         say(f"Round {number:<3} {_describe(episodes)}")
         success, score = np.mean([(episode.success, episode.score) for episode in episodes], axis=0).tolist()
         return {"episodes": used, "success": success, "score": score, "roughness": roughness(episodes)}
@@ -72,6 +82,8 @@ class InSimulator:
         say(f"\nImproved minus source, on the {len(ours)} development seeds from {ours[0].seed}", style="bold")
         say(f"Success   {differences['success'].describe('+.1%')}\nScore     {differences['score'].describe('+.3f')}")
         say(f"Roughness {ratio:.2f} of the source's")
+        if is_better and ratio > 1:
+            warn("The improved policy is rougher than its source. Watch it in eval's videos before a robot runs it.")
         if not is_better:
             warn("The source was not beaten, so this run keeps its policy. Improve this run again to add experience.")
         return {
@@ -88,7 +100,7 @@ class InSimulator:
         seeds = range(settings.seed, settings.seed + settings.episodes)
         return roll_out(policy, self.env, seeds, settings.n_envs, settings.processes)
 
-    def _collect(self, policy: Policy, seeds: Sequence[int]) -> tuple[list[Episode], list[Experience]]:
+    def _collect(self, policy: Policy, seeds: Sequence[int]) -> tuple[list[Episode], Experience, Examples]:
         by_seed = {}
 
         def keep(episode: Episode) -> None:
@@ -98,7 +110,7 @@ class InSimulator:
         with _at_full_noise(policy):
             processes = self.config.eval.processes
             episodes = roll_out(policy, self.env, seeds, self._n_envs, processes, on_finished=keep, keeps_steps=True)
-        return episodes, [by_seed[seed] for seed in seeds]
+        return episodes, joined([by_seed[seed][0] for seed in seeds]), joined([by_seed[seed][1] for seed in seeds])
 
 
 @contextmanager
@@ -111,7 +123,7 @@ def _at_full_noise(policy: Policy) -> Iterator[None]:
         policy.process.noise_scale = usual
 
 
-def _experience(policy: Policy, episode: Episode) -> Experience:
+def _experience(policy: Policy, episode: Episode) -> tuple[Experience, Examples]:
     length = next((n for n, outcome in enumerate(episode.outcomes, 1) if outcome.success), len(episode.outcomes))
     kinds, steps = policy.spec.modalities, episode.observations[:length]
     prepared = {key: kind.prepare(torch.stack([step[key] for step in steps])) for key, kind in kinds.items()}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from diffpolicy.policy.spec import PolicySpec
 
 WIDTH, FREQUENCIES = 128, 4
+FREE_BENDS = 0.7  # of the usual. A cost on all bends would reward standing still
 
 
 def mlp(inputs: int) -> nn.Sequential:
@@ -44,6 +45,7 @@ class Critic(nn.Module):
     residual_scale: Tensor
     offset_size: Tensor
     bend_weights: Tensor
+    smoothness: Tensor
     shuffles: Tensor
     signs: Tensor
     directions: Tensor
@@ -68,6 +70,7 @@ class Critic(nn.Module):
             "residual_scale": torch.ones(frequencies * sample_dim),
             "offset_size": torch.zeros(horizon, sample_dim),
             "bend_weights": torch.zeros(spec.action_dim),
+            "smoothness": torch.zeros(()),
             "shuffles": torch.rand(self.samples, draws).argsort().flatten(),
             "signs": torch.randn(self.samples * draws).sign(),
             "directions": torch.randn(draws, len(lengths)) * lengths / math.sqrt(draws),
@@ -109,5 +112,5 @@ class Critic(nn.Module):
         candidates = self.samples * self.offsets
         advantage = self.head(self.trunk(self.with_chunk(repeated(self.inputs(state), candidates), chunks)))
         bends = (commands[:, 2:] - 2 * commands[:, 1:-1] + commands[:, :-2]).abs()
-        cost = bends.where(~bends.isnan(), 0.0).sum(1) @ self.bend_weights
+        cost = self.smoothness * (bends.where(~bends.isnan(), 0.0).sum(1) @ self.bend_weights - FREE_BENDS).relu()
         return (advantage[:, 0] - cost).reshape(-1, candidates)

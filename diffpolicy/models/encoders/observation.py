@@ -40,6 +40,9 @@ class ObservationEncoder(nn.Module):
 
     def forward(self, features: Mapping[str, Tensor]) -> Tensor:
         """Every key's features -> (B, `output_dim`)."""
+        return self.mlp(self.join(features))
+
+    def join(self, features: Mapping[str, Tensor]) -> Tensor:
         parts = [features[key] for key in self.by_key]
         steps = range(-max(part.shape[1] for part in parts), 0)
-        return self.mlp(torch.cat([part[:, step] for step in steps for part in parts if -step <= part.shape[1]], -1))
+        return torch.cat([part[:, step] for step in steps for part in parts if -step <= part.shape[1]], -1)
