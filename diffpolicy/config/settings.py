@@ -182,6 +182,7 @@ class ComparisonSettings(Settings):
 class RecordingSettings(OfflineDataSettings):
     path: Location | None = None  # rollouts that a robot recorded, with outcomes or corrections
     action_keys: list[str] | None = None  # null: detected
+    successes: list[int] | None = None  # the episodes that succeeded, by number; null: as the data says
     stride: PositiveInt | None = None  # null: 1
     aliases: ByKey | None = None  # null: the policy's. Or the policy's key: this dataset's, as {state: obs/qpos}
 

@@ -39,7 +39,8 @@ class Experience(NamedTuple):
 
     def of_episodes(self, is_kept_E: Tensor) -> "Experience":
         is_kept = self.per_frame(is_kept_E)
-        return Experience(*(each[is_kept] for each in self[:4]), self.lengths[is_kept_E], self.successes[is_kept_E])
+        states, chunks, actions, scores = (each[is_kept] for each in self[:4])
+        return Experience(states, chunks, actions, scores, self.lengths[is_kept_E], self.successes[is_kept_E])
 
 
 class Examples(NamedTuple):

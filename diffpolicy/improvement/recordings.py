@@ -8,6 +8,8 @@ from torch import Tensor
 
 from diffpolicy.config.settings import DataSettings, RecordingSettings
 from diffpolicy.data.dataset import open_dataset
+from diffpolicy.data.source import episode_numbers
+from diffpolicy.data.split import positions_of
 from diffpolicy.data.windows import Observations, Windows
 from diffpolicy.improvement.experience import Experience, experience_of
 from diffpolicy.inspection.trials import INTERVENTION, flags_by_episode, success_key
@@ -27,12 +29,16 @@ def data_settings(policy: Policy, given: dict[str, object]) -> DataSettings:
 
 class Recordings:
     def __init__(self, given: RecordingSettings, policy: Policy) -> None:
-        data = data_settings(policy, given.model_dump(exclude_none=True) | {"val_fraction": 0, "train_mask": "all"})
+        chosen = given.model_dump(exclude_none=True, exclude={"successes"})
+        data = data_settings(policy, chosen | {"val_fraction": 0, "train_mask": "all"})
         dataset = open_dataset(data, str(data.path), order=column_order(policy.spec), resumes=True)
         check_readable(policy.spec, dataset)
         warn_of_other_data(policy.spec, dataset)
         source, self.dataset, self.episodes = dataset.source, dataset, dataset.training
         self._successes = flags_by_episode(source, success_key(source))
+        if given.successes is not None:
+            succeeded = positions_of(episode_numbers(source), given.successes, "data.successes")
+            self._successes = {episode: np.array([episode in succeeded]) for episode in self.episodes}
         helped = flags_by_episode(source, INTERVENTION)
         self.taken_over = {e: helped.get(e, np.zeros(source.episode_lengths[e], bool)) for e in self.episodes}
         self.corrected = [episode for episode in self.episodes if self.taken_over[episode].any()]

@@ -47,7 +47,8 @@ class FromRobot:
             self._corrects or self._fits_critic,
             f"There is too little to learn from in {config.data.path}. It needs frames with `intervention`, or at "
             f"least {MIN_OUTCOMES} successes and {MIN_OUTCOMES} failures by the key `success` or `next.success`; it "
-            f"has {outcomes.count(True)} and {outcomes.count(False)}. Record more, and mark each episode's outcome.",
+            f"has {outcomes.count(True)} and {outcomes.count(False)}. Record more, and mark each episode's outcome, "
+            "or name the successes with data.successes.",
         )
         if self._corrects:
             lacking = [key for key in source.spec.labels if key not in new.dataset.source.keys]

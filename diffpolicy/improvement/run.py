@@ -100,10 +100,10 @@ def _run_rounds(
             advance(note=f"round {number}")
     if max(last, done) < teacher.rounds:
         return False
-    result = teacher.judge(improver.policy, notes)
+    result = notes["result"] if done > teacher.rounds else teacher.judge(improver.policy, notes)
     if result["kept_source"] and done <= teacher.rounds:
         source = load_policy(run_dir / "checkpoints" / step_name(0), config.device)
-        _save(checkpoints, teacher.rounds + 1, Improver(source, improver.experience), notes)
+        _save(checkpoints, teacher.rounds + 1, Improver(source, improver.experience), notes | {"result": result})
     if config.improve.episodes:
         say(f"Curves    {draw_progress(metrics, result)}")
     write_json(run_dir / RESULT, {"format_version": RESULT_VERSION, **result})

@@ -15,7 +15,7 @@ FREE_ON_RESUME = ("resume", "device", "eval.processes", "improve.stop_at")
 def improve_config(overrides: Overrides) -> ImproveConfig:
     given = overrides.given()
     if resume := given.get("resume"):
-        saved = read_config(run_dir := Path(resume).expanduser()).get(IMPROVEMENT)
+        saved = read_config(run_dir := Path(resume).expanduser()).get(IMPROVEMENT, {})
         require(saved, f"{run_dir} is a training run. Resume it with train, or improve it with checkpoint={run_dir}.")
         fixed = [key for key in given if key not in FREE_ON_RESUME]
         require(not fixed, f"A resume keeps its settings, but for {', '.join(FREE_ON_RESUME[1:])}. Drop {fixed}.")

@@ -50,6 +50,7 @@ class Trainer:
         self.dtype = choose_precision(train.precision, policy)
         self.ema = Ema(policy, config.ema.power, config.ema.max_decay)
         if train.compile:  # after the EMA's copy is taken, which rollouts use at many batch sizes
+            torch._dynamo.config.optimize_ddp = False  # which would cut the graph at each bucket of gradients
             for network in (policy.denoiser, *policy.encoder.camera_encoders):
                 network.compile()
         self.optimizer = Optimizer(policy, config.optimizer, train.steps, scale_loss=self.dtype is torch.float16)

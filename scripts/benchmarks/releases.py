@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def run_steps(bench: Bench) -> None:
 def run_act(bench: Bench) -> None:
     with TemporaryDirectory() as folder:
         random = np.random.default_rng(0)
-        cameras = {name: random.integers(256, size=(8, 480, 640, 3), dtype=np.uint8) for name in ("top", "wrist")}
+        cameras: Any = {name: random.integers(256, size=(8, 480, 640, 3), dtype=np.uint8) for name in ("top", "wrist")}
         np.savez(Path(folder, "0.npz"), state=random.uniform(0, 256, (8, 6)), action=random.random((8, 6)), **cameras)
         settings = "task=custom", f"data.path={folder}", "data.demos=null", "policy.n_action_steps=1", "train.steps=1"
         _race_workers(bench, "An act that plans, with two 480 x 640 cameras", "act", settings)
@@ -77,7 +78,8 @@ def run_weight_bits(bench: Bench) -> None:
         for bits in (32, 16):
             with worker(ROOT, run_dir, "predict", calls=20, bits=bits) as turn:
                 actions.append(turn()[1:])
-    print(f"\n16-bit weights move actions by at most {np.abs(np.subtract(*actions)).max() / np.ptp(actions[0]):.4%}")
+    share = np.abs(np.diff(actions, axis=0)).max() / np.ptp(actions[0])
+    print(f"\n16-bit weights move actions by at most {share:.4%} of their range")
 
 
 @contextmanager

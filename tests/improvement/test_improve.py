@@ -156,6 +156,11 @@ def test_a_camera_policy_learns_from_shrunk_frames_with_lerobots_flags(train):
     experience = tensors("new", "state/experience")
     assert experience["lengths"].tolist() == [6, 4, 6, 6, 6, 6]
     assert experience["successes"].tolist() == [True] * 3 + [False] * 3
+    named = diffpolicy.improve(
+        run, {"improve.steps": 2, "data.successes": [1, 3, 5], "data.episodes": 6}, "named", "trials"
+    )
+    assert named.critic
+    assert tensors("named", "state/experience")["successes"].tolist() == [False, True] * 3
     assert diffpolicy.load("new").agent().act({key: values[0] for key, values in robot_data().items()}).shape == (3,)
 
 

@@ -10,6 +10,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Lock
 
 SOURCES = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
 FLAGS = (
@@ -23,6 +24,7 @@ FLAGS = (
 )
 # Elsewhere a second OpenMP runtime beside torch's can abort the process.
 THREADED = platform.system() == "Linux"
+_one_build = Lock()  # threads that decode frames may all ask at once
 
 
 def cache_folder() -> Path:
@@ -36,7 +38,8 @@ def load_kernel() -> ctypes.CDLL | None:
         return None
     try:
         try:
-            library = _build(cache_folder())
+            with _one_build:
+                library = _build(cache_folder())
         except (OSError, RuntimeError):  # no home folder to write to
             with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 library = _build(Path(folder))

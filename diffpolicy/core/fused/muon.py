@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,6 @@ def suits_muon(weight: Tensor, momentum: Tensor, gradient: Tensor) -> bool:
 
 def muon_update(matrices: Sequence[tuple[Tensor, Tensor, Tensor]], *rule: float) -> None:
     """Changes each weight and momentum in place, given its gradient. `rule` is `Rule` in muon.cpp."""
-    fields = [n for m in matrices for n in (m[0].shape[0], m[0].numel() // m[0].shape[0], *addresses(*m))]
+    fields: list[Any] = [n for m in matrices for n in (m[0].shape[0], m[0].numel() // m[0].shape[0], *addresses(*m))]
     kernel().muon((ctypes.c_int64 * len(fields))(*fields), len(matrices), (ctypes.c_double * len(rule))(*rule))
     torch.autograd.graph.increment_version([weight for weight, _, _ in matrices])

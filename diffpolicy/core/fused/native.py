@@ -85,7 +85,8 @@ def describe_layer(
 
 def run_block(layer: Layer, *tensors: Any) -> Tensor:
     """`tensors` are x, weight, bias, gain, offset, film and residual; all but the first two may be None."""
-    x, weight, *rest = ready = [t if t is None else t.contiguous() for t in tensors]
+    ready: list[Any] = [t if t is None else t.contiguous() for t in tensors]
+    x, weight, *rest = ready
     if torch.is_grad_enabled():
         return _Block.apply(layer, *ready)
     y, packed = x.new_empty(len(x), layer.steps_out, layer.channels_out), packed_weight(layer, weight)
