@@ -14,7 +14,8 @@ from diffpolicy.utils.tensor_files import read_tensors
 
 SAMPLES = 8  # a chunk then takes under three times as long as one sample does
 SAMPLES_AND_OFFSETS = 4, 8
-SMOOTHNESS = 0.4  # the cost of the usual roughness over again, in deviations of the advantage
+# What the usual roughness over again costs, in deviations of the advantage. Exploring needs more freedom.
+SMOOTHNESS, EXPLORING_SMOOTHNESS, SMOOTHNESS_RANGE = 0.8, 0.3, (0.1, 1.2)
 
 
 class Improver:
@@ -53,6 +54,7 @@ class Improver:
             self.policy = self._with_new_critic(*(SAMPLES_AND_OFFSETS if exploration else (SAMPLES, 1)))
             self.learner, steps = self.new_learner(self.experience), 2 * steps
             self.learner.critic.offset_size.copy_(exploration * self._offset_size(self.experience))
+            self.learner.critic.smoothness.fill_(EXPLORING_SMOOTHNESS if exploration else SMOOTHNESS)
         self.learner.fit_value(self.experience, -(-steps // 2))
         self.learner.fit_advantage(self.experience, steps)
         assert self.policy.critic
@@ -62,13 +64,12 @@ class Improver:
         learner = Learner(self.policy.new_critic())
         learner.fit_statistics(experience)
         learner.critic.bend_weights.copy_(_bend_weights(experience))
-        learner.critic.smoothness.fill_(SMOOTHNESS)
         return learner
 
     def weigh_smoothness(self, factor: float) -> None:
         """From the next `learn` on."""
         if self.learner:
-            self.learner.critic.smoothness.mul_(factor).clamp_(SMOOTHNESS / 4, 2 * SMOOTHNESS)
+            self.learner.critic.smoothness.mul_(factor).clamp_(*SMOOTHNESS_RANGE)
 
     def _with_new_critic(self, samples: int, offsets: int) -> Policy:
         old, plain = self.policy, self.policy.spec.without_critic()

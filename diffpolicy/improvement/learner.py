@@ -19,10 +19,10 @@ from diffpolicy.utils.console import progress
 OPTIMIZER = OptimizerSettings(lr=2e-3, muon_lr=0.01, weight_decay=0.1, warmup_steps=20, max_grad_norm=None)
 BATCH_SIZE, TARGET_UPDATES = 256, 8
 DISCOUNT_RATE = 4  # a reward at the end of the longest episode is worth e to the minus this at its start
-LAMBDA, LONG_LAMBDA, BACKUPS = 0.5, 0.7, 8
+LAMBDA, BACKUPS, VALUE_FLOOR = 0.8, 16, 0.03
 SCORE_WORTH, SCORE_MARGIN = 0.5, 0.02  # a full score for ever, beside a success; and where a gap to it stops counting
 GAVE_UP = 0.9  # a failure that is shorter than this share of the longest episode did not just run out of time
-STATE_NOISE, CHUNK_NOISE = 0.05, 0.02
+STATE_NOISE, CHUNK_NOISE = 0.15, 0.02
 MIN_ENDINGS, RIDGE, TINY = 5, 1e-3, 1e-6
 
 
@@ -88,7 +88,7 @@ class Learner(nn.Module):
     def long_advantages(self, experience: Experience) -> Tensor:
         """(F,): how much better than expected the next few chunks went; -inf where the time ran out."""
         transitions, values = Transitions(experience), self.values(experience.states)
-        return (transitions.returns(values, LONG_LAMBDA) - values).where(transitions.is_known, -torch.inf)
+        return (transitions.returns(values, LAMBDA) - values).where(transitions.is_known, -torch.inf)
 
     def fit_value(self, experience: Experience, steps: int) -> None:
         transitions, inputs = Transitions(experience), self.critic.inputs(experience.states)
@@ -107,7 +107,9 @@ class Learner(nn.Module):
         critic, transitions, values = self.critic, Transitions(experience), self.values(experience.states)
         inputs = critic.inputs(experience.states)
         known = transitions.is_known.nonzero()[:, 0]
-        advantages, changes = transitions.returns(values) - values, inputs[transitions.next] - inputs
+        # A ratio is time saved, which counts as much far from the goal, where values are small, as near it.
+        advantages = ((transitions.returns(values) + VALUE_FLOOR) / (values + VALUE_FLOOR)).log()
+        changes = inputs[transitions.next] - inputs
         advantages, changes = advantages / _spread(advantages[known]), changes / _spread(changes)
 
         def loss(step: int) -> Tensor:
