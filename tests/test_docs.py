@@ -27,6 +27,7 @@ ONLY_CHECKED = (
     "task=kitchen",
     "KITCHEN_RUN",
     "TEXT_RUN",
+    "TRIALS",
     "init_from=outputs/imported",
 )
 NOT_RUN = ("hf://", "download", "submitit_slurm", "outputs/train/my_run")
@@ -34,6 +35,7 @@ PUSHT_NAMES = ("data/pusht/pusht_cchi_v7_replay.zarr", "PATH", "NEW_DATA")
 SHORT = {
     "train": [*TINY, "env.max_steps=3"],
     "eval": ["eval.episodes=2", "eval.videos=1", "env.max_steps=6"],
+    "improve": ["improve.episodes=2", "improve.steps=1", "eval.episodes=1", "env.max_steps=6"],
 }
 
 

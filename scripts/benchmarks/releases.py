@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
 from benchmarks.subjects import PAPER
 from benchmarks.timing import MIN_ROUNDS, Bench, print_table
+from diffpolicy.data.io.zarr_writer import write_replay_buffer
 from diffpolicy.training.metrics import read_metrics
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -38,9 +38,10 @@ def run_steps(bench: Bench) -> None:
 def run_act(bench: Bench) -> None:
     with TemporaryDirectory() as folder:
         random = np.random.default_rng(0)
-        cameras: Any = {name: random.integers(256, size=(8, 480, 640, 3), dtype=np.uint8) for name in ("top", "wrist")}
-        np.savez(Path(folder, "0.npz"), state=random.uniform(0, 256, (8, 6)), action=random.random((8, 6)), **cameras)
-        settings = "task=custom", f"data.path={folder}", "data.demos=null", "policy.n_action_steps=1", "train.steps=1"
+        cameras = {name: random.integers(256, size=(8, 480, 640, 3), dtype=np.uint8) for name in ("top", "wrist")}
+        vectors = {name: random.uniform(0, 256, (8, 6)).astype(np.float32) for name in ("state", "action")}
+        write_replay_buffer(path := Path(folder, "arm.zarr"), iter([cameras | vectors]), {})
+        settings = "task=custom", f"data.path={path}", "data.demos=null", "policy.n_action_steps=1", "train.steps=1"
         _race_workers(bench, "An act that plans, with two 480 x 640 cameras", "act", settings)
 
 
