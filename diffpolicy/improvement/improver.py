@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,22 @@ from diffpolicy.policy import Policy
 from diffpolicy.policy.spec import CriticSettings
 from diffpolicy.utils.tensor_files import read_tensors
 
-SAMPLES = 8  # a chunk then takes under three times as long as one sample does
-SAMPLES_AND_OFFSETS = 4, 8
-# What the usual roughness over again costs, in deviations of the advantage. Exploring needs more freedom.
-SMOOTHNESS, EXPLORING_SMOOTHNESS, SMOOTHNESS_RANGE = 0.8, 0.3, (0.1, 1.2)
+SMOOTHNESS_RANGE = 0.1, 1.2
+
+
+class Search(NamedTuple):
+    """Which candidates a critic chooses among, and what roughness costs them."""
+
+    samples: int
+    """With eight, a chunk takes under three times as long as with one."""
+    variants: int
+    smoothness: float
+    """What the usual roughness costs at first, in deviations of the advantage."""
+    free_bends: float = 0.0
+    """The share of it that costs nothing. Where advantages are faint, any cost on all of it rewards standing still."""
+    blend: float = 0.0
+    offset: float = 0.0
+    """The largest offset's deviation, beside how far a chunk usually moves."""
 
 
 class Improver:
@@ -44,17 +57,15 @@ class Improver:
     def add(self, episodes: list[Experience]) -> None:
         self.experience = joined([self.experience, *episodes] if self.experience else episodes)
 
-    def learn(self, steps: int, exploration: float = 0.0) -> None:
-        """The first call starts a new critic, on all the experience that there is.
-
-        `exploration` is the largest offset's deviation, beside how far a chunk usually moves.
-        """
+    def learn(self, search: Search, steps: int) -> None:
+        """The first call starts a new critic, on all the experience that there is."""
         assert self.experience
         if not self.learner:
-            self.policy = self._with_new_critic(*(SAMPLES_AND_OFFSETS if exploration else (SAMPLES, 1)))
+            self.policy = self._with_new_critic(search.samples, search.variants)
             self.learner, steps = self.new_learner(self.experience), 2 * steps
-            self.learner.critic.offset_size.copy_(exploration * self._offset_size(self.experience))
-            self.learner.critic.smoothness.fill_(EXPLORING_SMOOTHNESS if exploration else SMOOTHNESS)
+            self.learner.critic.offset_size.copy_(search.offset * self._offset_size(self.experience))
+            for name in ("smoothness", "free_bends", "blend"):
+                self.learner.critic.get_buffer(name).fill_(getattr(search, name))
         self.learner.fit_value(self.experience, -(-steps // 2))
         self.learner.fit_advantage(self.experience, steps)
         assert self.policy.critic
@@ -71,10 +82,10 @@ class Improver:
         if self.learner:
             self.learner.critic.smoothness.mul_(factor).clamp_(*SMOOTHNESS_RANGE)
 
-    def _with_new_critic(self, samples: int, offsets: int) -> Policy:
+    def _with_new_critic(self, samples: int, variants: int) -> Policy:
         old, plain = self.policy, self.policy.spec.without_critic()
         critic = CriticSettings(
-            samples=samples, offsets=offsets, steps=old.n_action_steps, plain_noise_scale=plain.process["noise_scale"]
+            samples=samples, variants=variants, steps=old.n_action_steps, plain_noise_scale=plain.process["noise_scale"]
         )
         policy = Policy(plain.replace(critic=critic, process=plain.process | {"noise_scale": 1.0}))
         policy.load_state_dict(old.plain_state_dict(), strict=False)

@@ -22,7 +22,7 @@ DISCOUNT_RATE = 4  # a reward at the end of the longest episode is worth e to th
 LAMBDA, BACKUPS, VALUE_FLOOR = 0.8, 16, 0.03
 SCORE_WORTH, SCORE_MARGIN = 0.5, 0.02  # a full score for ever, beside a success; and where a gap to it stops counting
 GAVE_UP = 0.9  # a failure that is shorter than this share of the longest episode did not just run out of time
-STATE_NOISE, CHUNK_NOISE = 0.15, 0.02
+STATE_NOISE, NOISY_EPISODES, CHUNK_NOISE = (0.05, 0.15), 200, 0.02  # with more episodes than that, less noise
 MIN_ENDINGS, RIDGE, TINY = 5, 1e-3, 1e-6
 
 
@@ -92,13 +92,14 @@ class Learner(nn.Module):
 
     def fit_value(self, experience: Experience, steps: int) -> None:
         transitions, inputs = Transitions(experience), self.critic.inputs(experience.states)
-        targets = torch.empty(len(inputs))
+        targets, (least, most) = torch.empty(len(inputs)), STATE_NOISE
+        noise = max(least, most * min(NOISY_EPISODES / len(experience.lengths), 1))
 
         def loss(step: int) -> Tensor:
             if step % math.ceil(steps / TARGET_UPDATES) == 0:
                 targets.copy_(transitions.returns(self.values(experience.states), LAMBDA))
             rows = torch.randint(len(inputs), (BATCH_SIZE,))
-            return binary_cross_entropy_with_logits(self.value(_noisy(inputs[rows], STATE_NOISE)), targets[rows])
+            return binary_cross_entropy_with_logits(self.value(_noisy(inputs[rows], noise)), targets[rows])
 
         minimise("Fitting values", self.value, loss, steps)
 

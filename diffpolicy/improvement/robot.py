@@ -7,7 +7,7 @@ import torch
 from diffpolicy.config.settings import ImproveConfig, RecordingSettings
 from diffpolicy.improvement.corrections import fine_tune, open_demonstrations
 from diffpolicy.improvement.experience import Experience
-from diffpolicy.improvement.improver import Improver
+from diffpolicy.improvement.improver import Improver, Search
 from diffpolicy.improvement.recordings import Recordings
 from diffpolicy.policy import Policy
 from diffpolicy.training.loggers import Record
@@ -15,6 +15,7 @@ from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted
 
+SEARCH = Search(samples=8, variants=1, smoothness=0.8, free_bends=0.7)  # only chunks like the recorded ones
 MIN_OUTCOMES = 3  # of each kind
 FOLDS = 3
 
@@ -72,7 +73,7 @@ class FromRobot:
             improver.add(new.experience(improver.policy, self._judged))
             record["success"] = sum(new.outcomes[episode] for episode in self._judged) / len(self._judged)
         if self._fits_critic:
-            improver.learn(config.improve.steps)
+            improver.learn(SEARCH, config.improve.steps)
             record["held_out_auc"] = _held_out_auc(improver, -(-config.improve.steps // 2))
         notes["learnt"] = sorted({*notes.get("learnt", ()), *self._fingerprints.values()})
         notes["result"] = record

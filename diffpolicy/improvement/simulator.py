@@ -18,7 +18,7 @@ from diffpolicy.evaluation.smoothness import roughness
 from diffpolicy.evaluation.statistics import compare, success_rate
 from diffpolicy.improvement.distillation import distil
 from diffpolicy.improvement.experience import Examples, Experience, experience_of, joined
-from diffpolicy.improvement.improver import Improver
+from diffpolicy.improvement.improver import Improver, Search
 from diffpolicy.policy import Policy
 from diffpolicy.registry import ENVS
 from diffpolicy.training.loggers import Record
@@ -26,7 +26,11 @@ from diffpolicy.utils.console import say, warn
 from diffpolicy.utils.errors import require
 
 ROUNDS, MAX_ROUNDS, ROUND_EPISODES = 10, 40, (20, 125)
-EXPLORATION, GOOD_ENOUGH = 0.8, 0.6  # for a source that always fails; and the success rate from which there is none
+CHOOSING = Search(samples=8, variants=4, smoothness=0.2, blend=0.5)
+EXPLORING = Search(samples=4, variants=8, smoothness=0.3, free_bends=0.7, offset=0.8)  # for a source that always fails
+GOOD_ENOUGH = 0.6  # the success rate from which there is no exploring
+MIN_SCORE_SPREAD = 0.05  # among failures. Without it, offsets only destroy the few successes that there are
+LAST_ROUND_STEPS = 4  # times the others'
 DISTILLING_SHARE = 0.3  # of the critic's steps
 FIRST_SEED, SEEDS = 1_000_000, 2**30  # above those of demonstrations, tests and development
 MAX_ENVS_WITH_CAMERAS = 16  # each holds its episode's frames
@@ -52,8 +56,9 @@ class InSimulator:
         episodes = self._evaluate(source)
         say(f"Source    {_describe(episodes)}")
         results = [[episode.seed, episode.score, episode.success] for episode in episodes]
-        exploration = EXPLORATION * max(1 - float(np.mean([each.success for each in episodes])) / GOOD_ENOUGH, 0)
-        if exploration:
+        failures = [episode.score for episode in episodes if not episode.success]
+        exploration = max(1 - (1 - len(failures) / len(episodes)) / GOOD_ENOUGH, 0)
+        if exploration := exploration and exploration * bool(np.std(failures) > MIN_SCORE_SPREAD):
             say("Explores  beyond the policy's own samples, since it often fails, and distils what works")
         return earlier | {"source": results, "source_roughness": roughness(episodes), "exploration": exploration}
 
@@ -66,7 +71,11 @@ class InSimulator:
         if notes["source_roughness"]:
             excess = roughness(episodes) / (ROUGHNESS_GOAL * notes["source_roughness"])
             improver.weigh_smoothness(float(np.clip(excess**2, 0.7, 1.5)))
-        improver.learn(steps := self.config.improve.steps, notes["exploration"])
+        search = (
+            EXPLORING._replace(offset=EXPLORING.offset * notes["exploration"]) if notes["exploration"] else CHOOSING
+        )
+        steps = self.config.improve.steps
+        improver.learn(search, steps * (LAST_ROUND_STEPS if number == self.rounds else 1))
         if notes["exploration"]:
             assert improver.learner and improver.experience
             advantages = improver.learner.long_advantages(improver.experience)[-len(experience.states) :]

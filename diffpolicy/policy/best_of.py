@@ -17,11 +17,7 @@ def best_sample(
     critic: Critic = policy.critic
     cond, *each_held = (repeated(values, critic.samples) for values in (encoded.cond, *held))
     samples = policy.denoise(cond, critic.spread(noise), lambda: critic.spread(fresh_noise()), *each_held)
-    candidates = critic.samples * critic.offsets
-    if critic.offsets > 1:
-        offsets = critic.draw_offsets(noise)
-        free = offsets * repeated(1 - held[1], candidates) if held else offsets
-        samples = repeated(samples, critic.offsets) + free
+    samples, candidates = critic.vary(samples, noise, 1 - held[1] if held else None), critic.samples * critic.variants
 
     stages = [{key: repeated(values, candidates) for key, values in stage.items()} for stage in encoded.stages]
     previous = None if encoded.previous_actions is None else repeated(encoded.previous_actions, candidates)

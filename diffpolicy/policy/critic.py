@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from diffpolicy.policy.spec import PolicySpec
 
 WIDTH, FREQUENCIES = 128, 4
-FREE_BENDS = 0.7  # of the usual. A cost on all bends would reward standing still
 
 
 def mlp(inputs: int) -> nn.Sequential:
@@ -46,6 +45,9 @@ class Critic(nn.Module):
     offset_size: Tensor
     bend_weights: Tensor
     smoothness: Tensor
+    free_bends: Tensor
+    blend: Tensor
+    partners: Tensor
     shuffles: Tensor
     signs: Tensor
     directions: Tensor
@@ -55,13 +57,13 @@ class Critic(nn.Module):
     def __init__(self, spec: PolicySpec, feature_shapes: list[tuple[int, int]], sample_dim: int) -> None:
         super().__init__()
         assert spec.critic
-        self.samples, self.offsets, self.steps = spec.critic.samples, spec.critic.offsets, spec.critic.steps
+        self.samples, self.variants, self.steps = spec.critic.samples, spec.critic.variants, spec.critic.steps
         horizon, first = spec.policy.horizon, spec.policy.n_obs_steps - 1 + spec.policy.action_delay
         self.executed = slice(first, first + self.steps)
         self.newest = sum(width for _, width in feature_shapes)
         inputs = 2 * self.newest + sum(width for steps, width in feature_shapes if steps > 1)
         frequencies, draws = min(FREQUENCIES, self.steps), horizon * sample_dim
-        lengths = torch.linspace(0, 1, self.offsets).square().repeat(self.samples).repeat_interleave(sample_dim)
+        lengths = torch.linspace(0, 1, self.variants).square().repeat(self.samples).repeat_interleave(sample_dim)
         stored = {
             "center": torch.zeros(inputs),
             "scale": torch.ones(inputs),
@@ -71,6 +73,8 @@ class Critic(nn.Module):
             "offset_size": torch.zeros(horizon, sample_dim),
             "bend_weights": torch.zeros(spec.action_dim),
             "smoothness": torch.zeros(()),
+            "free_bends": torch.zeros(()),
+            "blend": torch.zeros(()),
             "shuffles": torch.rand(self.samples, draws).argsort().flatten(),
             "signs": torch.randn(self.samples * draws).sign(),
             "directions": torch.randn(draws, len(lengths)) * lengths / math.sqrt(draws),
@@ -80,15 +84,25 @@ class Critic(nn.Module):
         phases = torch.arange(frequencies)[:, None] * (torch.arange(self.steps) + 0.5) * math.pi / self.steps
         self.register_buffer("cosines", phases.cos(), persistent=False)
         self.register_buffer("places", (torch.arange(horizon) - first).clamp(0, self.steps - 1), persistent=False)
+        partners = (torch.arange(self.samples)[:, None] + torch.arange(self.variants)) % self.samples
+        self.register_buffer("partners", partners.flatten(), persistent=False)
         self.trunk, self.head = mlp(inputs + (frequencies + 2) * sample_dim), nn.Linear(WIDTH, 1)
 
     def spread(self, noise: Tensor) -> Tensor:
         """(B,H,W) -> (B * samples,H,W), each as normal as the original and all but independent of the others."""
         return (noise.flatten(1)[:, self.shuffles] * self.signs).reshape(-1, *noise.shape[1:])
 
-    def draw_offsets(self, noise: Tensor) -> Tensor:
-        """(B,H,W) -> (B * C,H,W): ramps in random directions, with which the policy can leave what it was shown."""
-        return (noise.flatten(1) @ self.directions).reshape(-1, 1, noise.shape[2]) * self.offset_size
+    def vary(self, samples: Tensor, noise: Tensor, free: Tensor | None) -> Tensor:
+        """(B * samples,H,W) -> (B * C,H,W): each as it is, then blended with others and offset where it is `free`.
+
+        Blends are smoother than samples, and cost no denoising. Offsets let the policy leave what it was shown.
+        """
+        if self.variants == 1:
+            return samples
+        others = samples.reshape(-1, self.samples, *samples.shape[1:])[:, self.partners].flatten(0, 1)
+        offsets = (noise.flatten(1) @ self.directions).reshape(-1, 1, noise.shape[2]) * self.offset_size
+        offsets = offsets if free is None else offsets * repeated(free, self.samples * self.variants)
+        return repeated(samples, self.variants).lerp(others, self.blend) + offsets
 
     def inputs(self, state: Tensor) -> Tensor:
         """(B,S) -> (B,Z). Changes, and distances from a successful ending, are magnified near zero."""
@@ -109,8 +123,8 @@ class Critic(nn.Module):
 
         Those are (B * C,steps,A) in the dataset's units, from before the chunk on, and NaN where unknown.
         """
-        candidates = self.samples * self.offsets
+        candidates = self.samples * self.variants
         advantage = self.head(self.trunk(self.with_chunk(repeated(self.inputs(state), candidates), chunks)))
         bends = (commands[:, 2:] - 2 * commands[:, 1:-1] + commands[:, :-2]).abs()
-        cost = self.smoothness * (bends.where(~bends.isnan(), 0.0).sum(1) @ self.bend_weights - FREE_BENDS).relu()
+        cost = self.smoothness * (bends.where(~bends.isnan(), 0.0).sum(1) @ self.bend_weights - self.free_bends).relu()
         return (advantage[:, 0] - cost).reshape(-1, candidates)

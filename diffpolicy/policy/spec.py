@@ -22,8 +22,8 @@ FROM_TRAINING_DATA = ("columns", "action_columns", "aliases", "thresholds", "sce
 
 class CriticSettings(Settings):
     samples: Annotated[int, Field(ge=1, le=256)]
-    offsets: Annotated[int, Field(ge=1, le=256)]
-    """Variants of each sample, itself included."""
+    variants: Annotated[int, Field(ge=1, le=256)]
+    """Of each sample, itself included."""
     steps: Steps
     """The actions of a chunk that it judges."""
     plain_noise_scale: NonNegativeFloat

@@ -29,7 +29,7 @@ PLANAR = {
     },
 }
 DESIGNS = {"transforms": PLANAR, "ddpm": {"denoiser": UNET, "process": DDIM | {"sampler": "ddpm"}}}
-DESIGNS["critic"] = {"critic": {"samples": 2, "offsets": 2, "steps": 3, "plain_noise_scale": 0}}
+DESIGNS["critic"] = {"critic": {"samples": 2, "variants": 2, "steps": 3, "plain_noise_scale": 0}}
 
 
 def assert_agree(on_gpu, on_cpu, calls=5, rows=1):
