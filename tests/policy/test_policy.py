@@ -113,7 +113,7 @@ def test_a_streaming_agent_encodes_each_frame_once_and_acts_as_the_window_does(r
     options = ["encoder=causal_video", "policy.n_obs_steps=6", "policy.n_action_steps=2", "process.noise_scale=0"]
     policy = make_policy(robot, *options, f"image.history={history}", "image.resize=[12,12]", "image.crop=[10,10]")
     video, agent, encoded = random_obs(policy, 12), policy.agent(), []
-    with policy.encoder.camera_encoders[0].layers[0].norm.register_forward_hook(lambda m, x, y: encoded.append(len(y))):
+    with policy.encoder.camera_encoders[0].layers[0].register_forward_hook(lambda m, x, y: encoded.append(y.shape[2])):
         actions = [agent.act({key: values[step] for key, values in video.items()}) for step in range(12)]
     assert encoded == [1] * 12
     for step in range(0, 12, 2):
