@@ -71,6 +71,7 @@ def experience_of(
         window = policy.preprocessor.encode_actions(window.to(policy.device), encoded.stages)
         states.append(state_of(encoded.features).cpu())
         examples.append(Examples(policy.encoder.join(encoded.features).cpu(), window.cpu()))
-    chunks = joined(examples).windows[:, first : first + policy.n_action_steps]
+    whole = joined(examples)
+    chunks = whole.windows[:, first : first + policy.n_action_steps]
     outcome = torch.tensor([len(actions)]), torch.tensor([success])
-    return Experience(torch.cat(states), chunks, actions, scores, *outcome), joined(examples)
+    return Experience(torch.cat(states), chunks, actions, scores, *outcome), whole

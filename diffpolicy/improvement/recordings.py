@@ -22,9 +22,10 @@ from diffpolicy.registry import validate
 def data_settings(policy: Policy, given: dict[str, object]) -> DataSettings:
     """For a dataset that a trained policy is to read."""
     spec = policy.spec
-    aliases = {alias: "+".join(map(str, parts)) for alias, parts in spec.aliases.items()}
     kinds = {key: each["name"] for key, each in spec.observations.items()}
-    return validate(DataSettings, {"aliases": aliases} | given | {"obs_keys": list(kinds), "kinds": kinds}, "data")
+    return validate(
+        DataSettings, {"aliases": spec.alias_settings} | given | {"obs_keys": list(kinds), "kinds": kinds}, "data"
+    )
 
 
 class Recordings:

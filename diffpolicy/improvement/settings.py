@@ -8,6 +8,7 @@ from diffpolicy.config.settings import ImproveConfig
 from diffpolicy.config.stored import IMPROVEMENT, read_config
 from diffpolicy.registry import validate
 from diffpolicy.utils.errors import require
+from diffpolicy.utils.files import absolute
 
 FREE_ON_RESUME = ("resume", "device", "eval.processes", "improve.stop_at")
 
@@ -26,17 +27,12 @@ def improve_config(overrides: Overrides) -> ImproveConfig:
         bool(config.improve.episodes) != bool(config.data.path),
         "Give either improve.episodes=N, to practise in a simulator, or data.path=DIR, for recorded rollouts.",
     )
-    path = config.data.path and _absolute(config.data.path)
+    path = absolute(config.data.path)
     return config.model_copy(update={"data": config.data.model_copy(update={"path": path})})
 
 
 def saved_form(config: ImproveConfig, source: Path) -> dict[str, Any]:
     """Usable from any working folder, and without `stop_at`."""
     settings = config.model_dump(mode="json", exclude={"run_dir", "resume"})
-    demonstrations = config.improve.demonstrations
-    settings["improve"] |= {"stop_at": None, "demonstrations": demonstrations and _absolute(demonstrations)}
-    return settings | {"checkpoint": _absolute(source)}
-
-
-def _absolute(path: str | Path) -> str:
-    return str(path) if "://" in str(path) else str(Path(path).absolute())
+    settings["improve"] |= {"stop_at": None, "demonstrations": absolute(config.improve.demonstrations)}
+    return settings | {"checkpoint": absolute(str(source))}

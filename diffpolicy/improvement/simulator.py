@@ -58,7 +58,9 @@ class InSimulator:
         results = [[episode.seed, episode.score, episode.success] for episode in episodes]
         failures = [episode.score for episode in episodes if not episode.success]
         exploration = max(1 - (1 - len(failures) / len(episodes)) / GOOD_ENOUGH, 0)
-        if exploration := exploration and exploration * bool(np.std(failures) > MIN_SCORE_SPREAD):
+        if exploration and np.std(failures) <= MIN_SCORE_SPREAD:
+            exploration = 0.0
+        if exploration:
             say("Explores  beyond the policy's own samples, since it often fails, and distils what works")
         return earlier | {"source": results, "source_roughness": roughness(episodes), "exploration": exploration}
 

@@ -125,12 +125,10 @@ class ConditionalUnet1D(nn.Module):
         program = self._program(x)
         if type(self).forward is not ConditionalUnet1D.forward or (not program and is_customised(self, self._as_built)):
             return lambda sample, index: self(sample, timesteps[index], global_cond)
+        # Rows for the steps, for the observations, and one of zeros, which gives the bias that both hold.
         parts = mish(torch.block_diag(self.diffusion_step_encoder(timesteps), global_cond, global_cond[:1, :0]))
         shares = torch.cat([linear(parts, film.weight, film.bias) for film in self._film_layers], dim=1)
-        step_shares, cond_share = (
-            shares[: len(timesteps)] - shares[-1],
-            shares[len(timesteps) : -1],
-        )  # one bias, not two
+        step_shares, cond_share = shares[: len(timesteps)] - shares[-1], shares[len(timesteps) : -1]
         table = torch.empty_like(cond_share)
         denoise = program.bind(x, table) if program else partial(self._denoise_by_table, x, table)
 

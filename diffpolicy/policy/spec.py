@@ -98,6 +98,11 @@ class PolicySpec(PolicyDesign):
         return {"observations": observations, **self.model_dump(mode="json", include=stored)}
 
     @property
+    def alias_settings(self) -> dict[str, str]:
+        """As `data.aliases` spells them."""
+        return {alias: "+".join(map(str, parts)) for alias, parts in self.aliases.items()}
+
+    @property
     def is_bounded(self) -> bool:
         return self.policy.bounded and self.action_columns is not None
 

@@ -18,6 +18,7 @@ from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES, validate
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.files import absolute
 
 FREE_ON_RESUME = (
     *("train.steps", "train.stop_at", "train.log_every", "train.accumulation", "train.precision", "train.compile"),
@@ -108,9 +109,9 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
     settings = config.model_dump(mode="json", exclude={"run_dir"})
     settings["train"]["stop_at"] = None
     data = settings["data"]
-    data |= {key: _absolute(data[key]) for key in ("path", "cache_dir")}
-    data["more_paths"] = [_absolute(path) for path in data["more_paths"]]
-    return settings | {"init_from": _absolute(config.init_from)}
+    data |= {key: absolute(data[key]) for key in ("path", "cache_dir")}
+    data["more_paths"] = [absolute(path) for path in data["more_paths"]]
+    return settings | {"init_from": absolute(config.init_from)}
 
 
 def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
@@ -123,7 +124,7 @@ def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
     choices |= {group: design[group]["name"] for group in GROUPS if group in design}
     data = settings["data"]
     data["obs_keys"] = data["obs_keys"] or list(spec.observations)
-    data["aliases"] = {alias: "+".join(map(str, parts)) for alias, parts in spec.aliases.items()} | data["aliases"]
+    data["aliases"] = spec.alias_settings | data["aliases"]
     data["kinds"] = {
         key: spec.observations[key]["name"] for key in data["obs_keys"] if key in spec.observations
     } | data["kinds"]
@@ -154,7 +155,3 @@ def _check_unchanged(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Non
             f"{key} is {saved.get(key)} in this run and cannot become {value} on resume. Start a new run, or "
             f"change only these: {', '.join(k + '*' * k.endswith('.') for k in FREE_ON_RESUME)}.",
         )
-
-
-def _absolute(location: str | None) -> str | None:
-    return location if not location or "://" in location else str(Path(location).expanduser().absolute())

@@ -56,6 +56,11 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(scratch)
 
 
+def absolute(location: str | None) -> str | None:
+    """Of a path. An address such as hf://owner/name stays as it is."""
+    return location if not location or "://" in location else str(Path(location).expanduser().absolute())
+
+
 def without_folders(name: str) -> str:
     """Of an absolute path, the last part, since the rest would tell the public who trained a policy and where."""
     is_absolute = re.match(r"~?/|\\\\|[A-Za-z]:[\\/]", name)
