@@ -11,6 +11,7 @@ from diffpolicy.data.source import EpisodeSource
 # A wait lasts while the robot is within a share of the furthest that it goes, and some seconds of it are kept.
 OPENING = 0.05, 0.1  # so that a policy at rest gets going
 CLOSING = 0.02, 0.5  # enough for the last small correction, and to learn to stop
+UNDER_WAY = 0.5  # of an episode's mean speed
 HOME = 0.3  # an episode that ends this near its start keeps no closing wait, or the policy would never leave
 
 
@@ -25,7 +26,8 @@ def active_spans(
         path = np.nan_to_num(_path(Trajectory(*map(unwrapped, trajectory, wraps)), profile))
         out, back = (np.sqrt((way - way[0]) ** 2 @ weights) for way in (path, path[::-1]))
         closing = OPENING if out[-1] < HOME * out.max() else CLOSING
-        start, end = _wait(out, profile.fps, *OPENING), _wait(back, profile.fps, *closing)
+        start = 0 if _sets_off_at_once(out) else _wait(out, profile.fps, *OPENING)
+        end = _wait(back, profile.fps, *closing)
         spans.append(range(start, len(path) - end) or range(len(path)))
     return spans
 
@@ -48,6 +50,12 @@ def _weights(paths: Sequence[np.ndarray]) -> np.ndarray:
     travel = np.mean([path.var(0) for path in paths], axis=0)
     jitter = np.concatenate([np.diff(path, axis=0, prepend=path[:1]) for path in paths]).var(0)
     return (travel - 10 * jitter).clip(0.01 * travel) / variance**2
+
+
+def _sets_off_at_once(distance: np.ndarray) -> bool:
+    """Then the first frames are no wait, but the only ones that show where a rollout starts."""
+    near = OPENING[0] * distance.max()
+    return bool(np.argmax(distance > near) * UNDER_WAY * np.abs(np.diff(distance, prepend=0)).mean() < near)
 
 
 def _wait(distance: np.ndarray, fps: float, share: float, kept_seconds: float) -> int:

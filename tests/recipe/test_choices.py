@@ -75,6 +75,14 @@ def test_waits_at_the_ends_are_left_out_and_a_pause_in_between_is_kept():
     assert (newest.diff() == 1).all()
 
 
+def test_a_robot_that_sets_off_at_once_is_trained_on_where_it_starts():
+    ramp = np.linspace(0, 1, 200, dtype=np.float32)[:, None]
+    paths = [ramp * [speed, -speed] + 0.02 * np.sin(40 * ramp) for speed in (0.8, 0.9, 1, 1.1, 1.2)]
+    episodes = [{"state": path[:-1], "action": path[1:]} for path in np.float32(paths)]
+    windows = auto_trainer(episodes).windows
+    assert windows.frame_numbers(torch.arange(1))[0][0, windows.n_obs_steps - 1] == 0
+
+
 def test_an_arm_that_ends_at_home_is_not_taught_to_stay_there():
     there_and_back = np.r_[:120, 119:-1:-1]
     episodes = [{key: values[there_and_back] for key, values in each.items()} for each in arm_episodes(wait=30)]
