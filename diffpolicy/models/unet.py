@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, mish
 
 from diffpolicy.core import FusedConv1d, Padding, PaddingMode, pad_to_multiple
+from diffpolicy.core.fused.memo import memo_for
 from diffpolicy.core.fused.program import Program, join_channels
 from diffpolicy.core.fused.tracing import is_customised, program_for
 from diffpolicy.models.step_embedding import StepEncoder, Timestep
@@ -112,8 +113,7 @@ class ConditionalUnet1D(nn.Module):
         x, padding = self._padded(sample)
         if not (program := self._program(x)):
             return padding.undo(self._denoise(x, (film(cond) for film in self._films())))
-        weights, biases = zip(*((film.weight, film.bias) for film in self._film_layers), strict=True)
-        return padding.undo(program(x, linear(cond, torch.cat(weights), torch.cat(biases))))
+        return padding.undo(program(x, linear(cond, *self._joined_films())))
 
     def for_sampling(self, sample: Tensor, timesteps: Tensor, global_cond: Tensor) -> Callable[[Tensor, int], Tensor]:
         """`forward` as a function of the sample and an index into `timesteps` (S,), without gradients.
@@ -125,10 +125,10 @@ class ConditionalUnet1D(nn.Module):
         program = self._program(x)
         if type(self).forward is not ConditionalUnet1D.forward or (not program and is_customised(self, self._as_built)):
             return lambda sample, index: self(sample, timesteps[index], global_cond)
-        # Rows for the steps, for the observations, and one of zeros, which gives the bias that both hold.
-        parts = mish(torch.block_diag(self.diffusion_step_encoder(timesteps), global_cond, global_cond[:1, :0]))
-        shares = torch.cat([linear(parts, film.weight, film.bias) for film in self._film_layers], dim=1)
-        step_shares, cond_share = shares[: len(timesteps)] - shares[-1], shares[len(timesteps) : -1]
+        terms = partial(self._film_terms, timesteps)
+        sources = self.diffusion_step_encoder, *self._film_layers
+        step_shares, cond_weight = memo_for(program, sources).get(timesteps.tolist(), terms) if program else terms()
+        cond_share = linear(mish(global_cond), cond_weight)
         table = torch.empty_like(cond_share)
         denoise = program.bind(x, table) if program else partial(self._denoise_by_table, x, table)
 
@@ -145,6 +145,16 @@ class ConditionalUnet1D(nn.Module):
             [b for first, second, _ in half for b in (first, second)] for half in (self.down_modules, self.up_modules)
         )
         return [block.cond_encoder[1] for block in (*down, *self.mid_modules, *up)]
+
+    def _joined_films(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias of all FiLM layers as one."""
+        weights, biases = zip(*((film.weight, film.bias) for film in self._film_layers), strict=True)
+        return torch.cat(weights), torch.cat(biases)
+
+    def _film_terms(self, timesteps: Tensor) -> tuple[Tensor, Tensor]:
+        """Each timestep's share of the table, and the weight that gives an observation's."""
+        steps, (weight, bias) = mish(self.diffusion_step_encoder(timesteps)), self._joined_films()
+        return linear(steps, weight[:, : steps.shape[1]], bias), weight[:, steps.shape[1] :].contiguous()
 
     def _program(self, x: Tensor) -> Program | None:
         """`_denoise_by_table` in one call to the CPU kernel, where that can be."""

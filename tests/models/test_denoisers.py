@@ -116,6 +116,23 @@ def test_the_sampling_path_equals_forward_at_every_step(make, batch, length, dty
     assert torch.equal(samples, untouched)
 
 
+@pytest.mark.parametrize("name", ["diffusion_step_encoder.1", "mid_modules.0.cond_encoder.1"])
+@pytest.mark.parametrize("change", ["one weight", "data", "parameter", "timesteps"])
+@torch.no_grad()
+def test_the_sampling_path_keeps_nothing_that_is_out_of_date(name, change):
+    unet, timesteps, sample, cond = small_unet(), torch.tensor([9, 3]), torch.randn(1, 8, 2), torch.randn(1, 5)
+    before, layer = unet.for_sampling(sample, timesteps, cond)(sample, 0), unet.get_submodule(name)
+    {
+        "one weight": lambda: layer.weight[1, 1].add_(5),
+        "data": lambda: layer.weight.data.mul_(3),
+        "parameter": lambda: setattr(layer, "weight", torch.nn.Parameter(3 * layer.weight)),
+        "timesteps": lambda: timesteps.add_(20),
+    }[change]()
+    after = unet.for_sampling(sample, timesteps, cond)(sample, 0)
+    assert not torch.equal(after, before)
+    torch.testing.assert_close(after, unet(sample, timesteps[0], cond))
+
+
 @pytest.mark.parametrize("change", ["hook", "swap"])
 @torch.no_grad()
 def test_the_sampling_path_honours_a_users_changes(change):

@@ -24,7 +24,7 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 def with_xy(values: Tensor, xy: Tensor) -> Tensor:
     """`values` with its first two columns replaced."""
-    return torch.cat([xy, values[..., 2:]], dim=-1)
+    return xy if values.shape[-1] == 2 else torch.cat([xy, values[..., 2:]], dim=-1)
 
 
 class PlanarTransform(Transform):
