@@ -25,6 +25,8 @@ transforms:
   endings: auto
   angles: auto
   rotations: auto
+objectives:
+  colours: auto
 image:
   shift: auto
   colour_jitter: 0.2

@@ -113,7 +113,7 @@ class PolicyDesign(Settings):
     cloud: CloudSettings = CloudSettings()
     text: TextSettings = TextSettings()
     continuity: ContinuitySettings = ContinuitySettings()
-    objectives: dict[str, Component | None] = {}  # further losses, written as transforms are
+    objectives: dict[str, OrAuto[Component | None]] = {}  # further losses, written as transforms are
     auxiliary: dict[str, Any] = Field({}, validate_default=True)  # the settings of the objective of this name
     locator: dict[str, Any] | None = None  # likewise; null leaves it out
 
@@ -158,7 +158,7 @@ class PolicyDesign(Settings):
             "locator": self.locator and {"name": "locator", **self.locator},
             **{f"objective_{number}": each for number, each in enumerate(filter(None, self.objectives.values()))},
         }
-        return {name: OBJECTIVES.build(each) for name, each in chosen.items() if each}
+        return {name: OBJECTIVES.build(each) for name, each in chosen.items() if each and each != AUTO}
 
     @property
     def label_keys(self) -> list[str]:

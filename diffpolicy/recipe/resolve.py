@@ -8,7 +8,18 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
-from diffpolicy.recipe import continuity, denoiser, encoder, goals, object_frame, recovery, sizes, timing, transforms
+from diffpolicy.recipe import (
+    colours,
+    continuity,
+    denoiser,
+    encoder,
+    goals,
+    object_frame,
+    recovery,
+    sizes,
+    timing,
+    transforms,
+)
 from diffpolicy.recipe.context import Context, Rule
 from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
@@ -20,6 +31,7 @@ RULES: dict[str, Rule] = {
     "encoder.name": encoder.name,
     "image.resize": sizes.resize,
     "image.shift": sizes.shift,
+    "objectives.colours": colours.colour_centroids,
     "transforms.ignored": transforms.ignored,
     "transforms.state_noise": recovery.state_noise,
     "transforms.object": object_frame.object_frame,

@@ -33,7 +33,9 @@ def describe_inputs(policy: Policy, dataset: Dataset, device: torch.device) -> N
 
 def describe_policy(policy: Policy, dtype: torch.dtype) -> None:
     spec, millions = policy.spec, sum(p.numel() for p in policy.parameters()) / 1e6
-    parts = [*policy.objectives, *[spec.encoder["name"]] * bool(policy.encoder.camera_encoders)]
+    parts = [name for name in policy.objectives if not name.startswith("objective_")]
+    parts += [each["name"] for each in spec.objectives.values() if each]
+    parts += [spec.encoder["name"]] * bool(policy.encoder.camera_encoders)
     parts += [spec.denoiser["name"], spec.process["name"]]
     threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
     precision = str(dtype).removeprefix("torch.")

@@ -13,11 +13,12 @@ from tests.training.test_reference_losses import write_data
 SMALL = ["train.steps=50", "optimizer.warmup_steps=8", "denoiser.down_dims=[16]", "data.val_fraction=0"]
 STATE = ["data.obs_keys=[state]"]
 NOISE = "+transforms.noise={name:state_noise,deviations:{state:[1,1,1,1,0]},increments:[[0,state,1,1.0]]}"
+COLOURS = "+objectives.colours={name:colour_centroids,palettes:{img:[[0,0,0],[255,0,0],[200,200,200]]}}"
 RUNS = {
     "transforms": ["task=pusht_state", "recipe=few_demos", "train.mask_padding=true", "process=flow"],
     "cameras": [
         *("data.obs_keys=[img,state,cloud]", "image.shift=2", "image.colour_jitter=0.2", "cloud.points=4", NOISE),
-        *("encoder.channels=[4]", "encoder.strides=[2]"),
+        *("encoder.channels=[4]", "encoder.strides=[2]", COLOURS),
     ],
     "locator": ["task=pusht_image", "recipe=best", "locator.every=3", "locator.channels=[4]", "locator.strides=[4]"],
 }

@@ -1,0 +1,54 @@
+"""The colours of what moves in a camera's view. Axes: N pixels, K colours."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffpolicy.core import resize
+from diffpolicy.data.dataset import Dataset
+from diffpolicy.modalities.image import Image
+from diffpolicy.recipe.context import Choice, Context
+from diffpolicy.recipe.sizes import EPISODES_FOR_SHIFT, SHALLOW_ENCODERS
+
+COLOURS = 16  # half of the keypoints
+FRAMES, FRAMES_PER_EPISODE, SIZE = 40, 4, (96, 96)
+CHANGED = 25  # levels from a pixel's median
+ITERATIONS = 5
+
+
+def colour_centroids(context: Context) -> Choice:
+    dataset = context.dataset
+    cameras = [key for key in dataset.obs_keys if dataset.source.keys[key].modality is Image]
+    has_keypoints = context["encoder.name"] in SHALLOW_ENCODERS and (context["encoder.keypoints"] or COLOURS) >= COLOURS
+    is_shared = context["image.shared_encoder"] and len(cameras) > 1
+    if not has_keypoints or is_shared or context["image.crop"] or len(dataset.training) >= EPISODES_FOR_SHIFT:
+        return None, ""
+    moving = {key: _moving_pixels(dataset, key) for key in cameras}
+    palettes = {key: palette(pixels) for key, pixels in moving.items() if len(pixels)}
+    if not palettes:
+        return None, ""
+    return {"name": "colour_centroids", "palettes": palettes}, "few episodes do not show the encoder what to look at"
+
+
+def palette(pixels: Tensor) -> list[list[int]]:
+    """k-means, from the colours that lie furthest apart, so that a small object gets its own."""
+    centres = pixels.mean(0, keepdim=True)
+    for _ in range(COLOURS):
+        centres = torch.cat([centres, pixels[torch.cdist(pixels, centres).amin(1).argmax()][None]])
+    centres = centres[1:]
+    for _ in range(ITERATIONS):
+        nearest = torch.cdist(pixels, centres).argmin(1)
+        centres = torch.stack([pixels[nearest == number].mean(0) for number in nearest.unique()])
+    return centres.round().long().tolist()
+
+
+def _moving_pixels(dataset: Dataset, key: str) -> Tensor:
+    """(N,3), from frames all over the training episodes."""
+    source, frames = dataset.source, []
+    for episode in dataset.training[: FRAMES // FRAMES_PER_EPISODE]:
+        for frame in np.arange(FRAMES_PER_EPISODE) * source.episode_lengths[episode] // FRAMES_PER_EPISODE:
+            (stored,) = source.read(key, episode, frame, frame + 1)
+            picture = torch.tensor(Image.preview(stored, source.keys[key], 0, stored.max()), dtype=torch.float32)
+            frames.append(resize(255 * picture.expand(-1, -1, 3).movedim(-1, 0), SIZE))
+    pixels = torch.stack(frames).movedim(1, -1).clamp(0, 255)
+    return pixels[(pixels - pixels.median(0).values).abs().amax(-1) > CHANGED]
