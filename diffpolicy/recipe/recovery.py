@@ -12,21 +12,24 @@ from diffpolicy.recipe.transforms import gripper_poses
 MEDIAN_SHARE = 0.75  # of the spacing between demonstrations
 MIN_MEDIAN, LARGEST = 0.002, (0.2, 0.5)  # in standard deviations
 RECOVERY_SECONDS = 0.3
+ALIKE = 0.25  # of a column's standard deviation
 LINKED = 0.9  # a correlation
 
 
 def state_noise(context: Context) -> Choice:
     dataset, kind = context.dataset, "increment" if context.has_increments else "position"
     profile, columns = dataset.profile, dataset.profile.state_columns
-    driven = [n for n in profile.driven(kind) if columns[n][1] not in dataset.noise.get(columns[n][0], ())]
+    parked = {n for n, (key, column) in enumerate(columns) if column in dataset.noise.get(key, ())}
+    driven = [n for n in profile.driven(kind) if n not in parked]
     if not driven or gripper_poses(dataset):
         return None, ""
     median = max(MEDIAN_SHARE * context.spacing.deviations, MIN_MEDIAN)
     largest, deviations, links = float(np.clip(2 * median, *LARGEST)), defaultdict(list), _links(profile, driven)
-    keys = {columns[n][0] for n in driven} | {key for key, *_ in links}
+    noisy = {*driven, *(n for n in _start_alike(profile) if n not in parked and not context.ignores(n))}
+    keys = {columns[n][0] for n in noisy} | {key for key, *_ in links}
     for n, (key, _) in enumerate(columns):
         if key in keys:
-            deviations[key].append(float(f"{largest * profile.state_spreads[n] * (n in driven):.3g}"))
+            deviations[key].append(float(f"{largest * profile.state_spreads[n] * (n in noisy):.3g}"))
     transform = {
         "name": "state_noise",
         "deviations": deviations,
@@ -40,6 +43,15 @@ def state_noise(context: Context) -> Choice:
         "links": links,
     }
     return transform, f"displaced by up to {largest:.2g} deviations in training, the robot learns to find its way back"
+
+
+def _start_alike(profile: Profile) -> list[int]:
+    """Columns such as a door's angle, which only show how far the task has got.
+
+    Without noise, a policy leans on their last digits. An object that starts anywhere must be seen exactly.
+    """
+    starts = np.stack([each.states[0] for each in profile.trajectories])
+    return np.flatnonzero(starts.std(0) < ALIKE * profile.state_spreads).tolist()
 
 
 def _links(profile: Profile, driven: list[int]) -> list[list[Any]]:

@@ -175,6 +175,16 @@ def test_moving_the_origin_of_a_umi_recording_moves_the_actions_with_it(tmp_path
     np.testing.assert_allclose(act(moved(seen)), moved(act(seen)), atol=2e-3)
 
 
+def test_a_door_gets_noise_in_training_and_an_object_that_starts_anywhere_gets_none():
+    random, episodes = np.random.default_rng(0), velocity_episodes()
+    for episode in episodes:
+        opening = (np.arange(60) - random.integers(20, 40)).clip(0, 10)
+        episode["scene"] = np.column_stack([opening, np.full(60, random.normal()), np.ones(60)])
+    door, placed, constant = transforms_of(auto_trainer(episodes))["state_noise"]["deviations"]["scene"]
+    assert 0.2 <= door / np.std([episode["scene"][:, 0] for episode in episodes]) <= 0.55
+    assert placed == constant == 0
+
+
 def test_a_pushed_object_gives_its_frame_and_its_goal(pushing):
     chosen = transforms_of(auto_trainer(pushing))
     assert {"planar_frame", "goal", "relative_actions"} <= chosen.keys()
@@ -203,6 +213,9 @@ def test_choices_do_not_depend_on_names_order_origins_or_units(kind, seed, reque
                 (action_order[c.action], state_order[c.state[1]], *c.momentum) for c in config.continuity.columns
             },
             "corrected": {(action_order[a], state_order[s]) for a, _, s, _ in chosen["state_noise"]["increments"]},
+            "noisy": {
+                state_order[n] for each in chosen["state_noise"]["deviations"].values() for n in np.flatnonzero(each)
+            },
             "ignored": {state_order[column] for columns in ignored for column in columns},
             "goals": {state_order[each[1]] for each in chosen.get("goal_distance", {"columns": []})["columns"]},
         }
