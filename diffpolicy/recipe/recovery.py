@@ -25,7 +25,8 @@ def state_noise(context: Context) -> Choice:
         return None, ""
     median = max(MEDIAN_SHARE * context.spacing.deviations, MIN_MEDIAN)
     largest, deviations, links = float(np.clip(2 * median, *LARGEST)), defaultdict(list), _links(profile, driven)
-    noisy = {*driven, *(n for n in _start_alike(profile) if n not in parked and not context.ignores(n))}
+    others = {*profile.driven("position"), *_start_alike(profile)} - parked
+    noisy = {*driven, *(n for n in others if not context.ignores(n))}
     keys = {columns[n][0] for n in noisy} | {key for key, *_ in links}
     for n, (key, _) in enumerate(columns):
         if key in keys:
