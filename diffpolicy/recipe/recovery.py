@@ -24,16 +24,12 @@ def state_noise(context: Context) -> Choice:
     if not driven or gripper_poses(dataset):
         return None, ""
     median = max(MEDIAN_SHARE * context.spacing.deviations, MIN_MEDIAN)
-    largest, deviations, links = float(np.clip(2 * median, *LARGEST)), defaultdict(list), _links(profile, driven)
-    others = {*profile.driven("position"), *_start_alike(profile)} - parked
-    noisy = {*driven, *(n for n in others if not context.ignores(n))}
-    keys = {columns[n][0] for n in noisy} | {key for key, *_ in links}
-    for n, (key, _) in enumerate(columns):
-        if key in keys:
-            deviations[key].append(float(f"{largest * profile.state_spreads[n] * (n in noisy):.3g}"))
+    largest, links = float(np.clip(2 * median, *LARGEST)), _links(profile, driven)
+    others = {n for n in (*profile.driven("position"), *_start_alike(profile)) if not context.ignores(n)}
+    noisy = {*driven, *others} - parked
     transform = {
         "name": "state_noise",
-        "deviations": deviations,
+        "deviations": _deviations(profile, noisy, largest, {key for key, *_ in links}),
         "median": round(min(median / largest, 0.5), 3),
         "increments": [
             [number, *columns[each.state], each.gain]
@@ -44,6 +40,15 @@ def state_noise(context: Context) -> Choice:
         "links": links,
     }
     return transform, f"displaced by up to {largest:.2g} deviations in training, the robot learns to find its way back"
+
+
+def _deviations(profile: Profile, noisy: set[int], share: float, linked_keys: set[str]) -> dict[str, list[float]]:
+    """For each column of the keys that move: that `share` of its spread if it is `noisy`, or else 0."""
+    keys, deviations = linked_keys | {profile.state_columns[n][0] for n in noisy}, defaultdict(list)
+    for n, (key, _) in enumerate(profile.state_columns):
+        if key in keys:
+            deviations[key].append(float(f"{share * profile.state_spreads[n] * (n in noisy):.3g}"))
+    return deviations
 
 
 def _start_alike(profile: Profile) -> list[int]:
