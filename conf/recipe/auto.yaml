@@ -13,6 +13,7 @@ policy:
   n_obs_steps: auto
   n_action_steps: auto
   encoded_steps: 2
+  min_speed: auto
 continuity:
   columns: auto
   steps: auto

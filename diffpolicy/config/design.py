@@ -42,6 +42,7 @@ class PolicySettings(Settings):
     obs_mlp: Widths = [128, 128, 96]  # layers between the observation and the denoiser; [] for none
     encoded_steps: PositiveInt | None = None  # how many of the newest observations the network sees; null: all
     bounded: bool = True  # keep each action column near its demonstrated range and speed
+    min_speed: OrAuto[list[PositiveFloat]] = []  # per step, for each action column; slower chunks are sped up
     action_delay: NonNegativeInt = 0  # some imported policies execute from this many steps after the observation
 
     @model_validator(mode="after")

@@ -160,7 +160,7 @@ class EvalConfig(Settings):
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
     eval: FinalRolloutSettings = FinalRolloutSettings()
     data: OfflineDataSettings = OfflineDataSettings()
-    policy: dict[str, Any] = {"n_action_steps": None, "bounded": None}  # null: as saved with the policy
+    policy: dict[str, Any] = {"n_action_steps": None, "bounded": None, "min_speed": None}  # null: as saved
     process: dict[str, Any] = {"inference_steps": None, "noise_scale": None, "sampler": None}  # likewise
     env: dict[str, Any] = {"name": None, "max_steps": None}  # likewise
 

@@ -26,6 +26,7 @@ from diffpolicy.policy.objectives import Objective
 from diffpolicy.policy.on_device import sample_on_device
 from diffpolicy.policy.preprocessor import EncodedObs, Preprocessor
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.policy.speed_up import SpeedUp
 from diffpolicy.processes import Process
 from diffpolicy.registry import DENOISERS, PROCESSES
 from diffpolicy.utils.random import BatchRandom, draw, new_generator, randn_rows
@@ -58,6 +59,7 @@ class Policy(nn.Module):
         self.streamed_keys = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
         self.denoiser: nn.Module = DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim)
         self.continuity = Continuity(spec, self.horizon - self.first_action) if spec.continuity.is_on else None
+        self.speed_up = SpeedUp(spec) if spec.policy.min_speed else None
         self.bounds = Bounds(spec) if spec.is_bounded else None
         for name, objective in self.objectives.items():
             objective.build(spec, {key: encoder.features for key, encoder in encoders.items()})
@@ -166,6 +168,8 @@ class Policy(nn.Module):
             previous = torch.full_like(plan[:, : self.n_obs_steps], torch.nan)
         if self.continuity:
             chunk = self.continuity(plan[:, self.first_action - 1 :], previous, encoded.stages[0], committed)
+        if self.speed_up:
+            chunk = self.speed_up(chunk, 0 if committed is None else committed.shape[1])
         if not self.bounds:
             return chunk
         if committed is None:

@@ -8,7 +8,7 @@ from diffpolicy.core import resize
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.modalities.image import Image
 from diffpolicy.recipe.context import Choice, Context
-from diffpolicy.recipe.sizes import EPISODES_FOR_SHIFT, SHALLOW_ENCODERS
+from diffpolicy.recipe.sizes import SHALLOW_ENCODERS
 
 COLOURS = 16  # half of the keypoints
 FRAMES, FRAMES_PER_EPISODE, SIZE = 40, 4, (96, 96)
@@ -21,13 +21,13 @@ def colour_centroids(context: Context) -> Choice:
     cameras = [key for key in dataset.obs_keys if dataset.source.keys[key].modality is Image]
     has_keypoints = context["encoder.name"] in SHALLOW_ENCODERS and (context["encoder.keypoints"] or COLOURS) >= COLOURS
     is_shared = context["image.shared_encoder"] and len(cameras) > 1
-    if not has_keypoints or is_shared or context["image.crop"] or len(dataset.training) >= EPISODES_FOR_SHIFT:
+    if not has_keypoints or is_shared or context["image.crop"]:
         return None, ""
     moving = {key: _moving_pixels(dataset, key) for key in cameras}
     palettes = {key: palette(pixels) for key, pixels in moving.items() if len(pixels)}
     if not palettes:
         return None, ""
-    return {"name": "colour_centroids", "palettes": palettes}, "few episodes do not show the encoder what to look at"
+    return {"name": "colour_centroids", "palettes": palettes}, "they show the encoder what to look at"
 
 
 def palette(pixels: Tensor) -> list[list[int]]:

@@ -29,6 +29,7 @@ from diffpolicy.deploy.export.substitutes import ExactOperations  # noqa: E402
 
 SENTENCE = np.array([0.6, 0.0, -0.8], "<f4")
 STATE = {
+    "policy": POLICY | {"min_speed": [2, 2]},
     "denoiser": UNET,
     "process": DDIM,
     "vectors": {"state": [5]},

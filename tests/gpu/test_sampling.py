@@ -12,12 +12,13 @@ from diffpolicy.policy.transforms import Transform
 from diffpolicy_client.schedule import ChunkRequest
 from tests.gpu.stand_in import Graph
 from tests.helpers import needs_cuda, random_obs
-from tests.policies import DDIM, UNET, tiny_policy
+from tests.policies import DDIM, POLICY, UNET, tiny_policy
 from tests.policy.test_combinations import STREAMING, observation
 
 PLANAR = {
     "vectors": {"hand": [2], "corners": [3, 2], "joints": [3]},
     "action_dim": 3,
+    "policy": POLICY | {"min_speed": [2, 2, 2]},
     "continuity": {"steps": 2, "columns": [{"action": 0, "momentum": [0.5], "state": ["hand", 0]}]},
     "transforms": {
         "pose": {"name": "pose_from_points", "key": "corners", "into": "block", "template": [[0, 0], [1, 0], [0, 2]]},

@@ -207,7 +207,14 @@ def test_choices_do_not_depend_on_names_order_origins_or_units(kind, seed, reque
         config, chosen = trainer.config, transforms_of(trainer)
         ignored = chosen.get("ignore_columns", {"columns": {}})["columns"].values()
         return {
-            "sizes": (config.policy, config.train, config.denoiser, config.continuity.steps, len(trainer.windows)),
+            "is_sped_up": bool(config.policy.min_speed),
+            "sizes": (
+                config.policy.model_dump(exclude={"min_speed"}),
+                config.train,
+                config.denoiser,
+                config.continuity.steps,
+                len(trainer.windows),
+            ),
             "transforms": list(chosen),
             "joined": {
                 (action_order[c.action], state_order[c.state[1]], *c.momentum) for c in config.continuity.columns
