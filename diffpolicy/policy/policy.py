@@ -24,6 +24,7 @@ from diffpolicy.policy.critic import Critic
 from diffpolicy.policy.inputs import checked_noise, checked_observations
 from diffpolicy.policy.objectives import Objective
 from diffpolicy.policy.on_device import sample_on_device
+from diffpolicy.policy.postprocessing import postprocess
 from diffpolicy.policy.preprocessor import EncodedObs, Preprocessor
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.policy.speed_up import SpeedUp
@@ -162,19 +163,7 @@ class Policy(nn.Module):
 
     def decode_actions(self, sample: Tensor, encoded: EncodedObs, committed: Tensor | None = None) -> Tensor:
         """The denoiser's sample -> actions from the newest observation on, which continue any `committed` (B,N,A)."""
-        plan = self.preprocessor.decode_actions(sample, encoded.stages)
-        chunk, previous = plan[:, self.first_action :], encoded.previous_actions
-        if previous is None:
-            previous = torch.full_like(plan[:, : self.n_obs_steps], torch.nan)
-        if self.continuity:
-            chunk = self.continuity(plan[:, self.first_action - 1 :], previous, encoded.stages[0], committed)
-        if self.speed_up:
-            chunk = self.speed_up(chunk, 0 if committed is None else committed.shape[1])
-        if not self.bounds:
-            return chunk
-        if committed is None:
-            return self.bounds(chunk, previous[:, -1])
-        return torch.cat([committed, self.bounds(chunk[:, committed.shape[1] :], committed[:, -1])], dim=1)
+        return postprocess(self, self.preprocessor.decode_actions(sample, encoded.stages), encoded, committed)
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""

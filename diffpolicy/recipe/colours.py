@@ -1,6 +1,5 @@
 """The colours of what moves in a camera's view. Axes: N pixels, K colours."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,10 +42,11 @@ def palette(pixels: Tensor) -> list[list[int]]:
 
 
 def _moving_pixels(dataset: Dataset, key: str) -> Tensor:
-    """(N,3), from frames all over the training episodes."""
+    """(N,3), from frames all along the first training episodes."""
     source, frames = dataset.source, []
     for episode in dataset.training[: FRAMES // FRAMES_PER_EPISODE]:
-        for frame in np.arange(FRAMES_PER_EPISODE) * source.episode_lengths[episode] // FRAMES_PER_EPISODE:
+        for part in range(FRAMES_PER_EPISODE):
+            frame = part * source.episode_lengths[episode] // FRAMES_PER_EPISODE
             (stored,) = source.read(key, episode, frame, frame + 1)
             picture = torch.tensor(Image.preview(stored, source.keys[key], 0, stored.max()), dtype=torch.float32)
             frames.append(resize(255 * picture.expand(-1, -1, 3).movedim(-1, 0), SIZE))
