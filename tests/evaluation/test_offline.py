@@ -104,7 +104,7 @@ def arm(tmp_path_factory):
 @pytest.mark.plots
 def test_a_sound_policy_is_sent_to_the_robot(arm, capsys):
     settings = [
-        "train.steps=150",
+        "train.steps=300",
         "train.batch_size=64",
         "optimizer.warmup_steps=10",
         "eval.every=0",
