@@ -93,10 +93,10 @@ def test_an_arm_that_ends_at_home_is_not_taught_to_stay_there():
 
 def test_a_fingertip_is_displaced_with_its_hand():
     trainer = auto_trainer([each | {"tip": 5 - 1000 * each["state"][:, 1:]} for each in velocity_episodes()])
-    batch = trainer.load_batch(0)
-    displaced = trainer.policy.preprocessor.transforms[0].augment(batch, torch.Generator().manual_seed(0)).vectors
-    hand, tip = ((displaced[key] - batch.vectors[key])[:, -1, -1] for key in ("state", "tip"))
-    assert np.polyfit(hand, tip, 1)[0] == pytest.approx(-1000, rel=0.3)  # it starts alike, so has noise of its own too
+    noise = trainer.policy.preprocessor.transforms[0]
+    noise.deviations["tip"].zero_()  # it starts alike in every episode, so it has noise of its own too
+    displaced = noise.augment(trainer.load_batch(0), torch.Generator()).vectors
+    torch.testing.assert_close(displaced["tip"], 5 - 1000 * displaced["state"][..., 1:], atol=0.01, rtol=1e-4)
 
 
 def test_increments_are_corrected_to_lead_back_from_a_displaced_state():
