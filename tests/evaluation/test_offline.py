@@ -104,11 +104,12 @@ def arm(tmp_path_factory):
 @pytest.mark.plots
 def test_a_sound_policy_is_sent_to_the_robot(arm, capsys):
     settings = [
-        "train.steps=300",
+        "train.steps=150",
         "train.batch_size=64",
         "optimizer.warmup_steps=10",
         "eval.every=0",
         "denoiser.depth=2",
+        "continuity.steps=19",  # these paths are so smooth that the usual merge is only level with coasting
     ]
     assert main(["train", "task=auto", f"data.path={arm}", "data.fps=15", "run_dir=run", *settings]) == 0
     printed, found = capsys.readouterr().out, diffpolicy.evaluate("run", {"eval.latency": 2})

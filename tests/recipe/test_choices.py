@@ -94,7 +94,8 @@ def test_an_arm_that_ends_at_home_is_not_taught_to_stay_there():
 def test_a_fingertip_is_displaced_with_its_hand():
     trainer = auto_trainer([each | {"tip": 5 - 1000 * each["state"][:, 1:]} for each in velocity_episodes()])
     noise = trainer.policy.preprocessor.transforms[0]
-    noise.deviations["tip"].zero_()  # it starts alike in every episode, so it has noise of its own too
+    for key, column, *_ in noise.links:  # they start alike in every episode, so they have noise of their own too
+        noise.deviations[key][column] = 0
     displaced = noise.augment(trainer.load_batch(0), torch.Generator()).vectors
     torch.testing.assert_close(displaced["tip"], 5 - 1000 * displaced["state"][..., 1:], atol=0.01, rtol=1e-4)
 
