@@ -18,7 +18,7 @@ PAUSED, MAX_PAUSED_SHARE = 0.1, 0.01  # of the speed that counts as slow; of the
 
 
 def n_obs_steps(context: Context) -> Choice:
-    if context["continuity.steps"] and context["continuity.columns"]:
+    if _has_continuity(context):
         return 3, "three commands give a velocity and its change"
     return 2, ""
 
@@ -41,7 +41,7 @@ def min_speed(context: Context) -> Choice:
     profile, steps = context.dataset.profile, context["policy.n_action_steps"]
     are_targets = all(each.kind == "position" and not each.wrap for each in profile.actions)
     paths = [torch.tensor(each.actions) for each in profile.trajectories if len(each.actions) >= steps > 1]
-    if not are_targets or not paths or (context["continuity.steps"] and context["continuity.columns"]):
+    if not are_targets or not paths or _has_continuity(context):
         return [], ""
     spreads = torch.cat(paths).std(0)
     speeds = torch.cat([speed((path / spreads).unfold(0, steps, 1).mT) for path in paths]).numpy()
@@ -50,6 +50,10 @@ def min_speed(context: Context) -> Choice:
         return [], ""
     chosen = [float(f"{slow * spread:.3g}") for spread in spreads.tolist()]
     return chosen, "the demonstrations never pause, so slower chunks are sped up, against stalls"
+
+
+def _has_continuity(context: Context) -> bool:
+    return bool(context["continuity.steps"] and context["continuity.columns"])
 
 
 def _executed(context: Context) -> int:

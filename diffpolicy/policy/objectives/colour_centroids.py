@@ -24,7 +24,7 @@ Palette = Annotated[list[tuple[Byte, Byte, Byte]], Field(min_length=1)]
 class ColourCentroids(Objective):
     """Holds a camera's first keypoints to the centroids of the colours in its palette, where those are in view.
 
-    From a few episodes, an encoder learns to tell them apart by whatever is largest, and overlooks a small object. The
+    An encoder learns to tell episodes apart by whatever is largest, and overlooks a small object. The
     colours only teach it: at inference it finds the keypoints by itself, under any light that it was trained for.
     """
 
