@@ -20,6 +20,10 @@ MAX_LAG_SECONDS = 1.2
 STRIDE_SECONDS = 0.4  # over which changes are compared: long enough to rise above sensor noise
 MIN_CORRELATION, SURE_CORRELATION = 0.5, 0.99
 NAME_SUFFIX = re.compile(r"[._](pos|position|target|cmd|command|action|state)$")
+GRIPPER_NAME = re.compile(r"grip|finger|jaw|claw|thumb|suction", re.IGNORECASE)
+VELOCITY_NAME = re.compile(r"(^|[\W_])(vel|velocity|velocities|speed|twist|v[xyz])($|[\W_])|qvel", re.IGNORECASE)
+MAX_TRANSIT_SHARE = 0.15  # of a two-level column's frames lie in the middle half of its range; of a ramp's, 0.5
+AT_REST = 0.02  # of a column's range, from zero
 
 
 class Trajectory(NamedTuple):
@@ -64,6 +68,23 @@ class Profile:
 
     def of_kind(self, *kinds: str) -> list[int]:
         return [number for number, column in enumerate(self.actions) if column.kind in kinds]
+
+    def may_be_gripper(self, number: int) -> bool:
+        """By its name, or because it dwells at two levels, as a velocity that stops and goes does too."""
+        paths = [each.actions[:, number] for each in self.trajectories if np.ptp(each.actions[:, number])]
+        transits = [np.mean(np.abs((path - path.min()) / np.ptp(path) - 0.5) < 0.25) for path in paths]
+        return bool(GRIPPER_NAME.search(self.actions[number].name) or np.median(transits or 1) < MAX_TRANSIT_SHARE)
+
+    def may_be_velocity(self, number: int) -> bool:
+        """A velocity that the robot also measures follows its state column as a position target does."""
+        paths = [each.actions[:, number] for each in self.trajectories]
+        ends = np.median([np.abs(path[[0, -1]]) for path in paths], axis=0)
+        is_zero_at_rest = ends.max() <= AT_REST * np.ptp(np.concatenate(paths))
+        return bool(VELOCITY_NAME.search(self.actions[number].name) or is_zero_at_rest)
+
+    def joints(self) -> list[int]:
+        """The position targets that are neither a gripper nor a velocity, as far as the data can tell."""
+        return [n for n in self.of_kind("position") if not (self.may_be_gripper(n) or self.may_be_velocity(n))]
 
     def driven(self, *kinds: str) -> list[int]:
         """The state columns that actions of these kinds drive."""

@@ -28,7 +28,7 @@ MOMENTA = [
 def columns(context: Context) -> Choice:
     profile, poses = context.dataset.profile, gripper_poses(context.dataset)
     turning = {column for pose in poses for column in range(pose.start + 3, pose.start + 6)}
-    numbers = [n for n in profile.of_kind("position") if n not in turning]
+    numbers = [n for n in profile.joints() if n not in turning]
     if not numbers or context.has_increments:
         return [], "chunks run as planned, since the actions are not position targets"
     if context["continuity.steps"] == AUTO and _merge_steps(context) < MIN_MERGE_STEPS:

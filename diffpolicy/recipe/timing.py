@@ -39,7 +39,7 @@ def n_action_steps(context: Context) -> Choice:
 def min_speed(context: Context) -> Choice:
     """Only where hurrying is safe: there is no gripper to wait for, and the demonstrators did not pause."""
     profile, steps = context.dataset.profile, context["policy.n_action_steps"]
-    are_targets = all(each.kind == "position" and not each.wrap for each in profile.actions)
+    are_targets = len(profile.joints()) == len(profile.actions) and not any(each.wrap for each in profile.actions)
     paths = [torch.tensor(each.actions) for each in profile.trajectories if len(each.actions) >= steps > 1]
     if not are_targets or not paths or _has_continuity(context):
         return [], ""

@@ -57,7 +57,7 @@ class Graphed:
 
     def __init__(self, name: str, device: torch.device, state: Callable[[], State] = list) -> None:
         self.name, self.device, self._state = name, device, state
-        self.packs, self.captures = True, device.type == "cuda" and os.environ.get(SWITCH) != "0"
+        self.packs, self.captures = True, device.type == "cuda" and os.environ.get(SWITCH) == "1"
         self.replays = 0
         self._shapes: OrderedDict[Hashable, _Shape] = OrderedDict()
 

@@ -137,8 +137,8 @@ def test_a_graph_that_fails_steps_aside(stand_in, monkeypatch, capsys, broken):
     assert capsys.readouterr().out.count("operation not permitted. DIFFPOLICY_CUDA_GRAPHS=0") == 1
 
 
-def test_graphs_can_be_turned_off(gpu, monkeypatch, capsys):
-    monkeypatch.setenv("DIFFPOLICY_CUDA_GRAPHS", "0")
+def test_graphs_are_off_by_default(gpu, monkeypatch, capsys):
+    monkeypatch.delenv("DIFFPOLICY_CUDA_GRAPHS")
     on_gpu, on_cpu = twins()
     assert_agree(on_gpu, on_cpu)
     assert (sampler_of(on_gpu).replays, capsys.readouterr().out) == (0, "")

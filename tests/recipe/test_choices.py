@@ -249,3 +249,28 @@ def test_relative_actions_that_pair_the_wrong_joints_are_noticed(capsys):
     relative = {"name": "relative_actions", "anchor": "state", "columns": 4}
     auto_trainer(arm_episodes(), task="custom", **{"+transforms__relative": relative})
     assert "action[0] drives state[3]" in capsys.readouterr().out
+
+
+def with_column(episodes, column):
+    """With a further action, and the state that follows it."""
+    extra = [column(len(each["action"]), number)[:, None] for number, each in enumerate(episodes)]
+    return [
+        {"state": np.hstack([each["state"], following(x)]), "action": np.hstack([each["action"][:, :4], x])}
+        for each, x in zip(episodes, extra, strict=True)
+    ]
+
+
+def analogue_gripper(frames, number):
+    return np.interp(np.arange(frames), [40 + number, 46 + number], [1 - 0.02 * number, 0.3 + 0.03 * number])
+
+
+def measured_velocity(frames, number):
+    return np.interp(np.arange(frames), [2, 50 + number, 80, 83], [0, 0.5, 0.2, 0])
+
+
+@pytest.mark.parametrize("column", [analogue_gripper, measured_velocity])
+def test_a_gripper_or_a_velocity_is_neither_joined_nor_hurried(column):
+    episodes = with_column(arm_episodes(), column)
+    trainer = auto_trainer(episodes, data__fps=30)
+    assert [each.action for each in trainer.config.continuity.columns] == [0, 1, 2, 3]
+    assert auto_trainer(episodes, data__fps=30, continuity__steps=0).config.policy.min_speed == []
