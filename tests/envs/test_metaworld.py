@@ -11,8 +11,8 @@ from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
 from diffpolicy.data.formats import open_source
+from diffpolicy.envs import opengl
 from diffpolicy.envs.demos import dataset_for
-from diffpolicy.envs.gym import opengl
 from diffpolicy.envs.gym.env import GymnasiumEnv
 from diffpolicy.envs.metaworld import env as metaworld
 from diffpolicy.envs.metaworld.cloud import WORKSPACE, farthest_points, workspace_cloud

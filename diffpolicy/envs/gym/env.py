@@ -11,8 +11,8 @@ from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 from pydantic import JsonValue, PositiveInt
 
+from diffpolicy.envs import opengl
 from diffpolicy.envs.environment import Outcome
-from diffpolicy.envs.gym import opengl
 from diffpolicy.envs.gym.observations import ObservationMap, leaves
 from diffpolicy.envs.gym.registry import did_you_mean, find_spec
 from diffpolicy.registry import ENVS

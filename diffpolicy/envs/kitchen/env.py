@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
+from diffpolicy.envs import opengl
 from diffpolicy.envs.environment import Outcome
-from diffpolicy.envs.gym import opengl
 from diffpolicy.envs.gym.mujoco_models import compiled_once
 from diffpolicy.registry import ENVS
 from diffpolicy.utils.errors import import_extra

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from diffpolicy.envs.gym.camera import Camera
+from diffpolicy.envs.camera import Camera, draw_cheaply
 from diffpolicy.envs.gym.mujoco_models import compiled_once
 from diffpolicy.envs.metaworld.cloud import workspace_cloud
 from diffpolicy.utils.errors import import_extra, require, suggest
@@ -54,7 +54,8 @@ class Sensors(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, camera: str, size: int) -> None:
         super().__init__(env)
         self._arm: Any = env.unwrapped
-        self._camera, self._is_upside_down = Camera(self._arm, camera, size), camera in UPSIDE_DOWN_CAMERAS
+        self._camera = Camera(self._arm.model, self._arm.data, camera, size, size, scene=self._arm.fullpath)
+        self._is_upside_down = camera in UPSIDE_DOWN_CAMERAS
 
     @property
     def lazy_observations(self) -> dict[str, Callable[[], np.ndarray]]:
@@ -96,11 +97,9 @@ def make(
     model = arm.model
     cameras = [DP3_CAMERA, *(model.camera(number).name for number in range(model.ncam))]
     require(camera in cameras, f"Meta-World has no camera '{camera}'. {suggest(camera, cameras)}")
-    model.light_castshadow[:] = model.mat_reflectance[:] = 0  # most of the cost of rendering without a GPU
-    model.vis.quality.shadowsize = 0
+    draw_cheaply(model, antialias=camera != DP3_CAMERA)
     if camera == DP3_CAMERA:
         model.camera(name).pos = DP3_POSITION
-        model.vis.quality.offsamples = 0  # antialiasing is half of the rest
     return Sensors(SeededGoals(arm), name, size)
 
 

@@ -19,10 +19,8 @@ context.free()
 """
 
 
-def prepare(env: Any) -> None:
-    """Before a MuJoCo environment renders: choose a backend that works, or say that there is none."""
-    if not hasattr(env.unwrapped, "mujoco_renderer"):
-        return
+def choose_backend() -> str:
+    """Set MUJOCO_GL to a backend that works, or say that there is none."""
     chosen = os.environ.get("MUJOCO_GL")
     backends = [chosen] if chosen else ["glfw", "egl", "osmesa"] if sys.platform == "linux" else ["glfw"]
     backend = next(filter(_works, backends), None)
@@ -33,6 +31,13 @@ def prepare(env: Any) -> None:
         + " a driver (Debian, Ubuntu: apt-get install libegl1 libgl1 libgl1-mesa-dri).",
     )
     os.environ["MUJOCO_GL"] = str(backend)
+    return str(backend)
+
+
+def prepare(env: Any) -> None:
+    """Before a Gymnasium environment renders, which may or may not be MuJoCo's."""
+    if hasattr(env.unwrapped, "mujoco_renderer"):
+        choose_backend()
 
 
 def take_context(env: Any) -> None:
