@@ -53,8 +53,8 @@ class Sensors(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, camera: str, size: int) -> None:
         super().__init__(env)
-        self._arm: Any = env.unwrapped
-        self._camera = Camera(self._arm.model, self._arm.data, camera, size, size, scene=self._arm.fullpath)
+        arm: Any = env.unwrapped
+        self._arm, self._camera = arm, Camera(arm.model, arm.data, camera, size, size, scene=arm.fullpath)
         self._is_upside_down = camera in UPSIDE_DOWN_CAMERAS
 
     @property
