@@ -84,7 +84,8 @@ class Overrides:
         """Training's settings: the defaults, the chosen YAML files, then these. And each group's option."""
         groups = [text for text in self.arguments if text.partition("=")[0] in GROUPS]
         task = dict(text.split("=", 1) for text in groups).get("task", self.default_task)
-        implied = [f"task={task}", *["recipe=auto"] * (task == "auto")] if task else []
+        is_auto = task == "auto" or str(task).startswith(("aloha", "robomimic", "so101"))
+        implied = [f"task={task}", *["recipe=auto"] * is_auto] if task else []
         with hydra_context(self.config_dir) as search_path:
             store = ConfigStore.instance()
             store.store(BASE, defaults(TrainConfig), package="_global_")

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -88,13 +88,14 @@ def open_dataset(
     order: ColumnNames | None = None,
     only: Collection[str] | None = None,
     resumes: bool = False,
+    complete: Callable[[EpisodeSource], EpisodeSource] = View,
 ) -> Dataset:
     """`first` stands for `data.path`. Detection leaves `labels` out of the observations.
 
     Named columns are put in the `order` of a policy. `only` picks episodes by fingerprint. A run that `resumes` keeps
-    its split, whatever is wrong with it.
+    its split, whatever is wrong with it. `complete` lets a simulator add to each dataset.
     """
-    sources = _open_sources(data, first)
+    sources = _open_sources(data, first, complete)
     source = _join(sources) if data.more_paths else sources[0]
     action_keys = choose_action_keys(source, data.action_keys)
     source = in_policy_order(source, order, action_keys) if order else source
@@ -133,7 +134,9 @@ def open_dataset(
     )
 
 
-def _open_sources(data: DataSettings, first: str | Path | Episodes) -> list[EpisodeSource]:
+def _open_sources(
+    data: DataSettings, first: str | Path | Episodes, complete: Callable[[EpisodeSource], EpisodeSource]
+) -> list[EpisodeSource]:
     count = 1 + len(data.more_paths)
     require(
         data.weights is None or len(data.weights) == count,
@@ -151,7 +154,7 @@ def _open_sources(data: DataSettings, first: str | Path | Episodes) -> list[Epis
         for problem in source.problems:
             warn(str(problem))
         source = AliasedSource(with_kinds(source, data.kinds), data.aliases)
-        source = with_kinds(AliasedSource(source, _other_spellings(source, wanted)), data.kinds)
+        source = with_kinds(complete(AliasedSource(source, _other_spellings(source, wanted))), data.kinds)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
         sources.append(source)
     if data.stride > 1:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from diffpolicy.config.settings import DataSettings, OfflineDataSettings
 from diffpolicy.config.stored import read_config
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.data.dataset import Dataset, open_dataset
+from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.fingerprints import read_split, run_of
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.envs.demos import dataset_for
+from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.evaluation.offline import evaluate_offline
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import check_readable, windows_for
@@ -55,7 +56,9 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     first = (data.path or dataset_for(data, policy.spec.env)) if arrays is None else arrays
     # The baselines and the lag model are fitted to the training episodes, so those are opened too.
     known = own | split.trained if own and split else None
-    dataset = open_dataset(data, first, order=column_order(policy.spec), only=known, resumes=True)
+    dataset, _ = open_with_simulator(
+        data, policy.spec.env, first, order=column_order(policy.spec), only=known, resumes=True
+    )
     check_readable(policy.spec, dataset)
     if own:
         dataset = _with_held_out(dataset, own)

@@ -8,9 +8,9 @@ import torch
 
 from diffpolicy.config.settings import ImproveConfig, TrainConfig
 from diffpolicy.data.corrections import WithCorrections
-from diffpolicy.data.dataset import open_dataset
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
+from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.improvement.distillation import lowered_rates
 from diffpolicy.improvement.recordings import Recordings, data_settings
 from diffpolicy.policy import Policy
@@ -42,7 +42,8 @@ def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dic
         "Add improve.demonstrations=PATH.",
     )
     data, spec = data_settings(policy, given), policy.spec
-    dataset = open_dataset(data, dataset_for(data, spec.env), spec.label_keys, order=column_order(spec), resumes=True)
+    first = dataset_for(data, spec.env)
+    dataset, _ = open_with_simulator(data, spec.env, first, spec.label_keys, order=column_order(spec), resumes=True)
     check_readable(spec, dataset)
     windows = windows_for(policy, dataset, dataset.training, dataset.cache_dir, data.pad_after, dataset.episode_weights)
     return windows.within(dataset.active_spans(windows.episodes)) if data.trim_idle else windows

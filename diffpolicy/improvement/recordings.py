@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from diffpolicy.config.settings import DataSettings, RecordingSettings
-from diffpolicy.data.dataset import open_dataset
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.data.split import positions_of
 from diffpolicy.data.windows import Observations, Windows
+from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.improvement.experience import Experience, experience_of
 from diffpolicy.inspection.trials import INTERVENTION, flags_by_episode, success_key
 from diffpolicy.policy import Policy
@@ -32,7 +32,8 @@ class Recordings:
     def __init__(self, given: RecordingSettings, policy: Policy) -> None:
         chosen = given.model_dump(exclude_none=True, exclude={"successes"})
         data = data_settings(policy, chosen | {"val_fraction": 0, "train_mask": "all"})
-        dataset = open_dataset(data, str(data.path), order=column_order(policy.spec), resumes=True)
+        spec = policy.spec
+        dataset, _ = open_with_simulator(data, spec.env, str(data.path), order=column_order(spec), resumes=True)
         check_readable(policy.spec, dataset)
         warn_of_other_data(policy.spec, dataset)
         source, self.dataset, self.episodes = dataset.source, dataset, dataset.training

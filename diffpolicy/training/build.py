@@ -7,10 +7,11 @@ import torch
 
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.data.dataset import Dataset, open_dataset
+from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.noise import say_noise, without_noise
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
+from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
 from diffpolicy.policy.calibration import calibrate
@@ -47,7 +48,10 @@ def build_trainer(
     order = column_order(earlier) if earlier else None
     # With a simulator to judge by, every demonstration is better spent on training.
     data = given.data.model_copy(update={"val_fraction": 0} if given.env and given.data.val_fraction == AUTO else {})
-    dataset = open_dataset(data, first, given.label_keys, order=order, resumes=bool(checkpoint))
+    dataset, env = open_with_simulator(
+        data, given.env, first, given.label_keys, must_fit=True, order=order, resumes=bool(checkpoint)
+    )
+    given = given.model_copy(update={"env": env})
     if (given.choices["task"], given.choices["recipe"]) == ("custom", "default") and not checkpoint:
         say("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
     config = resolve(given, dataset, device)
