@@ -1,6 +1,7 @@
 """Stored losses under a fixed seed. A refactoring must leave them as they are; a change of numerics must say why."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,24 +9,10 @@ import pytest
 from diffpolicy.cli.main import main
 from diffpolicy.training.metrics import read_metrics
 from tests.helpers import ROOT, write_zarr
+from tests.recipe.recordings import arm_episodes
 
-COMMON = [
-    *("train.steps=5", "train.log_every=1", "train.batch_size=20", "optimizer.warmup_steps=2"),
-    *("eval.episodes=0", "device=cpu", "seed=3"),
-]
-RUNS = {
-    "state": ["task=custom", "data.obs_keys=[state]"],
-    "transforms": ["task=pusht_state", "recipe=few_demos", "data.val_fraction=0.3", "process=flow"],
-    "camera": [
-        "task=custom",
-        "data.obs_keys=[img,state]",
-        "image.shift=2",
-        "image.crop=[20,20]",
-        "image.colour_jitter=0.2",
-    ],
-    "depth and cloud": ["task=custom", "data.obs_keys=[depth,cloud,img]", "auxiliary.keys=[state]", "cloud.points=16"],
-    "locator": ["task=pusht_image", "recipe=best", "data.val_fraction=0.3", "locator.every=4"],
-}
+FIXTURES = ROOT / "tests/fixtures"
+STORED = json.loads((FIXTURES / "reference_losses.json").read_text())
 
 
 def write_data(path):
@@ -41,15 +28,20 @@ def write_data(path):
     return write_zarr(path, {key: values.astype(np.float32) for key, values in arrays.items()} | frames, [10, 22, 36])
 
 
-def losses(name, path, *overrides):
-    assert main(["train", *RUNS[name], *COMMON, f"data.path={path}", f"run_dir={path.parent / name}", *overrides]) == 0
-    records = read_metrics(path.parent / name)
-    return [*(record["loss"] for record in records), records[-1]["val_loss"]]
+def write_arm(path):
+    episodes = arm_episodes(4, 30)
+    arrays = {key: np.concatenate([each[key] for each in episodes], dtype=np.float32) for key in episodes[0]}
+    return write_zarr(path, arrays, [30, 60, 90, 120])
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", STORED)
 @pytest.mark.parametrize("accumulation", [1, 3])
 def test_the_losses_are_the_stored_ones(name, accumulation, tmp_path):
-    stored = json.loads((ROOT / "tests/fixtures/reference_losses.json").read_text())[name]
-    measured = losses(name, write_data(tmp_path / "data.zarr"), f"train.accumulation={accumulation}")
-    assert measured == pytest.approx(stored, rel=2e-3)  # processors round differently, and each step magnifies that
+    """Each run starts from its saved settings, so a change of defaults does not move it."""
+    write_arm(tmp_path / "arm.zarr") if name == "auto" else write_data(tmp_path / "data.zarr")
+    (tmp_path / "run").mkdir()
+    shutil.copy(FIXTURES / f"reference_runs/{name}.yaml", "run/config.yaml")
+    assert main(["train", "resume=run", f"train.accumulation={accumulation}"]) == 0
+    records = read_metrics(tmp_path / "run")
+    measured = [*(record["loss"] for record in records), records[-1]["val_loss"]]
+    assert measured == pytest.approx(STORED[name], rel=2e-3)  # processors round differently, and steps magnify that
