@@ -96,16 +96,18 @@ def open_with_simulator(
     sources: list[ReplayedSource] = []
 
     def complete(source: EpisodeSource) -> EpisodeSource:
-        wanted = [*(data.obs_keys or ()), *labels]
-        if must_fit or not set(wanted) <= set(source.keys):
+        wanted, recorded = [*(data.obs_keys or ()), *labels], set(source.keys)
+        if must_fit or not recorded.issuperset(wanted):
             source = replay.fit(source)
         defaults = () if data.obs_keys else replay.default_keys(source)
         missing = [key for key in dict.fromkeys([*defaults, *wanted]) if key not in source.keys]
         folder = outside(data.cache_dir or DataSettings().cache_dir, [source.path])
         assert folder
         sources.append(completed := ReplayedSource(source, replay, missing, folder / "replays"))
+        offered = {*recorded, *defaults, *wanted}  # not further names that nothing asks for
+        completed.keys = {key: info for key, info in completed.keys.items() if key in offered}
         if defaults:
-            unusual = (key for key in source.keys if key not in (*defaults, *source.not_observed))
+            unusual = (key for key in completed.keys if key not in (*defaults, *source.not_observed))
             completed.not_observed = {
                 **source.not_observed,
                 **dict.fromkeys(unusual, "not among the task's usual keys"),
