@@ -92,7 +92,7 @@ def test_simulators_that_share_a_model_each_follow_gym_aloha(stock, task):
         for action in reach(60, seed):
             expected = original._env.task.get_observation(original._env.physics)
             for key, values in ours.observe(["qpos", "qvel", "env_state"]).items():
-                np.testing.assert_allclose(values, expected[key], atol=1e-5)
+                np.testing.assert_array_equal(values, expected[key].astype(np.float32))
             other.step(-action)
             assert ours.step(action).score == original.step(action.astype(float))[1] / 4
 

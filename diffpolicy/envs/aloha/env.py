@@ -75,9 +75,10 @@ class Aloha:
         is_transfer = self.task == "transfer_cube"
         poses = [self._poses.sample_box_pose(seed)] if is_transfer else self._poses.sample_insertion_pose(seed)
         self._mujoco.mj_resetData(self._model, self._data)
+        self._warm_start()
         self._data.qpos[:] = np.concatenate([self._constants.START_ARM_POSE, *poses])
         self._data.ctrl[:] = self._constants.START_ARM_POSE
-        self._mujoco.mj_forward(self._model, self._data)
+        self._warm_start()
         self._steps = 0
 
     def place(self, joints: np.ndarray, objects: np.ndarray) -> None:
@@ -106,6 +107,11 @@ class Aloha:
     def close(self) -> None:
         for camera in (*self._cameras.values(), self._video):
             camera.close()
+
+    def _warm_start(self) -> None:
+        """`mj_forward` without the actuators, as dm_control resets. Grasps magnify even the solver's last digit."""
+        for stage in (self._mujoco.mj_step1, self._mujoco.mj_fwdAcceleration, self._mujoco.mj_fwdConstraint):
+            stage(self._model, self._data)
 
     def _observe(self, name: str) -> np.ndarray:
         if name in CAMERAS:
