@@ -14,9 +14,10 @@ from torch import Tensor
 from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
 from diffpolicy.models.inpainting_unet import InpaintingUnet1D
-from diffpolicy.policy.on_device import sample_on_device
-from diffpolicy.policy.policy import Policy
+from diffpolicy.policy.policy import OUT_OF_MEMORY_FIX, Policy
 from diffpolicy.policy.preprocessor import EncodedObs
+from diffpolicy.utils.errors import memory_errors_as_user_errors
+from diffpolicy.utils.transfers import upload
 from diffpolicy_client.schedule import ChunkRequest
 
 
@@ -35,17 +36,14 @@ def plan_chunks(
     draw = partial(policy.draw_noise, generators)
     # Rows differ in how many actions will have run, and each goes on from its own.
     latencies = tuple(0 if request.committed is None else request.latency for request in requests)
-
-    def sample(prepared: Observations, *held: Tensor) -> Tensor:
-        encoded = policy.encode_obs(prepared)
-        if held:
-            return _continue(policy, encoded, draw, latencies, *held)
-        return policy.sample_actions(encoded, draw(), draw)
-
-    with torch.inference_mode():
-        rows = zip(*(_commitment(policy, request) for request in requests if guided), strict=True)
-        arguments = policy.preprocessor.prepare(obs), *(torch.stack(values) for values in rows)
-        futures = sample_on_device(policy, sample, arguments, generators, latencies)
+    with torch.inference_mode(), memory_errors_as_user_errors(OUT_OF_MEMORY_FIX):
+        encoded = policy.encode_obs(policy.preprocessor.prepare(obs))
+        if guided:
+            rows = zip(*(_commitment(policy, request) for request in requests), strict=True)
+            actions, weights = (upload(torch.stack(values), policy.device) for values in rows)
+            futures = _continue(policy, encoded, draw, latencies, actions, weights).cpu().numpy()
+        else:
+            futures = policy.sample_actions(encoded, draw(), draw).cpu().numpy()
     return [chunk[: request.steps] for chunk, request in zip(futures, requests, strict=True)]
 
 

@@ -23,15 +23,17 @@ from diffpolicy.policy.continuity import Continuity
 from diffpolicy.policy.critic import Critic
 from diffpolicy.policy.inputs import checked_noise, checked_observations
 from diffpolicy.policy.objectives import Objective
-from diffpolicy.policy.on_device import sample_on_device
 from diffpolicy.policy.postprocessing import postprocess
 from diffpolicy.policy.preprocessor import EncodedObs, Preprocessor
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.policy.speed_up import SpeedUp
 from diffpolicy.processes import Process
 from diffpolicy.registry import DENOISERS, PROCESSES
-from diffpolicy.utils.random import BatchRandom, draw, new_generator, randn_rows
+from diffpolicy.utils.errors import memory_errors_as_user_errors
+from diffpolicy.utils.random import BatchRandom, new_generator
 from diffpolicy.utils.transfers import upload
+
+OUT_OF_MEMORY_FIX = "Predict for fewer rows at a time (eval.n_envs), or use device=cpu."
 
 
 class Policy(nn.Module):
@@ -116,12 +118,8 @@ class Policy(nn.Module):
     ) -> np.ndarray:
         """`predict` for checked tensors. Row i takes its noise from `generators[i]`, whatever shares its batch."""
         fresh = partial(self.draw_noise, generators)
-
-        def sample(prepared: Observations, features: Observations, *given: Tensor) -> Tensor:
-            return self(prepared, given[0] if given else fresh(), fresh, features, is_prepared=True)
-
-        arguments = self.preprocessor.prepare(obs), streamed or {}, *([] if noise is None else [noise])
-        return sample_on_device(self, sample, arguments, generators)
+        with memory_errors_as_user_errors(OUT_OF_MEMORY_FIX):
+            return self(obs, fresh() if noise is None else upload(noise, self.device), fresh, streamed).cpu().numpy()
 
     def forward(
         self,
@@ -129,15 +127,14 @@ class Policy(nn.Module):
         noise: Tensor,
         fresh_noise: Callable[[], Tensor],
         streamed: Observations | None = None,
-        is_prepared: bool = False,
     ) -> Tensor:
         """Raw observations and noise (B,H,A) -> actions (B, n_action_steps, A), in tensor code alone."""
-        encoded = self.encode_obs(obs if is_prepared else self.preprocessor.prepare(obs), streamed)
+        encoded = self.encode_obs(self.preprocessor.prepare(obs), streamed)
         return self.sample_actions(encoded, noise, fresh_noise)[:, : self.n_action_steps]
 
     def encode_obs(self, obs: Observations, streamed: Observations | None = None) -> EncodedObs:
         """From prepared observations. The features in `streamed` stand for their cameras."""
-        obs = {key: values.to(self.device) for key, values in obs.items()}
+        obs = {key: upload(values, self.device) for key, values in obs.items()}
         vectors = {key: obs.pop(key) for key, kind in self.spec.modalities.items() if kind.group == "vectors"}
         for objective in self.objectives.values():
             vectors |= objective.observe(obs)
@@ -167,8 +164,8 @@ class Policy(nn.Module):
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""
-        rows = draw(randn_rows, (self.horizon, self.sample_dim), generator=generators, device=self.device)
-        return self.process.noise_scale * rows
+        rows = torch.stack([torch.randn(self.horizon, self.sample_dim, generator=each) for each in generators])
+        return upload(self.process.noise_scale * rows, self.device)
 
     @torch.inference_mode()
     def stream(self, frames: Observations, states: Mapping[str, Any]) -> tuple[Observations, dict[str, Any]]:

@@ -13,8 +13,7 @@ from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCoun
 from diffpolicy.processes.schedules import new_scheduler, schedule_for
 from diffpolicy.registry import PROCESSES
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.random import draw
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 
@@ -80,9 +79,9 @@ class Diffusion(Process):
         )
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        levels, rows = self.num_train_timesteps, actions.shape[:1]
-        timestep = draw(torch.randint, levels, rows, generator=generator, device=actions.device)
-        signal, spread = constant(self._signal_and_spread, actions)[:, timestep]
+        timestep = torch.randint(self.num_train_timesteps, actions.shape[:1], generator=generator)
+        signal, spread = upload(self._signal_and_spread[:, timestep], actions)
+        timestep = upload(timestep, actions.device)
         noisy = signal * actions + spread * noise
         if self.prediction_type == "v_prediction":
             return noisy, timestep, signal * noise - spread * actions

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCount, stepper
 from diffpolicy.registry import PROCESSES
-from diffpolicy.utils.random import draw
+from diffpolicy.utils.transfers import upload
 
 TIME_SCALE = 100  # step embeddings resolve whole numbers, not fractions of 1
 
@@ -18,7 +18,7 @@ class FlowMatching(Process):
         self.inference_steps, self.noise_scale = inference_steps, noise_scale
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        time = 1 - draw(torch.rand, actions.shape[0], generator=generator, device=actions.device).to(actions)
+        time = 1 - upload(torch.rand(actions.shape[0], generator=generator), actions)
         return actions.lerp(noise, time[:, None, None]), time * TIME_SCALE, noise - actions
 
     def sample(

@@ -11,8 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffpolicy.core import masked_mean
-from diffpolicy.utils.random import draw
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 StepCount = Annotated[int, Field(gt=0, le=100_000)]
@@ -21,7 +20,7 @@ NoiseScale = Annotated[float, Field(ge=0, le=1e6)]
 
 def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
     """The denoiser as a function of the sample and an index into `timesteps`, by its fast path if it has one."""
-    timesteps = timesteps if isinstance(denoiser, Steered) else constant(timesteps, noise.device)  # it reads them
+    timesteps = timesteps if isinstance(denoiser, Steered) else upload(timesteps, noise.device)  # it reads them
     if hasattr(denoiser, "for_sampling") and not torch.is_grad_enabled():
         return denoiser.for_sampling(noise, timesteps, cond)
     return lambda x, index: denoiser(x, timesteps[index], cond)
@@ -107,7 +106,7 @@ class Process(ABC):
         `cond` has those rows alone. Noise is drawn for all of them, from a CPU generator, so that a sample gets the
         same on any device and in any micro-batch.
         """
-        noise = draw(torch.randn, actions.shape, generator=generator, device=actions.device).to(actions)
+        noise = upload(torch.randn(actions.shape, generator=generator), actions)
         noisy, timestep, target = (values[rows] for values in self.corrupt(actions, noise, generator))
         errors = (denoiser(noisy, timestep, cond) - target).square()
         return errors.mean() if mask is None else masked_mean(errors, mask[rows])

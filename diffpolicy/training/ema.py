@@ -19,11 +19,8 @@ class Ema:
         return min(self.max_decay, 1 - max(1, step - 1) ** -self.power)
 
     @torch.no_grad()
-    def update(self, step: int, weight: torch.Tensor | None = None) -> None:
+    def update(self, step: int) -> None:
         averaged, live = self._parameters
-        if weight is None:
-            torch._foreach_lerp_(list(averaged), list(live), 1 - self.decay(step))
-        else:  # a CUDA graph's 1 - decay, which lerp would apply tensor by tensor
-            torch._foreach_add_([*averaged], torch._foreach_mul(torch._foreach_sub([*live], [*averaged]), weight))
+        torch._foreach_lerp_(list(averaged), list(live), 1 - self.decay(step))
         for copy, original in self._buffers:  # BatchNorm's statistics are running averages already
             copy.copy_(original)

@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from diffpolicy.data.resident import resident, resident_bytes
 from diffpolicy.data.windows import Batch, Windows
@@ -18,7 +18,6 @@ from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import loss_batch
 from diffpolicy.utils.console import warn
 from diffpolicy.utils.errors import gist
-from diffpolicy.utils.graphs import is_close
 from diffpolicy.utils.random import new_generator
 from diffpolicy.utils.transfers import pinned_like, upload
 
@@ -75,21 +74,12 @@ class Feed:
         """Choose a route, and say what is wrong with it. A plugin may take it for granted that batches are on a CPU."""
         windows = self._windows
         indices = torch.randint(len(windows), (self._rows.stop,), generator=new_generator(0))
-        expected = self._transformed(indices)
         try:
             fits = resident_bytes(windows) <= RESIDENT_SHARE * torch.cuda.mem_get_info(self._device)[0]
             self.route, self._windows = ("resident", resident(windows, self._device)) if fits else ("streamed", windows)
-            batch = self._transformed(indices)
+            batch = self._policy.preprocessor.transform_batch(self.to_device(self.load(indices)), new_generator(0))
             with torch.no_grad():  # on a copy, or BatchNorm would learn from it
                 deepcopy(self._policy).compute_loss(batch, new_generator(0), first_rows)
         except (RuntimeError, TypeError) as error:
             return gist(error)
-        is_same = all(map(is_close, self._defined(batch), self._defined(expected)))
-        return "" if is_same else "on the GPU they come out differently"
-
-    def _transformed(self, indices: Tensor) -> Batch:
-        return self._policy.preprocessor.transform_batch(self.to_device(self.load(indices)), new_generator(0))
-
-    def _defined(self, batch: Batch) -> list[Tensor]:
-        cameras = [values[self._rows] for values in (batch.frames | batch.others).values()]
-        return cameras + tree_leaves(vars(replace(batch, frames={}, others={})))
+        return ""

@@ -60,13 +60,11 @@ class Muon(torch.optim.Optimizer):
             for parameters in by_size.values():
                 self._update(parameters, group["lr"], group["weight_decay"])
 
-    def _update(self, parameters: list[Any], lr: float | Tensor, weight_decay: float) -> None:
+    def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
         gradients, momenta = [p.grad for p in parameters], [self.state[p]["momentum"] for p in parameters]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)  # Nesterov
         for parameter, update in zip(parameters, orthogonalize([m.flatten(1) for m in ahead]), strict=True):
             rows, columns = update.shape
             step_size = lr * max(1, rows / columns) ** 0.5
-            if isinstance(step_size, Tensor):  # in a CUDA graph; as `alpha` it would be read by the host
-                update, step_size = update * step_size, 1.0
             parameter.mul_(1 - lr * weight_decay).sub_(update.view_as(parameter), alpha=step_size)

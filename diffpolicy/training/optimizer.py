@@ -61,10 +61,10 @@ class Optimizer:
             nn.utils.clip_grads_with_norm_(self._parameters, max_norm, norm)
         return norm
 
-    def step(self, step: int, share: Tensor | None = None) -> None:
+    def step(self, step: int) -> None:
         """With loss scaling, a part whose gradients overflowed is skipped, and the scale lowered."""
         for part in self.parts.values():
-            part.param_groups[0]["lr"] = part.defaults["lr"] * (self.schedule(step) if share is None else share)
+            part.param_groups[0]["lr"] = part.defaults["lr"] * self.schedule(step)
             self.scaler.step(part)
         self.scaler.update()
 

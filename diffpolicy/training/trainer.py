@@ -14,7 +14,6 @@ from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.feed import Feed
-from diffpolicy.training.graphed_step import GraphedStep
 from diffpolicy.training.losses import AFTER_DIVERGING, Losses
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.training.precision import choose_precision
@@ -62,9 +61,6 @@ class Trainer:
         if checkpoint:
             self._restore(checkpoint)
         self.feed = Feed(policy, windows, self.micro_batches, config.data.workers)
-        is_whole = self.feed.route == "resident" and self.micro_batches == [slice(0, train.batch_size)]
-        is_graphed = is_whole and GraphedStep.suits(policy, self.optimizer)
-        self.graph = GraphedStep(policy, self.optimizer, self.ema) if is_graphed else None
         self._losses = Losses(self.state, distributed, self.optimizer.scaler.is_enabled())
 
     def load_batch(self, step: int) -> Batch:
@@ -74,8 +70,7 @@ class Trainer:
     def train_step(self, batch: Batch) -> float:
         """Returns the whole batch's loss. Nothing waits for a GPU, so there it is the last logged step's."""
         config, state, step = self.config, self.state, self.state.step + 1
-        arguments = self.feed.to_device(batch), generator_for(config.seed, Purpose.STEP, step), step
-        loss_and_norm = self.graph(self._update, *arguments) if self.graph else self._update(*arguments)
+        loss_and_norm = self._update(self.feed.to_device(batch), generator_for(config.seed, Purpose.STEP, step), step)
         state.step, state.record = step, None
         self._losses.add(loss_and_norm)
         if step == 1 or self.is_due(config.train.log_every, config.eval.every):
@@ -83,8 +78,8 @@ class Trainer:
             state.record = self._losses.record(lr=lr, ema_decay=self.ema.decay(step))
         return self._losses.latest
 
-    def _update(self, batch: Batch, generator: torch.Generator, step: int, *rates: Tensor) -> Tensor:
-        """Returns this process's loss and the gradient's norm. A CUDA graph gives the step's two rates as tensors."""
+    def _update(self, batch: Batch, generator: torch.Generator, step: int) -> Tensor:
+        """Returns this process's loss and the gradient's norm."""
         train, world_size = self.config.train, self.distributed.world_size
         batch = self.policy.preprocessor.transform_batch(batch, generator)
         self.optimizer.zero_grad()
@@ -96,8 +91,8 @@ class Trainer:
                 self.optimizer.backward(share * world_size)  # gradients are averaged over processes, not added
             losses.append(share.detach())
         grad_norm = self.optimizer.clip_gradients()
-        self.optimizer.step(step, *rates[:1])
-        self.ema.update(step, *rates[1:])
+        self.optimizer.step(step)
+        self.ema.update(step)
         return torch.stack([sum(losses[1:], losses[0]), grad_norm])
 
     def is_due(self, *intervals: int) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 Contenders = dict[str, Callable[[], object]]
 MIN_ROUNDS = 3
-CUDA_WARM_UPS = 4  # a graph is captured and checked in the first calls
+CUDA_WARM_UPS = 4  # the first calls load kernels and fill the allocator
 SECONDS_PER_TURN = 0.005
 
 

@@ -5,11 +5,6 @@ from tests.gpu.stand_in import StandIn
 from tests.helpers import needs_cuda
 
 
-@pytest.fixture(autouse=True)
-def _with_graphs(monkeypatch):
-    monkeypatch.setenv("DIFFPOLICY_CUDA_GRAPHS", "1")
-
-
 @pytest.fixture
 def stand_in(monkeypatch):
     """While it lasts, `cuda` is the stand-in."""

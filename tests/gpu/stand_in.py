@@ -2,22 +2,18 @@
 
 - Its tensors say that they are on `cuda:0`, and refuse to be mixed with the host's.
 - It counts transfers, and the operations that would make the host wait.
-- A graph changes nothing while it is captured. A replay repeats the same kernels on the same memory, without
-  running any Python, so whatever the host worked out at capture stays as it was.
 
 It knows nothing of CUDA's kernels, streams or allocator.
 """
 
 import warnings
 from collections import Counter
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 CUDA = torch.device("cuda:0")
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "masked_select", "equal"}
@@ -39,51 +35,13 @@ def is_cuda(place):
     return isinstance(place, torch.device | str) and str(place).startswith("cuda")
 
 
-class Graph(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.kernels, self.overwritten, self.is_paused = [], [], False
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if self.is_paused:
-            return func(*args, **kwargs)
-        if not func.has_kernel_for_dispatch_key(torch.DispatchKey.CPU):  # in inference mode, operations arrive whole
-            with self:
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
-        for argument, given in zip(func._schema.arguments, args, strict=False):
-            if argument.alias_info and argument.alias_info.is_write:
-                self.overwritten += [(_alias(each), each.clone()) for each in tree_leaves(given)]
-        result = func(*args, **kwargs)
-        if not func.is_view and torch.Tag.inplace_view not in func.tags:
-            self.kernels.append((func, *tree_map_only(Tensor, _alias, (args, kwargs, result))))
-        return result
-
-    def undo(self):
-        with torch.inference_mode(), torch._C.DisableTorchFunction():
-            for values, old in reversed(self.overwritten):
-                values.copy_(old)
-
-    def replay(self):
-        with torch.inference_mode(), torch._C.DisableTorchFunction():
-            for func, args, kwargs, outputs in self.kernels:
-                for output, new in zip(tree_leaves(outputs), tree_leaves(func(*args, **kwargs)), strict=True):
-                    if isinstance(output, Tensor):
-                        output.copy_(new)
-
-
-def _alias(values):
-    return values.new_empty(0).set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
-
-
 class StandIn(TorchFunctionMode):
     """`counts` has the uploads, downloads and waits so far; `uploaded` has the bytes of each dtype."""
 
     def __init__(self):
         super().__init__()
         self.counts, self.uploaded, self.free_bytes = Counter(), Counter(), 1 << 30
-        self._graph, self._debug_mode = None, 0
+        self._debug_mode = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, dict(kwargs or {})
@@ -111,8 +69,7 @@ class StandIn(TorchFunctionMode):
             self._check(name, args, kwargs, tensors, on_gpu)
         if gives_gpu and kwargs.get("generator"):
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-        with self._recording(gives_gpu):
-            result = func(*args, **kwargs)
+        result = func(*args, **kwargs)
         if name in FROM_PYTHON and gives_gpu and not has(args[-1], "on_gpu"):
             result = result.clone()
             self._transfer(result, to_gpu=True, non_blocking=False)
@@ -143,8 +100,7 @@ class StandIn(TorchFunctionMode):
         was_on_gpu = has(values, "on_gpu")
         to_gpu = is_cuda(place) or (bool(args) and has(args[0], "on_gpu")) if place else was_on_gpu
         self._transfer(values, to_gpu, non_blocking)
-        with self._recording(to_gpu):
-            result = values.to(dtype or values.dtype, copy=copy or to_gpu != was_on_gpu)
+        result = values.to(dtype or values.dtype, copy=copy or to_gpu != was_on_gpu)
         return mark(result, "on_gpu") if to_gpu else result
 
     def _transfer(self, values, to_gpu, non_blocking):
@@ -157,49 +113,19 @@ class StandIn(TorchFunctionMode):
 
     def _wait(self):
         self.counts["waits"] += 1
-        assert not self._graph, "A real capture would be broken off, and might take the process with it."
         if self._debug_mode:
             warnings.warn("called a synchronizing CUDA operation", stacklevel=5)
 
-    @contextmanager
-    def _recording(self, is_on_gpu):
-        graph = self._graph or SimpleNamespace()
-        graph.is_paused = not is_on_gpu
-        try:
-            yield
-        finally:
-            graph.is_paused = False
-
-    @contextmanager
-    def _capture(self, graph, **options):
-        self._graph = graph
-        try:
-            with graph:
-                yield
-        finally:
-            self._graph = None
-            graph.undo()
-
     def install(self, monkeypatch):
-        stream = SimpleNamespace(wait_stream=lambda other: None)
         for name, value in {
             "device_count": lambda: 1,
             "get_device_capability": lambda device: (8, 0),
             "mem_get_info": lambda device: (self.free_bytes, self.free_bytes),
             "device": nullcontext,
-            "stream": nullcontext,
-            "Stream": lambda device: stream,
-            "current_stream": lambda: stream,
-            "CUDAGraph": Graph,
-            "graph": self._capture,
-            "is_current_stream_capturing": lambda: bool(self._graph),
-            "get_sync_debug_mode": lambda: self._debug_mode,
             "set_sync_debug_mode": lambda mode: setattr(self, "_debug_mode", mode),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-        monkeypatch.setattr("diffpolicy.utils.transfers._constants", {})
-        monkeypatch.setattr("diffpolicy.utils.graphs._side_stream", lambda device: stream)
         empty_like, grouped = torch.empty_like, torch._C._group_tensors_by_device_and_dtype
 
         def pinnable(values, pin_memory=False, **options):  # other threads are outside the mode

@@ -1,11 +1,11 @@
+import warnings
+
 import pytest
 import torch
 
 from diffpolicy import UserError
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.training.metrics import read_metrics
-from diffpolicy.utils.graphs import synchronisations
-from tests.gpu.stand_in import Graph
 from tests.helpers import assert_same_checkpoint, make_trainer
 from tests.training.test_accumulation import Jitter
 from tests.training.test_reference_losses import write_data
@@ -33,6 +33,17 @@ def run(trainer, steps):
     return [trainer.train_step(trainer.load_batch(trainer.state.step)) for _ in range(steps)]
 
 
+def waits_in(trainer, steps):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run(trainer, steps)
+        finally:
+            torch.cuda.set_sync_debug_mode(0)
+    return [f"{each.filename}:{each.lineno}" for each in caught if "synchronizing CUDA operation" in str(each.message)]
+
+
 def assert_trains_as_on_the_cpu(data, *options):
     on_gpu, on_cpu = (make_trainer(data, *SMALL, "train.log_every=1", *options, f"device={d}") for d in ("cuda", "cpu"))
     start = torch.nn.utils.parameters_to_vector(on_cpu.policy.parameters())
@@ -43,36 +54,28 @@ def assert_trains_as_on_the_cpu(data, *options):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_the_graphed_step_trains_as_the_cpu_does(gpu, data, name, capsys):
+def test_a_gpu_trains_as_the_cpu_does(gpu, data, name, capsys):
     trainer = assert_trains_as_on_the_cpu(data, *RUNS[name])
     assert "Warning" not in capsys.readouterr().out
-    assert (trainer.feed.route, trainer.graph.graphed.replays) == ("resident", 3)
+    assert trainer.feed.route == "resident"
+    assert len(waits := waits_in(trainer, 1)) == 1, waits  # for the loss, which is logged at every step
 
 
 @pytest.mark.parametrize("route", ["resident", "streamed"])
-def test_without_a_graph_a_logging_interval_waits_once(gpu, data, route, monkeypatch):
+def test_a_logging_interval_waits_once(gpu, data, route, monkeypatch):
     monkeypatch.setattr("diffpolicy.training.feed.RESIDENT_SHARE", 0.25 * (route == "resident"))
     options = [*SMALL, *RUNS["cameras"], "train.accumulation=2", "train.log_every=3"]
     on_gpu, on_cpu = (make_trainer(data, *options, f"device={device}") for device in ("cuda", "cpu"))
-    assert (on_gpu.feed.route, on_gpu.graph, bool(on_gpu.feed.workers)) == (route, None, route == "streamed")
+    assert (on_gpu.feed.route, bool(on_gpu.feed.workers)) == (route, route == "streamed")
     run(on_gpu, 3)
-    with synchronisations() as places:
-        run(on_gpu, 3)
-    assert len(places) == 1, places
+    assert len(waits := waits_in(on_gpu, 3)) == 1, waits
     run(on_cpu, 6)
     assert on_gpu.state.record == pytest.approx(on_cpu.state.record, rel=5e-3)
 
 
-def test_a_graphed_step_uploads_twice_and_a_streamed_one_sends_frames_as_bytes(stand_in, data):
-    options = [*SMALL, *RUNS["cameras"], "train.log_every=4", "device=cuda"]
-    trainer = make_trainer(data, *options)
-    run(trainer, 4)
-    stand_in.counts.clear()
-    run(trainer, 4)
-    assert stand_in.counts == {"uploads": 8, "downloads": 1, "waits": 1}  # the indices; then the draws and rates
-
+def test_streamed_frames_are_sent_as_bytes(stand_in, data):
     stand_in.free_bytes = 0
-    trainer = make_trainer(data, *options)
+    trainer = make_trainer(data, *SMALL, *RUNS["cameras"], "device=cuda")
     stand_in.uploaded.clear()
     trainer.feed.to_device(batch := trainer.load_batch(0))
     assert stand_in.uploaded[torch.uint8] == batch.frames["img"].numel() > 4 * stand_in.uploaded[torch.float32]
@@ -99,26 +102,3 @@ def test_a_plugin_that_needs_its_batch_on_the_cpu_gets_it_there(gpu, data, monke
     monkeypatch.setitem(TRANSFORMS._factories, "jitter", Jitter)
     assert assert_trains_as_on_the_cpu(data, *STATE, "+transforms.own={name:jitter}").feed.route == "host"
     assert "transformed on the CPU" in capsys.readouterr().out
-
-
-def test_a_plugin_that_draws_for_itself_gets_new_draws(gpu, data, monkeypatch, capsys):
-    class Shake(Jitter):
-        def augment(self, batch, generator):
-            batch.actions.add_(99 * float(torch.rand((), generator=generator)))
-            return batch
-
-    monkeypatch.setitem(TRANSFORMS._factories, "shake", Shake)
-    assert_trains_as_on_the_cpu(data, *STATE, "+transforms.own={name:shake}")
-    assert "draws random numbers by other means" in capsys.readouterr().out
-
-
-def test_a_graph_with_the_right_loss_and_a_wrong_update_is_undone(stand_in, data, monkeypatch, capsys):
-    replay = Graph.replay
-
-    def without_adamw(graph):
-        graph.kernels = [each for each in graph.kernels if "adamw" not in str(each[0])]
-        replay(graph)
-
-    monkeypatch.setattr(Graph, "replay", without_adamw)
-    assert assert_trains_as_on_the_cpu(data, *STATE).graph.graphed.replays == 0
-    assert "The training step runs without a CUDA graph" in capsys.readouterr().out

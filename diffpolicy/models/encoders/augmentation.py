@@ -7,7 +7,7 @@ from diffpolicy.core import pad_axes
 from diffpolicy.core.fused.camera import recolour
 from diffpolicy.core.images import crop_rows
 from diffpolicy.utils.random import BatchRandom
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 LUMA = (0.299, 0.587, 0.114)
 TINT = 0.25  # of the strength: lighting changes a scene's colour less than its brightness
@@ -31,8 +31,8 @@ def jitter_colours(frames: Tensor, strength: float, random: BatchRandom) -> Tens
     changes = (strength * (2 * random.rand(6) - 1))[:, None]
     saturation, contrast, brightness, tint = changes.split([1, 1, 1, 3], dim=2)
     # All four are linear, so one matrix product over the pixels does them together.
-    gain, luma = (1 + brightness) * (1 + TINT * tint), constant(torch.tensor(LUMA), changes)[:, None]
-    of_pixel = ((1 + saturation) * constant(torch.eye(3), changes) - saturation * luma) * (1 + contrast)
+    gain, luma = (1 + brightness) * (1 + TINT * tint), upload(torch.tensor(LUMA), changes)[:, None]
+    of_pixel = ((1 + saturation) * upload(torch.eye(3), changes) - saturation * luma) * (1 + contrast)
     weights = torch.cat([of_pixel, -contrast * luma.expand(3, 3)], dim=1) * gain
     mixes = torch.cat([weights / 127.5, gain - 1 - weights.sum(dim=1, keepdim=True)], dim=1)
     return recolour(frames, mixes.to(frames.device))

@@ -13,7 +13,7 @@ from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import OBJECTIVES
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.random import BatchRandom
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 BIN = 8  # levels of a colour channel that are looked up together
 Byte = Annotated[int, Field(ge=0, le=255)]
@@ -46,7 +46,7 @@ class ColourCentroids(Objective):
         for key, palette in self.palettes.items():
             keypoints = features[key][:, -1, : 2 * len(palette)].unflatten(1, (-1, 2))
             red, green, blue = (batch.frames[key][rows, -1].to(keypoints.device) // BIN).int().unbind(1)
-            nearest = constant(self._nearest[key], red.device)[(red * (256 // BIN) + green) * (256 // BIN) + blue]
+            nearest = upload(self._nearest[key], red.device)[(red * (256 // BIN) + green) * (256 // BIN) + blue]
             targets, in_view = centroids(nearest, len(palette))
             errors.append(((keypoints - targets).abs() * in_view[..., None]).mean())
         return torch.stack(errors).mean() * (self.weight * len(keypoints) / len(batch.actions))

@@ -6,7 +6,7 @@ from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 
 @TRANSFORMS.register("goal")
@@ -34,4 +34,4 @@ class Goal(Transform):
     def observe(self, obs: Observations) -> Observations:
         if self.into in obs:  # set by hindsight
             return obs
-        return obs | {self.into: constant(self.value, obs[self.key]).expand_as(obs[self.key])}
+        return obs | {self.into: upload(self.value, obs[self.key]).expand_as(obs[self.key])}

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.policy.transforms.transform import Transform, column_of
 from diffpolicy.registry import TRANSFORMS
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 GoalColumn = tuple[str, NonNegativeInt, float, PositiveFloat, NonNegativeFloat]
 """A key, its column, the goal, a small distance, and an angle's period or 0."""
@@ -35,9 +35,9 @@ class GoalDistance(Transform):
 
     def observe(self, obs: Observations) -> Observations:
         values = self._gathered(obs)
-        distance, period = obs.get(KEY, constant(self.goal, values)) - values, constant(self.period, values)
+        distance, period = obs.get(KEY, upload(self.goal, values)) - values, upload(self.period, values)
         distance = distance - period * (distance / period.where(period > 0, 1.0)).round()
-        return obs | {KEY: torch.asinh(distance / constant(self.small, values))}
+        return obs | {KEY: torch.asinh(distance / upload(self.small, values))}
 
     def _gathered(self, obs: Observations) -> torch.Tensor:
         return torch.stack([column_of(obs[key], column) for key, column in self.columns], dim=-1)

@@ -4,7 +4,7 @@ from pydantic import NonNegativeInt
 from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 
 @TRANSFORMS.register("ignore_columns")
@@ -23,5 +23,5 @@ class IgnoreColumns(Transform):
         for key, columns in self.columns.items():
             shape = obs[key].shape[2:]
             is_kept = torch.tensor([n not in columns for n in range(shape.numel())]).view(shape)
-            obs[key] = obs[key] * constant(is_kept, obs[key])
+            obs[key] = obs[key] * upload(is_kept, obs[key])
         return obs

@@ -10,7 +10,7 @@ from diffpolicy.policy.transforms.plane import PlanarTransform, with_xy
 from diffpolicy.policy.transforms.transform import row_chooser
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 
 @TRANSFORMS.register("mirror")
@@ -53,8 +53,8 @@ class Mirror(PlanarTransform):
         )
 
     def _points(self, values: Tensor) -> Tensor:
-        through = constant(self.through, values)
-        return with_xy(values, (values[..., :2] - through) @ constant(self.reflection, values) + through)
+        through = upload(self.through, values)
+        return with_xy(values, (values[..., :2] - through) @ upload(self.reflection, values) + through)
 
     def _poses(self, poses: Tensor) -> Tensor:
         return torch.cat([self._points(poses[..., :2]), (self.angle_sum - poses[..., 2:]) % (2 * math.pi)], dim=-1)

@@ -7,7 +7,7 @@ from torch import Tensor
 from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.plane import PlanarTransform, per_row, rotate, with_xy
 from diffpolicy.registry import TRANSFORMS
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 
 @TRANSFORMS.register("planar_frame")
@@ -37,7 +37,7 @@ class PlanarFrame(PlanarTransform):
             xy = self.encode(obs[key][..., :2], obs)
             turn = obs[key][..., 2:] - per_row(obs[self.origin][:, -1, 2:], xy)
             turn = (turn + torch.pi) % (2 * torch.pi) - torch.pi
-            magnified = torch.asinh(torch.cat([xy, turn], dim=-1) / constant(self.fine, xy))
+            magnified = torch.asinh(torch.cat([xy, turn], dim=-1) / upload(self.fine, xy))
             local[key] = torch.cat([xy, turn.cos(), turn.sin(), magnified], dim=-1)
         if self.keep_world:
             xy, angle = obs[self.origin].split([2, 1], dim=-1)

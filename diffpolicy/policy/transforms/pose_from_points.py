@@ -5,7 +5,7 @@ from diffpolicy.policy.transforms.plane import rotate
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 
 @TRANSFORMS.register("pose_from_points")
@@ -24,7 +24,7 @@ class PoseFromPoints(Transform):
     def observe(self, obs: Observations) -> Observations:
         rest = dict(obs)
         points_BTN2 = rest.pop(self.key)
-        template = constant(self.template, points_BTN2)
+        template = upload(self.template, points_BTN2)
         center = points_BTN2.mean(dim=-2)
         x, y = (points_BTN2 - center[..., None, :]).unbind(-1)
         template_x, template_y = (template - template.mean(dim=0)).unbind(-1)

@@ -10,7 +10,7 @@ from diffpolicy.policy.transforms.angles import Angle
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 
 @TRANSFORMS.register("relative_actions")
@@ -55,7 +55,7 @@ class RelativeActions(Transform):
         anchor_B1W = obs[self.anchor][:, -1].reshape(actions.shape[0], 1, -1)[..., : self.columns]
         if self.absolute:
             is_relative = torch.tensor([n not in self.absolute for n in range(anchor_B1W.shape[-1])])
-            anchor_B1W = anchor_B1W * constant(is_relative, actions)
+            anchor_B1W = anchor_B1W * upload(is_relative, actions)
         return pad(anchor_B1W, right=actions.shape[-1] - anchor_B1W.shape[-1])
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 Format = Literal["axis_angle", "quaternion_xyzw", "quaternion_wxyz", "euler_xyz"]
 WIDTHS: dict[str, int] = {"axis_angle": 3, "quaternion_xyzw": 4, "quaternion_wxyz": 4, "euler_xyz": 3}
@@ -15,7 +15,7 @@ TINY = 1e-12
 
 def to_matrix(values: Tensor, format: Format) -> Tensor:
     if format == "euler_xyz":  # about the fixed axes x, then y, then z
-        x, y, z = to_matrix(values[..., None] * constant(torch.eye(3), values), "axis_angle").unbind(-3)
+        x, y, z = to_matrix(values[..., None] * upload(torch.eye(3), values), "axis_angle").unbind(-3)
         return z @ y @ x
     if format == "axis_angle":
         angle = values.square().sum(-1, keepdim=True).clamp(min=TINY).sqrt()

@@ -1,7 +1,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Annotated
 
 import torch
@@ -11,8 +10,7 @@ from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
-from diffpolicy.utils.random import draw
-from diffpolicy.utils.transfers import constant
+from diffpolicy.utils.transfers import upload
 
 Increment = tuple[NonNegativeInt, str, NonNegativeInt, float]
 """An action column, the key and column that it drives, and the action that moves that by one unit in a step."""
@@ -57,17 +55,17 @@ class StateNoise(Transform):
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         rows, actions = len(batch.actions), batch.actions.clone()
-        drawn, device = partial(draw, generator=generator, device=actions.device), actions.device
-        size = drawn(torch.rand, rows, 1) ** self.power  # most stay close, to keep the precision
+        device = actions.device
+        size = torch.rand(rows, 1, generator=generator) ** self.power  # most stay close, to keep the precision
         shifts = {
-            key: size * constant(each, device) * drawn(torch.randn, rows, len(each))
+            key: upload(size * each * torch.randn(rows, len(each), generator=generator), device)
             for key, each in self.deviations.items()
         }
         for key, column, leading_key, leading_column, gain in self.links:
             shifts[key][:, column] += gain * shifts[leading_key][:, leading_column]
         for action, key, column, gain in self.increments:
             now = batch.vectors[key].shape[1] - 1
-            shares = constant(self.recovery * (1 - self.recovery) ** torch.arange(actions.shape[1] - now), device)
+            shares = upload(self.recovery * (1 - self.recovery) ** torch.arange(actions.shape[1] - now), device)
             actions[:, now:, action] -= gain * shifts[key][:, column, None] * shares
         displaced = {
             key: batch.vectors[key] + shift.view_as(batch.vectors[key][:, :1]) for key, shift in shifts.items()

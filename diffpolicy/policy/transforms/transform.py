@@ -7,12 +7,12 @@ from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.utils.errors import require, suggest
-from diffpolicy.utils.random import draw
+from diffpolicy.utils.transfers import upload
 
 
 def row_chooser(batch: Batch, probability: float, generator: torch.Generator) -> Callable[[Tensor, Tensor], Tensor]:
     """Draw rows of the batch once. `choose(changed, original)` takes those rows from `changed`, for any key."""
-    chosen = draw(torch.rand, len(batch.actions), generator=generator, device=batch.actions.device) < probability
+    chosen = upload(torch.rand(len(batch.actions), generator=generator) < probability, batch.actions.device)
     return lambda changed, original: torch.where(chosen.view(-1, *[1] * (original.ndim - 1)), changed, original)
 
 
