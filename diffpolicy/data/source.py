@@ -28,6 +28,8 @@ class EpisodeSource(Protocol):
 
     format: str = "custom"
     fps: float | None = None
+    simulator: str = ""
+    """The `task` that gives rollouts, where the dataset says which simulator recorded it."""
     in_memory: bool = False
     """Whether any episode has no file behind it. Then `path` and `origin` do not identify its frames."""
     problems: Sequence[Problem] = ()

@@ -96,7 +96,7 @@ def evaluate_rollouts(
     filmed = _film(env, results, folder, settings.videos, frames_of)
     conditions = {
         "simulator": env.get("id", env["name"]),
-        "task": (env.get("kwargs") or {}).get("task"),
+        "task": env.get("task") or (env.get("kwargs") or {}).get("task"),
         "step limit": env.get("max_steps"),
         "seeds": f"{seeds[0]} to {seeds[-1]}",
         "inference steps": policy.process.inference_steps,

@@ -66,10 +66,12 @@ def _spoilt_by_camera(scan: Scan, key: str) -> set[int]:
 
 def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, str]:
     """Caption -> command."""
-    if plan.error:
-        return {}
     # The command line reads null as no path, and takes quotes off.
     settings = {"data.path": f"./{location}" if location == "null" or location.startswith(("'", '"')) else location}
+    task = scan.source.simulator
+    rollouts = {"With rollouts in its simulator": _shell_command(settings, task)} if task else {}
+    if plan.error:
+        return rollouts
     if not scan.action_keys:
         return {
             "To train on it, with the action's key for KEY": _shell_command(settings | {"data.action_keys": "[KEY]"})
@@ -93,14 +95,14 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
     return {
         caption: _shell_command(settings),
         "The same, with the keys spelt out to edit": _shell_command(settings | keys),
-    }
+    } | rollouts
 
 
-def _shell_command(settings: dict[str, str]) -> str:
+def _shell_command(settings: dict[str, str], task: str = "auto") -> str:
     """A character that cannot be shown stands inside single quotes here, and becomes the shell's escape for it."""
     return "".join(
         c if c.isprintable() else "'$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(c)) + "''"
-        for c in command_line("train", task="auto", **settings)
+        for c in command_line("train", task=task, **settings)
     )
 
 

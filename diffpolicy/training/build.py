@@ -54,6 +54,8 @@ def build_trainer(
     given = given.model_copy(update={"env": env})
     if (given.choices["task"], given.choices["recipe"]) == ("custom", "default") and not checkpoint:
         say("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
+    if dataset.source.simulator and not env and not checkpoint:
+        say(f"Tip       task={dataset.source.simulator} also rolls the policy out, in the simulator that recorded this")
     config = resolve(given, dataset, device)
     config = config if earlier else with_wraps(config, dataset)
     distributed.check_batch(config.train.batch_size)

@@ -15,6 +15,7 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.text import episodes_named, listed
 
 SUCCESSFUL = "successful"
+ROBOSUITE = 1  # the `type` in its `env_args`
 
 
 def recognises(path: Path) -> bool:
@@ -49,6 +50,7 @@ def open_source(path: Path) -> EpisodeSource:
 
     source = ColumnSource(path, "robomimic", episodes, unread, _skip_reason)
     source.fps = _control_rate(environment)
+    source.simulator = "robomimic" if _is_robosuite(environment) else ""
     labels = {episode.label for episode in episodes}
     for mask, members in masks.items():
         source.add_mask(mask, members)
@@ -60,11 +62,31 @@ def open_source(path: Path) -> EpisodeSource:
             f"Marked as failed: {episodes_named(failed)}. To leave those out, set data.train_mask={SUCCESSFUL}."
         )
     if not any(key.startswith("obs") for key in source.keys):
-        source.report(
-            f"{path} has no 'obs' group, as a raw simulator recording has none. Add the observations with "
-            "robomimic's dataset_states_to_obs.py, or learn from the simulator's state with data.obs_keys=[states]."
+        fix = (
+            "With task=robomimic or task=robomimic_image, observations are drawn from its states."
+            if source.simulator
+            else "Add the observations with the simulator, or learn from its state with data.obs_keys=[states]."
         )
+        source.report(f"{path} has no 'obs' group, as a raw simulator recording has none. {fix}")
     return source
+
+
+def env_args(path: Path) -> dict[str, Any]:
+    with hdf5.opened(path) as file:
+        return _json(hdf5.attributes(file["data"], "env_args").get("env_args"))
+
+
+def model_file(path: Path, demo: str) -> str:
+    """The MuJoCo XML of an episode's scene, if it was kept."""
+    with hdf5.opened(path) as file:
+        return text_of(hdf5.attributes(file["data"][demo], "model_file").get("model_file"))
+
+
+def _is_robosuite(environment: dict[str, Any]) -> bool:
+    match environment:
+        case {"env_name": str(), "env_kwargs": {"robots": _}}:
+            return environment.get("type", environment.get("env_type")) == ROBOSUITE
+    return False
 
 
 def _skip_reason(key: str) -> str:
