@@ -26,6 +26,7 @@ ONLY_CHECKED = (
     "metaworld",
     "task=kitchen",
     "KITCHEN_RUN",
+    "ALOHA_DATA",
     "TEXT_RUN",
     "TRIALS",
     "init_from=outputs/imported",

@@ -78,7 +78,8 @@ class Aloha:
         self._warm_start()
         self._data.qpos[:] = np.concatenate([self._constants.START_ARM_POSE, *poses])
         self._data.ctrl[:] = self._constants.START_ARM_POSE
-        self._warm_start()
+        for _ in range(2):  # once for gym-aloha's task, and once for the environment around it
+            self._warm_start()
         self._steps = 0
 
     def place(self, joints: np.ndarray, objects: np.ndarray) -> None:
