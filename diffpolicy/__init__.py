@@ -43,10 +43,13 @@ def train(
     """Train as `train.py` does, and return what `load(run_dir)` would. `{"resume": run_dir}` continues a run."""
     from diffpolicy.config.compose import Overrides
     from diffpolicy.training import run
+    from diffpolicy.utils.console import log
 
     settings, arrays = _split(data, settings)
     overrides = Overrides.from_dict(settings | ({"run_dir": run_dir} if run_dir else {}), config_dir)
     finished = run.train(replace(overrides, default_task="auto"), arrays)
+    if finished.is_main:
+        log.info(finished.summary)
     return load(finished.folder, finished.config.device)
 
 
@@ -73,12 +76,15 @@ def improve(
     from diffpolicy.config.compose import Overrides
     from diffpolicy.improvement import run
     from diffpolicy.improvement.settings import improve_config
+    from diffpolicy.utils.console import log
 
     settings, arrays = _split(data, settings)
     require(arrays is None, "improve reads rollouts from a folder. Give its path.")
     places = {key: value for key, value in {"checkpoint": checkpoint, "run_dir": run_dir}.items() if value}
     config = improve_config(Overrides.from_dict(settings | places))
-    return load(run.improve(config), config.device)
+    folder, summary = run.improve(config)
+    log.info(summary)
+    return load(folder, config.device)
 
 
 @file_errors_as_user_errors()

@@ -18,6 +18,7 @@ from itertools import combinations
 import numpy as np
 import torch
 
+from diffpolicy.cli.output import say
 from diffpolicy.config.compose import Overrides
 from diffpolicy.data.dataset import open_dataset
 from diffpolicy.data.profile import DEFAULT_FPS
@@ -27,7 +28,6 @@ from diffpolicy.policy.datasets import spec_for, windows_for
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.recipe import resolve
 from diffpolicy.training.run_config import new_config
-from diffpolicy.utils.console import say
 from diffpolicy_client.alerts import Monitor
 
 FOLDS, TRIALS, TIMED_PLANS = 5, 2, 20

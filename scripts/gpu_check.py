@@ -19,9 +19,9 @@ from typing import NamedTuple
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
+from diffpolicy.cli.output import say
 from diffpolicy.config.design import Settings
 from diffpolicy.registry import validate
-from diffpolicy.utils.console import say
 from diffpolicy.utils.device import choose_device
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import write_text

@@ -11,9 +11,10 @@ from collections import deque
 import numpy as np
 import onnxruntime
 
+from diffpolicy.cli.output import say
 from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.evaluation.statistics import bootstrap_mean, success_rate
-from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.console import progress
 
 
 def play(session: onnxruntime.InferenceSession, env: PushT, seed: int) -> tuple[float, bool]:

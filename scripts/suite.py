@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from diffpolicy.cli.output import say
 from diffpolicy.config.compose import Overrides, eval_config
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.selection import choose_action_keys
@@ -29,7 +30,7 @@ from diffpolicy.evaluation.report import opened
 from diffpolicy.evaluation.run import evaluate
 from diffpolicy.training.run import train
 from diffpolicy.training.run_config import new_config
-from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import read_json, write_json, write_text
 

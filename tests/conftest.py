@@ -1,3 +1,4 @@
+import logging
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads, and for every process that a test starts
@@ -13,6 +14,12 @@ from tests.helpers import TINY, robot_data, write_zarr
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _messages_are_printed(request, monkeypatch):
+    """As in a program that has not configured logging. pytest has, and would take them."""
+    monkeypatch.setattr(logging.getLogger("diffpolicy"), "propagate", "caplog" in request.fixturenames)
 
 
 @pytest.fixture(autouse=True)

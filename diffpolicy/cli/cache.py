@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
+from diffpolicy.cli.output import say
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data.cache import housekeeping
-from diffpolicy.utils.console import say
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -4,9 +4,9 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
+from diffpolicy.cli.output import say
 from diffpolicy.envs.demos import expert_for_task
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import say
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -4,9 +4,9 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
+from diffpolicy.cli.output import say
 from diffpolicy.data.io.download import PUSHT_MEMBER, PUSHT_URL, download_dataset
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import say
 
 
 def run(arguments: Sequence[str]) -> None:

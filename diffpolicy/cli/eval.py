@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import yaml
 
 from diffpolicy.cli.help import cfg_flags
+from diffpolicy.cli.output import say
 from diffpolicy.config.compose import Overrides, eval_config
 
 
@@ -14,6 +15,7 @@ def run(arguments: Sequence[str]) -> None:
     if flags:
         print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
     else:
-        from diffpolicy.evaluation.run import evaluate  # late, so that a misspelt setting does not wait for torch
+        from diffpolicy.evaluation.run import evaluations  # late, so that a misspelt setting does not wait for torch
 
-        evaluate(config)
+        for result in evaluations(config):
+            say(result.summary)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 
+from diffpolicy.cli.output import say
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import import_extra
 
 DEFAULT_OUTPUTS = {"onnx": "policy.onnx", "lerobot": "lerobot_policy"}
@@ -38,7 +39,7 @@ def _to_lerobot(options: Namespace, output: Path) -> None:
     spec = export_for_lerobot(options.path, output, options.inference_steps, options.overwrite)
     say(f"Wrote     {output}", style="bold")
     if not (spec.action_columns and spec.action_columns.names):
-        warn("The policy does not know its joints' names, so a robot's are taken in the order that they come.")
+        log.warning("The policy does not know its joints' names, so a robot's are taken in the order that they come.")
     rate = f" --fps={spec.fps:g}" if spec.fps else ""
     say(f"With lerobot_policy_diffpolicy installed:\n  lerobot-rollout --policy.path={quote(str(output))}{rate} ...")
 
@@ -59,7 +60,7 @@ def _to_onnx(options: Namespace, output: Path) -> None:
     )
     if "sampler" in overrides:
         settings = {f"process.{name}": value for name, value in overrides.items()}
-        warn(
+        log.warning(
             "This policy samples with DDPM, which draws fresh noise at every step, but the graph's actions depend on "
             "its inputs alone. It is exported with the DDIM sampler, and checked against that. To score it so:\n"
             f"  {command_line('eval', checkpoint=options.path, **settings)}"

@@ -4,9 +4,10 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
+from diffpolicy.cli.output import say
 from diffpolicy.interop import import_policy
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -30,7 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     steps, sampler = spec.process["inference_steps"], spec.process["sampler"].upper()
     say(f"Samples   {steps} {sampler} steps through {millions:.1f}M parameters")
     for warning in foreign.warnings:
-        warn(warning)
+        log.warning(warning)
     say(f"Policy    {output}", style="bold")
     if spec.env:
         say(f"To evaluate it on Push-T:\n  {command_line('eval', checkpoint=output)}")

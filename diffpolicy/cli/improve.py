@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import yaml
 
 from diffpolicy.cli.help import cfg_flags
+from diffpolicy.cli.output import say
 from diffpolicy.config.compose import Overrides
 from diffpolicy.improvement.settings import improve_config
 
@@ -17,4 +18,4 @@ def run(arguments: Sequence[str]) -> None:
     else:
         from diffpolicy.improvement.run import improve  # late, so that a misspelt setting does not wait for torch
 
-        improve(config)
+        say(improve(config).summary)

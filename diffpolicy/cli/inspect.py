@@ -8,11 +8,12 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
+from diffpolicy.cli import inspect_report
+from diffpolicy.cli.output import say
 from diffpolicy.data.formats import open_source
-from diffpolicy.inspection import page, terminal
+from diffpolicy.inspection import page
 from diffpolicy.inspection.report import make_report
 from diffpolicy.inspection.trials import compare, read_trials
-from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import write_text
 from diffpolicy.utils.text import printable
@@ -59,7 +60,7 @@ def run(arguments: Sequence[str]) -> None:
             comparison = {"comparison": asdict(difference)} if difference else {}
             print(json.dumps(report.as_json() | comparison, indent=2), file=stdout)
         else:
-            terminal.show(report)
+            inspect_report.show(report)
         if difference and other:
             say(f"\nSecond    {printable(options.compare)}: {other.facts()['Success']}")
             say(f"Compared  first minus second: {difference.describe('+.1%')}", style="bold")

@@ -1,5 +1,6 @@
 """Dispatches to a command, and turns a user's mistake into a few lines with no traceback."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -14,6 +15,7 @@ COMMANDS = ("train", "eval", "improve", "inspect", "demos", "download", "serve",
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    logging.getLogger("diffpolicy").propagate = False  # some simulators give the root logger a handler
     try:
         if command in ("--help", "-h"):
             print(OVERVIEW)

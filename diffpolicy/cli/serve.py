@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.utils.console import say
+from diffpolicy.cli.output import say
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy_client import Limits
 from diffpolicy_client.protocol import API_KEY_VARIABLE

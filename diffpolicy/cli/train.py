@@ -1,14 +1,16 @@
 """`diffpolicy train`"""
 
 from collections.abc import Sequence
+from shlex import quote
 
 import yaml
 
 from diffpolicy.cli import improve
 from diffpolicy.cli.help import cfg_flags
+from diffpolicy.cli.output import say
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.stored import is_improvement
-from diffpolicy.utils.console import say
+from diffpolicy.utils.errors import require
 
 SWEEP_FLAGS = {"--multirun", "-m"}
 
@@ -30,7 +32,7 @@ def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
     from diffpolicy.training.distributed import exit_if_peer_lost
     from diffpolicy.training.run import train
     from diffpolicy.training.run_config import config_for
-    from diffpolicy.training.sweep import checked_jobs, sweep
+    from diffpolicy.training.sweep import checked_jobs
 
     if only_print and is_sweep:
         print("\n".join(job.name for job in checked_jobs(overrides)))
@@ -38,11 +40,36 @@ def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
         config = config_for(overrides, *run_folder.find(overrides))
         print(yaml.safe_dump(config.model_dump(mode="json", exclude={"choices", "run_id"}), sort_keys=False))
     elif is_sweep:
-        sweep(overrides)
+        _sweep(overrides)
     else:
         with exit_if_peer_lost():
             finished = train(overrides)
+        if finished.is_main:
+            say(finished.summary)
         if finished.is_finished and finished.is_main:
             say("\nWhat to try next", style="bold")
             for idea, command in next_steps(finished.folder, finished.config).items():
                 say(f"  {idea}:\n    {command}")
+
+
+def _sweep(overrides: Overrides) -> None:
+    from diffpolicy.training.sweep import Sweep
+
+    sweep = Sweep(overrides)
+    try:
+        sweep.run()
+    finally:
+        rows, unfinished = sweep.write_table()
+        if rows:
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            say("\nAt the last step: the mean over seeds +- their standard deviation", style="bold")
+            for row in rows:
+                say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+            say(f"Table     {sweep.folder / 'results.csv'}")
+        if unfinished:
+            say(f"\nTo continue, repeat the command with run_dir={quote(str(sweep.folder))}")
+    require(
+        not unfinished,
+        f"{unfinished} of {len(sweep.jobs)} jobs did not finish. Their messages are above, or under "
+        f"{sweep.folder / '.submitit'}.",
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.profile import NAME_SUFFIX
 from diffpolicy.data.source import EpisodeSource, View
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.text import listed
 
 
@@ -61,5 +61,5 @@ def in_policy_order(source: EpisodeSource, order: ColumnNames, action_keys: Sequ
         wanted[key] = order.actions[start : (start := start + math.prod(source.keys[key].shape))]
     reordered = ReorderedSource(source, wanted, "the policy, whose order the robot must keep to")
     for problem in reordered.problems:
-        warn(str(problem))
+        log.warning(str(problem))
     return reordered

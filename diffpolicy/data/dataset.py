@@ -36,7 +36,7 @@ from diffpolicy.data.split import at_most, choose_episodes, hold_out, keep_copie
 from diffpolicy.data.units import Ranges
 from diffpolicy.data.value_checks import check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import counted, episodes_named, listed
 
@@ -120,9 +120,9 @@ def open_dataset(
     training = at_most(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
     if only is None:
-        say(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
+        log.info(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
     if validation:
-        say(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
+        log.info(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
     _say_ignored(source, skipped)
     episode_weights = (
         _episode_weights(source, shares, training, data.weights) if data.weights and data.more_paths else None
@@ -149,17 +149,21 @@ def _open_sources(
         source: EpisodeSource = View(open_source(location))
         source.fps = data.fps or source.fps
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
-        say(f"Data      {source.path}")
-        say(f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}")
+        log.info(f"Data      {source.path}")
+        log.info(
+            f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}"
+        )
         for problem in source.problems:
-            warn(str(problem))
+            log.warning(str(problem))
         source = AliasedSource(with_kinds(source, data.kinds), data.aliases)
         source = with_kinds(complete(AliasedSource(source, _other_spellings(source, wanted))), data.kinds)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
         sources.append(source)
     if data.stride > 1:
         rate = f"{sources[0].fps / data.stride:g} Hz" if sources[0].fps else f"1/{data.stride} of the recorded rate"
-        say(f"Stride    1 frame in {data.stride}: run the policy at {rate}. Actions must be targets, not increments")
+        log.info(
+            f"Stride    1 frame in {data.stride}: run the policy at {rate}. Actions must be targets, not increments"
+        )
     return sources
 
 
@@ -178,10 +182,10 @@ def _other_spellings(source: EpisodeSource, wanted: Sequence[str]) -> dict[str, 
 def _join(sources: Sequence[EpisodeSource]) -> EpisodeSource:
     joined = JoinedSource(sources)
     for problem in joined.problems:
-        warn(str(problem))
+        log.warning(str(problem))
     for key, reason in joined.left_out.items():
         if key not in (*joined.not_observed, *ACTION_NAMES):
-            say(f"Unshared  {key}: {reason}")
+            log.info(f"Unshared  {key}: {reason}")
     return joined
 
 
@@ -204,7 +208,7 @@ def _usable(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int])
     usable = set(episodes_with(source, keys, episodes))
     if lost := [episode for episode in episodes if episode not in usable]:
         lacking = [key for key in keys if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
-        warn(
+        log.warning(
             f"Leaving out {episodes_named([source.label(episode) for episode in lost])}, for lack of "
             f"{listed(lacking)}. To use every episode, leave that out of data.obs_keys."
         )
@@ -256,10 +260,10 @@ def _warn_of_values(
     datasets = [(share.source.path, share.training | (share.validation or set())) for share in shares]
     for key, ranges in summary.ranges.items():
         for finding in check_values(source, key, ranges, datasets):
-            warn(finding)
+            log.warning(finding)
     for key in _vectors(source, obs_keys):
         if copied := actions_copied_by(source, key, action_keys, list(summary.fingerprints)):
-            warn(
+            log.warning(
                 f"'{key}' is observed, and {', '.join(copied)} is an exact copy of it. So the first action of each "
                 "chunk only repeats the state, and the robot lags a step. If you can, record the commands instead."
             )
@@ -275,15 +279,17 @@ def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[in
         every = range(len(source.episode_lengths))
         if names == (None, None) and data.episodes is None and data.val_fraction and (own := own_split(source.masks)):
             names = own
-            say(f"Split     by the masks {' and '.join(own)}; data.train_mask={EVERY_EPISODE} draws one instead")
+            log.info(f"Split     by the masks {' and '.join(own)}; data.train_mask={EVERY_EPISODE} draws one instead")
             if neither := sorted(set(every).difference(*(source.masks[name] for name in own))):
-                warn(f"Leaving out {episodes_named([source.label(e) for e in neither])}, which neither mask has.")
+                log.warning(
+                    f"Leaving out {episodes_named([source.label(e) for e in neither])}, which neither mask has."
+                )
         training = {first + e for e in source.masks.get(names[0] or "", every)} & chosen
         validation = None
         if names[1] in source.masks or names[1] == EVERY_EPISODE:
             validation = {first + e for e in source.masks.get(names[1] or "", every)} & chosen
             if names[0] in source.masks and (both := training & validation):
-                warn(f"{len(both)} episodes are in both {names[0]} and {names[1]}. They are only validated on.")
+                log.warning(f"{len(both)} episodes are in both {names[0]} and {names[1]}. They are only validated on.")
             training -= validation
         shares.append(_Share(source, training, validation))
         first += len(every)
@@ -304,7 +310,7 @@ def _say_ignored(source: EpisodeSource, reasons: dict[str, str]) -> None:
     for reason, keys in alike.items():
         others = {key.split("/")[0] for key in source.keys if key not in keys}
         names = dict.fromkeys(key if key.split("/")[0] in others else re.sub(r"/.*", "/*", key) for key in keys)
-        say(f"Ignores   {', '.join(names)}: {reason}")
+        log.info(f"Ignores   {', '.join(names)}: {reason}")
 
 
 def _episode_weights(
@@ -318,5 +324,5 @@ def _episode_weights(
         require(episodes, f"data.weights gives a share to {share.source.path}, but none of it is trained on. Drop it.")
         frames = sum(source.episode_lengths[episode] for episode in episodes)
         episode_weights |= dict.fromkeys(episodes, weight / sum(weights) * total / frames)
-        say(f"Draws     {weight / sum(weights):.0%} from {share.source.path} ({frames / total:.0%} of the frames)")
+        log.info(f"Draws     {weight / sum(weights):.0%} from {share.source.path} ({frames / total:.0%} of the frames)")
     return [episode_weights[episode] for episode in training]

@@ -13,7 +13,7 @@ import torch
 from diffpolicy.data.profile import column_names, read_trajectory
 from diffpolicy.data.source import EpisodeSource, joined_width
 from diffpolicy.data.windows import Batch
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import log
 from diffpolicy.utils.text import listed
 
 MIN_FRAMES, MAX_FRAMES = 100, 20_000
@@ -65,7 +65,7 @@ def without_noise(batch: Batch, noise: Noise) -> Batch:
 
 def say_noise(source: EpisodeSource, noise: Noise) -> None:
     if names := [column_names(source, [key])[column] for key, columns in noise.items() for column in columns]:
-        say(f"Ignores   {listed(names)}: only noise, as of a parked joint")
+        log.info(f"Ignores   {listed(names)}: only noise, as of a parked joint")
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

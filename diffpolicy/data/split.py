@@ -6,7 +6,7 @@ import numpy as np
 
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.registry import AUTO
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import episodes_named, listed
 
@@ -53,12 +53,12 @@ def keep_copies_apart(
         f"The actions and vectors of a held-out episode recur in {episodes_named([source.label(e) for e in copies])}"
     )
     if len(copies) == len(training):
-        say(f"Repeats   {found}: all that it trains on, so validation shows only how well it fits")
+        log.info(f"Repeats   {found}: all that it trains on, so validation shows only how well it fits")
         return training, held_out
     if not may_move:
-        warn(f"{found}, so the validation figures flatter the policy.")
+        log.warning(f"{found}, so the validation figures flatter the policy.")
         return training, held_out
-    warn(f"{found}. Each such copy is held out too.")
+    log.warning(f"{found}. Each such copy is held out too.")
     return sorted(set(training) - set(copies)), sorted([*held_out, *copies])
 
 

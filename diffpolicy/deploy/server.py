@@ -21,7 +21,7 @@ from websockets.asyncio.server import serve as serve_websocket
 
 from diffpolicy.deploy.session import Session
 from diffpolicy.policy import Policy
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy_client.alerts import Alert, AlertLog
 from diffpolicy_client.protocol import AGENT, ALERTS, API_KEY_VARIABLE
@@ -51,7 +51,9 @@ def serve(
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
         async with server.listen(host, port) as chosen:
             if not api_key and not _is_loopback(host):
-                warn(f"Anyone who can reach this port can use the policy. Set {API_KEY_VARIABLE} to require a key.")
+                log.warning(
+                    f"Anyone who can reach this port can use the policy. Set {API_KEY_VARIABLE} to require a key."
+                )
             on_ready(server.metadata, chosen)
             await stopped.wait()
 
@@ -122,35 +124,36 @@ class Server:
 
     async def _converse(self, connection: ServerConnection) -> None:
         peer = ":".join(map(str, (connection.remote_address or ["A client"])[:2]))
-        say(f"{peer} connected.")
+        log.info(f"{peer} connected.")
         session = self._new_session()
         try:
             await self._answer_all(connection, session, peer)
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
-                warn(f"{peer} sent over {self.metadata['max_message_bytes']:,} bytes. See --max-message-mb.")
+                log.warning(f"{peer} sent over {self.metadata['max_message_bytes']:,} bytes. See --max-message-mb.")
         except Exception:
             traceback.print_exc()
             with suppress(ConnectionClosed):
                 await connection.send("The server failed on this request. Its own output has the details.")
                 await connection.close(CloseCode.INTERNAL_ERROR)
         session.end_episode()
-        say(f"{peer} left.")
+        log.info(f"{peer} left.")
 
     async def _answer_all(self, connection: ServerConnection, session: Session, peer: str) -> None:
-        timing, last_refusal, log = dict[str, float](), None, AlertLog(say=lambda text: warn(f"{peer}: {text}"))
+        timing, last_refusal = dict[str, float](), None
+        alert_log = AlertLog(say=lambda text: log.warning(f"{peer}: {text}"))
         await connection.send(pack(self.metadata))
         while True:
             message, started = await connection.recv(), time.perf_counter()
-            reply = await asyncio.wrap_future(self._worker.submit(_answer, session, message, timing, log))
+            reply = await asyncio.wrap_future(self._worker.submit(_answer, session, message, timing, alert_log))
             await connection.send(reply)
             timing = {"prev_total_ms": 1e3 * (time.perf_counter() - started)}
             if isinstance(reply, str) and reply != last_refusal:
                 last_refusal = reply
-                warn(f"Refused a request from {peer}: {reply}")
+                log.warning(f"Refused a request from {peer}: {reply}")
 
 
-def _answer(session: Session, message: bytes | str, timing: dict[str, float], log: AlertLog) -> bytes | str:
+def _answer(session: Session, message: bytes | str, timing: dict[str, float], alert_log: AlertLog) -> bytes | str:
     """A refusal is text, on which openpi's clients raise."""
     if isinstance(message, str):
         return "A request must be a binary frame that holds a msgpack map, not text."
@@ -163,7 +166,7 @@ def _answer(session: Session, message: bytes | str, timing: dict[str, float], lo
         reply = session.infer(request)
     except UserError as error:
         return str(error)
-    log.report([Alert(**alert) for alert in reply.get(ALERTS, ())])
+    alert_log.report([Alert(**alert) for alert in reply.get(ALERTS, ())])
     return pack(reply | {"server_timing": {"infer_ms": 1e3 * (time.perf_counter() - started), **timing}})
 
 

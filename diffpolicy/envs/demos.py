@@ -13,7 +13,7 @@ from filelock import FileLock
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.envs.environment import Environment, close_env
 from diffpolicy.registry import ENVS, Component
-from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.console import log, progress
 from diffpolicy.utils.errors import UserError, require, suggest
 
 DATA = Path("data")
@@ -81,7 +81,7 @@ class Expert(ABC):
             DATA.mkdir(exist_ok=True)
             with FileLock(DATA / ".lock"):  # runs that start together record once
                 if not path.exists():
-                    say(f"Recording {episodes} {self.task} demonstrations. Later runs reuse them.")
+                    log.info(f"Recording {episodes} {self.task} demonstrations. Later runs reuse them.")
                     write_replay_buffer(path, recording, self.attributes)
         return path
 
@@ -125,7 +125,7 @@ def dataset_for(data: DataSettings, env: Component | None) -> str | Path:
         return data.path
     if not (expert and data.demos):
         raise UserError("This task has no scripted expert to record demonstrations. Add data.path=PATH.")
-    say(f"Demos     {data.demos} built-in demonstrations by a scripted expert")
+    log.info(f"Demos     {data.demos} built-in demonstrations by a scripted expert")
     return expert.record(data.demos, data.obs_keys or ())
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from diffpolicy.envs.environment import Environment, Outcome, close_env
 from diffpolicy.envs.gym.registry import portable_spec, register_spec
 from diffpolicy.registry import ENVS
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 
 # Ctrl-C is the parent's to handle. Replies take over stdout, so what a simulator prints goes to stderr.
@@ -51,7 +51,7 @@ class EnvPool:
         try:
             self._setup = cloudpickle.dumps((self._local, portable_spec(env))) if processes > 1 else b""
         except Exception as error:  # whatever the user's class refers to decides
-            warn(f"Rollouts run in one process, since the simulator cannot be sent to others: {error}")
+            log.warning(f"Rollouts run in one process, since the simulator cannot be sent to others: {error}")
             self._setup, processes = b"", 1
         command, variables = [sys.executable, "-P", "-c", WORKER], {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         self._workers: list[Any] = [

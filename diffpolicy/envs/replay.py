@@ -19,7 +19,7 @@ from diffpolicy.data.cache.housekeeping import outside
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.registry import ENVS, Component
-from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.console import log, progress
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import staged
 from diffpolicy.utils.text import counted
@@ -153,7 +153,9 @@ class ReplayedSource(View):
     def fill(self, episodes: Sequence[int]) -> None:
         if missing := [episode for episode in episodes if self._uncached(episode, self._replayed)]:
             keys = ", ".join(self._replayed)
-            say(f"Replays   {counted(len(missing), 'episode')} for {keys}. Later runs reuse them from {self._folder}")
+            log.info(
+                f"Replays   {counted(len(missing), 'episode')} for {keys}. Later runs reuse them from {self._folder}"
+            )
             with progress("Replaying", sum(self.episode_lengths[episode] for episode in missing)) as advance:
                 for episode in missing:
                     self._write(episode, self._replayed)

@@ -18,7 +18,7 @@ from diffpolicy.policy.datasets import check_readable, windows_for
 from diffpolicy.policy.io.model_card import add_result
 from diffpolicy.policy.other_data import column_order, warn_of_other_data
 from diffpolicy.registry import validate
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import HEADING, log
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import read_json
 from diffpolicy.utils.text import counted, episodes_named
@@ -65,26 +65,29 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     elif is_held_out and given.stride is None:
         _check_same_split(source, dataset)
     if is_held_out and not (split.held_out if split else dataset.validation):
-        warn(f"{run_dir} held no episodes out, so this only shows how well it fits. Give others with data.path=PATH.")
+        log.warning(
+            f"{run_dir} held no episodes out, so this only shows how well it fits. Give others with data.path=PATH."
+        )
     elif not (split or is_held_out or arrays) and Path(data.path or "").resolve() == Path(trained_on or "").resolve():
-        warn("This is the run's own dataset. Errors on episodes that it trained on will flatter it.")
+        log.warning("This is the run's own dataset. Errors on episodes that it trained on will flatter it.")
     return Recordings(dataset, dataset.validation or dataset.training)
 
 
-def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: Path) -> None:
+def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: Path) -> str:
+    """Write the report into `folder`, and return its summary."""
     dataset, episodes = recordings
     check_readable(policy.spec, dataset)
-    say(f"\nPolicy    {source}, on {counted(len(episodes), 'episode')}", style="bold")
+    log.info(f"\nPolicy    {source}, on {counted(len(episodes), 'episode')}", extra=HEADING)
     warn_of_other_data(policy.spec, dataset)
     conditions = {"offline on": dataset.source.path, "episodes": len(episodes), "action steps": policy.n_action_steps}
     trained = split.trained if (split := read_split(source)) else ()
     if seen := [dataset.source.label(episode) for episode in episodes if dataset.fingerprints[episode] in trained]:
-        warn(f"It was trained on {len(seen)} of these ({episodes_named(seen)}), which will flatter it.")
+        log.warning(f"It was trained on {len(seen)} of these ({episodes_named(seen)}), which will flatter it.")
         conditions["of them trained on"] = len(seen)
     windows = windows_for(policy, dataset, episodes, dataset.cache_dir, with_labels=False)
     report = evaluate_offline(policy, dataset, windows, folder)
-    say(f"Results   {folder / 'offline.json'}\nReport    {folder / 'report.png'}\n\n{report.describe()}")
     add_result(source, policy, conditions, {name.replace("_", " "): f"{v:.4g}" for name, v in report.summary().items()})
+    return f"Results   {folder / 'offline.json'}\nReport    {folder / 'report.png'}\n\n{report.describe()}"
 
 
 def _with_held_out(dataset: Dataset, fingerprints: frozenset[str]) -> Dataset:
@@ -92,9 +95,9 @@ def _with_held_out(dataset: Dataset, fingerprints: frozenset[str]) -> Dataset:
     require(held_out, f"{dataset.source.path} no longer has the run's episodes as they were. Add data.path=PATH.")
     numbers = episode_numbers(dataset.source)
     found = [numbers[episode] for episode in held_out]
-    say(f"Scores    the run's own {episodes_named(found)}, known by content, and none recorded since")
+    log.info(f"Scores    the run's own {episodes_named(found)}, known by content, and none recorded since")
     if lost := len(fingerprints - set(dataset.fingerprints.values())):
-        warn(f"The dataset has lost or changed {lost} of them, so this figure differs from the run's.")
+        log.warning(f"The dataset has lost or changed {lost} of them, so this figure differs from the run's.")
     return replace(dataset, training=sorted(set(dataset.training) - set(held_out)) or held_out, validation=held_out)
 
 

@@ -21,7 +21,7 @@ from diffpolicy.policy import Policy
 from diffpolicy.policy.io.model_card import Facts, add_result
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import ENVS
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import write_json
 from diffpolicy_client.schedule import Join
@@ -140,6 +140,6 @@ def _film(
             for episode, path in zip(filmed, paths, strict=True):
                 write_video(path, frames_of(simulator, episode), simulator.fps)
         except UserError as error:
-            warn(f"There are no videos. {error}")
+            log.warning(f"There are no videos. {error}")
             return []
     return paths

@@ -1,29 +1,47 @@
 """Evaluates a saved policy: in its simulator, or else against recorded actions."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffpolicy.config.settings import EvalConfig
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.evaluation.recordings import open_recordings, score_offline
-from diffpolicy.evaluation.report import FORMAT_VERSION, Report, check_env, evaluate_rollouts
+from diffpolicy.evaluation.report import FORMAT_VERSION, check_env, evaluate_rollouts
 from diffpolicy.evaluation.rollout import check_latency
 from diffpolicy.evaluation.statistics import compare
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import find_policy, load_policy
 from diffpolicy.registry import ENVS, Component
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import HEADING, log
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import new_folder, new_output_folder, write_json
 from diffpolicy.utils.text import listed
 
 
-@memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes.")
+class Result(NamedTuple):
+    file: Path
+    summary: str
+
+
 def evaluate(config: EvalConfig, arrays: Episodes | None = None) -> dict[str, Any]:
     """Returns the contents of the `results.json` or `offline.json` that it writes."""
+    files = []
+    for file, summary in evaluations(config, arrays):
+        log.info(summary)
+        files.append(file)
+    return json.loads(files[0].read_bytes())
+
+
+def evaluations(config: EvalConfig, arrays: Episodes | None = None) -> Iterator[Result]:
+    """Each policy's result as soon as it is known, then their comparison."""
+    with memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes."):
+        yield from _evaluations(config, arrays)
+
+
+def _evaluations(config: EvalConfig, arrays: Episodes | None) -> Iterator[Result]:
     require(config.checkpoint, "Say which policy to evaluate: checkpoint=RUN_DIR")
     require(config.eval.episodes, "eval.episodes=0 leaves nothing to evaluate. Use 1 or more.")
     sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
@@ -31,45 +49,41 @@ def evaluate(config: EvalConfig, arrays: Episodes | None = None) -> dict[str, An
     policies = [load_policy(source, config.device, **changes) for source in sources]
     env = (policies[0].spec.env or {}) | _given(config.env)
     if "name" in env and arrays is None and not _given(dict(config.data)):
-        results = _roll_out(sources, policies, ENVS.check(env), config) / "results.json"
+        yield from _roll_out(sources, policies, ENVS.check(env), config)
     else:
         if unused := [f"eval.{name}" for name, value in config.eval if value != getattr(EvalConfig().eval, name)]:
-            warn(f"Only rollouts in a simulator read {listed(unused)}. This evaluation is offline.")
+            log.warning(f"Only rollouts in a simulator read {listed(unused)}. This evaluation is offline.")
         recordings = open_recordings(config.data, arrays, sources[0], policies[0])
-        results = _output_folder(config, sources[0], "offline") / "offline.json"
-        for source, policy, subfolder in zip(sources, policies, ("", "compared"), strict=False):
-            score_offline(source, policy, recordings, results.parent / subfolder)
-    return json.loads(results.read_bytes())
+        folder = _output_folder(config, sources[0], "offline")
+        for source, policy, place in zip(sources, policies, (folder, folder / "compared"), strict=False):
+            yield Result(place / "offline.json", score_offline(source, policy, recordings, place))
 
 
-def _roll_out(sources: Sequence[Path], policies: Sequence[Policy], env: Component, config: EvalConfig) -> Path:
+def _roll_out(
+    sources: Sequence[Path], policies: Sequence[Policy], env: Component, config: EvalConfig
+) -> Iterator[Result]:
     for policy in policies:
         check_env(policy.spec, env)
         check_latency(policy, config.eval.latency, config.eval.join)
     folder = _output_folder(config, sources[0], f"seed_{config.eval.seed}")
-    first = _score(sources[0], policies[0], env, folder, config, config.eval.record)
+    settings, episodes = config.eval, []
+    for source, policy, subfolder in zip(sources, policies, ("", "compared"), strict=False):
+        log.info(f"Policy    {source}", extra=HEADING)
+        place, record = folder / subfolder, settings.record and settings.record / subfolder
+        report = evaluate_rollouts(policy, env, place, settings, settings.latency, settings.join, record=record)
+        assert report
+        report.add_to_card(source, policy)
+        episodes.append(report.episodes)
+        videos = "".join(f"Video     {video}\n" for video in report.videos)
+        yield Result(place / "results.json", f"{report.describe()}\nResults   {place / 'results.json'}\n{videos}")
     if config.compare:
-        record = config.eval.record and config.eval.record / "compared"
-        second = _score(sources[1], policies[1], env, folder / "compared", config, record)
-        differences = compare(first.episodes, second.episodes)
+        differences = compare(episodes[0], episodes[1])
         content = {name: asdict(difference) for name, difference in differences.items()}
         write_json(folder / "comparison.json", {"format_version": FORMAT_VERSION, **content})
-        say("First minus second, seed by seed", style="bold")
-        say(f"Score     {differences['score'].describe('+.3f')}")
-        say(f"Success   {differences['success'].describe('+.1%')}")
-    return folder
-
-
-def _score(
-    source: Path, policy: Policy, env: Component, folder: Path, config: EvalConfig, record: Path | None
-) -> Report:
-    say(f"Policy    {source}", style="bold")
-    report = evaluate_rollouts(policy, env, folder, config.eval, config.eval.latency, config.eval.join, record=record)
-    assert report
-    report.add_to_card(source, policy)
-    say(f"{report.describe()}\nResults   {folder / 'results.json'}")
-    say("".join(f"Video     {video}\n" for video in report.videos))
-    return report
+        score, success = differences["score"].describe("+.3f"), differences["success"].describe("+.1%")
+        yield Result(
+            folder / "comparison.json", f"First minus second, seed by seed\nScore     {score}\nSuccess   {success}"
+        )
 
 
 def _output_folder(config: EvalConfig, policy_folder: Path, label: str) -> Path:

@@ -23,7 +23,7 @@ from diffpolicy.training.build import STATISTICS_BATCH
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import INHERITED
 from diffpolicy.training.trainer import Trainer
-from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.console import log, progress
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.random import new_generator
 
@@ -60,7 +60,7 @@ def fine_tune(
     corrections = [each.corrections(source) for each in recordings]
     frames = sum(int(taken_over.sum()) for _, taken_over in corrections)
     repeats = min(max(round(len(windows) / frames), REPEATS[0]), REPEATS[1])
-    say(f"Learns    {frames:,} frames of corrections, each {repeats} times as often as a demonstrated one")
+    log.info(f"Learns    {frames:,} frames of corrections, each {repeats} times as often as a demonstrated one")
     for rollouts, taken_over in corrections:
         windows = WithCorrections(windows, rollouts, taken_over, repeats)
 

@@ -11,7 +11,7 @@ from diffpolicy.improvement.improver import Improver, Search
 from diffpolicy.improvement.recordings import Recordings
 from diffpolicy.policy import Policy
 from diffpolicy.training.loggers import Record
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted
 
@@ -40,7 +40,9 @@ class FromRobot:
         self._corrects = bool(unseen.intersection(new.corrected))
         self._judged = [episode for episode in new.outcomes if self._corrects or episode in unseen]
         outcomes = [new.outcomes[episode] for episode in self._judged]
-        say(f"Outcomes  {sum(outcomes)} of {len(outcomes)} succeeded; {counted(len(new.corrected), 'takeover')} apart")
+        log.info(
+            f"Outcomes  {sum(outcomes)} of {len(outcomes)} succeeded; {counted(len(new.corrected), 'takeover')} apart"
+        )
         outcomes += experience.successes.tolist() if experience and not self._corrects else []
         self._fits_critic = bool(self._judged) and min(outcomes.count(True), outcomes.count(False)) >= MIN_OUTCOMES
         require(unseen, f"This policy has learnt from every episode in {config.data.path}. Record new ones with it.")
@@ -81,14 +83,16 @@ class FromRobot:
 
     def judge(self, policy: Policy, notes: dict[str, Any]) -> dict[str, Any]:
         if (auc := notes["result"].get("held_out_auc")) is not None:
-            say(
+            log.info(
                 f"\nCritic    midway through held-out episodes, it ranks a success over a failure in {auc:.0%} of pairs"
             )
-            say(
+            log.info(
                 "Chance is 50%. More shows that it can tell good states from bad ones. It does not show that the "
                 "chunks which it picks are better."
             )
-        warn("Nothing here shows that this policy beats its source. Record trials of both, for `inspect --compare`.")
+        log.warning(
+            "Nothing here shows that this policy beats its source. Record trials of both, for `inspect --compare`."
+        )
         return {"kept_source": False, **notes["result"]}
 
 

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from shutil import copyfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ from diffpolicy.training.interrupts import raised_interrupts
 from diffpolicy.training.loggers import Logger
 from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.console import log, progress
 from diffpolicy.utils.errors import memory_errors_as_user_errors
 from diffpolicy.utils.files import check_version, read_json, write_json
 
@@ -33,17 +33,24 @@ FILES = (*POLICY_FILES, "state/experience.safetensors", "state/learner.safetenso
 Teacher = InSimulator | FromRobot
 
 
+class Improvement(NamedTuple):
+    folder: Path
+    summary: str
+    """What the run made, or how to resume it."""
+
+
 @memory_errors_as_user_errors("Lower eval.n_envs, or use fewer episodes.")
-def improve(config: ImproveConfig) -> Path:
-    """Begin or resume. Returns the run folder."""
+def improve(config: ImproveConfig) -> Improvement:
+    """Begin or resume."""
     isolated = torch.random.fork_rng(devices=[])  # the caller keeps its random state, and may have gradients off
     with isolated, torch.inference_mode(False), torch.enable_grad(), ExitStack() as held:
         run_dir, checkpoint = config.run_dir, None
         if run_dir and config.resume:
             held.enter_context(run_folder.locked(run_dir))
             if (run_dir / RESULT).exists():
-                say(f"{run_dir} is finished. To go further, improve it again: checkpoint={run_dir}")
-                return run_dir
+                return Improvement(
+                    run_dir, f"{run_dir} is finished. To go further, improve it again: checkpoint={run_dir}"
+                )
             checkpoint = newest_intact(run_dir, FILES)
         elif run_dir:
             run_folder.check_unused(run_dir)
@@ -59,7 +66,7 @@ def improve(config: ImproveConfig) -> Path:
         if not (run_dir and config.resume):
             run_dir = held.enter_context(run_folder.claimed(run_dir, "improved", Overrides()))
             _adopt(run_dir, source, settings | {IMPROVEMENT: saved_form(config, source)})
-        say(f"Run       {run_dir}" + f", resumed after round {step}" * bool(checkpoint) + "\n")
+        log.info(f"Run       {run_dir}" + f", resumed after round {step}" * bool(checkpoint) + "\n")
         facts = {"Improved from": config.checkpoint, "With": config.data.path or "success and score in a simulator"}
         checkpoints = Checkpoints(run_dir, keep_last=2, keep_best=1, facts=facts)
         checkpoints.set_aside_after(step if checkpoint else -1)
@@ -68,14 +75,11 @@ def improve(config: ImproveConfig) -> Path:
                 if not checkpoint:
                     notes = teacher.start(improver.policy, notes)
                     _save(checkpoints, 0, improver, notes)
-                if _run_rounds(config, teacher, improver, checkpoints, step, notes):
-                    return run_dir
+                return Improvement(run_dir, _run_rounds(config, teacher, improver, checkpoints, step, notes))
         except (KeyboardInterrupt, Exception):
             with suppress(OSError):  # the output may be on the disk that is full
-                _say_how_to_resume(run_dir)
+                log.info(_how_to_resume(run_dir))
             raise
-        _say_how_to_resume(run_dir)
-        return run_dir
 
 
 def _run_rounds(
@@ -85,8 +89,8 @@ def _run_rounds(
     checkpoints: Checkpoints,
     done: int,
     notes: dict[str, Any],
-) -> bool:
-    """Returns whether the run is finished."""
+) -> str:
+    """Returns the summary."""
     run_dir, last = checkpoints.run_dir, min(teacher.rounds, config.improve.stop_at or teacher.rounds)
     metrics = MetricsLog(run_dir, done, Logger(run_dir, "", done, {}))
     with progress("Improving", teacher.rounds, done) as advance:
@@ -99,16 +103,14 @@ def _run_rounds(
                 draw_progress(metrics, {})
             advance(note=f"round {number}")
     if max(last, done) < teacher.rounds:
-        return False
+        return _how_to_resume(run_dir)
     result = notes["result"] if done > teacher.rounds else teacher.judge(improver.policy, notes)
     if result["kept_source"] and done <= teacher.rounds:
         source = load_policy(run_dir / "checkpoints" / step_name(0), config.device)
         _save(checkpoints, teacher.rounds + 1, Improver(source, improver.experience), notes | {"result": result})
-    if config.improve.episodes:
-        say(f"Curves    {draw_progress(metrics, result)}")
+    curves = f"Curves    {draw_progress(metrics, result)}\n" if config.improve.episodes else ""
     write_json(run_dir / RESULT, {"format_version": RESULT_VERSION, **result})
-    say(f"Checkpoint {checkpoints.newest()}")
-    return True
+    return f"{curves}Checkpoint {checkpoints.newest()}"
 
 
 def _restore(policy_folder: Path, device: str, resumes: bool) -> tuple[Improver, int, dict[str, Any]]:
@@ -141,5 +143,5 @@ def _adopt(run_dir: Path, source: Path, settings: dict[str, Any]) -> None:
     write_config(run_dir, {"data": {}} | settings)
 
 
-def _say_how_to_resume(run_dir: Path) -> None:
-    say(f"\nStopped before the policy was judged. To continue:\n  {command_line('improve', resume=run_dir)}")
+def _how_to_resume(run_dir: Path) -> str:
+    return f"\nStopped before the policy was judged. To continue:\n  {command_line('improve', resume=run_dir)}"

@@ -22,7 +22,7 @@ from diffpolicy.improvement.improver import Improver, Search
 from diffpolicy.policy import Policy
 from diffpolicy.registry import ENVS
 from diffpolicy.training.loggers import Record
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import HEADING, log
 from diffpolicy.utils.errors import require
 
 ROUNDS, MAX_ROUNDS, ROUND_EPISODES = 10, 40, (20, 125)
@@ -54,14 +54,14 @@ class InSimulator:
     def start(self, source: Policy, earlier: dict[str, Any]) -> dict[str, Any]:
         """What later rounds must remember. `earlier` is that of the run which made the source."""
         episodes = self._evaluate(source)
-        say(f"Source    {_describe(episodes)}")
+        log.info(f"Source    {_describe(episodes)}")
         results = [[episode.seed, episode.score, episode.success] for episode in episodes]
         failures = [episode.score for episode in episodes if not episode.success]
         exploration = max(1 - (1 - len(failures) / len(episodes)) / GOOD_ENOUGH, 0)
         if exploration and np.std(failures) <= MIN_SCORE_SPREAD:
             exploration = 0.0
         if exploration:
-            say("Explores  beyond the policy's own samples, since it often fails, and distils what works")
+            log.info("Explores  beyond the policy's own samples, since it often fails, and distils what works")
         return earlier | {"source": results, "source_roughness": roughness(episodes), "exploration": exploration}
 
     def run_round(self, number: int, improver: Improver, notes: dict[str, Any]) -> Record:
@@ -82,7 +82,7 @@ class InSimulator:
             assert improver.learner and improver.experience
             advantages = improver.learner.long_advantages(improver.experience)[-len(experience.states) :]
             distil(improver.policy, examples, advantages, self._run_settings, math.ceil(DISTILLING_SHARE * steps))
-        say(f"Round {number:<3} {_describe(episodes)}")
+        log.info(f"Round {number:<3} {_describe(episodes)}")
         success, score = np.mean([(episode.success, episode.score) for episode in episodes], axis=0).tolist()
         return {"episodes": used, "success": success, "score": score, "roughness": roughness(episodes)}
 
@@ -90,13 +90,19 @@ class InSimulator:
         ours, theirs = self._evaluate(policy), [Episode(*result) for result in notes["source"]]
         differences, ratio = compare(ours, theirs), roughness(ours) / (notes["source_roughness"] or math.inf)
         is_better = (differences["success"].estimate.mean, differences["score"].estimate.mean) > (0, 0)
-        say(f"\nImproved minus source, on the {len(ours)} development seeds from {ours[0].seed}", style="bold")
-        say(f"Success   {differences['success'].describe('+.1%')}\nScore     {differences['score'].describe('+.3f')}")
-        say(f"Roughness {ratio:.2f} of the source's")
+        log.info(f"\nImproved minus source, on the {len(ours)} development seeds from {ours[0].seed}", extra=HEADING)
+        log.info(
+            f"Success   {differences['success'].describe('+.1%')}\nScore     {differences['score'].describe('+.3f')}"
+        )
+        log.info(f"Roughness {ratio:.2f} of the source's")
         if is_better and ratio > 1:
-            warn("The improved policy is rougher than its source. Watch it in eval's videos before a robot runs it.")
+            log.warning(
+                "The improved policy is rougher than its source. Watch it in eval's videos before a robot runs it."
+            )
         if not is_better:
-            warn("The source was not beaten, so this run keeps its policy. Improve this run again to add experience.")
+            log.warning(
+                "The source was not beaten, so this run keeps its policy. Improve this run again to add experience."
+            )
         return {
             "kept_source": not is_better,
             "episodes": self.config.improve.episodes,

@@ -15,7 +15,7 @@ from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, probed_white, whit
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.modalities.modality import Modality
 from diffpolicy.registry import ENCODERS, MODALITIES
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 
 if TYPE_CHECKING:
@@ -129,7 +129,9 @@ class Image(Modality):
 
     def check_fine_tune(self, old: Any) -> None:
         if self.size != old.size:
-            warn(f"Frames of '{self.key}' are {[*self.size]}; init_from learnt from {[*old.size]}. See image.resize.")
+            log.warning(
+                f"Frames of '{self.key}' are {[*self.size]}; init_from learnt from {[*old.size]}. See image.resize."
+            )
 
     def example(self, random: np.random.Generator, leading: Shape) -> np.ndarray:
         return random.integers(256, size=(*leading, *self.shape), dtype=np.uint8)

@@ -10,7 +10,7 @@ from diffpolicy.policy.normalizer import IGNORED, MIN_RANGE, ROUNDING, Normalize
 from diffpolicy.policy.objectives import Objective
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
 
 WELL_OUTSIDE = 2.0
@@ -25,7 +25,7 @@ def start_from(policy: Policy, source: Policy) -> None:
     """
     weights = source.plain_state_dict()
     if source.critic:
-        warn("The critic of the improved policy is left behind, since it judges by features that will change.")
+        log.warning("The critic of the improved policy is left behind, since it judges by features that will change.")
     for name in policy.objectives.keys() | source.objectives.keys():
         new, old = policy.objectives.get(name), source.objectives.get(name)
         if _head(policy, new) != _head(source, old):
@@ -47,7 +47,9 @@ def start_from(policy: Policy, source: Policy) -> None:
     policy.process.check_limit(float(policy.action_normalizer.limit))
     for key in ("process.name", "process.prediction_type"):  # the weights fit, but predict something else
         if key in changes:
-            warn(f"The policy in init_from was trained with {key}={changes[key]}, so its denoiser has much to relearn.")
+            log.warning(
+                f"The policy in init_from was trained with {key}={changes[key]}, so its denoiser has much to relearn."
+            )
 
 
 def check_inputs(new: PolicySpec, old: PolicySpec) -> None:
@@ -115,7 +117,7 @@ def _check_units(old: Normalizer, name: str, center: Tensor, spread: Tensor) -> 
 
     new = ranges(center, spread)
     if finding := mismatch(new, ranges(old.center, old.spread), [f"column {n}" for n in range(len(new.low))]):
-        warn(f"In this data, {name} is unlike what the policy in init_from learnt from: {finding}.")
+        log.warning(f"In this data, {name} is unlike what the policy in init_from learnt from: {finding}.")
 
 
 def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Tensor) -> None:
@@ -131,7 +133,7 @@ def _widen(old: Normalizer, name: str, center: Tensor, spread: Tensor, limit: Te
     scaled = reach / unit
     if scaled.max() > max(WELL_OUTSIDE, 1.1 * float(old.limit)):
         column = int(scaled.argmax()) % torch.atleast_1d(scaled).shape[-1]
-        warn(
+        log.warning(
             f"Column {column} of {name} reaches {float(scaled.max()):.3g} under init_from's normalisation, whose "
             f"own data stayed within {float(old.limit):.3g}. Check the units and the order of the columns."
         )

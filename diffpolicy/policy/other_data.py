@@ -8,7 +8,7 @@ from diffpolicy.data.profile import column_names
 from diffpolicy.data.source import rates_differ
 from diffpolicy.data.units import Ranges, mismatch
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 
 
 def column_order(spec: PolicySpec) -> ColumnNames:
@@ -24,11 +24,13 @@ def warn_of_other_data(spec: PolicySpec, dataset: Dataset) -> None:
         fix = (
             f"A data.stride {stride} times as large matches them." if stride > 1 else "Check data.stride and data.fps."
         )
-        warn(f"The policy runs at {spec.fps:g} Hz, and this data at {source.fps:g} Hz, so its steps differ. {fix}")
+        log.warning(
+            f"The policy runs at {spec.fps:g} Hz, and this data at {source.fps:g} Hz, so its steps differ. {fix}"
+        )
     groups = [([key], columns) for key, columns in spec.columns.items()] + [(dataset.action_keys, spec.action_columns)]
     for keys, known in groups:
         if known and set(keys) <= dataset.ranges.keys():
             ours = Ranges(*np.hstack([dataset.ranges[key] for key in keys]))
             theirs = Ranges(*np.array([known.low, known.high, known.max_step]))
             if finding := mismatch(ours, theirs, column_names(source, keys)):
-                warn(f"'{', '.join(keys)}' in {source.path} is unlike what the policy learnt from: {finding}.")
+                log.warning(f"'{', '.join(keys)}' in {source.path} is unlike what the policy learnt from: {finding}.")

@@ -8,7 +8,7 @@ from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.profile import Profile
 from diffpolicy.registry import validate
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.text import listed
 
 KINDS = {
@@ -28,7 +28,7 @@ def describe_actions(profile: Profile) -> None:
         state = None if column.state is None else profile.state_names[column.state]
         by_kind[column.kind].append(column.name if state in (None, column.name) else f"{column.name} -> {state}")
     for kind, names in by_kind.items():
-        say(f"Actions   {KINDS[kind]} ({len(names)}): {listed(names)}")
+        log.info(f"Actions   {KINDS[kind]} ({len(names)}): {listed(names)}")
 
 
 def with_wraps(config: TrainConfig, dataset: Dataset) -> TrainConfig:
@@ -50,7 +50,9 @@ def with_wraps(config: TrainConfig, dataset: Dataset) -> TrainConfig:
             if np.ptp(values) < anchor.period:
                 wraps.append([number, anchor.period, float(values.min() + values.max()) / 2])
     if wraps:
-        say(f"Wraps     {listed([profile.actions[int(n)].name for n, _, _ in wraps])}: offsets go the short way round")
+        log.info(
+            f"Wraps     {listed([profile.actions[int(n)].name for n, _, _ in wraps])}: offsets go the short way round"
+        )
     settings = config.model_dump(mode="json")
     settings["transforms"][label]["wraps"] = wraps
     return validate(TrainConfig, settings)
@@ -71,4 +73,6 @@ def check_relative_actions(config: TrainConfig, dataset: Dataset) -> None:
         and profile.state_columns[column.state][1] != number
     ]
     if wrong:
-        warn(f"relative_actions pairs columns in order, but {listed(wrong)}. recipe=auto pairs them from the data.")
+        log.warning(
+            f"relative_actions pairs columns in order, but {listed(wrong)}. recipe=auto pairs them from the data."
+        )

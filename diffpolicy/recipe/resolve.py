@@ -23,7 +23,7 @@ from diffpolicy.recipe import (
 from diffpolicy.recipe.context import Context, Rule
 from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
 from diffpolicy.registry import AUTO, validate
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 
 MAX_SHOWN_LENGTH = 40
@@ -78,7 +78,7 @@ def resolve(config: TrainConfig, dataset: Dataset, device: torch.device) -> Trai
             value, reason = rule(context)
             context[key] = value
             if reason:
-                say(f"Chose     {key}={_shown(value)}: {reason}")
+                log.info(f"Chose     {key}={_shown(value)}: {reason}")
     settings["transforms"] = _flattened(settings["transforms"])
     return validate(TrainConfig, settings)
 

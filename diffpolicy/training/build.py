@@ -30,7 +30,7 @@ from diffpolicy.training.run_config import check_components, check_same_policy
 from diffpolicy.training.summary import describe_inputs, describe_policy
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.training.validation import Validator
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import log
 from diffpolicy.utils.device import choose_device
 
 STATISTICS_BATCH = 4096
@@ -53,9 +53,11 @@ def build_trainer(
     )
     given = given.model_copy(update={"env": env})
     if (given.choices["task"], given.choices["recipe"]) == ("custom", "default") and not checkpoint:
-        say("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
+        log.info("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
     if dataset.source.simulator and not env and not checkpoint:
-        say(f"Tip       task={dataset.source.simulator} also rolls the policy out, in the simulator that recorded this")
+        log.info(
+            f"Tip       task={dataset.source.simulator} also rolls the policy out, in the simulator that recorded this"
+        )
     config = resolve(given, dataset, device)
     config = config if earlier else with_wraps(config, dataset)
     distributed.check_batch(config.train.batch_size)
@@ -100,7 +102,9 @@ def _new_policy(spec: PolicySpec, seed: int) -> Policy:
 
 def _without_waits(windows: Windows, dataset: Dataset) -> Windows:
     active = windows.within(dataset.active_spans(windows.episodes))
-    say(f"Trims     {1 - len(active) / len(windows):.0%} of the frames: waits at the start and the end of episodes")
+    log.info(
+        f"Trims     {1 - len(active) / len(windows):.0%} of the frames: waits at the start and the end of episodes"
+    )
     return active
 
 
@@ -116,7 +120,7 @@ def _initialise(
         start_from(policy, pretrained)
         rates = config.optimizer
         muon = f" optimizer.muon_lr={rates.muon_lr:g}" if rates.name == "muon" else ""
-        say(f"Starts    from {config.init_from}, with optimizer.lr={rates.lr:g}{muon}")
+        log.info(f"Starts    from {config.init_from}, with optimizer.lr={rates.lr:g}{muon}")
     else:
         say_noise(dataset.source, dataset.noise)
         for encoder in policy.encoder.camera_encoders:

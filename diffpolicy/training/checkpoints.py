@@ -13,7 +13,7 @@ from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.model_card import Facts, add_result
 from diffpolicy.policy.io.storage import list_checkpoints, save_policy
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import remove_folder, staged, write_json
 from diffpolicy.utils.tensor_files import read_tensors, write_tensors
@@ -70,7 +70,7 @@ class Checkpoints:
         """Rename the damaged checkpoints that a resume from `step` passed over. Nothing in them is deleted."""
         for folder in (folder for later, folder in list_checkpoints(self.run_dir).items() if later > step):
             names = (folder.with_name(f"damaged_{folder.name}{f'_{n}' * (n > 1)}") for n in count(1))
-            warn(f"The damaged checkpoint is now {folder.rename(next(n for n in names if not n.exists()))}.")
+            log.warning(f"The damaged checkpoint is now {folder.rename(next(n for n in names if not n.exists()))}.")
 
 
 def newest_intact(run_dir: Path, files: Sequence[str] = FILES) -> Path | None:
@@ -79,7 +79,7 @@ def newest_intact(run_dir: Path, files: Sequence[str] = FILES) -> Path | None:
     for checkpoint in reversed(list_checkpoints(run_dir).values()):
         if not (fault := next(filter(None, (_fault(checkpoint / name) for name in files)), None)):
             if faults:
-                warn(f"{', '.join(faults)}. Falling back to {checkpoint}.")
+                log.warning(f"{', '.join(faults)}. Falling back to {checkpoint}.")
             return checkpoint
         faults.append(fault)
     require(not faults, f"No checkpoint is whole: {', '.join(faults[:3])}. Restore one from a copy, or start anew.")

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from diffpolicy.evaluation.rollout import Episode
-from diffpolicy.utils.console import silenced
+from diffpolicy.utils.console import log, silenced
 from diffpolicy.utils.device import cuda_fault
 from diffpolicy.utils.errors import UserError, gist, require
 
@@ -142,7 +142,7 @@ def exit_if_peer_lost() -> Iterator[None]:
         with suppress(OSError):
             sys.stdout.flush()
         with suppress(OSError):
-            print(f"Error: {error}", file=sys.stderr, flush=True)
+            log.error(error)
         os._exit(2)
 
 

@@ -16,7 +16,7 @@ from diffpolicy.data.resident import resident, resident_bytes
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import loss_batch
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import gist
 from diffpolicy.utils.random import new_generator
 from diffpolicy.utils.transfers import pinned_like, upload
@@ -45,7 +45,7 @@ class Feed:
         self.route: Literal["host", "streamed", "resident"] = "host"
         if self._device.type == "cuda" and (fault := self._try_the_device(micro_batches[0])):
             self.route, self._windows = "host", windows
-            warn(f"Batches are transformed on the CPU and sent piece by piece, which is slower: {fault}.")
+            log.warning(f"Batches are transformed on the CPU and sent piece by piece, which is slower: {fault}.")
         self.workers = {"host": workers, "streamed": workers or STREAMING_WORKERS, "resident": 0}[self.route]
         """Threads that should call `load` ahead of time."""
 

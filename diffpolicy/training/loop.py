@@ -13,7 +13,7 @@ from diffpolicy.training.interrupts import SIGNALS, deferred_interrupts, raised_
 from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.training.validation import Validator
-from diffpolicy.utils.console import progress, say
+from diffpolicy.utils.console import log, progress
 
 SECONDS_BETWEEN_DRAWINGS = 30
 
@@ -74,7 +74,7 @@ class TrainingLoop:
             results, report = self.validator(policy, step, self.checkpoints.run_dir)
         if metrics := self.metrics:
             if results:
-                say(f"Step {step}:  " + "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
+                log.info(f"Step {step}:  " + "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
                 self.checkpoints.add_results(step, policy, results, report)
             if record:
                 metrics.add(record | results, report.videos if report else ())

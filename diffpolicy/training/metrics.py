@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from diffpolicy.training.loggers import Logger, Record
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import write_text
 
@@ -56,7 +56,9 @@ class MetricsLog:
             if self.logger:
                 action(self.logger)
         except Exception as error:
-            warn(f"{type(self.logger).__name__} failed and gets no more: {error!r}. {self.path} still has everything.")
+            log.warning(
+                f"{type(self.logger).__name__} failed and gets no more: {error!r}. {self.path} still has everything."
+            )
             self.logger = None
 
 

@@ -16,8 +16,8 @@ from diffpolicy.training.distributed import process_group
 from diffpolicy.training.loop import TrainingLoop
 from diffpolicy.training.run_config import config_for
 from diffpolicy.training.split_record import record_split
-from diffpolicy.training.summary import card_facts, say_how_to_resume, say_what_was_made
-from diffpolicy.utils.console import say
+from diffpolicy.training.summary import card_facts, final_summary, how_to_resume
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import memory_errors_as_user_errors, require
 
 
@@ -27,6 +27,8 @@ class Run:
     config: TrainConfig
     is_finished: bool
     is_main: bool
+    summary: str
+    """What the run made, or how to resume it."""
 
 
 def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
@@ -59,7 +61,7 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
             step <= config.train.steps, f"This run is at step {step}, past train.steps={config.train.steps}. Raise it."
         )
         if distributed.world_size > 1:
-            say(f"Processes {distributed.world_size}, which share each batch of {config.train.batch_size}")
+            log.info(f"Processes {distributed.world_size}, which share each batch of {config.train.batch_size}")
         distributed.barrier()  # all have read the run folder, so rank 0 may change it
 
         if is_main and not resumes:
@@ -73,17 +75,15 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
             record_split(run_dir, validator.dataset, config.init_from, step)
         distributed.barrier()  # a dashboard may have been slow to start
         if config.init_from and not step:
-            validator.say_starting_error(trainer.ema.policy)
+            validator.log_starting_error(trainer.ema.policy)
         try:
             less = f"less than train.batch_size={config.train.batch_size}, or a smaller image.resize or model"
             with memory_errors_as_user_errors(f"Raise train.accumulation, or start a new run with {less}."):
                 report = TrainingLoop(trainer, validator, checkpoints, metrics).run()
         except (KeyboardInterrupt, Exception):
             with suppress(OSError):  # the output may be on the disk that is full
-                say_how_to_resume(checkpoints, arrays)
+                log.info(how_to_resume(checkpoints, arrays))
             raise
-        if is_finished := trainer.state.step == config.train.steps:
-            say_what_was_made(trainer, checkpoints, report)
-        else:
-            say_how_to_resume(checkpoints, arrays)
-        return Run(run_dir, config, is_finished, is_main)
+        is_finished = trainer.state.step == config.train.steps
+        summary = final_summary(trainer, checkpoints, report) if is_finished else how_to_resume(checkpoints, arrays)
+        return Run(run_dir, config, is_finished, is_main, summary)

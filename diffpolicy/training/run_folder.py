@@ -19,7 +19,7 @@ from diffpolicy.registry import LOGGERS
 from diffpolicy.training.checkpoints import Checkpoints
 from diffpolicy.training.metrics import MetricsLog, read_metrics
 from diffpolicy.training.run_config import saved_form
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import OUTPUTS, new_output_folder, write_text
 
@@ -67,7 +67,7 @@ def locked(run_dir: Path) -> Iterator[None]:
     try:
         lock: Any = FileLock(run_dir / ".lock").acquire(timeout=0)
     except NotImplementedError:  # as on Lustre mounted without flock
-        warn(f"The file system of {run_dir} has no locks, so nothing keeps a second trainer out.")
+        log.warning(f"The file system of {run_dir} has no locks, so nothing keeps a second trainer out.")
         lock = nullcontext()
     except Timeout:
         raise UserError(f"Another trainer is using {run_dir}. Wait for it, or stop it first.") from None
@@ -116,7 +116,7 @@ def open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> Metric
     saved_by = min(config.checkpoint.every or config.train.steps, config.train.steps)
     if not step and any(record["step"] >= saved_by for record in read_metrics(run_dir)):
         raise UserError(f"{run_dir} has been trained, but its checkpoints are gone. Put them back, or start a new run.")
-    say(f"Run       {run_dir}" + (f", resumed at step {step}" if step else "") + "\n")
+    log.info(f"Run       {run_dir}" + (f", resumed at step {step}" if step else "") + "\n")
     logger = LOGGERS.build(config.logger, run_dir, config.run_id, step, settings)
     write_config(run_dir, settings)  # only now, so that a logger's refusal claims nothing
     checkpoints.set_aside_after(step)

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from diffpolicy.data.windows import Windows
 from diffpolicy.training.checkpoints import FORMAT_VERSION, step_name
 from diffpolicy.training.loggers import Record
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import check_version, read_json
 
@@ -51,9 +51,9 @@ class TrainState:
                 "Point data.path at the original data, or start a new run."
             )
         if saved.cut != self.cut:
-            warn(f"Processes x accumulation was {saved.cut} and is now {self.cut}, so rounding will differ.")
+            log.warning(f"Processes x accumulation was {saved.cut} and is now {self.cut}, so rounding will differ.")
         elif saved.threads != self.threads and on_cpu:
-            warn(f"The run used {saved.threads} threads and now has {self.threads}, so rounding will differ.")
+            log.warning(f"The run used {saved.threads} threads and now has {self.threads}, so rounding will differ.")
         return replace(saved, threads=self.threads, cut=self.cut, data_parts=self.data_parts)
 
 

@@ -14,21 +14,21 @@ from diffpolicy.training.forgetting import describe_forgetting
 from diffpolicy.training.run_config import saved_form
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import say, warn
+from diffpolicy.utils.console import log
 
 
 def describe_inputs(policy: Policy, dataset: Dataset, device: torch.device) -> None:
     spec = policy.spec
     shapes = {key: list(shape) or f"({spec.observations[key]['name']})" for key, shape in spec.obs_shapes.items()}
-    say("Observes  " + ", ".join(f"{key} {shape}" for key, shape in shapes.items()))
+    log.info("Observes  " + ", ".join(f"{key} {shape}" for key, shape in shapes.items()))
     if spec.labels:
-        say(f"Labels    {', '.join(spec.labels)}: in training only")
-    say(f"Acts      {', '.join(dataset.action_keys)} [{spec.action_dim}]")
+        log.info(f"Labels    {', '.join(spec.labels)}: in training only")
+    log.info(f"Acts      {', '.join(dataset.action_keys)} [{spec.action_dim}]")
     for warning in (
         *(warning for modality in spec.modalities.values() for warning in modality.warnings(device.type == "cpu")),
         *(warning for objective in policy.objectives.values() for warning in objective.warnings(spec)),
     ):
-        warn(warning)
+        log.warning(warning)
 
 
 def describe_policy(policy: Policy, dtype: torch.dtype) -> None:
@@ -39,9 +39,9 @@ def describe_policy(policy: Policy, dtype: torch.dtype) -> None:
     parts += [spec.denoiser["name"], spec.process["name"]]
     threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
     precision = str(dtype).removeprefix("torch.")
-    say(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters, {precision} on {policy.device}{threads}")
+    log.info(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters, {precision} on {policy.device}{threads}")
     if transforms := [transform["name"] for transform in spec.transforms.values() if transform]:
-        say(f"Applies   {', '.join(transforms)}")
+        log.info(f"Applies   {', '.join(transforms)}")
 
 
 def card_facts(trainer: Trainer) -> Facts:
@@ -57,23 +57,20 @@ def card_facts(trainer: Trainer) -> Facts:
     }
 
 
-def say_how_to_resume(checkpoints: Checkpoints, arrays: Episodes | None) -> None:
+def how_to_resume(checkpoints: Checkpoints, arrays: Episodes | None) -> str:
     run_dir = checkpoints.run_dir
     in_python = f"diffpolicy.train(episodes, {{'resume': {str(run_dir)!r}}})"
-    say(f"\nStopped. Saved: {checkpoints.newest() or 'no checkpoint yet'}\nTo continue:")
-    say(f"  {command_line('train', resume=run_dir) if arrays is None else in_python}")
+    command = command_line("train", resume=run_dir) if arrays is None else in_python
+    return f"\nStopped. Saved: {checkpoints.newest() or 'no checkpoint yet'}\nTo continue:\n  {command}"
 
 
-def say_what_was_made(trainer: Trainer, checkpoints: Checkpoints, report: Report | None) -> None:
+def final_summary(trainer: Trainer, checkpoints: Checkpoints, report: Report | None) -> str:
     run_dir, state = checkpoints.run_dir, trainer.state
-    say(f"\nTrained {state.step} steps in {timedelta(seconds=round(state.seconds))}.", style="bold")
+    lines = [f"\nTrained {state.step} steps in {timedelta(seconds=round(state.seconds))}."]
     if trainer.config.init_from and trainer.distributed.is_main:
-        say(describe_forgetting(trainer.ema.policy, trainer.config.init_from))
+        lines.append(describe_forgetting(trainer.ema.policy, trainer.config.init_from))
     if report:
-        say(report.describe())
-        for video in report.videos:
-            say(f"Video     {video}")
+        lines += [report.describe(), *(f"Video     {video}" for video in report.videos)]
     if (image := run_dir / "offline" / step_name(state.step) / "report.png").exists():
-        say(f"Report    {image}")
-    say(f"Curves    {run_dir / 'curves.png'}")
-    say(f"Checkpoint {checkpoints.newest()}")
+        lines.append(f"Report    {image}")
+    return "\n".join([*lines, f"Curves    {run_dir / 'curves.png'}", f"Checkpoint {checkpoints.newest()}"])

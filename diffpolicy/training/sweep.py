@@ -1,10 +1,8 @@
 """A sweep: an ordinary run for each job, in a folder of its own."""
 
 import os
-import sys
 from functools import partial
 from pathlib import Path
-from shlex import quote
 
 import torch
 
@@ -14,8 +12,8 @@ from diffpolicy.training import run_folder
 from diffpolicy.training.distributed import exit_if_peer_lost
 from diffpolicy.training.run import train
 from diffpolicy.training.run_config import config_for
-from diffpolicy.training.sweep_table import report_sweep
-from diffpolicy.utils.console import progress, say
+from diffpolicy.training.sweep_table import SweepTable, write_table
+from diffpolicy.utils.console import HEADING, log, progress
 from diffpolicy.utils.errors import UserError, import_extra, require
 from diffpolicy.utils.files import OUTPUTS, new_output_folder
 from diffpolicy.utils.text import counted
@@ -35,22 +33,18 @@ def checked_jobs(overrides: Overrides) -> list[Job]:
     return jobs
 
 
-def sweep(overrides: Overrides) -> None:
-    launcher, jobs = Launcher(overrides), checked_jobs(overrides)
-    folder = _claim_folder(overrides)
-    say(f"Sweep     {counted(len(jobs), 'job')} in {folder}")
-    try:
-        launcher.launch(
-            partial(_run_job, folder.absolute(), [job.name for job in jobs], _gpus()), jobs, folder.absolute()
-        )
-    finally:
-        unfinished = report_sweep(folder, [(job.swept, folder / job.name) for job in jobs])
-        if unfinished:
-            say(f"\nTo continue, repeat the command with run_dir={quote(str(folder))}")
-    require(
-        not unfinished,
-        f"{unfinished} of {len(jobs)} jobs did not finish. Their messages are above, or under {folder / '.submitit'}.",
-    )
+class Sweep:
+    def __init__(self, overrides: Overrides) -> None:
+        self._launcher, self.jobs = Launcher(overrides), checked_jobs(overrides)
+        self.folder = _claim_folder(overrides)
+
+    def run(self) -> None:
+        log.info(f"Sweep     {counted(len(self.jobs), 'job')} in {self.folder}")
+        folder = self.folder.absolute()
+        self._launcher.launch(partial(_run_job, folder, [job.name for job in self.jobs], _gpus()), self.jobs, folder)
+
+    def write_table(self) -> SweepTable:
+        return write_table(self.folder, [(job.swept, self.folder / job.name) for job in self.jobs])
 
 
 def _claim_folder(overrides: Overrides) -> Path:
@@ -80,14 +74,16 @@ def _take_own_gpus(number: int, gpus: list[str]) -> None:
 
 def _run_job(folder: Path, names: list[str], gpus: list[str], job: Job) -> None:
     place = dict.fromkeys(("run_dir", "resume"), str(folder / job.name))  # together: begin it or continue it
-    say(f"\nJob       {job.name}", style="bold")
+    log.info(f"\nJob       {job.name}", extra=HEADING)
     _take_own_gpus(names.index(job.name), gpus)
     _export_submitit_ranks()
     try:
         with exit_if_peer_lost():
-            train(job.overrides.adding(place))
+            run = train(job.overrides.adding(place))
+        if run.is_main:
+            log.info(run.summary)
     except (UserError, OSError) as error:  # the other jobs go on, and the table shows this one as unfinished
-        print(f"Error: {error}", file=sys.stderr)
+        log.error(error)
 
 
 def _export_submitit_ranks() -> None:

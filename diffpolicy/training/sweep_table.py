@@ -7,19 +7,25 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from diffpolicy.config.stored import read_config
 from diffpolicy.training.loggers import Record
 from diffpolicy.training.metrics import read_metrics
-from diffpolicy.utils.console import say
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import write_text
 
 MEASURES = ("score", "success", "action_error", "val_loss", "loss")
 
 
-def report_sweep(folder: Path, jobs: Sequence[tuple[Mapping[str, str], Path]]) -> int:
-    """Print the table and write `results.csv`, given each job's swept values and folder. Counts unfinished jobs."""
+class SweepTable(NamedTuple):
+    rows: list[list[str]]
+    """The headings, then a row for each setting. Empty if no job finished."""
+    unfinished: int
+
+
+def write_table(folder: Path, jobs: Sequence[tuple[Mapping[str, str], Path]]) -> SweepTable:
+    """Write `results.csv`, given each job's swept values and folder."""
     keys = [key for key in jobs[0][0] if key != "seed"]
     groups: dict[tuple[str, ...], list[Record | None]] = defaultdict(list)
     for values, run_dir in jobs:
@@ -38,14 +44,9 @@ def report_sweep(folder: Path, jobs: Sequence[tuple[Mapping[str, str], Path]]) -
         stored.append([*labels, len(finished), *(number for spread in spreads for number in spread)])
 
     if any(records):
-        widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-        say("\nAt the last step: the mean over seeds +- their standard deviation", style="bold")
-        for row in shown:
-            say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(stored)
         write_text(folder / "results.csv", text.getvalue())
-        say(f"Table     {folder / 'results.csv'}")
-    return records.count(None)
+    return SweepTable(shown if any(records) else [], records.count(None))
 
 
 def _last_record(run_dir: Path) -> Record | None:

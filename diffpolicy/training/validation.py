@@ -15,7 +15,7 @@ from diffpolicy.policy.datasets import loss_batch
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.checkpoints import step_name
 from diffpolicy.training.distributed import Distributed
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import memory_errors_as_user_errors
 
 MAX_WINDOWS = 2048
@@ -43,13 +43,13 @@ class Validator:
             offline = evaluate_offline(policy, self.dataset, self.held_out, run_dir / "offline" / step_name(step))
             results |= offline.summary()
             if step == config.train.steps:
-                say(f"\n{offline.describe()}\n")
+                log.info(f"\n{offline.describe()}\n")
         return results, report
 
-    def say_starting_error(self, policy: Policy) -> None:
+    def log_starting_error(self, policy: Policy) -> None:
         if self.held_out and self.distributed.is_main:
             errors = action_errors(policy, self.dataset, self.held_out)
-            say("Step 0:  " + "  ".join(f"{name} {value:.3f}" for name, value in errors.items()))
+            log.info("Step 0:  " + "  ".join(f"{name} {value:.3f}" for name, value in errors.items()))
 
     @torch.no_grad()
     def _loss(self, policy: Policy, windows: Windows) -> float:

@@ -1,6 +1,8 @@
-"""What the terminal shows: messages, warnings and progress."""
+"""The library's logger and progress bars, which show in the terminal until the caller configures `logging`."""
 
+import logging
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 SECONDS_BETWEEN_LOG_LINES = 30
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+HEADING = {"style": "bold"}  # as a message's `extra`
 
 # Markup is off because key names and paths such as state[:2] are text.
 # A notebook says that it is a terminal, for colour's sake, but cannot redraw a line.
@@ -34,13 +37,35 @@ _bars = Progress(
 )
 
 
-def say(message: str = "", style: str | None = None) -> None:
-    """Control characters are spelt out, since a dataset's key names and text must not command the terminal."""
-    console.print(CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", message), style=style)
+def escape_controls(text: str) -> str:
+    """Spell control characters out, since a dataset's key names and text must not command the terminal."""
+    return CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def warn(message: str) -> None:
-    say(f"Warning: {message}", style="yellow")
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if log.propagate and logging.root.handlers:  # the caller's handlers show it
+            return
+        if record.module == "alerts":  # an agent's, which go where they would on a robot with only the client
+            sys.stderr.write(f"{record.getMessage()}\n")
+        elif record.levelno >= logging.ERROR:
+            sys.stderr.write(f"Error: {record.getMessage()}\n")
+        elif record.levelno >= logging.WARNING:
+            console.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            console.print(record.getMessage(), style=getattr(record, "style", None))
+
+
+def _escape_or_drop(record: logging.LogRecord) -> bool:
+    record.msg, record.args = escape_controls(record.getMessage()), ()
+    return not console.quiet
+
+
+log = logging.getLogger("diffpolicy")
+log.addFilter(_escape_or_drop)
+log.setLevel(log.level or logging.INFO)  # this module is imported late, so the caller may have been here first
+if not log.handlers:
+    log.addHandler(_ConsoleHandler())
 
 
 @contextmanager
@@ -67,13 +92,13 @@ def progress(title: str, total: float | None, done: int = 0) -> Iterator[Callabl
         if not console.is_terminal and total and advanced and now - last_line > SECONDS_BETWEEN_LOG_LINES:
             last_line = now
             left = timedelta(seconds=round((total - done - advanced) * (now - started) / advanced))
-            say(f"{title} {(done + advanced) / total:4.0%}  {left} left  {note}".rstrip())
+            log.info(f"{title} {(done + advanced) / total:4.0%}  {left} left  {note}".rstrip())
 
-    if console.is_terminal:
+    if console.is_terminal and log.isEnabledFor(logging.INFO):
         _bars.start()
     try:
         yield advance
     finally:
         _bars.remove_task(task)
-        if console.is_terminal and not _bars.tasks:
+        if _bars.live.is_started and not _bars.tasks:
             _bars.stop()

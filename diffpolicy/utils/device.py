@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, gist, require
 
 DEVICE_FILES = Path("/dev")
@@ -19,7 +19,7 @@ def choose_device(name: str) -> torch.device:
         if _has_nvidia_card():
             if not (fault := cuda_fault(torch.device("cuda"))):
                 return torch.device("cuda")
-            warn(f"Running on the CPU; device=cpu hides this. {fault}")
+            log.warning(f"Running on the CPU; device=cpu hides this. {fault}")
         return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     try:
         device = torch.device(name)

@@ -3,6 +3,7 @@ import os
 import statistics
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -134,7 +135,12 @@ def test_each_local_job_takes_gpus_of_its_own(robot, monkeypatch, given, taken):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr("diffpolicy.config.multirun.Launcher.launch", launch)
-    monkeypatch.setattr("diffpolicy.training.sweep.train", lambda _: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]))
+
+    def train(overrides):
+        seen.append(os.environ["CUDA_VISIBLE_DEVICES"])
+        return SimpleNamespace(is_main=False)
+
+    monkeypatch.setattr("diffpolicy.training.sweep.train", train)
     main(["train", "-m", *command(robot, *SMALL), "seed=range(5)"])
     assert seen == taken
 

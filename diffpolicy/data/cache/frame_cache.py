@@ -20,7 +20,7 @@ from diffpolicy.data.cache.housekeeping import ABOUT, hold
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import staged
 from diffpolicy.utils.parallel import in_parallel
@@ -98,13 +98,13 @@ class FrameCache:
         try:
             lock.acquire(timeout=1)
         except Timeout:
-            say(f"Waiting   for another process that is filling {self._folder}")
+            log.info(f"Waiting   for another process that is filling {self._folder}")
             lock.acquire()
         try:
             for leftover in self._folder.glob(".partial-*"):  # of a process that was killed
                 shutil.rmtree(leftover, ignore_errors=True)
             if missing := self._missing():
-                say(f"Caching   {self.reader.key}: {self.missing_bytes() / 1e6:,.0f} MB in {self._folder}")
+                log.info(f"Caching   {self.reader.key}: {self.missing_bytes() / 1e6:,.0f} MB in {self._folder}")
                 about = f"{self.reader.key} {list(self.reader.shape)} of {self.reader.source.path.absolute()}"
                 (self._folder / ABOUT).write_text(about, "utf-8", "replace")
                 in_parallel(f"Decoding {self.reader.key}", lambda item: self._write(*item), missing)

@@ -14,7 +14,7 @@ from torch import Tensor
 from diffpolicy.data.cache import housekeeping
 from diffpolicy.data.cache.frame_cache import FrameCache, FrameReader, Shard, decode, split_into_shards
 from diffpolicy.data.limits import frame_bytes
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.parallel import in_parallel
 
 IN_MEMORY_BYTES = 128 << 20
@@ -54,7 +54,7 @@ def _filled_cache(reader: FrameReader, shards: Sequence[Shard], cache_dir: Path)
             _make_room(cache_dir, needed)
             cache.fill()
     except OSError as error:
-        warn(
+        log.warning(
             f"Cannot cache '{reader.key}' in {cache_dir} ({error}), so it is read from the dataset, which may be "
             "slow. Set data.cache_dir to a larger disk, or image.resize to a smaller size."
         )

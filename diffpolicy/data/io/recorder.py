@@ -10,7 +10,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.lib import format as npy
 
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import read_json, staged, write_json
 from diffpolicy_client.protocol import INTERVENTION, MARKS
@@ -52,7 +52,7 @@ class Recorder:
                 with staged(self._folder / EPISODES / f"episode_{max(taken, default=-1) + 1:06d}.npz") as draft:
                     _write(draft, steps)
         except Exception as error:
-            warn(f"An episode was not recorded in {self._folder}: {error}")
+            log.warning(f"An episode was not recorded in {self._folder}: {error}")
 
 
 def _write(path: Path, steps: Sequence[Step]) -> None:

@@ -22,7 +22,7 @@ from diffpolicy.data.io.zarr_chunks import CheckedStore
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Cause, Problem
 from diffpolicy.data.source import EpisodeSource, frame_rate
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, import_extra, require
 from diffpolicy.utils.text import listed
 
@@ -83,7 +83,7 @@ class ZarrSource(EpisodeSource):
                         f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
                     )
                     self.problems.append(Problem(message, Cause.MISSING))
-                    warn(message)
+                    log.warning(message)
             if key not in self._blocks:
                 self._blocks[key] = _Blocks(array, array.shape[0] // len(self._starts))
             values = self._blocks[key].read(rows.start, rows.stop)

@@ -12,7 +12,7 @@ from diffpolicy.data.source import EpisodeSource, joined_width, rates_differ
 from diffpolicy.envs.aloha.env import CAMERAS, IMAGE_SIZE, NAMES, OBJECT_COLUMNS, SPELLINGS, Aloha, import_gym_aloha
 from diffpolicy.envs.replay import Replay
 from diffpolicy.registry import ENVS, Component
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 
 TASK_WORDS = {"transfer_cube": "transfer", "insertion": "insert"}
@@ -96,7 +96,7 @@ class AlohaReplay(Replay):
             task = next((tasks[0] for tasks in named if len(tasks) == 1), None)
             require(task, f"{source.path} does not say its task. Add env.task=transfer_cube or env.task=insertion.")
         if not self.env["task"]:
-            say(f"Task      env.task={task}, by the data")
+            log.info(f"Task      env.task={task}, by the data")
         self.env["task"] = task
 
     def _fit_cameras(self, source: EpisodeSource) -> None:

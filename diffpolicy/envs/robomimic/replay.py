@@ -14,7 +14,7 @@ from diffpolicy.envs.replay import Replay
 from diffpolicy.envs.robomimic.env import IMAGE_SIZE, PREFIX, Robomimic
 from diffpolicy.envs.robomimic.simulator import RELEASES, installed_version, task_settings
 from diffpolicy.registry import ENVS, Component
-from diffpolicy.utils.console import say
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require, suggest
 
 HANDS = re.compile(r"obs/robot\d+_(left_|right_)?(eef_pos|eef_quat|gripper_qpos)")
@@ -44,7 +44,7 @@ class RobomimicReplay(Replay):
         simulator = self._simulator()
         self.env["max_steps"] = simulator.max_steps
         if is_first:
-            say(f"Task      {simulator.id} of robosuite {self.env['version']}, by the file's env_args")
+            log.info(f"Task      {simulator.id} of robosuite {self.env['version']}, by the file's env_args")
         self._check_actions(source)
         self._check_observations(source)
         return source

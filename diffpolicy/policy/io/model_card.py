@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.files import staged, without_folders
 from diffpolicy.utils.hub import is_downloaded
 from diffpolicy.utils.text import number
@@ -63,9 +63,9 @@ def add_result(folder: Path, policy: Policy, conditions: Facts, measures: Facts)
             with staged(path.resolve()) as draft:
                 draft.write_bytes(_with_result(card, row).encode())
     except OSError as error:
-        warn(f"The result was not added to {path}: {error.strerror}.")
+        log.warning(f"The result was not added to {path}: {error.strerror}.")
     except UnicodeDecodeError:
-        warn(f"The result was not added to {path}. Save that file as UTF-8.")
+        log.warning(f"The result was not added to {path}. Save that file as UTF-8.")
 
 
 def _with_result(card: str, row: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training.loggers import Logger, Record
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 
 SECONDS_TO_FINISH = 120
@@ -45,7 +45,7 @@ class WandbLogger(Logger):
         except wandb.Error as error:
             if isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError):
                 raise UserError(f"wandb: {error}\nRun `wandb login`, or add logger.mode=offline.") from error
-            warn(
+            log.warning(
                 f"wandb did not start, so this run logs offline: {error}\n"
                 f"Upload it later with: wandb sync {quote(str(run_dir / 'wandb'))}/offline-run-*"
             )

@@ -5,10 +5,11 @@ from textwrap import fill
 
 from rich.cells import cell_len
 
+from diffpolicy.cli.output import say
 from diffpolicy.inspection.episodes import shortlist
 from diffpolicy.inspection.report import Report, key_rows, overview
 from diffpolicy.inspection.tables import ACTION_HEADINGS, EPISODE_HEADINGS, EPISODE_LEGEND, action_cells, episode_cells
-from diffpolicy.utils.console import console, say
+from diffpolicy.utils.console import console
 from diffpolicy.utils.text import MAX_LISTED, counted, printable
 
 MAX_TEXT_LENGTH = 200
