@@ -30,6 +30,7 @@ Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
 
 Choose a part with group=name (the first is the default):
   task       pusht_state, pusht_keypoints, pusht_image, auto, custom, kitchen, aloha, aloha_image,
+             so101, so101_state, so101_text,
              metaworld, metaworld_image, metaworld_rgb, metaworld_depth, metaworld_cloud, metaworld_text
   recipe     default, auto, best, few_demos, paper
   denoiser   unet, unet_paper, causal_unet, transformer, mlp, auto

@@ -78,6 +78,15 @@ class View(EpisodeSource):
         return getattr(self.source, "origin", super().origin)(key, episode)
 
 
+def fitting_names(stored: object, keys: Mapping[str, KeyInfo]) -> dict[str, list[str]]:
+    """Of the column names that a file gives for its keys, the lists that have one name for each number."""
+    return {
+        key: list(map(str, names))
+        for key, names in (stored.items() if isinstance(stored, dict) else ())
+        if key in keys and isinstance(names, list) and len(names) == math.prod(keys[key].shape)
+    }
+
+
 def frame_rate(value: object) -> float | None:
     """A rate from a file's metadata, if it is a plausible one."""
     is_number = isinstance(value, int | float | np.integer | np.floating)

@@ -1,6 +1,7 @@
 """Images, depth and points from a camera of any MuJoCo model, as cheaply as a software driver allows."""
 
 import atexit
+import os
 from collections.abc import Hashable
 from importlib import import_module
 from typing import Any
@@ -90,6 +91,8 @@ class _Context:
     def __init__(self, model: Any, width: int, height: int) -> None:
         import mujoco
 
+        # Mesa's software driver would start a thread for each core, in each process, and small frames gain nothing.
+        os.environ.setdefault("LP_NUM_THREADS", "0")
         # `mujoco.GLContext` is whichever backend MUJOCO_GL named when mujoco was first imported.
         self.opengl = import_module(f"mujoco.{opengl.choose_backend()}").GLContext(width, height)
         self.opengl.make_current()

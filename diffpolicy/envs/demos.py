@@ -1,11 +1,12 @@
 """Built-in demonstrations. A simulator's package offers them by defining a subclass of `Expert`."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from filelock import FileLock
@@ -32,11 +33,12 @@ class Expert(ABC):
     keys: ClassVar[tuple[str, ...]] = ("state",)
     sensor_keys: ClassVar[Mapping[str, str]] = {"image": "image"}
     """What is recorded only for a policy that observes it: the simulator's key, and the key that it is stored under."""
+    cameras: ClassVar[tuple[str, ...]] = ("image",)  # the sensor keys that `demos --images` records
     keeps_final_obs = False  # as a last step that repeats the action
 
     def __init__(self, task: str, env: Component | None = None) -> None:
         self.task, self.env = task, env or {}
-        self.attributes: dict[str, str | int] = {"format_version": 1, "recorded_by": self.description}
+        self.attributes: dict[str, Any] = {"format_version": 1, "recorded_by": self.description}
 
     @classmethod
     def tasks(cls) -> Collection[str]:
@@ -50,9 +52,12 @@ class Expert(ABC):
     @abstractmethod
     def make_env(self, sensors: Sequence[str]) -> Environment: ...
 
+    def start(self, seed: int) -> None:  # noqa: B027 (most experts have no memory)
+        """An episode begins: the simulator has just been reset with `seed`."""
+
     @abstractmethod
-    def act(self, state: np.ndarray) -> np.ndarray:
-        """The action for the simulator's `state`, which comes as float64."""
+    def act(self, state: np.ndarray) -> np.ndarray | None:
+        """The action for the first of the `keys`, which comes as float64. None ends the demonstration."""
 
     @abstractmethod
     def train_settings(self, with_images: bool) -> dict[str, str]:
@@ -98,10 +103,13 @@ class Expert(ABC):
 
     def _attempt(self, env: Environment, seed: int, sensors: Sequence[str]) -> dict[str, np.ndarray] | None:
         env.reset(seed)
+        self.start(seed)
         steps, succeeded, done = [], False, False
         while not done:
             obs = env.observe(self.keys)
-            steps.append(obs | {"action": self.act(obs["state"].astype(np.float64)).astype(np.float32)})
+            if (action := self.act(obs[self.keys[0]].astype(np.float64))) is None:
+                break
+            steps.append(obs | {"action": action.astype(np.float32)})
             outcome = env.step(steps[-1]["action"])
             succeeded, done = succeeded or outcome.success, outcome.done
         if not succeeded:
@@ -132,9 +140,18 @@ def dataset_for(data: DataSettings, env: Component | None) -> str | Path:
 def expert_for_task(task: str) -> Expert:
     experts = _experts()
     if task not in experts:  # only now, since listing a suite's tasks imports it
-        experts = {name: expert for expert in experts.values() for name in expert.tasks()}
+        likely = [expert for simulator, expert in experts.items() if task.startswith(f"{simulator}_")]
+        experts = {name: expert for expert in likely or experts.values() for name in expert.tasks()}
     require(task in experts, f"There is no scripted expert for '{task}'. {suggest(task, experts)}")
     return experts[task](task)
+
+
+def recorded_attribute(path: Path, name: str) -> Any:
+    """One of an expert's `attributes`, or None if the dataset is not its recording."""
+    try:
+        return json.loads((path / ".zattrs").read_bytes())[name]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def _experts() -> dict[str, type[Expert]]:

@@ -1,11 +1,10 @@
 """What `eval.record` and `serve --record` write: `rollouts.json`, beside a folder of `.npz` episodes."""
 
-import math
 from pathlib import Path
 
 from diffpolicy.data.formats import npz
 from diffpolicy.data.io.recorder import DESCRIPTION, EPISODES, FORMAT_VERSION
-from diffpolicy.data.source import EpisodeSource, View, frame_rate
+from diffpolicy.data.source import EpisodeSource, View, fitting_names, frame_rate
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import check_version, read_json
 
@@ -22,9 +21,5 @@ def open_source(path: Path) -> EpisodeSource:
     require(isinstance(columns, dict), f"{path / DESCRIPTION} has lost its columns. Restore it from a copy.")
     source = View(npz.open_source(path / EPISODES))
     source.path, source.format, source.fps = path, "rollouts", frame_rate(description.get("fps"))
-    source.columns = {
-        key: list(map(str, names))
-        for key, info in source.keys.items()
-        if isinstance(names := description["columns"].get(key), list) and len(names) == math.prod(info.shape)
-    }
+    source.columns = fitting_names(columns, source.keys)
     return source

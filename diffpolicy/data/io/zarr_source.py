@@ -21,7 +21,7 @@ from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.io.zarr_chunks import CheckedStore
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Cause, Problem
-from diffpolicy.data.source import EpisodeSource, frame_rate
+from diffpolicy.data.source import EpisodeSource, fitting_names, frame_rate
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, import_extra, require
 from diffpolicy.utils.text import listed
@@ -58,6 +58,7 @@ class ZarrSource(EpisodeSource):
             ends = self._checked_ends(np.asarray(self._safe("meta/episode_ends", ends_array)[...]))
             self.keys = {key: describe(array.shape, np.dtype(array.dtype)) for key, array in self._arrays.items()}
             self.fps = frame_rate(root.attrs.get("fps"))
+            self.columns = fitting_names(root.attrs.get("columns"), self.keys)
         self._folder = path / "data" if path.is_dir() else None
         self._starts = [0, *ends[:-1]]
         self._counted: set[str] = set()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import zarr
@@ -13,7 +14,7 @@ CHUNK_BYTES = 2 << 20
 
 
 def write_replay_buffer(
-    path: Path, episodes: Iterable[Mapping[str, np.ndarray]], attributes: Mapping[str, str | int]
+    path: Path, episodes: Iterable[Mapping[str, np.ndarray]], attributes: Mapping[str, Any]
 ) -> None:
     """Each episode maps keys to (T, ...) arrays. Zarr format 2, which the original code reads too."""
     require(not path.exists(), f"{path} already exists. Choose another path, or delete it first.")

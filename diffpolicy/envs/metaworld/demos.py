@@ -1,6 +1,5 @@
 """Records Meta-World's scripted experts."""
 
-import json
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from diffpolicy.envs.demos import Expert
+from diffpolicy.envs.demos import Expert, recorded_attribute
 from diffpolicy.envs.gym.env import GymnasiumEnv
 from diffpolicy.envs.metaworld import env as metaworld
 from diffpolicy.registry import Component
@@ -61,12 +60,9 @@ class MetaWorldExpert(Expert):
         return {"task": "metaworld_image" if with_images else "metaworld", "env.kwargs.task": self.task}
 
     def check_dataset(self, path: Path) -> None:
-        try:
-            recorded = json.loads((path / ".zattrs").read_bytes())["metaworld_task"]
-        except (OSError, ValueError, LookupError, TypeError):  # not recorded by us
-            return
+        recorded = recorded_attribute(path, "metaworld_task")
         require(
-            recorded == self.task,
+            recorded in (None, self.task),
             f"{path} shows {recorded}, but rollouts would be of {self.task}. Add env.kwargs.task={recorded}.",
         )
 

@@ -1,0 +1,12 @@
+# @package _global_
+# The same arm puts the cube that a sentence names into the tray. Needs the `pretrained` extra.
+defaults:
+  - so101
+  - _self_
+
+env:
+  task: colours
+  wrong_sentence: false  # true: each episode gets the sentence of one of the other two cubes
+
+data:
+  obs_keys: [observation.images.front, observation.images.wrist, observation.state, task]
