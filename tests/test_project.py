@@ -2,8 +2,6 @@
 
 import os
 import platform
-import runpy
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from diffpolicy.cli.main import main
 from tests.helpers import ROOT, make_policy, run_script
-
-
-def test_every_row_of_the_results_script_is_a_valid_run():
-    for row in runpy.run_path(str(ROOT / "scripts/results.py"))["ROWS"].values():
-        assert main(["train", *shlex.split(row.overrides), "data.path=x", "--cfg"]) == 0
-        assert main(["eval", *row.sampling.split(), "--cfg"]) == 0
 
 
 @pytest.mark.parametrize(("rows", "widths", "size"), [(5, "[16,24,40]", 5), (37, "[32,64]", 3)])

@@ -126,14 +126,11 @@ def test_the_denoiser_stands_once_in_a_loop_and_the_encoder_before_it(sensors):
     assert inside.count("Mish") == 1
 
 
-def test_it_runs_push_t_without_torch(state):
-    script = (
-        "import runpy, sys; sys.modules['torch'] = None; "
-        f"runpy.run_path({str(ROOT / 'scripts/onnx_pusht.py')!r}, run_name='__main__')"
-    )
-    command = [sys.executable, "-c", script, state / "policy.onnx", "--episodes", "1"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert "Episodes  1, seeds 100000 to 100000" in result.stdout, result.stderr
+def test_the_manuals_loop_runs_push_t_without_torch(state):
+    loop = (ROOT / "docs/export.md").read_text().partition("```python\n")[2].partition("```")[0]
+    command = [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{loop}"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=state)
+    assert "Success: False" in result.stdout, result.stderr
 
 
 @pytest.mark.parametrize(

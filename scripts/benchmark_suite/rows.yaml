@@ -1,0 +1,149 @@
+# What scripts/suite.py runs. `Row` in rows.py explains the fields. Training has recipe=auto unless a row names another.
+
+datasets:  # each has an option of its name. --datasets looks for these usual names
+  pusht: [pusht_cchi_v7_replay.zarr]
+  kitchen: [kitchen.zarr, kitchen/complete-v2]
+
+sets:
+  quick:
+    rows: [pusht_state, kitchen, kitchen_displaced, metaworld_rgb]
+    seeds: [0]
+    tasks: [stick-pull-v3]
+
+rows:
+  pusht_state:
+    <<: &pusht {family: pusht, dataset: pusht, episodes: 500, development_episodes: 200}
+    title: Push-T, state
+    train: task=pusht_state
+    seeds: 3
+    published: DOT 84.5%
+  pusht_image:
+    <<: *pusht
+    title: Push-T, pixels and pusher
+    train: task=pusht_image
+    seeds: 2
+    published: DOT 74.2%
+
+  kitchen:
+    title: Kitchen, usual start
+    family: kitchen
+    dataset: kitchen
+    train: task=kitchen
+    seeds: 2
+    baseline: replay
+  kitchen_displaced:
+    title: Kitchen, arm displaced
+    policy: kitchen
+    evaluate: env.displacement=0.1
+    baseline: replay_displaced
+  replay:
+    <<: &blind_replay {family: kitchen, dataset: kitchen, train: task=kitchen, replay: {first: 19}}  # D4RL's own
+    title: Kitchen, usual start, blind replay
+  replay_displaced:
+    <<: *blind_replay
+    title: Kitchen, arm displaced, blind replay
+    evaluate: env.displacement=0.1
+
+  metaworld_rgb:
+    <<: &very_hard
+      family: metaworld
+      tasks: [shelf-place-v3, disassemble-v3, stick-pull-v3, stick-push-v3, pick-place-wall-v3]
+      evaluate: env.stop_on_success=true  # which changes no score
+    title: Meta-World, camera
+    train: task=metaworld_rgb
+    published: Diffusion Policy 26.6% on the five tasks
+  metaworld_pretrained:
+    <<: *very_hard
+    title: Meta-World, camera, pretrained backbone
+    train: task=metaworld_rgb encoder=resnet18_pretrained
+  metaworld_depth:
+    <<: *very_hard
+    title: Meta-World, depth
+    train: task=metaworld_depth
+  metaworld_cloud:
+    <<: *very_hard
+    title: Meta-World, point cloud
+    train: task=metaworld_cloud
+    published: DP3 49.0% on the five tasks
+  text: {title: "Meta-World, three tasks by sentence", family: metaworld, train: task=metaworld_text}
+  text_wrong: {title: "Meta-World, three tasks, wrong sentence", policy: text, evaluate: env.wrong_sentence=true}
+  text_none:
+    title: Meta-World, three tasks, no sentence
+    family: metaworld
+    train: task=metaworld_text data.obs_keys=[state]
+
+  # Push-T with task knowledge, and the general settings that it is compared with
+  best_state:
+    <<: *pusht
+    title: Push-T, state, recipe=best
+    train: task=pusht_state recipe=best
+    seeds: 3
+  keypoints:
+    <<: *pusht
+    title: Push-T, keypoints, recipe=best
+    train: task=pusht_keypoints recipe=best
+  keypoints_90:
+    <<: *pusht
+    title: Push-T, keypoints, 90 demonstrations, recipe=best
+    train: task=pusht_keypoints recipe=best data.max_train_episodes=90
+  few_demos_90:
+    <<: *pusht
+    title: Push-T, keypoints, 90 demonstrations, recipe=few_demos
+    train: task=pusht_keypoints recipe=few_demos data.max_train_episodes=90
+  default:
+    <<: *pusht
+    title: Push-T, state, recipe=default
+    train: task=pusht_state recipe=default
+  general:
+    <<: *pusht
+    title: Push-T, state, task=custom
+    train: task=custom recipe=default +env.name=pusht data.obs_keys=[state]
+  best_image:
+    <<: *pusht
+    title: Push-T, pixels, recipe=best
+    train: task=pusht_image recipe=best
+    seeds: 2
+  image:
+    <<: *pusht
+    title: Push-T, pixels, recipe=default
+    train: task=pusht_image recipe=default
+  small_cnn:
+    <<: *pusht
+    title: Push-T, pixels, encoder=small_cnn
+    train: task=pusht_image recipe=default encoder=small_cnn
+  image_general:
+    <<: *pusht
+    title: Push-T, pixels, task=custom
+    train: >-
+      task=custom recipe=default +env.name=pusht data.obs_keys=[image,agent_pos]
+      +data.aliases={image:img,agent_pos:"state[:2]"}
+  image_auxiliary:
+    <<: *pusht
+    title: Push-T, pixels, task=custom, keypoints as labels
+    train: >-
+      task=custom recipe=default +env.name=pusht data.obs_keys=[image,agent_pos]
+      +data.aliases={image:img,agent_pos:"state[:2]"} auxiliary.keys=[keypoint]
+
+  latency_plain:
+    title: Push-T, state, recipe=best, 0.3 s of latency, plain
+    policy: best_state
+    evaluate: eval.latency=3 eval.join=plain
+  latency_blend:
+    title: Push-T, state, recipe=best, 0.3 s of latency, blend
+    policy: best_state
+    evaluate: eval.latency=3 eval.join=blend
+  latency_rtc:
+    title: Push-T, state, recipe=best, 0.3 s of latency, rtc
+    policy: best_state
+    evaluate: eval.latency=3 eval.join=rtc
+
+  improve_state:
+    title: Push-T, state, task=custom, improved with rewards
+    policy: general
+    improve: improve.episodes=1000
+    seeds: 3
+  improve_image:
+    title: Push-T, pixels and pusher, improved with rewards
+    policy: pusht_image
+    improve: improve.episodes=2000
+    seeds: 1
