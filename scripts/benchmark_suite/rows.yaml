@@ -3,14 +3,67 @@
 datasets:  # each has an option of its name. --datasets looks for these usual names
   pusht: [pusht_cchi_v7_replay.zarr]
   kitchen: [kitchen.zarr, kitchen/complete-v2]
+  aloha_transfer_human: [aloha_sim_transfer_cube_human, transfer_cube_human.zarr]
+  aloha_transfer_scripted: [aloha_sim_transfer_cube_scripted, transfer_cube_scripted.zarr]
+  aloha_insertion_scripted: [aloha_sim_insertion_scripted, insertion_scripted.zarr]
 
 sets:
   quick:
-    rows: [pusht_state, kitchen, kitchen_displaced, metaworld_rgb]
+    rows: [pusht_state, kitchen, kitchen_displaced, metaworld_rgb, aloha_human]
     seeds: [0]
     tasks: [stick-pull-v3]
 
 rows:
+  aloha_human:
+    <<: &aloha {family: aloha, train: "task=aloha data.obs_keys=[joints,objects]", episodes: 100}
+    title: ALOHA transfer, human, state
+    dataset: aloha_transfer_human
+    seeds: 2
+    baseline: aloha_human_replay
+  aloha_human_image:
+    <<: *aloha
+    title: ALOHA transfer, human, camera
+    dataset: aloha_transfer_human
+    train: task=aloha_image
+    seeds: 2
+    baseline: aloha_human_replay
+    published: ACT 50% to 83%
+  aloha_human_replay:
+    <<: *aloha
+    title: ALOHA transfer, human, nearest demonstration
+    dataset: aloha_transfer_human
+    replay: {nearest: objects}
+  aloha_scripted:
+    <<: *aloha
+    title: ALOHA transfer, scripted, state
+    dataset: aloha_transfer_scripted
+    seeds: 2
+    baseline: aloha_scripted_replay
+  aloha_scripted_replay:
+    <<: *aloha
+    title: ALOHA transfer, scripted, nearest demonstration
+    dataset: aloha_transfer_scripted
+    replay: {nearest: objects}
+  aloha_insertion:
+    <<: *aloha
+    title: ALOHA insertion, scripted, state
+    dataset: aloha_insertion_scripted
+    seeds: 2
+    baseline: aloha_insertion_replay
+  aloha_insertion_image:
+    <<: *aloha
+    title: ALOHA insertion, scripted, camera
+    dataset: aloha_insertion_scripted
+    train: task=aloha_image
+    seeds: 2
+    baseline: aloha_insertion_replay
+    published: ACT 32% to 50%
+  aloha_insertion_replay:
+    <<: *aloha
+    title: ALOHA insertion, scripted, nearest demonstration
+    dataset: aloha_insertion_scripted
+    replay: {nearest: objects}
+
   pusht_state:
     <<: &pusht {family: pusht, dataset: pusht, episodes: 500, development_episodes: 200}
     title: Push-T, state

@@ -10,11 +10,13 @@ from benchmark_suite.jobs import Record
 from benchmark_suite.rows import ROWS, Replay
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
-from diffpolicy.config.settings import TrainConfig
-from diffpolicy.data.dataset import open_dataset
+from diffpolicy.config.settings import RolloutSettings
+from diffpolicy.data.dataset import Dataset
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.environment import Environment
+from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.evaluation.report import opened
+from diffpolicy.registry import Component
 from diffpolicy.training.run_config import new_config
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import UserError
@@ -26,14 +28,16 @@ def work(folder: Path) -> int:
     record, run_dir, results = Record.read(folder), folder / "run", folder / "results.json"
     if record.command in ("train", "replay"):
         config = new_config(Overrides.parse(record.arguments))
-        data = dataset_for(config.data, config.env)  # records what the cache lacks, before the clock starts
+        data = dataset_for(config.data, config.env)  # these two fill the caches, before the clock starts
+        dataset, env = open_with_simulator(config.data, config.env, data, must_fit=True)
     results.unlink(missing_ok=True)
     record.open_attempts += 1
     record.write(folder)
     started, status = _cpu_seconds(), 0
     try:
         if record.command == "replay":
-            write_json(results, {"episodes": replay(config, data, ROWS[record.row].replay or Replay())})
+            episodes = replay(dataset, env or {}, config.eval, ROWS[record.row].replay or Replay())
+            write_json(results, {"episodes": episodes})
         elif record.command == "eval":
             status = main(["eval", *record.arguments, f"output_dir={folder}"])
         elif (run_dir / "config.yaml").exists():
@@ -48,14 +52,13 @@ def work(folder: Path) -> int:
     return status
 
 
-def replay(config: TrainConfig, data: str | Path, choice: Replay) -> list[dict[str, float]]:
+def replay(dataset: Dataset, simulator: Component, scoring: RolloutSettings, choice: Replay) -> list[dict[str, float]]:
     """Each episode sends one demonstration's actions, whatever happens."""
-    dataset = open_dataset(config.data, data)
     source, demos = dataset.source, sorted([*dataset.training, *dataset.validation])[: choice.first]
     starts = [source.read(choice.nearest, demo, 0, 1)[0] for demo in demos] if choice.nearest else []
     episodes = []
-    with opened(config.env or {}) as env, progress("Replaying", config.eval.episodes) as advance:
-        for number, seed in enumerate(range(config.eval.seed, config.eval.seed + config.eval.episodes)):
+    with opened(simulator) as env, progress("Replaying", scoring.episodes) as advance:
+        for number, seed in enumerate(range(scoring.seed, scoring.seed + scoring.episodes)):
             env.reset(seed)
             demo = demos[number % len(demos)]
             if choice.nearest:
