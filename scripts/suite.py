@@ -19,7 +19,7 @@ from benchmark_suite.jobs import Job, jobs_of, unfinished
 from benchmark_suite.rows import DATASETS, DEVELOPMENT_SEED, FAMILIES, ROWS, SETS, TEST_SEED, RowSet
 from benchmark_suite.scheduler import run_jobs
 from benchmark_suite.table import read_results, table
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.files import write_text
 from diffpolicy.utils.parallel import THREADS
@@ -87,7 +87,7 @@ def chosen_jobs(options: Namespace) -> list[Job]:
             if dataset := ROWS[ROWS[name].policy or name].dataset:
                 path = vars(options)[dataset]
                 if not (path or names):
-                    warn(f"Leaving out {name}, which needs {_option(dataset)} PATH.")
+                    log.warning(f"Leaving out {name}, which needs {_option(dataset)} PATH.")
                     continue
                 require(path, f"The row {name} needs {_option(dataset)} PATH, or --datasets DIR.")
                 require(path.expanduser().exists(), f"{path} does not exist. Check {_option(dataset)}.")

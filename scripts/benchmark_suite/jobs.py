@@ -15,7 +15,7 @@ import yaml
 import diffpolicy
 from benchmark_suite.rows import DEVELOPMENT_SEED, ROWS, TEST_SEED
 from diffpolicy.cli.main import main
-from diffpolicy.utils.console import warn
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import read_json, write_json
 
@@ -150,7 +150,9 @@ def unfinished(jobs: Sequence[Job]) -> list[Job]:
         of_other_code += earlier.code != code
         earlier.arguments, job.record = job.record.arguments, earlier  # the output folder may have moved
     if of_other_code:
-        warn(f"The package has changed since {of_other_code} of these jobs ran. To run them anew, change --output.")
+        log.warning(
+            f"The package has changed since {of_other_code} of these jobs ran. To run them anew, change --output."
+        )
     return [job for job in jobs if not job.record.is_finished]
 
 

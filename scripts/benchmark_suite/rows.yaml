@@ -6,10 +6,11 @@ datasets:  # each has an option of its name. --datasets looks for these usual na
   aloha_transfer_human: [aloha_sim_transfer_cube_human, transfer_cube_human.zarr]
   aloha_transfer_scripted: [aloha_sim_transfer_cube_scripted, transfer_cube_scripted.zarr]
   aloha_insertion_scripted: [aloha_sim_insertion_scripted, insertion_scripted.zarr]
+  square: [square/ph/low_dim*.hdf5, square/low_dim*.hdf5]
 
 sets:
   quick:
-    rows: [pusht_state, kitchen, kitchen_displaced, metaworld_rgb, aloha_human]
+    rows: [pusht_state, kitchen, kitchen_displaced, metaworld_rgb, aloha_human, square]
     seeds: [0]
     tasks: [stick-pull-v3]
 
@@ -63,6 +64,24 @@ rows:
     title: ALOHA insertion, scripted, nearest demonstration
     dataset: aloha_insertion_scripted
     replay: {nearest: objects}
+
+  square:
+    <<: &square {family: square, dataset: square, train: task=robomimic}
+    title: Square, human, state
+    seeds: 2
+    baseline: square_replay
+    published: Diffusion Policy 93% to 100%
+  square_image:
+    <<: *square
+    title: Square, human, two cameras
+    train: task=robomimic_image
+    development_episodes: 25
+    baseline: square_replay
+    published: Diffusion Policy 92% to 98%
+  square_replay:
+    <<: *square
+    title: Square, human, nearest demonstration
+    replay: {nearest: obs/object}
 
   pusht_state:
     <<: &pusht {family: pusht, dataset: pusht, episodes: 500, development_episodes: 200}

@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from benchmark_suite.jobs import Job, Record
-from diffpolicy.utils.console import progress, say, warn
+from diffpolicy.utils.console import log, progress
 
 LOG = "log.txt"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LP_NUM_THREADS"), "1")
@@ -25,7 +25,7 @@ def run_jobs(jobs: Sequence[Job], at_once: int, on_finished: Callable[[], object
             for job in [job for job in waiting if job.after not in unfinished][: at_once - len(running)]:
                 waiting.remove(job)
                 job.record.write(job.folder)
-                say(f"Started   {job.record.command} in {job.folder}")
+                log.info(f"Started   {job.record.command} in {job.folder}")
                 running[pool.submit(_run, job.folder)] = job
             if not running:
                 return failed
@@ -33,11 +33,11 @@ def run_jobs(jobs: Sequence[Job], at_once: int, on_finished: Callable[[], object
                 job = running.pop(future)
                 if future.result():
                     failed.append(job)
-                    warn(f"{job.record.command} failed; see {job.folder / LOG}. {_last_line(job)}")
+                    log.warning(f"{job.record.command} failed; see {job.folder / LOG}. {_last_line(job)}")
                 else:
                     unfinished.remove(job.folder)
                     minutes = Record.read(job.folder).cpu_seconds / 60
-                    say(f"Finished  {job.record.command} in {job.folder}, after {minutes:.1f} CPU-minutes")
+                    log.info(f"Finished  {job.record.command} in {job.folder}, after {minutes:.1f} CPU-minutes")
                     on_finished()
                 advance()
             advance(0, "; ".join(f"{job.record.row}: {_last_line(job)[:40]}" for job in running.values()))
@@ -46,11 +46,11 @@ def run_jobs(jobs: Sequence[Job], at_once: int, on_finished: Callable[[], object
 def _run(folder: Path) -> int:
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    with (folder / LOG).open("a") as log:
+    with (folder / LOG).open("a") as file:
         command = [sys.executable, "-m", "benchmark_suite.worker", str(folder)]
-        return subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, env=variables).returncode
+        return subprocess.run(command, stdout=file, stderr=subprocess.STDOUT, env=variables).returncode
 
 
 def _last_line(job: Job) -> str:
-    log = job.folder / LOG
-    return log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
+    path = job.folder / LOG
+    return path.read_text(errors="replace").strip().rpartition("\n")[2] if path.exists() else ""
