@@ -13,6 +13,8 @@ INHERITED = ("family", "tasks", "seeds", "episodes", "development_episodes")
 class Replay(BaseModel, extra="forbid"):
     nearest: str | None = None
     """The key of the true state, by whose first value a demonstration is chosen. None: they take turns."""
+    columns: PositiveInt | None = None
+    """How many of that key's columns count. None: all."""
     first: PositiveInt | None = None
     """How many of the demonstrations are used. None: all."""
 

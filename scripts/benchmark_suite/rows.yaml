@@ -6,7 +6,7 @@ datasets:  # each has an option of its name. --datasets looks for these usual na
   aloha_transfer_human: [aloha_sim_transfer_cube_human, transfer_cube_human.zarr]
   aloha_transfer_scripted: [aloha_sim_transfer_cube_scripted, transfer_cube_scripted.zarr]
   aloha_insertion_scripted: [aloha_sim_insertion_scripted, insertion_scripted.zarr]
-  square: [square/ph/low_dim*.hdf5, square/low_dim*.hdf5]
+  square: [square/ph/low_dim_v15.hdf5, square/ph/low_dim_v141.hdf5, square/low_dim.hdf5]
 
 sets:
   quick:
@@ -81,7 +81,7 @@ rows:
   square_replay:
     <<: *square
     title: Square, human, nearest demonstration
-    replay: {nearest: obs/object}
+    replay: {nearest: obs/object, columns: 7}  # the nut's pose. The rest is relative to the hand
 
   pusht_state:
     <<: &pusht {family: pusht, dataset: pusht, episodes: 500, development_episodes: 200}

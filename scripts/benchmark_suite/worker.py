@@ -63,7 +63,7 @@ def replay(dataset: Dataset, simulator: Component, scoring: RolloutSettings, cho
             demo = demos[number % len(demos)]
             if choice.nearest:
                 start = env.observe([choice.nearest])[choice.nearest]
-                demo = demos[np.linalg.norm(np.stack(starts) - start, axis=1).argmin()]
+                demo = demos[np.linalg.norm((np.stack(starts) - start)[:, : choice.columns], axis=1).argmin()]
             actions = np.hstack(
                 [source.read(key, demo, 0, source.episode_lengths[demo]) for key in dataset.action_keys]
             )
