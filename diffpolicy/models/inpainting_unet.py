@@ -1,6 +1,6 @@
 """The original's other way to condition, which its published Push-T keypoint policies use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from pydantic import PositiveInt
@@ -34,13 +34,9 @@ class InpaintingUnet1D(nn.Module):
         self.unet = ConditionalUnet1D(input_dim, None, diffusion_step_embed_dim, down_dims, kernel_size, n_groups)
 
     def forward(self, sample: Tensor, timestep: Timestep, global_cond: Tensor) -> Tensor:
-        return self.unet(self._inpainted(sample, global_cond), timestep)
+        return self.unet(self.inpaint(sample, global_cond), timestep)
 
-    def for_sampling(self, sample: Tensor, timesteps: Tensor, global_cond: Tensor) -> Callable[[Tensor, int], Tensor]:
-        step = self.unet.for_sampling(sample, timesteps, global_cond[:, :0])
-        return lambda sample, index: step(self._inpainted(sample, global_cond), index)
-
-    def _inpainted(self, sample: Tensor, global_cond: Tensor) -> Tensor:
+    def inpaint(self, sample: Tensor, global_cond: Tensor) -> Tensor:
         require(
             sample.shape[-1] > self.observed and global_cond.shape[-1] % self.observed == 0,
             "inpainting_unet needs its observation as it is: keep policy.obs_mlp=[] and the append_observation "

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from diffpolicy.data.windows import PREVIOUS_ACTION, Batch, Observations
+from diffpolicy.models import fuse
 from diffpolicy.models.encoders.camera import StreamingEncoder
 from diffpolicy.models.encoders.observation import ObservationEncoder
 from diffpolicy.policy.agent import Agent
@@ -60,7 +61,7 @@ class Policy(nn.Module):
         encoders: dict[str, Any] = {key: built[kind.encoder_id] for key, kind in preprocessor.inputs.items()}
         self.encoder = ObservationEncoder(encoders, spec.policy.obs_mlp)
         self.streamed_keys = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
-        self.denoiser: nn.Module = DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim)
+        self.denoiser: nn.Module = fuse(DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim))
         self.continuity = Continuity(spec, self.horizon - self.first_action) if spec.continuity.is_on else None
         self.speed_up = SpeedUp(spec) if spec.policy.min_speed else None
         self.bounds = Bounds(spec) if spec.is_bounded else None

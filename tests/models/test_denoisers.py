@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 from diffpolicy import UserError
-from diffpolicy.core.fused.tracing import is_customised
-from diffpolicy.models import ConditionalUnet1D
+from diffpolicy.models import ConditionalUnet1D, fuse
 from diffpolicy.models.causal_unet import CausalUnet1D
+from diffpolicy.models.fused_unet import _trace_of
 from tests.helpers import needs_cuda, reference_file
 
 
@@ -87,7 +87,7 @@ def test_widths_must_split_into_groups():
 @pytest.mark.parametrize("mode", ["constant", "replicate"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "torch"])
 def test_the_causal_unet_has_no_gradient_to_the_future(length, mode, dtype):
-    unet = CausalUnet1D(2, 5, 8, (8, 16, 32), 3, mode).to(dtype)
+    unet = fuse(CausalUnet1D(2, 5, 8, (8, 16, 32), 3, mode)).to(dtype)
     sample = torch.randn(2, length, 2, dtype=dtype, requires_grad=True)
     output = unet(sample, 3, torch.randn(2, 5, dtype=dtype))
     for step in range(length):
@@ -103,12 +103,35 @@ def test_cuda_agrees_with_the_cpu():
     torch.testing.assert_close(unet.cuda()(sample.cuda(), 4, cond.cuda()).cpu(), expected, rtol=1e-2, atol=1e-2)
 
 
-@pytest.mark.parametrize("make", [small_unet, lambda: CausalUnet1D(2, 5, 8, (8, 16), 3, "replicate")])
+UNETS = [small_unet, lambda: CausalUnet1D(2, 5, 8, (8, 16), 3, "replicate")]
+
+
+@pytest.mark.parametrize("make", UNETS)
+def test_a_fused_copy_has_the_same_weights_output_and_gradients(make):
+    plain, inputs = make(), (torch.randn(3, 9, 2), torch.tensor([1, 5, 9]), torch.randn(3, 5))
+    fused = fuse(deepcopy(plain))
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    outputs = [unet(*inputs) for unet in (fused, plain)]
+    torch.testing.assert_close(*outputs)
+    for output in outputs:
+        output.square().mean().backward()
+    torch.testing.assert_close(*([each.grad for each in unet.parameters()] for unet in (fused, plain)))
+
+
+def test_fusing_leaves_a_subclass_its_own_forward():
+    class Silent(ConditionalUnet1D):
+        def forward(self, *inputs):
+            return 0 * super().forward(*inputs)
+
+    assert not fuse(Silent(2, None, 8, (8,)))(torch.randn(1, 4, 2), 0).any()
+
+
+@pytest.mark.parametrize("make", UNETS)
 @pytest.mark.parametrize(("batch", "length"), [(1, 16), (3, 16), (3, 9)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "torch"])
 @torch.no_grad()
 def test_the_sampling_path_equals_forward_at_every_step(make, batch, length, dtype):
-    unet, timesteps, cond = make().to(dtype), torch.tensor([99, 50, 3]), torch.randn(batch, 5, dtype=dtype)
+    unet, timesteps, cond = fuse(make()).to(dtype), torch.tensor([99, 50, 3]), torch.randn(batch, 5, dtype=dtype)
     samples = torch.randn(3, batch, length, 2, dtype=dtype)
     untouched, step = samples.clone(), unet.for_sampling(samples[0], timesteps, cond)
     for index, sample in enumerate(samples):
@@ -120,7 +143,7 @@ def test_the_sampling_path_equals_forward_at_every_step(make, batch, length, dty
 @pytest.mark.parametrize("change", ["one weight", "data", "parameter", "timesteps"])
 @torch.no_grad()
 def test_the_sampling_path_keeps_nothing_that_is_out_of_date(name, change):
-    unet, timesteps, sample, cond = small_unet(), torch.tensor([9, 3]), torch.randn(1, 8, 2), torch.randn(1, 5)
+    unet, timesteps, sample, cond = fuse(small_unet()), torch.tensor([9, 3]), torch.randn(1, 8, 2), torch.randn(1, 5)
     before, layer = unet.for_sampling(sample, timesteps, cond)(sample, 0), unet.get_submodule(name)
     {
         "one weight": lambda: layer.weight[1, 1].add_(5),
@@ -136,8 +159,8 @@ def test_the_sampling_path_keeps_nothing_that_is_out_of_date(name, change):
 @pytest.mark.parametrize("change", ["hook", "swap"])
 @torch.no_grad()
 def test_the_sampling_path_honours_a_users_changes(change):
-    unet, timesteps, cond = deepcopy(small_unet()), torch.tensor([9, 3]), torch.randn(1, 5)
-    assert not is_customised(unet, unet._as_built)
+    unet, timesteps, cond = deepcopy(fuse(small_unet())), torch.tensor([9, 3]), torch.randn(1, 5)
+    assert _trace_of(unet)
     if change == "hook":
         unet.mid_modules[0].register_forward_hook(lambda module, inputs, output: 2 * output)
     else:
@@ -152,10 +175,10 @@ def test_the_sampling_path_honours_a_users_changes(change):
 @pytest.mark.parametrize("layer", ["", "mid_modules.0", "mid_modules.0.cond_encoder.1", "final_conv.1"])
 @torch.no_grad()
 def test_a_hook_that_only_looks_sees_every_sampling_step(layer):
-    unet, sample, outputs = small_unet(), torch.randn(1, 8, 2), []
+    unet, sample, outputs = fuse(small_unet()), torch.randn(1, 8, 2), []
     with unet.get_submodule(layer).register_forward_hook(lambda module, inputs, output: outputs.append(output)):
         step = unet.for_sampling(sample, torch.tensor([9, 6, 3]), torch.randn(1, 5))
         for index in range(3):
             step(sample, index)
     assert len(outputs) == 3
-    assert not is_customised(unet, unet._as_built)
+    assert _trace_of(unet)

@@ -1,35 +1,23 @@
-"""Keeps what was computed from weights alone. Besides the time, that spares a lone chunk from waking other threads."""
+"""Keeps what was computed from weights alone, until they change."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from torch import nn
-
-from diffpolicy.core.fused.program import Program
+from torch import Tensor
 
 
 class Memo:
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        parameters = [parameter for module in modules for parameter in module.parameters()]
-        self._counted = [parameter for parameter in parameters if not parameter.is_inference()]
-        self._arrays = [parameter.detach().numpy() for parameter in parameters]
-        self._kept: tuple[object, Any] = None, None
+    """It holds the weights' memory, so no other tensor can get their addresses."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._versioned = [weight for weight in weights if not weight.is_inference()]
+        self._arrays = [weight.detach().numpy() for weight in weights]
+        self._cached: tuple[object, Any] = None, None
 
     def get(self, key: object, compute: Callable[[], Any]) -> Any:
         """Computes anew for another `key` or other weights. First values show writes that no version counts."""
-        stamp = key, [parameter._version for parameter in self._counted], [array.item(0) for array in self._arrays]
-        kept = self._kept
-        if stamp != kept[0]:
-            kept = self._kept = stamp, compute()
-        return kept[1]
-
-
-_memos = WeakKeyDictionary[Program, Memo]()
-
-
-def memo_for(program: Program, modules: Iterable[nn.Module]) -> Memo:
-    """`modules` belong to the program's network, which gets a new program when a parameter is replaced."""
-    if program not in _memos:
-        _memos[program] = Memo(modules)
-    return _memos[program]
+        stamp = key, [weight._version for weight in self._versioned], [array.item(0) for array in self._arrays]
+        cached = self._cached
+        if stamp != cached[0]:
+            cached = self._cached = stamp, compute()
+        return cached[1]

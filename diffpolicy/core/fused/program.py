@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffpolicy.core.fused.memo import Memo
 from diffpolicy.core.fused.native import (
     Call,
     Layer,
@@ -46,6 +47,16 @@ class Value:
             replace(self, shape=(1, n), start=i, stride=self.shape[dim]) for n, i in zip(sizes, starts, strict=False)
         ]
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any, options: Any = None) -> Any:
+        """Only `torch.cat([first, second], dim=-1)`, which joins channels."""
+        if function is not torch.cat or options != {"dim": -1}:
+            return NotImplemented
+        first, second = arguments[0]
+        _, steps, channels = first.shape
+        layer = Layer(steps_out=steps, channels_in=channels, channels_out=channels + second.shape[2])
+        return first.program.add(layer, {"x": first, "residual": second}, {})
+
 
 @dataclass
 class Step:
@@ -63,16 +74,8 @@ def trace_block(layer: Layer, is_usual: bool, x: Any, *tensors: Any) -> Any:
     return x.program.add(layer, {"x": x, "film": film, "residual": residual}, named)
 
 
-def join_channels(first: Any, second: Any) -> Any:
-    """`torch.cat` of two (B,T,C) tensors along C, in a form that can be traced."""
-    if not isinstance(first, Value):
-        return torch.cat([first, second], dim=-1)
-    layer = Layer(steps_out=first.shape[1], channels_in=first.shape[2], channels_out=first.shape[2] + second.shape[2])
-    return first.program.add(layer, {"x": first, "residual": second}, {})
-
-
 class Program:
-    """`function` must do nothing with its inputs, of one row's `shapes`, but `FusedConv1d` and `join_channels`."""
+    """`function` must do nothing with its inputs, of one row's `shapes`, but `FusedConv1d` and `torch.cat`."""
 
     def __init__(self, function: Callable[..., Any], shapes: Sequence[Sequence[int]]) -> None:
         self.suits_kernel, self._shapes = True, shapes
@@ -80,9 +83,7 @@ class Program:
         self._output = function(*(Value(self, (1, *shape), FIRST_INPUT + i) for i, shape in enumerate(shapes)))
         self.parameters = [tensor for step in self._steps for tensor in step.parameters.values()]
         self.products = sum(s.layer.steps_out * s.parameters["weight"].numel() for s in self._steps if s.parameters)
-        self._counted = [tensor for tensor in self.parameters if not tensor.is_inference()]
-        self._versions: list[int] | None = None
-        self._memory = [tensor.detach() for tensor in self.parameters]  # so that no other tensor gets these addresses
+        self._inference = Memo(self.parameters if self.suits_kernel else [])
         self._training, self._backward = self._for_training(), self._for_backward()
 
     def add(self, layer: Layer, inputs: dict[str, Any], parameters: dict[str, Any]) -> Value:
@@ -102,10 +103,8 @@ class Program:
 
     def bind(self, *inputs: Tensor) -> Callable[[], Tensor]:
         """Without gradients, on whatever the contiguous `inputs` then hold. Each run overwrites the last."""
-        if (versions := [tensor._version for tensor in self._counted]) != self._versions:
-            self._inference, self._versions = self._for_inference(), versions
         self._check(inputs)
-        y, table = self._new_output(inputs[0]), self._inference
+        y, table = self._new_output(inputs[0]), self._inference.get(None, self._for_inference)
         workspace = y.new_empty(len(y) * table.workspace)
         calls, memory = table.calls(len(y), workspace, y, None, *inputs), (table, workspace, inputs)
 
