@@ -31,14 +31,14 @@ OrAuto = Annotated[T, _OR_AUTO[0], _OR_AUTO[1]]
 
 
 class Registry:
-    """The factories of one kind of component.
+    """The factories of one kind of component. The built-in ones are in `modules`, or directly below them.
 
     A factory's first `supplied` arguments, such as shapes, come from the caller. The others are its
     settings, and their annotations are the schema that a config is checked against.
     """
 
-    def __init__(self, kind: str, package: str, supplied: int) -> None:
-        self.kind, self.package, self.supplied = kind, package, supplied
+    def __init__(self, kind: str, *modules: str, supplied: int) -> None:
+        self.kind, self.modules, self.supplied = kind, modules, supplied
         self._factories: dict[str, Callable[..., Any]] = {}
 
     def register(self, name: str) -> Callable[[Factory], Factory]:
@@ -49,7 +49,7 @@ class Registry:
         return add
 
     def names(self) -> list[str]:
-        _import_components(self.package)
+        _import_components(self.modules)
         return sorted(self._factories)
 
     def __getitem__(self, name: str) -> Any:
@@ -110,9 +110,10 @@ def _schema(name: str, factory: Callable[..., Any], supplied: int, may_be_auto: 
 
 
 @cache
-def _import_components(package: str) -> None:
-    for module in pkgutil.iter_modules(import_module(package).__path__):
-        import_module(f"{package}.{module.name}")
+def _import_components(modules: tuple[str, ...]) -> None:
+    for name in modules:
+        for child in pkgutil.iter_modules(getattr(import_module(name), "__path__", [])):
+            import_module(f"{name}.{child.name}")
     for plugin in entry_points(group="diffpolicy.plugins"):
         plugin.load()
 
@@ -120,8 +121,8 @@ def _import_components(package: str) -> None:
 DENOISERS = Registry("denoiser", "diffpolicy.models", supplied=2)  # action size, condition size
 ENCODERS = Registry("encoder", "diffpolicy.models.encoders", supplied=1)  # frames of history
 MODALITIES = Registry("modality", "diffpolicy.modalities", supplied=2)  # key, policy design
-OBJECTIVES = Registry("objective", "diffpolicy.policy.objectives", supplied=0)
+OBJECTIVES = Registry("objective", "diffpolicy.policy.objectives", "diffpolicy.envs.pusht.locator", supplied=0)
 PROCESSES = Registry("process", "diffpolicy.processes", supplied=0)
-TRANSFORMS = Registry("transform", "diffpolicy.policy.transforms", supplied=0)
+TRANSFORMS = Registry("transform", "diffpolicy.policy.transforms", "diffpolicy.envs.pusht.transforms", supplied=0)
 ENVS = Registry("env", "diffpolicy.envs", supplied=0)
 LOGGERS = Registry("logger", "diffpolicy.training.loggers", supplied=4)  # folder, run id, step, config

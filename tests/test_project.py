@@ -68,6 +68,12 @@ def test_help_and_a_misspelt_setting_do_not_wait_for_torch():
     assert "torch" not in imported_by(code)
 
 
+def test_pusht_is_simulated_without_torch_and_its_transforms_are_found_without_the_simulator():
+    assert "torch" not in imported_by("from diffpolicy.registry import ENVS\nENVS['pusht']")
+    code = "from diffpolicy.registry import OBJECTIVES, TRANSFORMS\nTRANSFORMS['mirror'], OBJECTIVES['locator']"
+    assert not {"gymnasium", "pygame", "shapely"} & set(imported_by(code))
+
+
 def test_a_first_action_imports_no_heavy_library(train):
     run = train("data.obs_keys=[joints]")
     modules = imported_by(f"import diffpolicy\ndiffpolicy.load({str(run)!r}).agent().act({{'joints': [0] * 4}})")

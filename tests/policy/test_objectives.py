@@ -7,9 +7,9 @@ import torch
 
 import diffpolicy
 from diffpolicy.cli.main import main
+from diffpolicy.envs.pusht.locator import Locator, _move
 from diffpolicy.evaluation.overlay import camera_keypoints
 from diffpolicy.policy.datasets import loss_batch
-from diffpolicy.policy.objectives.locator import Locator, _move
 from tests.helpers import loss_of, make_trainer
 
 BEST = ["task=pusht_image", "recipe=best", "locator.every=3"]

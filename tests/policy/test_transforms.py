@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from diffpolicy import UserError
 from diffpolicy.data.windows import Batch
 from diffpolicy.envs.pusht.env import PushT
-from diffpolicy.policy.transforms.goal import Goal
-from diffpolicy.policy.transforms.history_dropout import HistoryDropout
-from diffpolicy.policy.transforms.mirror import Mirror
-from diffpolicy.policy.transforms.planar_frame import PlanarFrame
-from diffpolicy.policy.transforms.plane import rotate
+from diffpolicy.envs.pusht.transforms.goal import Goal
+from diffpolicy.envs.pusht.transforms.history_dropout import HistoryDropout
+from diffpolicy.envs.pusht.transforms.mirror import Mirror
+from diffpolicy.envs.pusht.transforms.planar_frame import PlanarFrame
+from diffpolicy.envs.pusht.transforms.plane import rotate
 from diffpolicy.policy.transforms.relative_actions import RelativeActions
 from tests.core.strategies import seeded
 from tests.helpers import loss_of, make_policy, make_trainer

@@ -3,10 +3,10 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
-import shapely
 from pydantic import PositiveInt
 
 from diffpolicy.envs.environment import Outcome
@@ -39,11 +39,19 @@ def _placed(points: np.ndarray, x: float, y: float, angle: float) -> np.ndarray:
     return points @ np.array([[cos, sin], [-sin, cos]]) + (x, y)
 
 
-GOAL = shapely.polygons(_placed(OUTLINE, 256, 256, math.pi / 4))
+def _block(x: float, y: float, angle: float) -> Any:
+    import shapely  # not at the top, since loading a policy imports this package for its transforms
+
+    return shapely.polygons(_placed(OUTLINE, x, y, angle))
+
+
+@cache
+def _goal() -> Any:
+    return _block(256, 256, math.pi / 4)
 
 
 def _coverage(x: float, y: float, angle: float) -> float:
-    return float(GOAL.intersection(shapely.polygons(_placed(OUTLINE, x, y, angle))).area / GOAL.area)
+    return float(_goal().intersection(_block(x, y, angle)).area / _goal().area)
 
 
 def start_state(seed: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.policy.transforms.plane import PlanarTransform, per_row, rotate, with_xy
+from diffpolicy.envs.pusht.transforms.plane import PlanarTransform, per_row, rotate, with_xy
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.transfers import upload
 

@@ -1,7 +1,7 @@
 import torch
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.policy.transforms.plane import rotate
+from diffpolicy.envs.pusht.transforms.plane import rotate
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.policy.transforms.plane import PlanarTransform, with_xy
+from diffpolicy.envs.pusht.transforms.plane import PlanarTransform, with_xy
 from diffpolicy.policy.transforms.transform import row_chooser
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.utils.errors import require
