@@ -1,16 +1,15 @@
 """Denoising diffusion under diffusers' DDPMScheduler."""
 
 from collections.abc import Callable
-from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from diffpolicy.processes.process import Denoiser, NoiseScale, Process, StepCount, stepper
-from diffpolicy.processes.schedules import new_scheduler, schedule_for
+from diffpolicy.processes.schedules import schedule_for
 from diffpolicy.registry import PROCESSES
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.transfers import upload
@@ -61,15 +60,11 @@ class Diffusion(Process):
         self.num_train_timesteps, self.prediction_type = num_train_timesteps, prediction_type
         self.clip_sample, self.clip_sample_range = clip_sample, clip_sample_range
         self.sampler, self.inference_steps, self.noise_scale = sampler, inference_steps, noise_scale
-        self._alphas = schedule_for(self._settings, inference_steps).alphas_cumprod
-        alphas = torch.tensor(self._alphas, dtype=torch.float32, device="cpu")
-        self._signal_and_spread = torch.stack([alphas, 1 - alphas]).sqrt()[..., None, None]
+        self._alpha_bars = schedule_for(self._settings, inference_steps).alphas_cumprod
+        alpha_bars = torch.tensor(self._alpha_bars, dtype=torch.float32, device="cpu")
+        self._sqrt_alpha_bar_and_sigma = torch.stack([alpha_bars, 1 - alpha_bars]).sqrt()[..., None, None]
         self._schedules: dict[tuple[str, int], tuple[Tensor, list[Update]]] = {}
         self.schedule()  # now, since a tracer cannot read files
-
-    @cached_property
-    def scheduler(self) -> Any:
-        return new_scheduler(self._settings)
 
     def check_limit(self, limit: float) -> None:
         require(
@@ -80,11 +75,11 @@ class Diffusion(Process):
 
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         timestep = torch.randint(self.num_train_timesteps, actions.shape[:1], generator=generator)
-        signal, spread = upload(self._signal_and_spread[:, timestep], actions)
+        sqrt_alpha_bar, sigma = upload(self._sqrt_alpha_bar_and_sigma[:, timestep], actions)
         timestep = upload(timestep, actions.device)
-        noisy = signal * actions + spread * noise
+        noisy = sqrt_alpha_bar * actions + sigma * noise
         if self.prediction_type == "v_prediction":
-            return noisy, timestep, signal * noise - spread * actions
+            return noisy, timestep, sqrt_alpha_bar * noise - sigma * actions
         return noisy, timestep, noise if self.prediction_type == "epsilon" else actions
 
     def sample(
@@ -113,7 +108,7 @@ class Diffusion(Process):
         return -high, high
 
     def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
-        update = self._update(self._alphas[int(timestep)], 1.0)
+        update = self._update(self._alpha_bars[int(timestep)], 1.0)
         return clean.sub(x, alpha=update.clean_from_x) / update.clean_from_prediction
 
     def schedule(self) -> tuple[Tensor, list[Update]]:
@@ -125,22 +120,23 @@ class Diffusion(Process):
         key = self.sampler, self.inference_steps
         if key not in self._schedules:
             timesteps = schedule_for(self._settings, self.inference_steps).timesteps
-            updates = [self._update(*pair) for pair in pairwise([*(self._alphas[t] for t in timesteps), 1.0])]
+            updates = [self._update(*pair) for pair in pairwise([*(self._alpha_bars[t] for t in timesteps), 1.0])]
             self._schedules[key] = torch.tensor(timesteps, device="cpu"), updates
         return self._schedules[key]
 
-    def _update(self, alpha: float, next_alpha: float) -> Update:
-        signal, spread = alpha**0.5, (1 - alpha) ** 0.5
+    def _update(self, alpha_bar: float, next_alpha_bar: float) -> Update:
+        sqrt_alpha_bar, sigma = alpha_bar**0.5, (1 - alpha_bar) ** 0.5
         clean, epsilon = {  # each as weights on x and the prediction
-            "epsilon": ((1 / signal, -spread / signal), (0.0, 1.0)),
-            "sample": ((0.0, 1.0), (1 / spread, -signal / spread)),
-            "v_prediction": ((signal, -spread), (spread, signal)),
+            "epsilon": ((1 / sqrt_alpha_bar, -sigma / sqrt_alpha_bar), (0.0, 1.0)),
+            "sample": ((0.0, 1.0), (1 / sigma, -sqrt_alpha_bar / sigma)),
+            "v_prediction": ((sqrt_alpha_bar, -sigma), (sigma, sqrt_alpha_bar)),
         }[self.prediction_type]
         if self.sampler == "ddim":
-            next_spread = (1 - next_alpha) ** 0.5
-            return Update(*clean, next_alpha**0.5, next_spread * epsilon[0], next_spread * epsilon[1], 0.0)
-        beta, kept = 1 - alpha / next_alpha, (1 - next_alpha) / (1 - alpha)
-        return Update(*clean, next_alpha**0.5 * beta / (1 - alpha), (1 - beta) ** 0.5 * kept, 0.0, (beta * kept) ** 0.5)
+            next_sigma = (1 - next_alpha_bar) ** 0.5
+            return Update(*clean, next_alpha_bar**0.5, next_sigma * epsilon[0], next_sigma * epsilon[1], 0.0)
+        beta, variance_ratio = 1 - alpha_bar / next_alpha_bar, (1 - next_alpha_bar) / (1 - alpha_bar)
+        posterior_mean = next_alpha_bar**0.5 * beta / (1 - alpha_bar), (1 - beta) ** 0.5 * variance_ratio
+        return Update(*clean, *posterior_mean, 0.0, (beta * variance_ratio) ** 0.5)
 
 
 def _plus(total: Tensor, weight: float | Tensor, term: Tensor) -> Tensor:

@@ -20,26 +20,27 @@ NoiseScale = Annotated[float, Field(ge=0, le=1e6)]
 
 def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
     """The denoiser as a function of the sample and an index into `timesteps`, by its fast path if it has one."""
-    timesteps = timesteps if isinstance(denoiser, Steered) else upload(timesteps, noise.device)  # it reads them
+    if not isinstance(denoiser, InpaintingDenoiser):  # which reads them on the host
+        timesteps = upload(timesteps, noise.device)
     if hasattr(denoiser, "for_sampling") and not torch.is_grad_enabled():
         return denoiser.for_sampling(noise, timesteps, cond)
     return lambda x, index: denoiser(x, timesteps[index], cond)
 
 
 @dataclass(frozen=True)
-class Steered:
-    """A denoiser whose predictions are moved, by `weights`, to those that `ideal(x, timestep)` makes."""
+class InpaintingDenoiser:
+    """A denoiser whose predictions are moved, by `mask`, to those that `ideal(x, timestep)` makes."""
 
     denoiser: Denoiser
     ideal: Callable[[Tensor, float], Tensor]
-    weights: Tensor
+    mask: Tensor
 
     def __call__(self, x: Tensor, timestep: Tensor, cond: Tensor) -> Tensor:
-        return self.denoiser(x, timestep, cond).lerp(self.ideal(x, float(timestep)), self.weights)
+        return self.denoiser(x, timestep, cond).lerp(self.ideal(x, float(timestep)), self.mask)
 
     def for_sampling(self, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
         predict, times = stepper(self.denoiser, noise, timesteps, cond), timesteps.tolist()
-        return lambda x, index: predict(x, index).lerp(self.ideal(x, times[index]), self.weights)
+        return lambda x, index: predict(x, index).lerp(self.ideal(x, times[index]), self.mask)
 
 
 class Process(ABC):
@@ -72,18 +73,18 @@ class Process(ABC):
         noise: Tensor,
         fresh_noise: Callable[[], Tensor],
         limit: Tensor,
-        known: Tensor,
-        weights: Tensor,
+        inpaint_target: Tensor,
+        inpaint_mask: Tensor,
     ) -> Tensor:
-        """`sample`, held to the `known` actions (B,T,A) by `weights` (B,T,1 or A), from 0 for free to 1 for fixed.
+        """`sample`, pulled to `inpaint_target` (B,T,A) by `inpaint_mask` (B,T,1 or A), from 0 (free) to 1 (fixed).
 
         Each step's estimate of the clean actions is corrected, so that later steps fit the free ones to the
-        known. A process with no `ideal_prediction` can only have its result corrected.
+        fixed. A process with no `ideal_prediction` can only have its result corrected.
         """
         if type(self).ideal_prediction is Process.ideal_prediction:
-            return self.sample(denoiser, cond, noise, fresh_noise, limit).lerp(known, weights)
-        steered = Steered(denoiser, partial(self.ideal_prediction, known), weights)
-        return self.sample(steered, cond, noise, fresh_noise, limit)
+            return self.sample(denoiser, cond, noise, fresh_noise, limit).lerp(inpaint_target, inpaint_mask)
+        inpainting = InpaintingDenoiser(denoiser, partial(self.ideal_prediction, inpaint_target), inpaint_mask)
+        return self.sample(inpainting, cond, noise, fresh_noise, limit)
 
     def ideal_prediction(self, clean: Tensor, x: Tensor, timestep: float) -> Tensor:
         """Optional: what the denoiser would say of the noisy `x` if it knew the `clean` actions."""

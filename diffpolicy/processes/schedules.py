@@ -19,18 +19,14 @@ class Schedule(BaseModel):
     """That sampling visits."""
 
 
-def new_scheduler(settings: Mapping[str, Any]) -> Any:
-    from diffusers import DDPMScheduler
-
-    return DDPMScheduler(**settings)
-
-
 def schedule_for(settings: Mapping[str, Any], inference_steps: int) -> Schedule:
     digest = sha256(json.dumps([version("diffusers"), settings, inference_steps]).encode()).hexdigest()
     name = f"schedule_{digest[:16]}.json"
     with suppress(OSError, RuntimeError, ValueError):  # not there yet, or damaged
         return Schedule.model_validate_json((cache_folder() / name).read_bytes())
-    scheduler = new_scheduler(settings)
+    from diffusers import DDPMScheduler
+
+    scheduler = DDPMScheduler(**settings)
     scheduler.set_timesteps(inference_steps)
     timesteps = scheduler.timesteps[:inference_steps].tolist()
     schedule = Schedule(alphas_cumprod=scheduler.alphas_cumprod.tolist(), timesteps=timesteps)

@@ -43,7 +43,7 @@ class Feed:
         self._policy, self._device, self._windows = policy, policy.device, windows
         self._rows = slice(micro_batches[0].start, micro_batches[-1].stop)
         self.route: Literal["host", "streamed", "resident"] = "host"
-        if self._device.type == "cuda" and (fault := self._try_the_device(micro_batches[0])):
+        if self._device.type == "cuda" and (fault := self._choose_route(micro_batches[0])):
             self.route, self._windows = "host", windows
             log.warning(f"Batches are transformed on the CPU and sent piece by piece, which is slower: {fault}.")
         self.workers = {"host": workers, "streamed": workers or STREAMING_WORKERS, "resident": 0}[self.route]
@@ -70,7 +70,7 @@ class Feed:
         rest = tree_map(copy, vars(replace(batch, frames={}, others={})))
         return replace(Batch(**rest), frames=frames, others=others)
 
-    def _try_the_device(self, first_rows: slice) -> str:
+    def _choose_route(self, first_rows: slice) -> str:
         """Choose a route, and say what is wrong with it. A plugin may take it for granted that batches are on a CPU."""
         windows = self._windows
         indices = torch.randint(len(windows), (self._rows.stop,), generator=new_generator(0))

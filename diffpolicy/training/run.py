@@ -40,7 +40,7 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         torch.inference_mode(False),
         torch.enable_grad(),
         process_group() as distributed,
-        ExitStack() as held,
+        ExitStack() as stack,
     ):
         is_main = distributed.is_main
         place, resumes = distributed.broadcast(run_folder.find(overrides) if is_main else None)
@@ -48,7 +48,7 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         distributed.claim_device(config.device)
         checkpoint = None
         if is_main and resumes:
-            held.enter_context(run_folder.locked(Path(place)))
+            stack.enter_context(run_folder.locked(Path(place)))
             checkpoint = newest_intact(Path(place))
         elif is_main and place:
             run_folder.check_unused(Path(place))
@@ -65,12 +65,12 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         distributed.barrier()  # all have read the run folder, so rank 0 may change it
 
         if is_main and not resumes:
-            place = str(held.enter_context(run_folder.claimed(config.run_dir, config.choices["task"], overrides)))
+            place = str(stack.enter_context(run_folder.claimed(config.run_dir, config.choices["task"], overrides)))
         run_dir = Path(distributed.broadcast(place))
         checkpoints = Checkpoints(
             run_dir, config.checkpoint.keep_last, config.checkpoint.keep_best, card_facts(trainer)
         )
-        metrics = held.enter_context(closing(run_folder.open_log(config, checkpoints, step))) if is_main else None
+        metrics = stack.enter_context(closing(run_folder.open_log(config, checkpoints, step))) if is_main else None
         if is_main:
             record_split(run_dir, validator.dataset, config.init_from, step)
         distributed.barrier()  # a dashboard may have been slow to start

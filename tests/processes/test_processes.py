@@ -10,6 +10,10 @@ PREDICTIONS = ["epsilon", "v_prediction", "sample"]
 COND, LIMIT = torch.zeros(3, 1), torch.tensor(1.0)
 
 
+def scheduler_of(process):
+    return DDPMScheduler(**process._settings)
+
+
 def diffusion(prediction, sampler="ddim", steps=10, clip=True):
     return Diffusion(100, "squaredcos_cap_v2", prediction, clip, None, sampler, steps, 1.0)
 
@@ -20,7 +24,7 @@ def oracle(process, target):
     def denoise(x, timestep, cond):
         if isinstance(process, FlowMatching):
             return (x - target) / (timestep.reshape(-1, 1, 1) / TIME_SCALE)
-        alpha = process.scheduler.alphas_cumprod[timestep].reshape(-1, 1, 1)
+        alpha = scheduler_of(process).alphas_cumprod[timestep].reshape(-1, 1, 1)
         epsilon = (x - alpha.sqrt() * target) / (1 - alpha).sqrt()
         velocity = alpha.sqrt() * epsilon - (1 - alpha).sqrt() * target
         return {"epsilon": epsilon, "v_prediction": velocity, "sample": target}[process.prediction_type]
@@ -56,7 +60,7 @@ def test_any_step_count_visits_the_noise_level_that_it_names(steps):
 
     def denoiser(x, timestep, cond):
         visited.append(int(timestep))
-        torch.testing.assert_close(x, (1 - process.scheduler.alphas_cumprod[timestep]).sqrt() * noise)
+        torch.testing.assert_close(x, (1 - scheduler_of(process).alphas_cumprod[timestep]).sqrt() * noise)
         return torch.zeros_like(x)
 
     process.sample(denoiser, COND, noise, None, LIMIT)
@@ -126,8 +130,8 @@ def test_a_process_that_only_samples_is_still_held_to_what_is_known():
 def test_training_noises_actions_as_diffusers_does():
     process, (actions, noise) = diffusion("v_prediction"), torch.randn(2, 50, 4, 2)
     noisy, timestep, velocity = process.corrupt(actions, noise, torch.Generator())
-    assert torch.equal(noisy, process.scheduler.add_noise(actions, noise, timestep))
-    assert torch.equal(velocity, process.scheduler.get_velocity(actions, noise, timestep))
+    assert torch.equal(noisy, scheduler_of(process).add_noise(actions, noise, timestep))
+    assert torch.equal(velocity, scheduler_of(process).get_velocity(actions, noise, timestep))
 
 
 def test_a_damaged_copy_of_a_schedule_is_replaced(tmp_path, monkeypatch):

@@ -64,14 +64,14 @@ class FusedConv1d(nn.Module):
         gain, offset = (None, None) if norm is None else (norm.weight, norm.bias)
         self._check(x, norm, film, residual)
         tensors = (x, weight, bias, gain, offset, film, residual)
-        is_traced, is_usual = isinstance(x, Value), norm is None or is_standard(norm)
-        if not is_traced and not (suits_kernel(tensors, x.shape[0] * x.shape[1] * weight.numel()) and is_usual):
+        is_traced, has_standard_norm = isinstance(x, Value), norm is None or is_standard(norm)
+        if not (is_traced or (has_standard_norm and suits_kernel(tensors, x.shape[0] * x.shape[1] * weight.numel()))):
             return self._in_torch(x, norm, film, residual)
         groups, epsilon = (0, 0.0) if norm is None else (norm.num_groups, norm.eps)
         layer = describe_layer(
             self.geometry, x.shape[1], self.in_channels, self.out_channels, groups, self.causal, epsilon
         )
-        return trace_block(layer, is_usual, *tensors) if is_traced else run_block(layer, *tensors)
+        return trace_block(layer, has_standard_norm, *tensors) if is_traced else run_block(layer, *tensors)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self.geometry}"

@@ -66,10 +66,10 @@ class Step:
     parameters: dict[str, Tensor]
 
 
-def trace_block(layer: Layer, is_usual: bool, x: Any, *tensors: Any) -> Any:
-    """`run_block` for a `Value`. The kernel can only run a block whose norm `is_usual`."""
+def trace_block(layer: Layer, has_standard_norm: bool, x: Any, *tensors: Any) -> Any:
+    """`run_block` for a `Value`. The kernel can only run a block that `has_standard_norm`."""
     *parameters, film, residual = tensors
-    x.program.suits_kernel &= is_usual
+    x.program.suits_kernel &= has_standard_norm
     named = dict(zip(("weight", "bias", "gain", "offset"), parameters, strict=True))
     return x.program.add(layer, {"x": x, "film": film, "residual": residual}, named)
 

@@ -18,46 +18,46 @@ from diffpolicy.utils.errors import require
 
 
 class CausalLayer(nn.Module):
-    """Joins each frame with the one `reach` steps earlier, if `reach` is not 0."""
+    """Joins each frame with the one `dilation` steps earlier, if `dilation` is not 0."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, reach: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, dilation: int) -> None:
         super().__init__()
-        self.reach = reach
+        self.dilation = dilation
         self.conv = CausalConv3d(
             inputs,
             outputs,
-            kernel_size=(2 if reach else 1, stride + 2, stride + 2),
+            kernel_size=(2 if dilation else 1, stride + 2, stride + 2),
             stride=(1, stride, stride),
             padding="causal",
-            dilation=(reach or 1, 1, 1),
+            dilation=(dilation or 1, 1, 1),
             bias=False,
             padding_mode="replicate",  # a stream's first frame stands in for its past, as in a window
         )
         self.norm = group_norm(outputs)
 
     def forward(self, x_BCTHW: Tensor) -> Tensor:
-        """Only the frames whose past is all there: `reach` fewer than came in."""
+        """Only the frames whose past is all there: `dilation` fewer than came in."""
         x_BTHWC = x_BCTHW.movedim(1, -1)
         if suits_image_layer(x_BTHWC, self.conv.weight, self.norm):
             y = image_layer(self._joined(x_BTHWC).flatten(0, 1), self.conv.weight, self.conv.stride[1], self.norm)
             return y.unflatten(0, (len(x_BCTHW), -1)).movedim(-1, 1)
-        return self._activate(self.conv(x_BCTHW[:, :, self.reach :], cache_x=x_BCTHW[:, :, : self.reach]))
+        return self._activate(self.conv(x_BCTHW[:, :, self.dilation :], cache_x=x_BCTHW[:, :, : self.dilation]))
 
     def stream(self, frame_BC1HW: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Also returns the next frame's past."""
-        if not self.reach:
+        if not self.dilation:
             return self(frame_BC1HW), None
         frame = frame_BC1HW.movedim(1, -1)
-        window_BTHWC = torch.cat([frame] * (self.reach + 1) if past is None else [past, frame], dim=1)
+        window_BTHWC = torch.cat([frame] * (self.dilation + 1) if past is None else [past, frame], dim=1)
         return self(window_BTHWC.movedim(-1, 1)), window_BTHWC[:, 1:]
 
     def _joined(self, x_BTHWC: Tensor) -> Tensor:
-        """(B, T - reach, 1 or 2, H, W, C): what each output frame reads. A view where it can be."""
-        if not self.reach:
+        """(B, T - dilation, 1 or 2, H, W, C): what each output frame reads. A view where it can be."""
+        if not self.dilation:
             return x_BTHWC[:, :, None]
         if x_BTHWC.shape[1] == 2:
             return x_BTHWC[:, None]
-        return torch.stack([x_BTHWC[:, : -self.reach], x_BTHWC[:, self.reach :]], dim=2)
+        return torch.stack([x_BTHWC[:, : -self.dilation], x_BTHWC[:, self.dilation :]], dim=2)
 
     def _activate(self, x_BCTHW: Tensor) -> Tensor:
         frames = x_BCTHW.transpose(1, 2).flatten(0, 1)  # normalised one by one, or time would leak
@@ -66,9 +66,9 @@ class CausalLayer(nn.Module):
 
 @ENCODERS.register("causal_video")
 class CausalVideoEncoder(StreamingEncoder):
-    """Keypoints of the newest step, from layers that together reach back over exactly the history.
+    """Keypoints of the newest step, from layers that together look back over exactly the history.
 
-    Because they reach no further, a stream gives what the window would. Reaches double from layer to
+    Because they look no further, a stream gives what the window would. Dilations double from layer to
     layer, and a history too long for the given layers adds more of the last width.
     """
 
@@ -83,11 +83,12 @@ class CausalVideoEncoder(StreamingEncoder):
     ) -> None:
         super().__init__()
         require(0 < len(channels) == len(strides), "encoder.channels and encoder.strides need an entry per layer.")
-        reaches = [min(2**level, history - 2**level) for level in range((history - 1).bit_length())]
-        widths = [3, *channels, *[channels[-1]] * (len(reaches) - len(channels))]
+        dilations = [min(2**level, history - 2**level) for level in range((history - 1).bit_length())]
+        widths = [3, *channels, *[channels[-1]] * (len(dilations) - len(channels))]
+        spacings = zip_longest(strides, dilations)
         self.layers = [
-            CausalLayer(inputs, outputs, stride or 1, reach or 0)
-            for (inputs, outputs), (stride, reach) in zip(pairwise(widths), zip_longest(strides, reaches), strict=True)
+            CausalLayer(inputs, outputs, stride or 1, dilation or 0)
+            for (inputs, outputs), (stride, dilation) in zip(pairwise(widths), spacings, strict=True)
         ]
         self.stack = nn.Sequential(*self.layers)
         self.pool = SpatialSoftmax(channels[-1], keypoints)

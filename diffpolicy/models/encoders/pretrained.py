@@ -31,7 +31,7 @@ class PixelNormalization(nn.Module):
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN))
         self.register_buffer("std", torch.tensor(IMAGENET_STD))
 
-    def adopt(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+    def set_stats(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
         """Use a backbone's own statistics, where it states them."""
         if mean is not None and std is not None:
             require(len(mean) == len(std) == 3 and min(std) > 0, f"The backbone's {mean=} and {std=} are not for RGB.")

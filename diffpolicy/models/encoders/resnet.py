@@ -134,7 +134,7 @@ class ResNetEncoder(CameraEncoder):
         advice = f"Give one of timm's plain {self.architecture} models, or choose the matching encoder."
         stated = backbone_config(self.pretrained, self.architecture, advice).get("pretrained_cfg", {})
         load_backbone(self.pretrained, self.backbone, advice)
-        self.pixels.adopt(stated.get("mean"), stated.get("std"))
+        self.pixels.set_stats(stated.get("mean"), stated.get("std"))
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
         return list(self.backbone.parameters()) if self.pretrained else []
