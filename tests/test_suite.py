@@ -98,7 +98,10 @@ def test_a_row_improves_the_policy_of_another(suite, pusht, in_process, monkeypa
     assert [record.command for record in result.learning] == ["train", "improve"]
 
 
-@pytest.mark.parametrize(("choice", "expected"), [({"nearest": "state"}, [2, 0, 1]), ({"first": 2}, [0, 1, 0])])
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [({"nearest": "state"}, [2, 0, 1]), ({"nearest": "state", "weights": [0]}, [0, 0, 0]), ({"first": 2}, [0, 1, 0])],
+)
 def test_replay_takes_the_nearest_demonstration_or_each_in_turn(suite, in_process, monkeypatch, choice, expected):
     env, starts, sent = ENVS.build({"name": "pusht"}), [], []
     for seed in (100_001, 100_002, 100_000):

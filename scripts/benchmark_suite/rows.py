@@ -13,8 +13,8 @@ INHERITED = ("family", "tasks", "seeds", "episodes", "development_episodes")
 class Replay(BaseModel, extra="forbid"):
     nearest: str | None = None
     """The key of the true state, by whose first value a demonstration is chosen. None: they take turns."""
-    columns: PositiveInt | None = None
-    """How many of that key's columns count. None: all."""
+    weights: list[float] | None = None
+    """Of that key's first columns in the distance; the others do not count. None: all count alike."""
     first: PositiveInt | None = None
     """How many of the demonstrations are used. None: all."""
 

@@ -10,9 +10,11 @@ datasets:  # each has an option of its name. --datasets looks for these usual na
 
 sets:
   quick:
-    rows: [pusht_state, kitchen, kitchen_displaced, metaworld_rgb, aloha_human, square]
+    rows: [pusht_state, kitchen, kitchen_displaced, metaworld_rgb, aloha_human, square, so101_state, so101]
     seeds: [0]
     tasks: [stick-pull-v3]
+  scene_changes:
+    rows: [so101, so101_light, so101_camera, so101_clutter, so101_table, so101_moved]
 
 rows:
   aloha_human:
@@ -81,7 +83,78 @@ rows:
   square_replay:
     <<: *square
     title: Square, human, nearest demonstration
-    replay: {nearest: obs/object, columns: 7}  # the nut's pose. The rest is relative to the hand
+    replay: {nearest: obs/object, weights: [1, 1, 1, 0.1, 0.1, 0.1, 0.1]}  # about how far the nut's handle is off
+
+  so101_state:
+    <<: &so101 {family: so101, seeds: 2, episodes: 100, baseline: so101_replay}
+    title: SO-101 tray, scripted, state
+    train: task=so101_state
+  so101:
+    <<: *so101
+    title: SO-101 tray, scripted, two cameras
+    train: task=so101
+  so101_light:
+    <<: &changed_scene {policy: so101, development_episodes: 25, baseline: so101_replay}
+    title: SO-101 tray, scripted, other light
+    evaluate: env.light=true
+  so101_camera:
+    <<: *changed_scene
+    title: SO-101 tray, scripted, knocked camera
+    evaluate: env.knocked_camera=true
+  so101_clutter:
+    <<: *changed_scene
+    title: SO-101 tray, scripted, clutter
+    evaluate: env.clutter=true
+  so101_table:
+    <<: *changed_scene
+    title: SO-101 tray, scripted, another table
+    evaluate: env.grey_table=true
+  so101_moved:
+    <<: *changed_scene
+    title: SO-101 tray, scripted, cube moved in mid-reach
+    evaluate: env.moved_cube=true
+    baseline: so101_moved_replay
+  so101_latency:
+    title: SO-101 tray, scripted, 0.2 s of latency
+    policy: so101
+    evaluate: eval.latency=6
+    baseline: so101_replay
+  so101_stack:
+    <<: *so101
+    title: SO-101 stacking, scripted, two cameras
+    train: task=so101 env.task=stack
+    baseline: so101_stack_replay
+  so101_text:
+    <<: *so101
+    title: SO-101 cube by sentence, scripted, two cameras
+    train: task=so101_text
+    baseline: so101_text_replay
+  so101_text_wrong:
+    title: SO-101 cube by sentence, scripted, wrong sentence
+    policy: so101_text
+    evaluate: env.wrong_sentence=true
+    development_episodes: 25
+  so101_replay:
+    <<: &so101_replay
+      family: so101
+      train: task=so101_state
+      replay: {nearest: observation.environment_state, weights: [1, 1]}  # where the cube lies, or its yaw would decide
+      episodes: 100
+    title: SO-101 tray, scripted, nearest demonstration
+  so101_moved_replay:
+    <<: *so101_replay
+    title: SO-101 tray, scripted, cube moved in mid-reach, nearest demonstration
+    evaluate: env.moved_cube=true
+  so101_stack_replay:
+    <<: *so101_replay
+    title: SO-101 stacking, scripted, nearest demonstration
+    train: task=so101_state env.task=stack
+    replay: {nearest: observation.environment_state, weights: [1, 1, 0, 0, 0, 1, 1]}
+  so101_text_replay:
+    <<: *so101_replay
+    title: SO-101 cube by sentence, scripted, nearest demonstration
+    train: task=so101_state env.task=colours
+    replay: {nearest: observation.environment_state, weights: [1, 1, 0, 0, 0, 1, 1, 0, 0, 0, 1, 1]}
 
   pusht_state:
     <<: &pusht {family: pusht, dataset: pusht, episodes: 500, development_episodes: 200}

@@ -63,13 +63,19 @@ def replay(dataset: Dataset, simulator: Component, scoring: RolloutSettings, cho
             demo = demos[number % len(demos)]
             if choice.nearest:
                 start = env.observe([choice.nearest])[choice.nearest]
-                demo = demos[np.linalg.norm((np.stack(starts) - start)[:, : choice.columns], axis=1).argmin()]
+                demo = demos[_nearest(np.stack(starts), start, choice.weights)]
             actions = np.hstack(
                 [source.read(key, demo, 0, source.episode_lengths[demo]) for key in dataset.action_keys]
             )
             episodes.append({"seed": seed, "demonstration": demo, **_play(env, actions)})
             advance()
     return episodes
+
+
+def _nearest(starts: np.ndarray, start: np.ndarray, weights: list[float] | None) -> int:
+    """Which of `starts` (N, D) is nearest to `start` (D,)."""
+    offsets = (starts - start)[:, : len(weights)] * weights if weights else starts - start
+    return int(np.linalg.norm(offsets, axis=1).argmin())
 
 
 def _play(env: Environment, actions: np.ndarray) -> dict[str, float]:
