@@ -4,6 +4,7 @@ import json
 import shutil
 from importlib import import_module
 from pathlib import Path
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -87,6 +88,20 @@ def test_it_resumes_keeps_what_has_finished_and_refuses_other_settings(suite, pu
     monkeypatch.setattr(suite.ROWS["general"], "evaluate", "eval.latency=1")
     with pytest.raises(UserError, match=r"eval: eval\.latency was 0, and is now 1"):
         suite.main(command)
+
+
+def test_jobs_run_side_by_side_and_each_after_its_training(suite, monkeypatch):
+    both_running, ended = Barrier(2, timeout=60), []
+
+    def run(folder):
+        assert folder.name.startswith("seed_") or folder.parent in ended
+        both_running.wait()
+        ended.append(folder)
+        return 0
+
+    monkeypatch.setattr("benchmark_suite.scheduler._run", run)
+    suite.main(["text", "--seeds", "0", "1", "--jobs", "2"])
+    assert len(ended) == 4
 
 
 def test_a_row_improves_the_policy_of_another(suite, pusht, in_process, monkeypatch):
