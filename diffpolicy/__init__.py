@@ -90,9 +90,11 @@ def improve(
 @file_errors_as_user_errors()
 def inspect(data: Data, *, all_episodes: bool = False) -> dict[str, Any]:
     """A dataset's keys, episodes and problems, as `inspect --json` prints them. `all_episodes` is `--all`."""
-    from diffpolicy import inspection
+    from diffpolicy.inspection.report import make_report
+    from diffpolicy.utils.console import silenced
 
-    return inspection.inspect(data, all_episodes=all_episodes)
+    with silenced():  # a reader's warnings are among the problems
+        return make_report(data, all_episodes).as_json()
 
 
 def _split(data: Any, settings: Mapping[str, Any] | None) -> tuple[dict[str, Any], Any]:

@@ -6,9 +6,9 @@ from textwrap import fill
 from rich.cells import cell_len
 
 from diffpolicy.cli.output import say
+from diffpolicy.inspection import tables
 from diffpolicy.inspection.episodes import shortlist
 from diffpolicy.inspection.report import Report, key_rows, overview
-from diffpolicy.inspection.tables import ACTION_HEADINGS, EPISODE_HEADINGS, EPISODE_LEGEND, action_cells, episode_cells
 from diffpolicy.utils.console import console
 from diffpolicy.utils.text import MAX_LISTED, counted, printable
 
@@ -21,11 +21,10 @@ def show(report: Report) -> None:
         say(printable(f"{name:<10}{fact}"))
 
     keys = key_rows(scan)
-    headings = ("Key", "Kind", "Shape", "Type", "Range", "Used in training")
-    _table(headings, keys, ["dim" if row.use.startswith("no") else None for row in keys])
-    actions, note = action_cells(report.actions)
+    _table(tables.KEY_HEADINGS, keys, ["dim" if row.use.startswith("no") else None for row in keys])
+    actions, note = tables.action_cells(report.actions)
     if actions:
-        _table(ACTION_HEADINGS, actions, [None] * len(actions), numbers=range(3, 6))
+        _table(tables.ACTION_HEADINGS, actions, [None] * len(actions), numbers=range(3, 6))
         say(note, style="dim")
     _episodes(report)
 
@@ -53,8 +52,8 @@ def _episodes(report: Report) -> None:
         say(f"\n{selection} --json lists every episode.")
     if rows:
         styles = ["red" if row.excluded else "yellow" if row.prominence >= 1 else None for row in rows]
-        _table(EPISODE_HEADINGS, [episode_cells(row) for row in rows], styles, numbers=range(1, 5))
-        say(EPISODE_LEGEND, style="dim")
+        _table(tables.EPISODE_HEADINGS, [tables.episode_cells(row) for row in rows], styles, numbers=range(1, 5))
+        say(tables.EPISODE_LEGEND, style="dim")
 
 
 def _table(

@@ -21,32 +21,28 @@ def run(arguments: Sequence[str]) -> None:
     for module in ("websockets.asyncio.server", "msgpack"):
         import_extra(module, "serve")
     from diffpolicy.data.io.recorder import Recorder
-    from diffpolicy.deploy.server import serve
+    from diffpolicy.deploy.server import Server
+    from diffpolicy.deploy.session import Session
     from diffpolicy.policy.io.storage import load_policy
     from diffpolicy.policy.metadata import names_by_key
 
     changes = {} if options.noise_scale is None else {"process": {"noise_scale": options.noise_scale}}
     policy = load_policy(options.path, options.device, **changes)
     recorder = options.record and Recorder(options.record.expanduser(), policy.fps, names_by_key(policy.spec))
-    session_options = {
-        "seed": options.seed,
-        "limits": Limits(options.low, options.high, options.max_step),
-        "history": options.history,
-        "strict": options.strict,
-        "rename": dict(pair.split("=", 1) for pair in options.rename),
-        "recorder": recorder,
-    }
+    new_session = partial(
+        Session,
+        policy,
+        seed=options.seed,
+        limits=Limits(options.low, options.high, options.max_step),
+        history=options.history,
+        strict=options.strict,
+        rename=dict(pair.split("=", 1) for pair in options.rename),
+        recorder=recorder,
+    )
+    max_message_bytes = options.max_message_mb and math.ceil(options.max_message_mb * 2**20)
     with closing(recorder) if recorder else nullcontext():
-        serve(
-            policy,
-            options.host,
-            options.port,
-            on_ready=partial(_announce, options),
-            session_options=session_options,
-            api_key=options.api_key,
-            max_connections=options.max_connections,
-            max_message_bytes=options.max_message_mb and math.ceil(options.max_message_mb * 2**20),
-        )
+        server = Server(new_session, options.api_key, options.max_connections, max_message_bytes)
+        server.run(options.host, options.port, partial(_announce, options))
 
 
 def _announce(options: Namespace, metadata: dict[str, Any], port: int) -> None:

@@ -54,12 +54,13 @@ def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
 
 def _sweep(overrides: Overrides) -> None:
     from diffpolicy.training.sweep import Sweep
+    from diffpolicy.training.sweep_table import write_table
 
     sweep = Sweep(overrides)
     try:
         sweep.run()
     finally:
-        rows, unfinished = sweep.write_table()
+        rows, unfinished = write_table(sweep.folder, sweep.jobs)
         if rows:
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             say("\nAt the last step: the mean over seeds +- their standard deviation", style="bold")

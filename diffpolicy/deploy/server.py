@@ -10,7 +10,6 @@ import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -20,7 +19,6 @@ from websockets.asyncio.server import ServerConnection
 from websockets.asyncio.server import serve as serve_websocket
 
 from diffpolicy.deploy.session import Session
-from diffpolicy.policy import Policy
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy_client.alerts import Alert, AlertLog
@@ -31,33 +29,6 @@ SPARE_BYTES = 16 << 20  # for keys that the policy ignores, such as other camera
 
 # websockets logs a traceback for each port scan and dropped handshake.
 _SILENT = logging.Logger("diffpolicy.websockets", logging.CRITICAL)
-
-
-def serve(
-    policy: Policy,
-    host: str,
-    port: int,
-    on_ready: Callable[[dict[str, Any], int], None],
-    session_options: dict[str, Any],
-    api_key: str | None = None,
-    **server_options: Any,
-) -> None:
-    """Until Ctrl-C or SIGTERM. `on_ready` is given the server's metadata, and the port: a free one if `port` is 0."""
-    server = Server(partial(Session, policy, **session_options), api_key, **server_options)
-
-    async def until_stopped() -> None:
-        stopped = asyncio.Event()
-        with suppress(RuntimeError):  # on Windows, or outside the main thread
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
-        async with server.listen(host, port) as chosen:
-            if not api_key and not _is_loopback(host):
-                log.warning(
-                    f"Anyone who can reach this port can use the policy. Set {API_KEY_VARIABLE} to require a key."
-                )
-            on_ready(server.metadata, chosen)
-            await stopped.wait()
-
-    asyncio.run(until_stopped())
 
 
 class Server:
@@ -80,6 +51,23 @@ class Server:
         self._admitted: list[ServerConnection] = []
         self._worker = ThreadPoolExecutor(1, "diffpolicy-serve")  # so that /healthz and pings never wait for it
 
+    def run(self, host: str, port: int, on_ready: Callable[[dict[str, Any], int], None]) -> None:
+        """Until Ctrl-C or SIGTERM. `on_ready` is given the metadata and the port."""
+
+        async def until_stopped() -> None:
+            stopped = asyncio.Event()
+            with suppress(RuntimeError):  # on Windows, or outside the main thread
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+            async with self.listen(host, port) as chosen:
+                if not self._authorization and not _is_loopback(host):
+                    log.warning(
+                        f"Anyone who can reach this port can use the policy. Set {API_KEY_VARIABLE} to require a key."
+                    )
+                on_ready(self.metadata, chosen)
+                await stopped.wait()
+
+        asyncio.run(until_stopped())
+
     @asynccontextmanager
     async def listen(self, host: str, port: int) -> AsyncIterator[int]:
         """Serve for as long as the block runs. Yields the port, which is a free one if `port` is 0."""
@@ -87,10 +75,10 @@ class Server:
             await asyncio.wrap_future(self._worker.submit(self._warm_up))
             try:
                 listener = await serve_websocket(
-                    self._converse,
+                    self._handle_connection,
                     host,
                     port,
-                    process_request=self._screen,
+                    process_request=self._admit,
                     compression=None,
                     max_size=self.metadata["max_message_bytes"],
                     max_queue=1,
@@ -107,7 +95,7 @@ class Server:
         with suppress(UserError):  # blank observations need not make sense to the policy
             self._new_session().infer(_blank_history(self.metadata) | {AGENT: True})  # so not checked or recorded
 
-    def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
+    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
         """Answer in HTTP, or return None to open the websocket."""
         if request.path.partition("?")[0] == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
@@ -122,7 +110,7 @@ class Server:
         self._admitted.append(connection)
         return None
 
-    async def _converse(self, connection: ServerConnection) -> None:
+    async def _handle_connection(self, connection: ServerConnection) -> None:
         peer = ":".join(map(str, (connection.remote_address or ["A client"])[:2]))
         log.info(f"{peer} connected.")
         session = self._new_session()
@@ -132,7 +120,7 @@ class Server:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
                 log.warning(f"{peer} sent over {self.metadata['max_message_bytes']:,} bytes. See --max-message-mb.")
         except Exception:
-            traceback.print_exc()
+            log.error(traceback.format_exc())
             with suppress(ConnectionClosed):
                 await connection.send("The server failed on this request. Its own output has the details.")
                 await connection.close(CloseCode.INTERNAL_ERROR)

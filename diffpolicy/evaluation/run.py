@@ -37,26 +37,22 @@ def evaluate(config: EvalConfig, arrays: Episodes | None = None) -> dict[str, An
 
 def evaluations(config: EvalConfig, arrays: Episodes | None = None) -> Iterator[Result]:
     """Each policy's result as soon as it is known, then their comparison."""
-    with memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes."):
-        yield from _evaluations(config, arrays)
-
-
-def _evaluations(config: EvalConfig, arrays: Episodes | None) -> Iterator[Result]:
     require(config.checkpoint, "Say which policy to evaluate: checkpoint=RUN_DIR")
     require(config.eval.episodes, "eval.episodes=0 leaves nothing to evaluate. Use 1 or more.")
-    sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
-    changes = {"policy": _given(config.policy), "process": _given(config.process)}
-    policies = [load_policy(source, config.device, **changes) for source in sources]
-    env = (policies[0].spec.env or {}) | _given(config.env)
-    if "name" in env and arrays is None and not _given(dict(config.data)):
-        yield from _roll_out(sources, policies, ENVS.check(env), config)
-    else:
-        if unused := [f"eval.{name}" for name, value in config.eval if value != getattr(EvalConfig().eval, name)]:
-            log.warning(f"Only rollouts in a simulator read {listed(unused)}. This evaluation is offline.")
-        recordings = open_recordings(config.data, arrays, sources[0], policies[0])
-        folder = _output_folder(config, sources[0], "offline")
-        for source, policy, place in zip(sources, policies, (folder, folder / "compared"), strict=False):
-            yield Result(place / "offline.json", score_offline(source, policy, recordings, place))
+    with memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes."):
+        sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
+        changes = {"policy": _given(config.policy), "process": _given(config.process)}
+        policies = [load_policy(source, config.device, **changes) for source in sources]
+        env = (policies[0].spec.env or {}) | _given(config.env)
+        if "name" in env and arrays is None and not _given(dict(config.data)):
+            yield from _roll_out(sources, policies, ENVS.check(env), config)
+        else:
+            if unused := [f"eval.{name}" for name, value in config.eval if value != getattr(EvalConfig().eval, name)]:
+                log.warning(f"Only rollouts in a simulator read {listed(unused)}. This evaluation is offline.")
+            recordings = open_recordings(config.data, arrays, sources[0], policies[0])
+            folder = _output_folder(config, sources[0], "offline")
+            for source, policy, place in zip(sources, policies, (folder, folder / "compared"), strict=False):
+                yield Result(place / "offline.json", score_offline(source, policy, recordings, place))
 
 
 def _roll_out(

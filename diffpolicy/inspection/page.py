@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from diffpolicy.inspection import figures
+from diffpolicy.inspection import figures, tables
 from diffpolicy.inspection.episodes import EpisodeRow, notable, shortlist
 from diffpolicy.inspection.report import Report, key_rows, overview
 from diffpolicy.inspection.sampling import Span, spread
 from diffpolicy.inspection.scan import Scan
-from diffpolicy.inspection.tables import ACTION_HEADINGS, EPISODE_HEADINGS, EPISODE_LEGEND, action_cells, episode_cells
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import counted, number, printable
@@ -76,7 +75,7 @@ def _facts(report: Report) -> Iterator[str]:
 
 def _episode_tables(report: Report) -> Iterator[str]:
     rows, selection = shortlist(report.episodes)
-    yield f'<h2>Episodes</h2><p class="quiet">{selection} {EPISODE_LEGEND}</p>'
+    yield f'<h2>Episodes</h2><p class="quiet">{selection} {tables.EPISODE_LEGEND}</p>'
     if rows:
         yield from _episode_table(rows, report.episodes)
     if selection:
@@ -90,9 +89,9 @@ def _episode_tables(report: Report) -> Iterator[str]:
 def _episode_table(rows: Sequence[EpisodeRow], every: Sequence[EpisodeRow]) -> Iterator[str]:
     """Each measure has a bar, which is half full and changes colour where the measure becomes notable."""
     longest = max(row.frames for row in every)
-    yield f'<div class="card"><table class="episodes"><tr><th>{"<th>".join(EPISODE_HEADINGS)}</tr>'
+    yield f'<div class="card"><table class="episodes"><tr><th>{"<th>".join(tables.EPISODE_HEADINGS)}</tr>'
     for row in rows:
-        label, frames, *measures, faults = map(_text, episode_cells(row))
+        label, frames, *measures, faults = map(_text, tables.episode_cells(row))
         yield f'<tr class="{"excluded" * row.excluded}"><td>{label}<td>{_bar(frames, row.frames / longest)}'
         for cell, extent in zip(measures, row.extents, strict=True):
             yield f"<td>{_bar(cell, extent / 2, 'notable' * (extent >= 1))}"
@@ -105,16 +104,16 @@ def _bar(text: str, share: float, style: str = "") -> str:
 
 
 def _actions(report: Report) -> Iterator[str]:
-    rows, note = action_cells(report.actions)
+    rows, note = tables.action_cells(report.actions)
     if rows:
         yield f'<h2>Actions and the state</h2><p class="quiet">{note}</p>'
-        yield f'<div class="card"><table class="actions"><tr><th>{"<th>".join(ACTION_HEADINGS)}</tr>'
+        yield f'<div class="card"><table class="actions"><tr><th>{"<th>".join(tables.ACTION_HEADINGS)}</tr>'
         yield from (f"<tr><td>{'<td>'.join(map(_text, row))}</tr>" for row in rows)
         yield "</table></div>"
 
 
 def _keys(scan: Scan) -> Iterator[str]:
-    yield '<h2>Keys</h2><div class="card"><table><tr><th>Key<th>Kind<th>Shape<th>Type<th>Range<th>Used in training</tr>'
+    yield f'<h2>Keys</h2><div class="card"><table><tr><th>{"<th>".join(tables.KEY_HEADINGS)}</tr>'
     for row in key_rows(scan):
         use = row.use if row.key in scan.used_keys else "unused"
         yield (
@@ -155,7 +154,7 @@ def _episodes(report: Report) -> Iterator[str]:
             row = report.episodes[span.episode]
             yield f'<label for="tab{n}" class="{"excluded" * row.excluded}">{label}</label><section class="card">'
             yield f'<h3>Episode {label} <span class="quiet">frames {span.start} to {span.stop - 1}</span></h3>'
-            yield f'<p class="faults">{_text(episode_cells(row)[-1])}</p>'
+            yield f'<p class="faults">{_text(tables.episode_cells(row)[-1])}</p>'
             for key in scan.texts:
                 if (texts := scan.reader.read(key, span._replace(stop=span.start + 1))) is not None:
                     yield f"<p><q>{_text(str(texts[0])[:MAX_TEXT_LENGTH])}</q></p>"
@@ -210,8 +209,7 @@ def _plots(scan: Scan, span: Span, idle: Sequence[Span]) -> Iterator[str]:
             continue
         varying = np.flatnonzero(~columns.constant & ~np.isnan(columns.range))
         shown = varying[: MAX_PLOTS // len(keys)]
-        left_out = {"constant": int(columns.constant.sum()), "further": len(varying) - len(shown)}
-        note = " and ".join(counted(count, f"{why} column") for why, count in left_out.items() if count)
+        note = tables.hidden_columns(constant=int(columns.constant.sum()), further=len(varying) - len(shown))
         yield f'<h4>{_text(key)} <span class="quiet">{note and f"less {note}"}</span></h4>'
         yield f'<div class="plots {"action" if key in scan.action_keys else "observation"}">'
         for column in shown:

@@ -7,6 +7,7 @@ from diffpolicy.data.profile import MIN_CORRELATION, Profile
 from diffpolicy.inspection.episodes import EpisodeRow
 from diffpolicy.utils.text import counted
 
+KEY_HEADINGS = ("Key", "Kind", "Shape", "Type", "Range", "Used in training")
 EPISODE_HEADINGS = ("Episode", "Frames", "Idle", "Roughness", "Unusual", "Faults")
 EPISODE_LEGEND = "Roughness and unusual are multiples of the median episode's."
 ACTION_HEADINGS = ("Action", "Kind", "Drives", "Lag", "Gain", "Correlation")
@@ -48,9 +49,12 @@ def action_cells(rows: Sequence[ActionRow]) -> tuple[list[tuple[str, ...]], str]
         (name, kind, _cell(state), _cell(lag), _cell(gain, "#.3g").rstrip("."), _cell(correlation, ".2f"))
         for name, kind, state, lag, gain, correlation in varying[:MAX_ACTION_ROWS]
     ]
-    counts = {"constant": len(rows) - len(varying), "further": len(varying) - len(cells)}
-    hidden = " and ".join(counted(count, f"{why} column") for why, count in counts.items() if count)
+    hidden = hidden_columns(constant=len(rows) - len(varying), further=len(varying) - len(cells))
     return cells, "Lag is the frames until the state shows an action." + f" Not shown: {hidden}." * bool(hidden)
+
+
+def hidden_columns(**counts: int) -> str:
+    return " and ".join(counted(count, f"{why} column") for why, count in counts.items() if count)
 
 
 def _cell(value: object, style: str = "") -> str:

@@ -15,7 +15,6 @@ from diffpolicy.training.checkpoints import Checkpoints, newest_intact
 from diffpolicy.training.distributed import process_group
 from diffpolicy.training.loop import TrainingLoop
 from diffpolicy.training.run_config import config_for
-from diffpolicy.training.split_record import record_split
 from diffpolicy.training.summary import card_facts, final_summary, how_to_resume
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import memory_errors_as_user_errors, require
@@ -72,7 +71,7 @@ def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
         )
         metrics = stack.enter_context(closing(run_folder.open_log(config, checkpoints, step))) if is_main else None
         if is_main:
-            record_split(run_dir, validator.dataset, config.init_from, step)
+            run_folder.record_split(run_dir, validator.dataset, config.init_from, step)
         distributed.barrier()  # a dashboard may have been slow to start
         if config.init_from and not step:
             validator.log_starting_error(trainer.ema.policy)

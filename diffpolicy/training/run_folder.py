@@ -15,6 +15,9 @@ from filelock import FileLock, Timeout
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.config.stored import write_config
+from diffpolicy.data.dataset import Dataset
+from diffpolicy.data.fingerprints import FILE, read_split, write_split
+from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.registry import LOGGERS
 from diffpolicy.training.checkpoints import Checkpoints
 from diffpolicy.training.metrics import MetricsLog, read_metrics
@@ -22,6 +25,7 @@ from diffpolicy.training.run_config import saved_form
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import OUTPUTS, new_output_folder, write_text
+from diffpolicy.utils.text import episodes_named
 
 MARKER = ".job"
 LEFT_BY_A_FAILED_START = ("wandb", "tensorboard")
@@ -121,3 +125,17 @@ def open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> Metric
     write_config(run_dir, settings)  # only now, so that a logger's refusal claims nothing
     checkpoints.set_aside_after(step)
     return MetricsLog(run_dir, step, logger)
+
+
+def record_split(run_dir: Path, dataset: Dataset, init_from: str | None, step: int) -> None:
+    if step and (run_dir / FILE).exists():
+        return
+    earlier = read_split(find_policy(init_from)) if init_from and not step else None
+    known, fingerprints = earlier.trained if earlier else frozenset(), dataset.fingerprints
+    if seen := [dataset.source.label(episode) for episode in dataset.validation if fingerprints[episode] in known]:
+        log.warning(
+            f"The policy in init_from was trained on {episodes_named(seen)}, so holding that out flatters this one. "
+            "data.val_episodes chooses others."
+        )
+    trained = known.union(fingerprints[episode] for episode in dataset.training)
+    write_split(run_dir, trained, (fingerprints[episode] for episode in dataset.validation))

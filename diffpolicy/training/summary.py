@@ -4,17 +4,22 @@ from datetime import timedelta
 
 import torch
 
+from diffpolicy.config.settings import OfflineDataSettings
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.dataset import Dataset
+from diffpolicy.evaluation.offline import action_errors
+from diffpolicy.evaluation.recordings import open_recordings
 from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
+from diffpolicy.policy.datasets import check_readable, windows_for
 from diffpolicy.policy.io.model_card import Facts
+from diffpolicy.policy.io.storage import find_policy, load_policy
 from diffpolicy.training.checkpoints import Checkpoints, step_name
-from diffpolicy.training.forgetting import describe_forgetting
 from diffpolicy.training.run_config import saved_form
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.commands import command_line
-from diffpolicy.utils.console import log
+from diffpolicy.utils.console import log, silenced
+from diffpolicy.utils.errors import UserError
 
 
 def describe_inputs(policy: Policy, dataset: Dataset, device: torch.device) -> None:
@@ -68,9 +73,26 @@ def final_summary(trainer: Trainer, checkpoints: Checkpoints, report: Report | N
     run_dir, state = checkpoints.run_dir, trainer.state
     lines = [f"\nTrained {state.step} steps in {timedelta(seconds=round(state.seconds))}."]
     if trainer.config.init_from and trainer.distributed.is_main:
-        lines.append(describe_forgetting(trainer.ema.policy, trainer.config.init_from))
+        lines.append(_describe_forgetting(trainer.ema.policy, trainer.config.init_from))
     if report:
         lines += [report.describe(), *(f"Video     {video}" for video in report.videos)]
     if (image := run_dir / "offline" / step_name(state.step) / "report.png").exists():
         lines.append(f"Report    {image}")
     return "\n".join([*lines, f"Curves    {run_dir / 'curves.png'}", f"Checkpoint {checkpoints.newest()}"])
+
+
+def _describe_forgetting(policy: Policy, init_from: str) -> str:
+    """Both policies' errors on the episodes that the source's run held out."""
+    try:
+        with silenced():
+            folder = find_policy(init_from)
+            source = load_policy(folder, str(policy.device), policy={"n_action_steps": policy.n_action_steps})
+            dataset, episodes = open_recordings(OfflineDataSettings(), None, folder, source)
+            check_readable(policy.spec, dataset)
+            before, after = (
+                action_errors(each, dataset, windows_for(each, dataset, episodes, dataset.cache_dir, with_labels=False))
+                for each in (source, policy)
+            )
+    except (UserError, OSError):
+        return f"Old data  that of {init_from} is not at hand, so what was forgotten is not measured"
+    return f"Old data  action_error {before['action_error']:.3g} before fine-tuning, {after['action_error']:.3g} now"

@@ -12,7 +12,6 @@ from diffpolicy.training import run_folder
 from diffpolicy.training.distributed import exit_if_peer_lost
 from diffpolicy.training.run import train
 from diffpolicy.training.run_config import config_for
-from diffpolicy.training.sweep_table import SweepTable, write_table
 from diffpolicy.utils.console import HEADING, log, progress
 from diffpolicy.utils.errors import UserError, import_extra, require
 from diffpolicy.utils.files import OUTPUTS, new_output_folder
@@ -42,9 +41,6 @@ class Sweep:
         log.info(f"Sweep     {counted(len(self.jobs), 'job')} in {self.folder}")
         folder = self.folder.absolute()
         self._launcher.launch(partial(_run_job, folder, [job.name for job in self.jobs], _gpus()), self.jobs, folder)
-
-    def write_table(self) -> SweepTable:
-        return write_table(self.folder, [(job.swept, self.folder / job.name) for job in self.jobs])
 
 
 def _claim_folder(overrides: Overrides) -> Path:

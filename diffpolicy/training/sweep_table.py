@@ -4,11 +4,12 @@ import csv
 import io
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from diffpolicy.config.multirun import Job
 from diffpolicy.config.stored import read_config
 from diffpolicy.training.loggers import Record
 from diffpolicy.training.metrics import read_metrics
@@ -24,12 +25,12 @@ class SweepTable(NamedTuple):
     unfinished: int
 
 
-def write_table(folder: Path, jobs: Sequence[tuple[Mapping[str, str], Path]]) -> SweepTable:
-    """Write `results.csv`, given each job's swept values and folder."""
-    keys = [key for key in jobs[0][0] if key != "seed"]
+def write_table(folder: Path, jobs: Sequence[Job]) -> SweepTable:
+    """Write `results.csv`: the results at each job's last step, averaged over seeds."""
+    keys = [key for key in jobs[0].swept if key != "seed"]
     groups: dict[tuple[str, ...], list[Record | None]] = defaultdict(list)
-    for values, run_dir in jobs:
-        groups[tuple(values[key] for key in keys)].append(_last_record(run_dir))
+    for job in jobs:
+        groups[tuple(job.swept[key] for key in keys)].append(_last_record(folder / job.name))
     records = [record for group in groups.values() for record in group]
     measures = [name for name in MEASURES if any(name in record for record in records if record)]
 

@@ -8,10 +8,9 @@ import h5py
 import numpy as np
 import pytest
 
-from diffpolicy import UserError, load
+from diffpolicy import UserError, inspect, load
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
-from diffpolicy.inspection import inspect
 from diffpolicy.inspection.train_command import _key_list
 from tests.data.writers import write_robomimic
 from tests.helpers import ROOT, TINY, reference_file, robot_data, write_zarr

@@ -7,10 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.data import limits
-from diffpolicy.data.columns import Column, ColumnSource, Episode, text_of
+from diffpolicy.data.columns import Column, ColumnSource
 from diffpolicy.data.io import hdf5
-from diffpolicy.data.io.episode_files import natural_order
 from diffpolicy.data.io.read_errors import reading
 from diffpolicy.data.problems import Problem, attempt
 from diffpolicy.data.selection import ACTION_NAMES
@@ -41,14 +39,8 @@ def open_source(path: Path) -> EpisodeSource:
         f"{path} is a Minari dataset in Arrow or Parquet storage, and only HDF5 storage is read. Have Minari write it "
         'with data_format="hdf5", or pass its episodes to diffpolicy.train as arrays.',
     )
-    episodes, unread = [], {}
     with hdf5.opened(folder / MAIN_FILE) as file:
-        limits.check_limit(path, len(file), limits.MAX_EPISODES, "episodes")
-        for name in sorted(file, key=natural_order):
-            if isinstance(columns := attempt(_columns, file, name), Problem):
-                unread[text_of(name)] = columns
-            else:
-                episodes.append(Episode(text_of(name), columns))
+        episodes, unread = hdf5.open_episodes(file, _columns)
     source = ColumnSource(path, "minari", episodes, unread, _skip_reason)
     if ACTIONS not in source.keys and (folder / METADATA).is_file():
         with reading(folder / METADATA):
@@ -68,11 +60,8 @@ def _holds_episodes(path: Path) -> bool:
         return f"episode_0/{OBSERVATIONS}" in file
 
 
-def _columns(file: Any, name: str) -> dict[str, Column | Problem]:
-    where = f"{text_of(name)} in {file.filename}"
-    with reading(where):
-        require(isinstance(file[name], hdf5.h5py().Group), f"{where} is no group of arrays.")
-        stored = {TUPLE_INDEX.sub("", key): column for key, column in hdf5.columns_of(file[name]).items()}
+def _columns(label: str, group: Any) -> dict[str, Column | Problem]:
+    stored = {TUPLE_INDEX.sub("", key): column for key, column in hdf5.columns_of(group).items()}
     steps = _count_steps(stored)
     columns = {}
     for key, column in stored.items():

@@ -5,13 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import ColumnSource, Episode, text_of
+from diffpolicy.data.columns import Column, ColumnSource, text_of
 from diffpolicy.data.io import hdf5
-from diffpolicy.data.io.episode_files import natural_order
-from diffpolicy.data.io.read_errors import reading
-from diffpolicy.data.problems import ReaderError, as_problem, attempt
+from diffpolicy.data.problems import Problem, attempt
 from diffpolicy.data.source import EpisodeSource, frame_rate
-from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.text import episodes_named, listed
 
 SUCCESSFUL = "successful"
@@ -24,28 +21,20 @@ def recognises(path: Path) -> bool:
 
 
 def open_source(path: Path) -> EpisodeSource:
-    episodes, unread, failed = [], {}, []
+    failed = []
+
+    def columns_in(label: str, demo: Any) -> dict[str, Column | Problem]:
+        own = hdf5.attributes(demo, "ep_meta", "success")
+        columns = hdf5.columns_of(demo, text_of(_json(own.get("ep_meta")).get("lang") or sentence))
+        if not own.get("success", True):
+            failed.append(label)
+        return columns
+
     with hdf5.opened(path) as file:
-        data = file["data"]
-        limits.check_limit(path, len(data), limits.MAX_EPISODES, "episodes")
-        stated = hdf5.attributes(data, "env_args", "problem_info")
+        stated = hdf5.attributes(file["data"], "env_args", "problem_info")
         environment = _json(stated.get("env_args"))
         sentence = _json(stated.get("problem_info")).get("language_instruction") or environment.get("lang")
-        for name in sorted(data, key=natural_order):
-            label = text_of(name)
-            try:
-                with reading(f"data/{label} in {path}"):
-                    demo = data[name]
-                    require(isinstance(demo, hdf5.h5py().Group), f"data/{label} in {path} is no group of arrays.")
-                    own = hdf5.attributes(demo, "ep_meta", "success")
-                    own_sentence = _json(own.get("ep_meta")).get("lang")
-                    episodes.append(Episode(label, hdf5.columns_of(demo, text_of(own_sentence or sentence))))
-                    if not own.get("success", True):
-                        failed.append(label)
-            except ReaderError:
-                raise
-            except UserError as error:
-                unread[label] = as_problem(error)
+        episodes, unread = hdf5.open_episodes(file["data"], columns_in)
         masks = _masks(file)
 
     source = ColumnSource(path, "robomimic", episodes, unread, _skip_reason)

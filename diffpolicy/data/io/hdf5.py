@@ -1,7 +1,7 @@
 """The arrays of an HDF5 group, as columns."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib import import_module
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import SINGLE_VALUE, Column, as_described, describe, sentence_column, text_of
+from diffpolicy.data.columns import SINGLE_VALUE, Column, Episode, as_described, describe, sentence_column, text_of
+from diffpolicy.data.io.episode_files import natural_order
 from diffpolicy.data.io.hdf5_heap import HeapCheckingFile
 from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
 from diffpolicy.data.io.read_errors import check_file, reading
@@ -67,6 +68,23 @@ def holds_demos(path: Path) -> bool:
     """Whether the file is robomimic's kind, with many episodes under `data`, and not one episode."""
     with opened(path) as file:
         return isinstance(file.get("data"), h5py().Group) and not any(name in file for name in ("action", "actions"))
+
+
+def open_episodes(
+    parent: Any, columns_in: Callable[[str, Any], dict[str, Column | Problem]]
+) -> tuple[list[Episode], dict[str, Problem]]:
+    """An episode per group in `parent`, and those that do not open. `columns_in` takes a label and its group."""
+    limits.check_limit(parent.file.filename, len(parent), limits.MAX_EPISODES, "episodes")
+
+    def open_group(name: str) -> dict[str, Column | Problem]:
+        where = f"{parent.name}/{text_of(name)} in {parent.file.filename}".lstrip("/")
+        with reading(where):
+            require(isinstance(group := parent[name], h5py().Group), f"{where} is no group of arrays.")
+            return columns_in(text_of(name), group)
+
+    found = {text_of(name): attempt(open_group, name) for name in sorted(parent, key=natural_order)}
+    episodes = [Episode(label, columns) for label, columns in found.items() if not isinstance(columns, Problem)]
+    return episodes, {label: problem for label, problem in found.items() if isinstance(problem, Problem)}
 
 
 def columns_of(group: Any, sentence: str = "", opencv_order: bool = False) -> dict[str, Column | Problem]:
