@@ -58,7 +58,7 @@ def _copy_groups(config_dir: Path, copy: Path) -> list[str]:
         for path in filter(_is_config_file, (config_dir / group).rglob("*")):
             target = (copy / path.relative_to(config_dir)).with_suffix(".yaml")
             clash = (CONF_DIR / target.relative_to(copy)).exists() and config_dir != CONF_DIR
-            require(not clash, f"{path} has the name of a built-in option, which would win. Rename it.")
+            require(not clash, f"{path} has the name of a built-in option, which would hide it. Rename it.")
             write_text(target, _tidied(path, is_global=group in ("task", "recipe")))
     return [f"hydra.searchpath=[{quoted(f'file://{copy}')}]"]
 

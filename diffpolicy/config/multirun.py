@@ -114,7 +114,7 @@ def _is_hydras(key: str) -> bool:
 
 
 def _values(sweep: Override, config_dir: Path | None) -> Iterable[str]:
-    require(sweep.is_discrete_sweep(), f"{sweep.input_line} has no end of values. List them: key=a,b,c.")
+    require(sweep.is_discrete_sweep(), f"{sweep.input_line} is a continuous range. List the values: key=a,b,c.")
     if isinstance(pattern := sweep.value(), Glob):  # Hydra's own listing would miss the user's options
         return pattern.filter(option_names(sweep.key_or_group, config_dir))
     return islice(sweep.sweep_string_iterator(), MAX_JOBS + 1)

@@ -14,7 +14,7 @@ import numpy as np
 from diffpolicy.data import limits
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.problems import Cause, DataError, Fault, Problem, as_problem, attempt, group_by_cause
-from diffpolicy.data.selection import actions_by_name, cannot_do_without
+from diffpolicy.data.selection import actions_by_name, is_broken_sensor
 from diffpolicy.data.source import INTACT, EpisodeSource, rates_differ
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.text import episodes_named, listed
@@ -211,7 +211,7 @@ class ColumnSource(EpisodeSource):
     def _gap_advice(self, key: str, problem: Problem) -> str:
         if isinstance(problem, Fault) and self.masks[INTACT]:
             return f"Or train on the other episodes with data.train_mask={INTACT}, or set data.obs_keys."
-        if isinstance(problem, Fault) or cannot_do_without(self, key):
+        if isinstance(problem, Fault) or is_broken_sensor(self, key):
             return "Or leave it out of data.obs_keys."
         if key in self.keys:
             return "A run that observes it leaves those episodes out; data.obs_keys decides."

@@ -25,14 +25,21 @@ from diffpolicy.data.selection import (
     ACTION_NAMES,
     OBJECT_STATE_REASON,
     actions_copied_by,
-    cannot_do_without,
     choose_action_keys,
     choose_obs_keys,
     episodes_with,
+    is_broken_sensor,
     object_state,
 )
 from diffpolicy.data.source import EpisodeSource, View, episode_numbers
-from diffpolicy.data.split import at_most, choose_episodes, hold_out, keep_copies_apart, own_split, positions_of
+from diffpolicy.data.split import (
+    choose_episodes,
+    hold_out,
+    hold_out_duplicates,
+    positions_of,
+    predefined_split,
+    subsample,
+)
 from diffpolicy.data.units import Ranges
 from diffpolicy.data.value_checks import check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
@@ -116,14 +123,14 @@ def open_dataset(
     _warn_of_values(source, summary, shares, obs_keys, action_keys)
 
     training, validation = _split(data, shares, usable, numbers)
-    training, validation = keep_copies_apart(source, training, validation, summary.fingerprints, may_move=not resumes)
-    training = at_most(training, data.max_train_episodes)
+    training, validation = hold_out_duplicates(source, training, validation, summary.fingerprints, may_move=not resumes)
+    training = subsample(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
     if only is None:
         log.info(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
     if validation:
         log.info(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
-    _say_ignored(source, skipped)
+    _log_ignored(source, skipped)
     episode_weights = (
         _episode_weights(source, shares, training, data.weights) if data.weights and data.more_paths else None
     )
@@ -156,7 +163,7 @@ def _open_sources(
         for problem in source.problems:
             log.warning(str(problem))
         source = AliasedSource(with_kinds(source, data.kinds), data.aliases)
-        source = with_kinds(complete(AliasedSource(source, _other_spellings(source, wanted))), data.kinds)
+        source = with_kinds(complete(AliasedSource(source, _implicit_aliases(source, wanted))), data.kinds)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
         sources.append(source)
     if data.stride > 1:
@@ -167,7 +174,7 @@ def _open_sources(
     return sources
 
 
-def _other_spellings(source: EpisodeSource, wanted: Sequence[str]) -> dict[str, str]:
+def _implicit_aliases(source: EpisodeSource, wanted: Sequence[str]) -> dict[str, str]:
     """`eef_pos` stands for `obs/eef_pos` if only one observation ends so, and `action` for `actions`."""
     observed = [key for key in source.keys if key not in source.not_observed]
     matches = {
@@ -198,7 +205,7 @@ def _observations(
         if data.hide_object_state:
             skipped |= dict.fromkeys(object_state(source, obs_keys), OBJECT_STATE_REASON)
             obs_keys = [key for key in obs_keys if key not in skipped]
-        _refuse_to_drop(source, obs_keys)
+        _refuse_broken_sensors(source, obs_keys)
     for key in data.kinds:
         require(key in source.keys, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
     return obs_keys, skipped
@@ -243,9 +250,9 @@ def _known_episodes(source: EpisodeSource, keys: Sequence[str], fingerprints: Co
     return found
 
 
-def _refuse_to_drop(source: EpisodeSource, obs_keys: Sequence[str]) -> None:
+def _refuse_broken_sensors(source: EpisodeSource, obs_keys: Sequence[str]) -> None:
     for key, gaps in source.gaps.items():
-        if key not in obs_keys and cannot_do_without(source, key):
+        if key not in obs_keys and is_broken_sensor(source, key):
             setting = quote(f"data.obs_keys={json.dumps(obs_keys, ensure_ascii=False)}")
             raise UserError(f"Cannot use '{key}'. {next(iter(gaps.values()))}\nTo train without it, add {setting}")
 
@@ -277,7 +284,12 @@ def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[in
     for source in sources:
         names = data.train_mask, data.val_mask
         every = range(len(source.episode_lengths))
-        if names == (None, None) and data.episodes is None and data.val_fraction and (own := own_split(source.masks)):
+        if (
+            names == (None, None)
+            and data.episodes is None
+            and data.val_fraction
+            and (own := predefined_split(source.masks))
+        ):
             names = own
             log.info(f"Split     by the masks {' and '.join(own)}; data.train_mask={EVERY_EPISODE} draws one instead")
             if neither := sorted(set(every).difference(*(source.masks[name] for name in own))):
@@ -303,7 +315,7 @@ def _check_size(source: EpisodeSource, keys: Sequence[str], episodes: set[int]) 
     limits.check_limit("This run", size, limits.VECTOR_BYTES, "bytes of vectors", fix)
 
 
-def _say_ignored(source: EpisodeSource, reasons: dict[str, str]) -> None:
+def _log_ignored(source: EpisodeSource, reasons: dict[str, str]) -> None:
     alike = defaultdict(list)
     for key, reason in reasons.items():
         alike[reason].append(key)

@@ -10,19 +10,19 @@ PROBED_EPISODES = 8
 PIXELS_ADVICE = "Store images as uint8, or as floats from 0 to 1 or 0 to 255; or leave the key out of data.obs_keys."
 
 
-def white_of(frames: Iterable[np.ndarray]) -> int:
+def pixel_scale(frames: Iterable[np.ndarray]) -> int:
     """255, or 1 for floats that stay about that low."""
     return 1 if all(frame.dtype.kind == "f" and frame.max() < 1.5 for frame in frames) else 255
 
 
-def probed_white(source: EpisodeSource, key: str) -> int:
-    """`white_of` a camera, from the middle frames of a few episodes."""
+def probed_pixel_scale(source: EpisodeSource, key: str) -> int:
+    """The `pixel_scale` of a camera, from the middle frames of a few episodes."""
     if source.keys[key].dtype.kind != "f":
         return 255
     lengths, gaps = source.episode_lengths, source.gaps.get(key, {})
     readable = [episode for episode in range(len(lengths)) if episode not in gaps]
     probed = readable[:: max(1, len(readable) // PROBED_EPISODES)]
-    return white_of(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
+    return pixel_scale(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
 
 
 def are_pixels(frames: np.ndarray, white: int) -> np.ndarray:

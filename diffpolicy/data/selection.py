@@ -120,7 +120,7 @@ def actions_copied_by(
     return []
 
 
-def cannot_do_without(source: EpisodeSource, key: str) -> bool:
+def is_broken_sensor(source: EpisodeSource, key: str) -> bool:
     """Whether an observation was recorded, but does not open or fit. Only the user may choose to train without it."""
     gaps = source.gaps.get(key, {}).values()
     failed = sum(gap.cause in DOES_NOT_OPEN or (isinstance(gap, Fault) and key not in source.keys) for gap in gaps)

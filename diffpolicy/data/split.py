@@ -42,7 +42,7 @@ def hold_out(episodes: Sequence[int], val_fraction: float) -> tuple[list[int], l
     return sorted(set(episodes) - set(validation)), validation
 
 
-def keep_copies_apart(
+def hold_out_duplicates(
     source: EpisodeSource, training: list[int], held_out: list[int], fingerprints: Mapping[int, str], may_move: bool
 ) -> tuple[list[int], list[int]]:
     """The training and held-out episodes, with no recording on both sides if that can be helped."""
@@ -56,17 +56,17 @@ def keep_copies_apart(
         log.info(f"Repeats   {found}: all that it trains on, so validation shows only how well it fits")
         return training, held_out
     if not may_move:
-        log.warning(f"{found}, so the validation figures flatter the policy.")
+        log.warning(f"{found}, so the validation error is optimistic.")
         return training, held_out
     log.warning(f"{found}. Each such copy is held out too.")
     return sorted(set(training) - set(copies)), sorted([*held_out, *copies])
 
 
-def at_most(episodes: Sequence[int], count: int | None) -> list[int]:
+def subsample(episodes: Sequence[int], count: int | None) -> list[int]:
     return _sample(episodes, count) if count is not None and count < len(episodes) else list(episodes)
 
 
-def own_split(masks: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:
+def predefined_split(masks: Mapping[str, Sequence[int]]) -> tuple[str, str] | None:
     """The names of the training and validation masks, if the dataset comes split."""
     for name in VALIDATION_MASKS:
         if masks.get(name) and set(masks.get("train", ())) - set(masks[name]):

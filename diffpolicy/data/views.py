@@ -10,7 +10,7 @@ from diffpolicy.core import resize
 from diffpolicy.data.column_order import ReorderedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
-from diffpolicy.data.pixels import probed_white
+from diffpolicy.data.pixels import probed_pixel_scale
 from diffpolicy.data.problems import Cause, Problem
 from diffpolicy.data.source import EpisodeSource, View
 
@@ -100,7 +100,7 @@ class JoinedSource(EpisodeSource):
         first, *others = infos = [source.keys[key] for source in self.sources]
         if all(info.kind == "vector" and (info.shape or (1,)) == (first.shape or (1,)) for info in infos):
             self.keys[key] = KeyInfo(first.shape, np.result_type(*(info.dtype for info in infos)))
-        elif first.kind == "image" and len({probed_white(source, key) for source in self.sources}) > 1:
+        elif first.kind == "image" and len({probed_pixel_scale(source, key) for source in self.sources}) > 1:
             self.left_out[key] = "Its pixels run to 1 in some datasets and to 255 in others."
         elif all(info == first for info in others):
             self.keys[key] = first

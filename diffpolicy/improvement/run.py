@@ -69,7 +69,7 @@ def improve(config: ImproveConfig) -> Improvement:
         log.info(f"Run       {run_dir}" + f", resumed after round {step}" * bool(checkpoint) + "\n")
         facts = {"Improved from": config.checkpoint, "With": config.data.path or "success and score in a simulator"}
         checkpoints = Checkpoints(run_dir, keep_last=2, keep_best=1, facts=facts)
-        checkpoints.set_aside_after(step if checkpoint else -1)
+        checkpoints.rename_damaged_after(step if checkpoint else -1)
         try:
             with raised_interrupts():
                 if not checkpoint:

@@ -44,7 +44,7 @@ class Camera:
     """The share of the frames that are new while the scene moves, in the median episode; None if few moved enough."""
 
 
-def judge_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.ndarray], second: int) -> Camera:
+def check_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.ndarray], second: int) -> Camera:
     """`footage` and `path_of` go by episode. `second` is in frames."""
     in_view = _columns_in_view(footage, path_of, second)
     moving = {e: _moving(path_of(e)[:, in_view], second) for e in footage}

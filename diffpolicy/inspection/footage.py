@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.pixels import white_of
+from diffpolicy.data.pixels import pixel_scale
 from diffpolicy.inspection.sampling import SafeReader, Span
 from diffpolicy.modalities.image import channels_last
 
@@ -71,7 +71,7 @@ def summarise(images: Iterable[Image.Image]) -> Footage:
 def grey_images(frames: np.ndarray, info: KeyInfo) -> Iterator[Image.Image]:
     """Of frames as they are stored."""
     if frames.dtype != np.uint8:
-        frames = (frames * (255 / white_of(frames))).clip(0, 255).astype(np.uint8)
+        frames = (frames * (255 / pixel_scale(frames))).clip(0, 255).astype(np.uint8)
     for frame in channels_last(frames, info):
         yield Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame).convert("L")
 

@@ -75,7 +75,7 @@ def _path(trajectory: Trajectory, profile: Profile) -> np.ndarray:
 
 def _distances(outlines: Mapping[int, np.ndarray]) -> dict[int, float]:
     """To the nearest few and not to the mean, since a dataset may hold several tasks, or several ways to do one."""
-    compared = sampling.spread(list(outlines), MAX_COMPARED)
+    compared = sampling.evenly_spaced(list(outlines), MAX_COMPARED)
     if not (count := min(NEIGHBOURS, (len(compared) - 1) // 2)):
         return {}
     others = np.stack([outlines[episode] for episode in compared])

@@ -10,7 +10,7 @@ import numpy as np
 from diffpolicy.inspection import figures, tables
 from diffpolicy.inspection.episodes import EpisodeRow, notable, shortlist
 from diffpolicy.inspection.report import Report, key_rows, overview
-from diffpolicy.inspection.sampling import Span, spread
+from diffpolicy.inspection.sampling import Span, evenly_spaced
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import require
@@ -141,7 +141,9 @@ def _ranges(scan: Scan, key: str, whole: str) -> str:
 
 def _episodes(report: Report) -> Iterator[str]:
     scan, flagged = report.scan, _flagged_spans(report)
-    spans = sorted({*flagged, *spread([span for span in scan.spans if span not in flagged], EPISODES - len(flagged))})
+    spans = sorted(
+        {*flagged, *evenly_spaced([span for span in scan.spans if span not in flagged], EPISODES - len(flagged))}
+    )
     yield (
         f'<h2>A closer look</h2><p class="quiet">{len({span.episode for span in spans})} of '
         f"{len(scan.source.episode_lengths):,} episodes. Each plot spans its column's range in the whole dataset. "
@@ -187,7 +189,7 @@ def _idle(report: Report, span: Span) -> list[Span]:
 
 def _frames(scan: Scan, key: str, span: Span) -> Iterator[str]:
     yield f'<h4>{_text(key)}</h4><div class="frames">'
-    for n in spread(range(span.start, span.stop), FRAMES):
+    for n in evenly_spaced(range(span.start, span.stop), FRAMES):
         if (frames := scan.reader.read(key, Span(span.episode, n, n + 1))) is None:
             content = '<p class="quiet">Cannot be read</p>'
         else:

@@ -71,11 +71,11 @@ def choose_spans(source: EpisodeSource, all_episodes: bool) -> list[Span]:
     if all_episodes:
         return spans
     count = MAX_SPANS
-    while sum(span.stop - span.start for span in spread(spans, count)) * width > MAX_NUMBERS:
+    while sum(span.stop - span.start for span in evenly_spaced(spans, count)) * width > MAX_NUMBERS:
         count = count * 9 // 10
-    return spread(spans, count)
+    return evenly_spaced(spans, count)
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
+def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` of them, at even intervals from the first to the last."""
     return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(count, len(items)))]

@@ -12,9 +12,9 @@ import numpy as np
 from diffpolicy.data.problems import Fault, Problem
 from diffpolicy.data.selection import OBJECT_STATE_REASON, choose_action_keys, choose_obs_keys, object_state
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.inspection.cameras import Camera, judge_camera
+from diffpolicy.inspection.cameras import Camera, check_camera
 from diffpolicy.inspection.footage import grey_images, read_footage, summarise
-from diffpolicy.inspection.sampling import SafeReader, Span, choose_spans, spread
+from diffpolicy.inspection.sampling import SafeReader, Span, choose_spans, evenly_spaced
 from diffpolicy.inspection.vector_stats import CONSTANT_RANGE, IDLE_SHARE, Anomaly, VectorStats, idle_spans
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import UserError
@@ -78,7 +78,7 @@ class Scan:
         """Those whose probed episodes were watched whole: all, or else those whose probes looked wrong."""
         self._suspects: set[str] = set()
         episodes = range(len(source.episode_lengths))
-        self.probed = episodes if all_episodes else spread(episodes, PROBED_EPISODES)
+        self.probed = episodes if all_episodes else evenly_spaced(episodes, PROBED_EPISODES)
 
         with progress("Inspecting", 2 * len(self.spans) + len(self.probed)) as advance:
             for visit in (self._measure, self._find_anomalies):  # the second pass needs the ranges
@@ -164,7 +164,7 @@ class Scan:
 
     def _probe(self, key: str, episode: int) -> None:
         """The first, middle and last frame: a video that is cut short fails on the last."""
-        numbers = spread(range(self.source.episode_lengths[episode]), 3)
+        numbers = evenly_spaced(range(self.source.episode_lengths[episode]), 3)
         frames = [f[0] for n in numbers if (f := self.reader.read(key, Span(episode, n, n + 1))) is not None]
         finite = [values for frame in frames if (values := frame[np.isfinite(frame)]).size]
         for values in finite:
@@ -192,7 +192,7 @@ class Scan:
         read = in_parallel(f"Watching {printable(key)}", partial(read_footage, self.reader, key), self.probed)
         if footage := {episode: each for episode, each in zip(self.probed, read, strict=True) if each}:
             state_keys = [name for name in self.obs_keys if name in self.vectors]
-            self.cameras[key] = judge_camera(footage, partial(self._path, state_keys or self.action_keys), self.second)
+            self.cameras[key] = check_camera(footage, partial(self._path, state_keys or self.action_keys), self.second)
 
     def _path(self, keys: Sequence[str], episode: int) -> np.ndarray:
         """(frames, columns), each over its range: the smooth ones, if any are. What is unreadable stands still."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from diffpolicy.data.selection import cannot_do_without
+from diffpolicy.data.selection import is_broken_sensor
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.utils.commands import command_line
@@ -42,7 +42,7 @@ def plan_training(scan: Scan) -> TrainingPlan:
         return TrainingPlan(
             error="Every episode has an action or observation that is unreadable or not finite. Repair them."
         )
-    spoilt = set().union(*scan.failed_recordings.values(), *(_spoilt_by_camera(scan, key) for key in obs_keys))
+    spoilt = set().union(*scan.failed_recordings.values(), *(_bad_camera_episodes(scan, key) for key in obs_keys))
     return TrainingPlan(obs_keys, refused | spoilt if len(lost | spoilt) < count else refused)
 
 
@@ -57,7 +57,7 @@ def _is_mostly_broken(scan: Scan, key: str) -> bool:
     return len(declared) / len(lengths) + len(found) / len(checked) > 0.5
 
 
-def _spoilt_by_camera(scan: Scan, key: str) -> set[int]:
+def _bad_camera_episodes(scan: Scan, key: str) -> set[int]:
     """A fault that most episodes share is for the user to judge: it may be how this camera sees this task."""
     faults = [fault for fault in scan.cameras[key].faults if fault.is_serious] if key in scan.cameras else []
     counts = Counter(fault.kind for fault in faults)
@@ -78,7 +78,7 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
         }
     keys = {"data.obs_keys": _key_list(plan.obs_keys), "data.action_keys": _key_list(scan.action_keys)}
     left_out = [f"'{printable(key)}'" for key in scan.obs_keys if key not in plan.obs_keys]
-    unopened = [key for key in scan.source.gaps if key not in scan.obs_keys and cannot_do_without(scan.source, key)]
+    unopened = [key for key in scan.source.gaps if key not in scan.obs_keys and is_broken_sensor(scan.source, key)]
     left_out += [f"'{printable(key)}'" for key in unopened]
     if left_out:
         settings["data.obs_keys"] = keys["data.obs_keys"]

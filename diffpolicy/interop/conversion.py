@@ -105,7 +105,7 @@ def convert(foreign: ForeignPolicy) -> Policy:
     if misfit := first_misfit(weights, policy):
         raise UserError(f"Its network is not supported: {misfit}.")
     load_finite(weights, policy, "its weights")
-    _try_out(policy.eval().requires_grad_(False))
+    _dry_run(policy.eval().requires_grad_(False))
     return policy
 
 
@@ -121,7 +121,7 @@ def _spec(foreign: ForeignPolicy) -> PolicySpec:
     require(foreign.inputs, "It has no observations.")
     require(len(foreign.action.shape) == 1, f"Actions of shape {list(foreign.action.shape)} are not supported.")
     cameras = list(foreign.cameras.values())
-    image, view = _view(foreign)
+    image, view = _image_settings(foreign)
     shared = len(cameras) > 1 and all(
         camera.weights is cameras[0].weights and all(map(torch.equal, camera.norm, cameras[0].norm))
         for camera in cameras
@@ -187,7 +187,7 @@ def _encoder_settings(cameras: list[Camera]) -> Component:
     }
 
 
-def _view(foreign: ForeignPolicy) -> tuple[dict[str, Any], dict[str, Any]]:
+def _image_settings(foreign: ForeignPolicy) -> tuple[dict[str, Any], dict[str, Any]]:
     """Settings for `image` and for the encoder, which takes over where torchvision's pixels would differ from ours."""
     sizes, crop = [camera.size for camera in foreign.cameras.values()], foreign.crop
     if foreign.resize and any(size != foreign.resize for size in sizes):
@@ -227,7 +227,7 @@ def _convert_films(weights: Weights, policy: Policy, order: Tensor) -> None:
             weights[bias_name] = torch.cat([torch.ones_like(bias), bias])
 
 
-def _try_out(policy: Policy) -> None:
+def _dry_run(policy: Policy) -> None:
     """Encode one blank observation, for what only shows when images flow through the encoder."""
     shapes = {key: (1, policy.n_obs_steps, *shape) for key, shape in policy.spec.obs_shapes.items()}
     require(sum(map(math.prod, shapes.values())) <= MAX_TRIAL_SIZE, f"Its observations are too large: {shapes}.")

@@ -38,7 +38,7 @@ MAX_PICKLE_BYTES = 16 * 2**20
 """Tensors lie outside it, so a real one is below a megabyte."""
 
 
-class StandIn:
+class Stub:
     """Takes the place of an object: how it would have been called, and what it would have been given."""
 
     name: str
@@ -60,7 +60,7 @@ class StandIn:
 
 def unwrapped(node: Any) -> Any:
     """The dict, list or value in an OrderedDict or in one of OmegaConf's nodes. What it holds may be wrapped again."""
-    if not isinstance(node, StandIn):
+    if not isinstance(node, Stub):
         return node
     if node.name.startswith("omegaconf.") and isinstance(node.state, dict):
         return node.state.get("_content", node.state.get("_val"))
@@ -70,18 +70,18 @@ def unwrapped(node: Any) -> Any:
 class _Unpickler(pickle._Unpickler):
     """The one written in Python. The compiled one fills a table up to whatever index a file names: 64 GB at worst."""
 
-    def find_class(self, module: str, name: str) -> type[StandIn]:
+    def find_class(self, module: str, name: str) -> type[Stub]:
         full_name = f"{module}.{name}"
         if not ALLOWED.fullmatch(full_name):
             raise UserError(f"It asks for {full_name[:100]!r}, which could run code. Nothing was run. {SAVE_LESS}")
-        return type("StandIn", (StandIn,), {"name": full_name})
+        return type("Stub", (Stub,), {"name": full_name})
 
     def persistent_load(self, reference: Any) -> Any:
         return reference
 
 
 class Archive:
-    """An open file of `torch.save`'s. `content` is what was saved, with stand-ins for its objects."""
+    """An open file of `torch.save`'s. `content` is what was saved, with stubs for its objects."""
 
     def __init__(self, archive: ZipFile) -> None:
         found = [entry for entry in archive.infolist() if re.fullmatch(r"[^/]*/data\.pkl", entry.filename)]
@@ -109,7 +109,7 @@ class Archive:
                 raise UserError(f"Its entry {name!r:.100} is damaged or is no tensor. Copy the file again.") from error
         return tensors
 
-    def _tensor(self, record: StandIn, storages: dict[tuple[str, str], Tensor]) -> Tensor:
+    def _tensor(self, record: Stub, storages: dict[tuple[str, str], Tensor]) -> Tensor:
         if record.name == "torch._utils._rebuild_parameter":
             record = record.arguments[0]
         (_, kind, key, _, length), offset, shape, stride, *_ = record.arguments

@@ -11,7 +11,7 @@ import numpy as np
 
 from diffpolicy.config.design import PolicyDesign, Shape
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, probed_white, white_of
+from diffpolicy.data.pixels import PIXELS_ADVICE, are_pixels, pixel_scale, probed_pixel_scale
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.modalities.modality import Modality
 from diffpolicy.registry import ENCODERS, MODALITIES
@@ -44,7 +44,7 @@ class Image(Modality):
         require(
             fits, f"image.crop={list(image.crop or ())} is larger than camera '{key}', {list(self.size)}. Crop less."
         )
-        self._white: Any = lru_cache(maxsize=2)(lambda source: probed_white(source, key))
+        self._white: Any = lru_cache(maxsize=2)(lambda source: probed_pixel_scale(source, key))
 
     @staticmethod
     def recognises(info: KeyInfo) -> bool:
@@ -57,7 +57,7 @@ class Image(Modality):
 
     @staticmethod
     def fault(frames: np.ndarray) -> str:
-        white = white_of(frames)
+        white = pixel_scale(frames)
         return "" if are_pixels(frames, white).all() else f"Its values are not within 0 to {white}. {PIXELS_ADVICE}"
 
     @staticmethod

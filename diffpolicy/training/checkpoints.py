@@ -59,14 +59,16 @@ class Checkpoints:
         if errors := {name.replace("_", " "): f"{v:.3g}" for name, v in results.items() if name.endswith("_error")}:
             add_result(folder, policy, {"episodes": "held out in training", **sampling}, errors)
 
-    def prune(self, merits: Mapping[int, float]) -> None:
-        """Keep the newest few, and the few whose steps have the highest merit."""
+    def prune(self, checkpoint_scores: Mapping[int, float]) -> None:
+        """Keep the newest few, and the few whose steps score highest."""
         saved = list_checkpoints(self.run_dir)
-        ranked = sorted((step for step in saved if step in merits), key=lambda step: (-merits[step], -step))
+        ranked = sorted(
+            (step for step in saved if step in checkpoint_scores), key=lambda step: (-checkpoint_scores[step], -step)
+        )
         for step in saved.keys() - {*list(saved)[-self.keep_last :], *ranked[: self.keep_best]}:
             remove_folder(saved[step])
 
-    def set_aside_after(self, step: int) -> None:
+    def rename_damaged_after(self, step: int) -> None:
         """Rename the damaged checkpoints that a resume from `step` passed over. Nothing in them is deleted."""
         for folder in (folder for later, folder in list_checkpoints(self.run_dir).items() if later > step):
             names = (folder.with_name(f"damaged_{folder.name}{f'_{n}' * (n > 1)}") for n in count(1))

@@ -24,7 +24,7 @@ from diffpolicy.utils.errors import UserError, gist, require
 STEP_TIMEOUT = timedelta(minutes=10)
 WAIT_TIMEOUT = timedelta(hours=3)  # for whichever is filling the cache, saving or evaluating
 WRONG_INTERFACE = (
-    "If machines cannot meet, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to a shared interface, as eth0."
+    "If machines cannot connect, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to a shared interface, as eth0."
 )
 
 
@@ -156,7 +156,7 @@ def process_group() -> Iterator[Distributed]:
         store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT))
     except (ValueError, dist.DistError) as error:
         raise UserError(
-            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but the processes could not meet: {gist(error)}\n"
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but the processes could not connect: {gist(error)}\n"
             f"Start them with torchrun, or unset WORLD_SIZE. {WRONG_INTERFACE}"
         ) from error
     # torchrun's store outlives a restart, and still holds the addresses of the processes that died.

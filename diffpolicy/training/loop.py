@@ -81,6 +81,6 @@ class TrainingLoop:
             if results or trainer.is_due() or time.monotonic() > self._drawn_at + SECONDS_BETWEEN_DRAWINGS:
                 draw_curves(metrics)
                 self._drawn_at = time.monotonic()
-            self.checkpoints.prune(metrics.merits())
+            self.checkpoints.prune(metrics.checkpoint_scores())
         trainer.distributed.barrier()
         return report

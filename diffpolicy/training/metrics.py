@@ -45,7 +45,7 @@ class MetricsLog:
     def series(self, name: str) -> dict[int, float]:
         return {int(record["step"]): record[name] for record in self.records if name in record}
 
-    def merits(self) -> dict[int, float]:
+    def checkpoint_scores(self) -> dict[int, float]:
         """How good each evaluated step is, by the most telling measure that the run has. Higher is better."""
         errors = self.series("action_error") or self.series("val_loss")
         return self.series("score") or {step: -error for step, error in errors.items()}

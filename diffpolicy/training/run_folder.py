@@ -123,7 +123,7 @@ def open_log(config: TrainConfig, checkpoints: Checkpoints, step: int) -> Metric
     log.info(f"Run       {run_dir}" + (f", resumed at step {step}" if step else "") + "\n")
     logger = LOGGERS.build(config.logger, run_dir, config.run_id, step, settings)
     write_config(run_dir, settings)  # only now, so that a logger's refusal claims nothing
-    checkpoints.set_aside_after(step)
+    checkpoints.rename_damaged_after(step)
     return MetricsLog(run_dir, step, logger)
 
 
@@ -134,7 +134,7 @@ def record_split(run_dir: Path, dataset: Dataset, init_from: str | None, step: i
     known, fingerprints = earlier.trained if earlier else frozenset(), dataset.fingerprints
     if seen := [dataset.source.label(episode) for episode in dataset.validation if fingerprints[episode] in known]:
         log.warning(
-            f"The policy in init_from was trained on {episodes_named(seen)}, so holding that out flatters this one. "
+            f"The policy in init_from was trained on {episodes_named(seen)}, so validating on that is optimistic. "
             "data.val_episodes chooses others."
         )
     trained = known.union(fingerprints[episode] for episode in dataset.training)

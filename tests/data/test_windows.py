@@ -9,7 +9,7 @@ from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.data.split import at_most, choose_episodes, hold_out
+from diffpolicy.data.split import choose_episodes, hold_out, subsample
 from tests.core.strategies import seeded
 from tests.data.reading import windows_of
 
@@ -33,7 +33,7 @@ class Source(EpisodeSource):
 
 def split_episodes(count, chosen, val_fraction, max_train_episodes):
     training, validation = hold_out(choose_episodes(range(count), chosen), val_fraction)
-    return at_most(training, max_train_episodes), validation
+    return subsample(training, max_train_episodes), validation
 
 
 def test_windows_at_episode_edges():

@@ -101,7 +101,7 @@ def test_checkpoints_rank_by_score_or_else_action_error_or_else_validation_loss(
     metrics = MetricsLog(tmp_path, 0, Logger(tmp_path, "", 0, {}))
     for step, name in enumerate(["val_loss", "action_error", "score"], start=1):
         metrics.add({"step": step, name: 0.5})
-        assert metrics.merits() == {step: 0.5 if name == "score" else -0.5}
+        assert metrics.checkpoint_scores() == {step: 0.5 if name == "score" else -0.5}
 
 
 def test_muon_stays_bounded_for_vanishing_gradients():

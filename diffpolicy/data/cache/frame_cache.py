@@ -78,11 +78,11 @@ class FrameCache:
         self._frame_bytes = math.prod(reader.shape) * reader.dtype.itemsize
         settings = CACHE_VERSION, reader.stored, reader.shape, reader.dtype.str, reader.settings
         self._folder = cache_dir / f"frames-{_digest(settings)}"
-        stamp = cache(partial(_stamp, cache_dir=cache_dir.resolve()))
+        signature = cache(partial(_file_signature, cache_dir=cache_dir.resolve()))
         self._files = []
         for shard in shards:
             files, place = reader.source.origin(reader.key, shard.episode)
-            self._files.append(self._folder / _digest(([*map(stamp, files)], place, shard.start, shard.stop)))
+            self._files.append(self._folder / _digest(([*map(signature, files)], place, shard.start, shard.stop)))
 
     def hold(self) -> None:
         """Keep other processes from removing these files, for as long as this object lives."""
@@ -138,7 +138,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:24]
 
 
-def _stamp(path: Path, cache_dir: Path) -> str:
+def _file_signature(path: Path, cache_dir: Path) -> str:
     """Changes when a file, or any file in a folder, is written to; not when it is moved, or its permissions change."""
     path = path.resolve()
     files = [file for file in (_data_files_in(path, cache_dir) if path.is_dir() else [path]) if file.is_file()]

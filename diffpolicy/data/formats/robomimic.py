@@ -21,7 +21,7 @@ def recognises(path: Path) -> bool:
 
 
 def open_source(path: Path) -> EpisodeSource:
-    failed = []
+    failed: list[str] = []
 
     def columns_in(label: str, demo: Any) -> dict[str, Column | Problem]:
         own = hdf5.attributes(demo, "ep_meta", "success")

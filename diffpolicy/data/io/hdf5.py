@@ -151,7 +151,9 @@ def _column(array: Any, opencv_order: bool) -> Column:
     path, name, dtype, length = Path(array.file.filename), array.name, array.dtype, array.shape[0]
     info, problem = describe(array.shape, dtype), None
     if array.size and not array.is_virtual and not array.id.get_storage_size():
-        message = f"{path} has room for it but no values, so it reads as {array.fillvalue}. Was the recording cut off?"
+        message = (
+            f"{path} declares it but stores no values, so it reads as {array.fillvalue}. Was the recording cut off?"
+        )
         problem = Problem(message, Cause.NOT_RECORDED)
     column = Column(info, length, lambda a, b: _read(path, name, dtype, slice(a, b)), [path], name, problem)
     may_be_images = (array.ndim, dtype) == (2, np.uint8) or (array.ndim == 1 and dtype.kind in "OSV")

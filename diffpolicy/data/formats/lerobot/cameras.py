@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data.columns import Column
-from diffpolicy.data.formats.lerobot.clips import Clip, review
+from diffpolicy.data.formats.lerobot.clips import Clip, check_clips
 from diffpolicy.data.formats.lerobot.depth_codes import in_depth_units
 from diffpolicy.data.formats.lerobot.metadata import Metadata, as_int
 from diffpolicy.data.formats.lerobot.rows import EPISODE_FILE, Rows, file_numbers, files_under, timestamps_of
@@ -45,7 +45,7 @@ def video_columns(
         open_video = partial(Video, declared_depth=bool(meta.video_settings(key).get("is_depth_map")))
         uses = Counter(clip.path for clip in camera.values())
         videos = open_all(f"Opening {key}", open_video, list(uses))
-        places, verdicts = review(camera, lengths, list(on_disk[key].values()), videos, open_video)
+        places, problems = check_clips(camera, lengths, list(on_disk[key].values()), videos, open_video)
         own: dict[int, Column | Problem] = {}
         for number, clip in camera.items():
             if number in places:
@@ -54,14 +54,14 @@ def video_columns(
                 own[number] = _column(video, clip, episodes[number], times[number], is_alone=uses[clip.path] == 1)
             else:
                 own[number] = video
-        own = {number: _with_verdict(column, verdicts.get(camera[number].path)) for number, column in own.items()}
+        own = {number: _with_problem(column, problems.get(camera[number].path)) for number, column in own.items()}
         columns[key] = in_depth_units(own, meta.video_settings(key))
     return columns
 
 
-def _with_verdict(column: Column | Problem, verdict: Problem | None) -> Column | Problem:
-    if isinstance(column, Column) and (isinstance(verdict, Fault) or not column.problem):
-        return replace(column, problem=verdict)
+def _with_problem(column: Column | Problem, problem: Problem | None) -> Column | Problem:
+    if isinstance(column, Column) and (isinstance(problem, Fault) or not column.problem):
+        return replace(column, problem=problem)
     return column
 
 

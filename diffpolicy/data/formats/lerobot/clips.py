@@ -28,7 +28,7 @@ class Clip:
         return range(*np.searchsorted(video.times, np.array([start, end]) - video.interval / 2))
 
 
-def review(
+def check_clips(
     clips: Mapping[int, Clip],
     lengths: Mapping[int, int],
     files: Sequence[Path],
@@ -37,15 +37,15 @@ def review(
 ) -> tuple[dict[int, tuple[Video, range]], dict[Path, Problem]]:
     """Checks a camera's records against its `files`.
 
-    Returns the episodes' true places if those are others, and a verdict on each named file that is in doubt.
+    Returns the episodes' true places if those are others, and the problem of each named file that is in doubt.
     """
     timed = defaultdict(list)
     for clip in clips.values():
         if clip.start is not None and clip.end is not None and clip.end > clip.start:
             timed[clip.path].append((clip.start, clip.end))
     opened = [(video, sorted(times)) for path, times in timed.items() if isinstance(video := videos[path], Video)]
-    verdicts = {video.path: verdict for video, times in opened if (verdict := _misfit(video, times))}
-    if not verdicts:
+    problems = {video.path: problem for video, times in opened if (problem := _timing_problem(video, times))}
+    if not problems:
         return {}, {}
 
     unused = sorted(set(files) - videos.keys())
@@ -57,10 +57,10 @@ def review(
         return places, dict.fromkeys(videos, Problem(f"{found}. {remedy}", Cause.METADATA))
     if unused:
         return {}, dict.fromkeys(videos, Fault(f"{found}. No frame can be trusted: repair the times.", Cause.METADATA))
-    return {}, verdicts
+    return {}, problems
 
 
-def _misfit(video: Video, times: Sequence[tuple[float, float]]) -> Problem | None:
+def _timing_problem(video: Video, times: Sequence[tuple[float, float]]) -> Problem | None:
     """Of the episodes' starts and ends in one file. A loss at its end is reported with the episodes that it fails."""
     lacking = round((times[-1][1] - video.times[-1]) / video.interval) - 1
     is_alone = len(times) == 1 and times[0][0] < MAX_SLACK * video.interval
