@@ -2,8 +2,10 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,16 @@ def test_a_first_action_imports_no_heavy_library(train):
     run = train("data.obs_keys=[joints]")
     modules = imported_by(f"import diffpolicy\ndiffpolicy.load({str(run)!r}).agent().act({{'joints': [0] * 4}})")
     assert not {"diffusers", "hydra", "matplotlib", "zarr", "pyarrow", "torch._dynamo", "sympy"} & set(modules)
+
+
+@pytest.mark.parametrize("task", sorted(path.stem for path in (ROOT / "conf/task").glob("*.yaml")))
+def test_the_train_script_installs_the_extra_of_its_task(task, tmp_path):
+    for stand_in in (tmp_path / "scripts/setup", tmp_path / ".venv/bin/python"):
+        stand_in.parent.mkdir(parents=True)
+        stand_in.write_text('#!/bin/sh\necho "$@"\n')
+        stand_in.chmod(0o755)
+    script = shutil.copy(ROOT / "scripts/train", tmp_path / "scripts")
+    installed, trained = subprocess.check_output([script, "seed=1", f"task={task}"], text=True).splitlines()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
+    assert extras & {task.split("_")[0]} <= set(filter(None, installed.split(","))) <= extras
+    assert trained == f"./train.py seed=1 task={task}"
