@@ -25,6 +25,8 @@ ONLY_CHECKED = (
     "dinov2",
     "metaworld",
     "task=kitchen",
+    "so101",
+    "SO101_RUN",
     "KITCHEN_RUN",
     "ALOHA_DATA",
     "TEXT_RUN",

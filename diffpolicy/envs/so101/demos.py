@@ -21,6 +21,7 @@ class SO101Expert(Expert):
     """Of a config's `env`, only the task and the size of the frames reach a recording."""
 
     simulator, description, default_episodes = "so101", "diffpolicy's scripted SO-101 demonstrator", 50
+    version = 2
     keys, cameras = (so101.JOINTS, so101.OBJECTS, so101.SENTENCE), tuple(so101.CAMERAS)
     sensor_keys: ClassVar = {key: key for key in so101.CAMERAS}
 

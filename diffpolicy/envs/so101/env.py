@@ -31,7 +31,7 @@ CUBE_SPACING = 0.06  # leaves room for the open jaws
 HOME_SPREAD = 3.0  # degrees
 HEIGHT, WIDTH, VIDEO_HEIGHT, VIDEO_WIDTH = 96, 128, 192, 256
 SUBSTEPS, MAX_STEPS = 4, 600
-RESTING_SPEED, RESTING_SPIN, RESTING_STEPS, HEIGHT_TOLERANCE = 0.01, 0.3, 6, 0.003
+RESTING_DRIFT, RESTING_STEPS, HEIGHT_TOLERANCE = 0.001, 6, 0.003
 NEAR, FAR = 0.06, 0.25  # the hand is about to grasp; the cube has only begun its way
 MOVED_BY, CANDIDATES = (0.03, 0.05), 500
 
@@ -77,7 +77,6 @@ class SO101:
         if grey_table:
             model.geom("table").matid = model.material("grey").id
         self.cubes = data.qpos[self.action_dim :].reshape(-1, 7)  # a view of positions and quaternions
-        self._velocities = data.qvel[self.action_dim :].reshape(-1, 6)
         self._hand = data.site("grasp").xpos
         self._cube_geoms = [model.geom(colour).id for colour in list(scene.COLOURS)[: CUBES[task]]]
         self._jaw_geoms = {model.geom(name).id for name in ("fixed_jaw", "moving_jaw")}
@@ -105,7 +104,8 @@ class SO101:
         self.last_action = arm.HOME + np.append(start.uniform(-HOME_SPREAD, HOME_SPREAD, self.action_dim - 1), 0)
         self.data.qpos[: self.action_dim] = self.data.act[:] = arm.to_radians(self.last_action)
         self._mujoco.mj_forward(self.model, self.data)
-        self._steps, self._steps_in_place, self._will_move_cube = 0, 0, self._moved_cube
+        self._steps, self._will_move_cube = 0, self._moved_cube
+        self._resting_since, self._resting_at = 0, self.cubes[self.target, :3].tolist()
 
     def step(self, action: np.ndarray) -> Outcome:
         # A target reaches the servos one step late, and they ease towards it.
@@ -119,8 +119,10 @@ class SO101:
             self._move_cube()
         # Or emptying the table into the tray would succeed without the sentence.
         has_failed = self.task == "colours" and any(map(self.is_placed, {0, 1, 2} - {self.target}))
-        self._steps_in_place = self._steps_in_place + 1 if self.is_placed(self.target) and not has_failed else 0
-        if success := self._steps_in_place >= RESTING_STEPS:
+        # Rest is judged by position, since a box that stands on another can chatter.
+        if has_failed or not self.is_placed(self.target) or dist(position, self._resting_at) > RESTING_DRIFT:
+            self._resting_since, self._resting_at = self._steps, position
+        if success := self._steps - self._resting_since >= RESTING_STEPS:
             score = 1.0
         elif reach < CUBE and position[2] > CUBE / 2 + HEIGHT_TOLERANCE and self.is_held(self.target):
             score = 0.5 + 0.25 * max(0.0, 1 - dist(position, self.destination()) / FAR)
@@ -159,13 +161,11 @@ class SO101:
         return self._jaw_geoms <= self._touching(cube)
 
     def is_placed(self, cube: int) -> bool:
-        """At the destination, at rest, and let go of."""
+        """At the destination, and let go of."""
         x, y, z = np.abs(self.cubes[cube, :3] - self.destination()).tolist()
         return (
             max(x, y) < (CUBE / 2 if self.task == "stack" else scene.TRAY_HALF_WIDTH)
             and z < HEIGHT_TOLERANCE
-            and bool(np.linalg.norm(self._velocities[cube, :3]) < RESTING_SPEED)
-            and bool(np.linalg.norm(self._velocities[cube, 3:]) < RESTING_SPIN)
             and not self._arm_geoms & self._touching(cube)
         )
 

@@ -75,4 +75,4 @@ def _wood(size: int) -> np.ndarray:
     along, across = np.meshgrid(*[np.fft.fftfreq(size, 1 / size)] * 2, indexing="ij")
     spectrum = np.fft.fft2(np.random.default_rng(0).normal(size=(size, size)))
     grain = np.fft.ifft2(spectrum * np.exp(-((along / 2) ** 2) - (across / 24) ** 2)).real
-    return (np.array([182, 136, 88]) * (1 + 0.07 * grain / grain.std())[..., None]).astype(np.uint8)
+    return np.multiply.outer(1 + 0.07 * grain / grain.std(), [215, 160, 104]).clip(0, 255).astype(np.uint8)

@@ -31,7 +31,8 @@ robotstudio_so101 (Apache-2.0). With every joint at zero, each body's x points f
 
   <asset>
     <texture name="wood" type="2d" builtin="flat" width="128" height="128"/>
-    <material name="wood" texture="wood" texrepeat="4 8" specular="0"/>
+    <!-- Not white, so that a brighter light shows: lighting is clipped before it multiplies a texture. -->
+    <material name="wood" texture="wood" rgba="0.73 0.73 0.73 1" texrepeat="4 8" specular="0"/>
     <material name="grey" rgba="0.5 0.5 0.52 1" specular="0"/>
     <material name="plastic" rgba="1 0.82 0.12 1" specular="0"/>
   </asset>
