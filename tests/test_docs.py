@@ -27,6 +27,7 @@ ONLY_CHECKED = (
     "task=kitchen",
     "so101",
     "SO101_RUN",
+    "task=robomimic",
     "KITCHEN_RUN",
     "ALOHA_DATA",
     "TEXT_RUN",

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, PositiveInt
 
 from diffpolicy.envs.environment import Outcome
 from diffpolicy.envs.robomimic import versions
-from diffpolicy.envs.robomimic.simulator import installed_version, new_task
+from diffpolicy.envs.robomimic.simulator import alternatives, installed_version, new_task
 from diffpolicy.registry import ENVS
 from diffpolicy.utils.errors import require
 
@@ -33,6 +33,8 @@ class Robomimic:
     `image_size` is (height, width). `full_quality` draws antialiasing and reflections, which a file's own frames have.
     `from_cameras` only chooses the keys that are observed by default.
     """
+
+    _env: Any = None
 
     def __init__(
         self,
@@ -56,13 +58,16 @@ class Robomimic:
         self.action_dim, self.fps = env.action_dim, round(env.control_freq)
         self.state_dim = 1 + env.sim.model.nq + env.sim.model.nv
         self.takes_increments = any(arm.is_relative for arm in self._arms)
-        shapes = {key: values.shape for key, values in self._values.items()}
+        varying = tuple(each.name for each in alternatives(env))
+        shapes = {key: each.shape for key, each in self._values.items() if each.size and not key.startswith(varying)}
         for camera in env.sim.model.camera_names:
             shapes |= {f"{camera}_image": (*self._image_size, 3), f"{camera}_depth": (*self._image_size, 1)}
         self.obs_shapes: Mapping[str, tuple[int, ...]] = shapes | {PREFIX + key: shapes[key] for key in shapes}
 
-    def reset(self, seed: int) -> None:
-        env = self._env = new_task(self.id, self._kwargs, seed)
+    def reset(self, seed: int, choice: int | None = None) -> None:
+        if self._env:
+            vars(self._env).clear()  # it refers to itself, so its memory would wait for a rare full collection
+        env = self._env = new_task(self.id, self._kwargs, seed, choice)
         # Taken out of robosuite's hands, since it would visit each at every physics step.
         self._sensors = {name: each for name, each in env._observables.items() if each.is_enabled()}
         env._observables = {}
@@ -76,7 +81,8 @@ class Robomimic:
 
         Of its `model_file`, only the objects' places and sizes are read: compiling it would open the files it names.
         """
-        self.reset(0)
+        places = [self._env.sim.model.get_joint_qpos_addr(each.joints[0])[0] for each in alternatives(self._env)]
+        self.reset(0, int(state[1:][places].argmin()) if places else None)  # the one that is not parked
         model = self._env.sim.model._model
         for element in ElementTree.fromstring(model_file).iter() if model_file else ():
             name = element.get("name", "")
@@ -127,7 +133,7 @@ class Robomimic:
         self._steps = 0
         self._readings: dict[str, np.ndarray] = {}
         self._sense()
-        self._sense()
+        self._sense()  # so that there is a last reading
 
     def _sense(self) -> None:
         """Once a step, observed or not: 1.5 takes an object's pose in the hand from its pose at the last reading."""

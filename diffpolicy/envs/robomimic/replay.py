@@ -90,8 +90,13 @@ class RobomimicReplay(Replay):
         return self._player
 
     def _can_replay(self, source: EpisodeSource) -> bool:
-        has_states = "states" in source.keys and source.keys["states"].shape == (self._simulator().state_dim,)
-        return has_states and source.format == "robomimic" and self.env["task"] != "Wipe"  # nor say what is wiped
+        """States say neither where a door stands, nor what has been wiped."""
+        from diffpolicy.data.formats.robomimic import model_file
+
+        task, states = self.env["task"], source.keys.get("states")
+        if source.format != "robomimic" or not states or states.shape != (self._simulator().state_dim,):
+            return False
+        return task != "Wipe" and (task != "Door" or bool(model_file(source.path, source.label(0))))
 
     def _fit_task(self, source: EpisodeSource) -> None:
         from diffpolicy.data.formats.robomimic import env_args

@@ -35,7 +35,11 @@ ARENA = "64M"  # MuJoCo's working memory, of which robosuite asks for 1.3 GB
 @cache
 def robosuite() -> Any:
     logging.getLogger("robosuite_logs").disabled = True
-    numba = import_extra("numba", "robomimic")
+    numba, mujoco = import_extra("numba", "robomimic"), import_extra("mujoco", "robomimic")
+    require(
+        tuple(map(int, mujoco.__version__.split(".")[:2])) < (3, 10),
+        f"robosuite does not run with MuJoCo {mujoco.__version__}. Run: pip install 'mujoco<3.10'",
+    )
     # Importing it sets MUJOCO_GL. Compiling its helpers takes ten seconds, and `control` calls few of them.
     with patch.dict(os.environ), patch.object(numba.config, "DISABLE_JIT", True):
         return import_extra("robosuite", "robomimic")
@@ -78,8 +82,11 @@ def _strings(value: Any, path: str) -> Iterator[tuple[str, str]]:
             yield from _strings(member, path)
 
 
-def new_task(name: str, kwargs: Mapping[str, Any], seed: int) -> Any:
-    """A robosuite environment after its reset. Each episode needs a new one, since objects' sizes are drawn too."""
+def new_task(name: str, kwargs: Mapping[str, Any], seed: int, choice: int | None = None) -> Any:
+    """A robosuite environment after its reset. Each episode needs a new one, since objects' sizes are drawn too.
+
+    `choice` says which of its `alternatives` is used.
+    """
     known = robosuite().ALL_ENVIRONMENTS
     require(
         name in known, f"robosuite has no task '{name}'. {suggest(name, known)} Or use task=auto, without rollouts."
@@ -87,7 +94,12 @@ def new_task(name: str, kwargs: Mapping[str, Any], seed: int) -> Any:
     with _seeded(seed), _without_visual_assets():
         try:
             env = robosuite().make(name, **task_settings(kwargs), **FIXED)
-            env.reset()
+            if objects := alternatives(env):  # robosuite picks from a set, whose order differs between processes
+                env.nut_id = env.object_id = np.random.randint(len(objects)) if choice is None else choice
+                with patch.object(env, "single_object_mode", 2):
+                    env.reset()
+            else:
+                env.reset()
         except UserError:
             raise
         except Exception as error:  # it checks its arguments with assertions, or not at all
@@ -96,6 +108,11 @@ def new_task(name: str, kwargs: Mapping[str, Any], seed: int) -> Any:
                 f"file's env_args ({type(error).__name__}: {gist(error)}). To train without rollouts, use task=auto."
             ) from error
     return env
+
+
+def alternatives(env: Any) -> list[Any]:
+    """The objects of a task that uses one of them in each episode, as PickPlaceSingle does."""
+    return (getattr(env, "nuts", None) or env.objects) if getattr(env, "single_object_mode", 0) == 1 else []
 
 
 @contextmanager

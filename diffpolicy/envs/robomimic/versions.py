@@ -10,7 +10,7 @@ from diffpolicy.envs.robomimic.simulator import install, installed_version
 from diffpolicy.utils.errors import require
 
 SAME_HARDWARE = ("Panda", "PandaGripper", "default")  # other robots' and grippers' models changed
-MOVED_TO_THE_END = ("cubeA_to_cubeB", "hinge_qpos", "payload_in_target_bin", "trash_in_trash_bin")
+MOVED_TO_THE_END = ("cubeA_to_cubeB", "hinge_qpos", "handle_qpos", "payload_in_target_bin", "trash_in_trash_bin")
 RELATIVE_POSE = re.compile(r"(\w+)_to_robot0_eef_(pos|quat)")
 
 
