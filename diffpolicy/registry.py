@@ -123,6 +123,7 @@ ENCODERS = Registry("encoder", "diffpolicy.models.encoders", supplied=1)  # fram
 MODALITIES = Registry("modality", "diffpolicy.modalities", supplied=2)  # key, policy design
 OBJECTIVES = Registry("objective", "diffpolicy.policy.objectives", "diffpolicy.envs.pusht.locator", supplied=0)
 PROCESSES = Registry("process", "diffpolicy.processes", supplied=0)
+SAMPLERS = Registry("sampler", "diffpolicy.improvement.samplers", supplied=3)  # spec, feature shapes, sample width
 TRANSFORMS = Registry("transform", "diffpolicy.policy.transforms", "diffpolicy.envs.pusht.transforms", supplied=0)
 ENVS = Registry("env", "diffpolicy.envs", supplied=0)
 LOGGERS = Registry("logger", "diffpolicy.training.loggers", supplied=4)  # folder, run id, step, config

@@ -46,10 +46,10 @@ class Check(NamedTuple):
 
 def checks(options: Options, device: torch.device, folder: str) -> list[Check]:
     def training(task: str) -> list[str]:
-        short = [f"train.steps={options.steps}", "data.demos=8", "data.val_fraction=0", "env.max_steps=40"]
+        short = [f"train.steps={options.steps}", "data.demos=8", "env.max_steps=40"]
         rollouts = ["eval.episodes=4", "eval.every=0", "eval.videos=0"]
         places = [f"device={device}", f"run_dir={folder}/{task}"]
-        return [str(ROOT / "train.py"), f"task={task}", "recipe=auto", *short, *rollouts, *places]
+        return [str(ROOT / "train.py"), f"task={task}", *short, *rollouts, *places]
 
     timing = ["default_chunk", "default_step", f"--device={device}", f"--seconds={options.seconds}"]
     return [

@@ -24,7 +24,7 @@ from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.files import write_text
 from diffpolicy.utils.parallel import THREADS
 
-MANUAL = Path(__file__).parents[1] / "docs/results.md"
+MANUAL = Path(__file__).parents[1] / "docs/benchmarks.md"
 START, END = "<!-- start of the table that scripts/suite.py --manual writes -->\n", "<!-- end of the table -->\n"
 
 

@@ -16,7 +16,7 @@ from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import new_config
 
 ROOT = Path(__file__).parents[1]
-TINY = ["train.steps=2", "train.batch_size=4", "policy.obs_mlp=[16]", "eval.episodes=0", "device=cpu"]
+TINY = ["train.steps=2", "train.batch_size=4", "policy.obs_mlp=[16]", "eval.episodes=0", "eval.every=0", "device=cpu"]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

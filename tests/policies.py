@@ -11,11 +11,12 @@ POLICY = {
     "horizon": 6,
     "n_obs_steps": 2,
     "n_action_steps": 3,
+    "waypoint_stride": 1,
     "normalize": "min_max",
     "normalize_per_step": False,
     "obs_mlp": [],
 }
-IMAGE = {"resize": None, "letterbox": False, "crop": None, "shift": 0, "history": None, "shared_encoder": False}
+IMAGE = {"resize": None, "letterbox": False, "crop": None, "shift": 0, "history": None, "colour_jitter": 0.0}
 UNET = {"name": "unet", "diffusion_step_embed_dim": 8, "down_dims": [8], "kernel_size": 3, "n_groups": 2}
 MLP = {"name": "mlp", "horizon": 6, "diffusion_step_embed_dim": 8, "width": 16, "depth": 1}
 CNN = {"name": "small_cnn", "channels": [4], "strides": [2], "keypoints": 4}
@@ -31,10 +32,22 @@ DDIM = FLOW | {
 }
 
 
+def observations(vectors=(), cameras=(), depth_ranges=(), clouds=(), texts=()):
+    """A spec's section of that name, from each kind's shapes."""
+    by_kind = {"vector": vectors, "image": cameras, "point_cloud": clouds}
+    found = {key: {"name": kind, "shape": shapes[key]} for kind, shapes in by_kind.items() for key in shapes}
+    for key in depth_ranges:
+        found[key] |= {"name": "depth", "near_far": depth_ranges[key]}
+    return found | {key: {"name": "text", **texts[key]} for key in texts}
+
+
 def tiny_policy(**sections):
     """Its scaling is far from the identity and no layer is at zero, so that every part shows in the actions."""
     config = {"policy": POLICY, "image": IMAGE, "denoiser": MLP, "encoder": CNN, "process": FLOW, "transforms": {}}
-    config |= {"env": None, "vectors": {"joints": [4]}, "cameras": {}, "action_dim": 2} | sections
+    config |= {"continuity": {"steps": 0, "smoothing": 0}, "objectives": {}}
+    config |= {"env": None, "vectors": {"joints": [4]}, "action_dim": 2} | sections
+    kinds = {name: config.pop(name, {}) for name in ("vectors", "cameras", "depth_ranges", "clouds", "texts")}
+    config["observations"] = observations(**kinds) | config.get("observations", {})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         policy = Policy(validate(PolicySpec, config)).eval().requires_grad_(False)

@@ -43,7 +43,7 @@ def test_the_documented_format_and_denoiser_train_from_another_package():
     python(ROOT / "train.py", "task=custom", "data.path=arm", "run_dir=run", "denoiser=linear", *TINY)
     config = json.loads(Path("run/checkpoints/step_00000002/policy/config.json").read_text())
     assert config["denoiser"] == {"name": "linear", "bias": True}
-    assert (config["vectors"], config["action_dim"]) == ({"state": [3]}, 2)
+    assert (config["observations"], config["action_dim"]) == ({"state": {"name": "vector", "shape": [3]}}, 2)
 
 
 RELEASED_FORMAT = """

@@ -56,9 +56,9 @@ def test_the_command_shares_a_training_and_survives_a_failed_row():
     random = np.random.default_rng(0)
     without_images = {"state": random.uniform(0, 500, (40, 5)), "action": random.uniform(0, 500, (40, 2))}
     write_zarr("found/pusht/pusht_cchi_v7_replay.zarr", without_images, [20, 40])
-    with pytest.raises(AssertionError, match=r"These failed: out/image/seed_1\. "):
-        run_script("scripts/suite.py", "image", "latency_rtc", "--datasets", "found", *SHORT)
-    assert "Error" in Path("out/image/seed_1/log.txt").read_text()
+    with pytest.raises(AssertionError, match=r"These failed: out/pusht_image/seed_1\. "):
+        run_script("scripts/suite.py", "pusht_image", "latency_rtc", "--datasets", "found", *SHORT)
+    assert "Error" in Path("out/pusht_image/seed_1/log.txt").read_text()
     assert read("out/latency_rtc/seed_1/100000_to_100001/results.json")["latency"] == 3
     assert Path("out/best_state/seed_1/run/checkpoints").is_dir()
     (row,) = rows_of("out/results.md").values()
@@ -66,7 +66,7 @@ def test_the_command_shares_a_training_and_survives_a_failed_row():
 
 
 def test_it_resumes_keeps_what_has_finished_and_refuses_other_settings(suite, pusht, in_process, monkeypatch):
-    command, folder = ["general", "--pusht", str(pusht), *SHORT], Path("out/general/seed_1")
+    command, folder = ["pusht_state", "--pusht", str(pusht), *SHORT], Path("out/pusht_state/seed_1")
     with monkeypatch.context() as patch:
         patch.setattr("benchmark_suite.worker.main", lambda arguments: main([*arguments, "train.stop_at=1"]) or 130)
         with pytest.raises(UserError, match="Repeat the command"):
@@ -85,7 +85,7 @@ def test_it_resumes_keeps_what_has_finished_and_refuses_other_settings(suite, pu
 
     with pytest.raises(UserError, match=r"other settings \(train: optimizer.lr was"):
         suite.main([*command, "optimizer.lr=0.1"])
-    monkeypatch.setattr(suite.ROWS["general"], "evaluate", "eval.latency=1")
+    monkeypatch.setattr(suite.ROWS["pusht_state"], "evaluate", "eval.latency=1")
     with pytest.raises(UserError, match=r"eval: eval\.latency was 0, and is now 1"):
         suite.main(command)
 
@@ -123,7 +123,9 @@ def test_replay_takes_the_nearest_demonstration_or_each_in_turn(suite, in_proces
         env.reset(seed)
         starts += [env.observe(["state"])["state"] + 0.01, np.zeros(5)]
     data = write_zarr("demos.zarr", {"state": starts, "action": np.arange(12.0).reshape(6, 2)}, [2, 4, 6])
-    row = type(suite.ROWS["replay"])(title="Replay", family="pusht", dataset="pusht", replay=choice)
+    row = type(suite.ROWS["replay"])(
+        title="Replay", family="pusht", dataset="pusht", train="task=pusht_state", replay=choice
+    )
     monkeypatch.setitem(suite.ROWS, "replay", row)
     step = PushT.step
     monkeypatch.setattr(PushT, "step", lambda env, action: sent.append(action[0]) or step(env, action))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Protocol
@@ -10,12 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from diffpolicy_client import protocol
-from diffpolicy_client.action_space import ActionSpace
 from diffpolicy_client.alerts import Alert, AlertLog, Monitor, RateMonitor
+from diffpolicy_client.controller import Controller, Join
 from diffpolicy_client.inputs import checked_action, copied, missing_reading, shrunk, stacked
 from diffpolicy_client.keys import named
 from diffpolicy_client.limits import Limits
-from diffpolicy_client.schedule import Join, Schedule
 from diffpolicy_client.step_log import StepLog
 
 
@@ -34,7 +32,7 @@ class ChunkAgent:
 
     def __init__(self, planner: Planner, seed: int | None, latency: int | None, join: Join) -> None:
         self.metadata = about = planner.metadata
-        if about.get("format_version") != protocol.FORMAT_VERSION:
+        if about.get("format_version") != protocol.FORMAT_VERSION or "robot" not in about:
             raise ValueError("An agent needs `diffpolicy serve` of this client's version. For other servers use infer.")
         self._planner, self._seed, self._latency, self._join = planner, seed, latency, join
         self._limits = Limits(**about["limits"])
@@ -47,17 +45,16 @@ class ChunkAgent:
     def reset(self, seed: int | None = None, last_action: Any = None) -> None:
         """Start an episode: forget past frames and queued actions, and restart the noise.
 
-        `seed` replaces the agent's own for this episode. `last_action` is where the robot stands, so that a
-        largest step holds for the first action too.
+        `seed` replaces the agent's own for this episode. `last_action` is the command that the robot already has;
+        without it, the first action is limited from the observed joints.
         """
         if self._reply:
             wait([self._reply])
         self._step_log.finish()
-        self.drop_plan()
-        self._history: deque[dict[str, Any]] = deque(maxlen=self.metadata["n_obs_steps"])
-        self._commands = np.full((self.metadata["n_obs_steps"], self.metadata["action_dim"]), np.nan, np.float32)
+        self._controller = Controller(self.metadata, self._latency, self._join, self._limits)
+        self._reply, self._was_paused = None, False
         if last_action is not None:
-            self._commands[-1] = last_action
+            self._controller.last_command[:] = last_action
         self._reset_fields = {protocol.RESET: True, protocol.SEED: self._seed if seed is None else seed}
         self._monitor.reset()
         self._rate = RateMonitor(self.metadata.get("fps") if self._latency is None else None)
@@ -71,14 +68,14 @@ class ChunkAgent:
 
         If the last action was changed before it was sent, as by a limit, give what was sent as `previous_action`.
         """
-        self._observe(observation, is_awaited=not self._schedule.chunk_starts and not self._reply)
+        observed = self._observe(observation, is_awaited=not self._controller.chunk_starts and not self._reply)
         self._take_reply()
-        if self._schedule.should_ask:
+        if self._controller.should_ask:
             self._reply = self._ask()
             self._step_log.send()  # behind the request, so that it does not delay the chunk
             self._take_reply()
-        action = self._limits.hold(self._schedule.pop()[None], self._last_action)[0]
-        self._command(action, observation)
+        action = self._controller.next_command()
+        self._step_log.add(observed, action, observation)
         return action.copy()
 
     def intervene(self, observation: Mapping[str, Any], action: Any) -> None:
@@ -86,9 +83,10 @@ class ChunkAgent:
         command = checked_action("action", action, self.metadata)
         if np.isnan(command).any():
             raise ValueError("'action' holds a NaN.")
-        self._observe(observation, is_awaited=False)
+        observed = self._observe(observation, is_awaited=False)
         self.drop_plan()
-        self._command(command, {**observation, protocol.INTERVENTION: True})
+        self._controller.last_command, self._was_paused = command, False
+        self._step_log.add(observed, command, {**observation, protocol.INTERVENTION: True})
 
     def end_episode(self, success: bool | None = None) -> None:
         """`reset`, once a server that records has been given the episode's last steps and its outcome."""
@@ -97,19 +95,14 @@ class ChunkAgent:
 
     def drop_plan(self) -> None:
         """Forget the queued actions, so that the next `act` waits for new ones."""
-        about, space = self.metadata, ActionSpace(**self.metadata.get("action_space", {}))
-        self._schedule = Schedule(about["n_action_steps"], about["max_action_steps"], self._latency, self._join, space)
-        self._reply = None
+        self._controller.drop_plan()
+        self._reply, self._was_paused = None, True
 
     def named(self, action: np.ndarray) -> dict[str, float]:
         """An action by the names that the dataset gave its columns."""
         return named(action, self.metadata)
 
-    @property
-    def _last_action(self) -> np.ndarray | None:
-        return None if np.isnan(self._commands[-1]).any() else self._commands[-1]
-
-    def _observe(self, observation: Mapping[str, Any], is_awaited: bool) -> None:
+    def _observe(self, observation: Mapping[str, Any], is_awaited: bool) -> dict[str, Any]:
         """An observation that `is_awaited` goes to the policy at once, which refuses a missing reading itself."""
         observed, command = copied(observation, self.metadata), observation.get(protocol.PREVIOUS_ACTION)
         if command is not None and self.metadata.get(protocol.PREVIOUS_ACTION):
@@ -121,39 +114,34 @@ class ChunkAgent:
             self._alert_log.report(self.alerts)
         elif not is_awaited:
             raise ValueError(fault)
-        self._history.append(observed)
+        self._controller.observe(observed)
+        if self._was_paused:
+            self._controller.forget_stale_command()
+            self._was_paused = False
         if command is not None:
-            self._commands[-1] = command
+            self._controller.last_command = command
             self._step_log.correct(command)
-
-    def _command(self, action: np.ndarray, marks: Mapping[str, Any]) -> None:
-        self._commands = np.vstack([self._commands[1:], action])
-        self._step_log.add(self._history[-1], action, marks)
+        return observed
 
     def _take_reply(self) -> None:
         if self._reply is None:
             return
         arrived = self._reply.done()
-        if self._schedule.must_receive or (arrived and (self._latency is None or self._reply.exception())):
+        if self._controller.must_receive or (arrived and (self._latency is None or self._reply.exception())):
             actions = self._reply.result()["actions"]
-            self.pauses += bool(self._schedule.chunk_starts) and not arrived
-            self._schedule.receive(actions, waited=not arrived)
+            self.pauses += bool(self._controller.chunk_starts) and not arrived
+            self._controller.receive(actions, waited=not arrived)
             self._reply = None
 
     def _ask(self) -> Future[dict[str, Any]]:
-        """With the whole history, in which the first observation stands in for those before it."""
-        history = [self._history[0]] * (self.metadata["n_obs_steps"] - len(self._history)) + [*self._history]
-        chunk, commands = self._schedule.ask(), self._commands.copy()
+        history, chunk, last = self._controller.history, self._controller.ask(), self._controller.last_command
         fields = {
+            protocol.AGENT: True,
             protocol.STEPS: chunk.steps,
             protocol.COMMITTED: chunk.committed,
             protocol.LATENCY: chunk.latency,
-            protocol.LAST_ACTION: None if self._last_action is None else commands[-1],
+            protocol.LAST_ACTION: None if np.isnan(last).any() else last.copy(),
         }
-        if self.metadata.get(protocol.PREVIOUS_ACTION):
-            fields[protocol.PREVIOUS_ACTION] = commands
-        if protocol.AGENT in self.metadata.get("controls", ()):
-            fields[protocol.AGENT] = True
         return self._submit(lambda: stacked([shrunk(each, self.metadata) for each in history]) | fields)
 
     def _submit(self, build: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:

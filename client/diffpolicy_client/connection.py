@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 
 from diffpolicy_client import protocol
 from diffpolicy_client.agent import ChunkAgent
-from diffpolicy_client.schedule import Join
+from diffpolicy_client.controller import Join
 from diffpolicy_client.wire import pack, unpack
 
 MAX_REPLY_BYTES = 16 << 20

@@ -30,12 +30,9 @@ class Limits:
         if not (self.max_step > 0).all():
             raise ValueError(f"max_step is {self.max_step.tolist()}. Make it positive, or inf for a free column.")
 
-    def hold(self, actions: np.ndarray, last_action: np.ndarray | None) -> np.ndarray:
-        """Consecutive `actions` (N,A) within the limits. Where `last_action` is out of bounds, the bounds win."""
-        held = actions.copy()
-        for action in held if self._binds else ():
-            if last_action is not None:
-                action[:] = action.clip(last_action - self.max_step, last_action + self.max_step)
-            action[:] = action.clip(self.low, self.high)
-            last_action = action
-        return held
+    def hold(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """`action` (A,) within the limits. `last` is NaN where unknown. Where it is out of bounds, the bounds win."""
+        if not self._binds:
+            return action
+        held = np.fmin(np.fmax(action, last - self.max_step), last + self.max_step)
+        return held.clip(self.low, self.high).astype(action.dtype)

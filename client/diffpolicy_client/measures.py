@@ -21,6 +21,8 @@ STILL = {"still": 0.001, "dithering": 0.02}  # how far a stalled robot may stray
 MOVING = 0.0005
 MIN_MOTIONS = 3
 SMALL = 25  # radians are 57 times smaller than degrees
+MIN_ANGLES = 3  # fewer are all near zero too often, as a gripper is that closes on nothing
+AT_ZERO = 1e-3  # of the largest value in training: smaller than radians would be
 BLANK_CONTRAST = 6.0  # of 255
 DISTANCE_NOISE = 0.05
 
@@ -76,12 +78,15 @@ class VectorMeasures:
         return np.maximum(low - values, values - high) / self._scales[key]
 
     def _smallness(self, key: str, values: np.ndarray) -> float:
-        """How many times smaller than their largest in training the columns are. A few may keep their units."""
+        """How many times smaller than their largest in training the columns that may be degrees are."""
         low, high = self._ranges[key]
         reach = np.maximum(-low, high)
-        counted = reach > 0.001 * reach.max()
+        counted = reach > math.tau
+        if counted.sum() < MIN_ANGLES:
+            return 0.0
         shares = np.sort(np.abs(values[counted]) / reach[counted])
-        return 1 / max(float(shares[3 * len(shares) // 4]), 1e-6) if len(shares) else 0.0
+        share = float(shares[3 * len(shares) // 4])  # a few columns, such as a gripper's, may keep their units
+        return 1 / share if share > AT_ZERO else 0.0
 
     def _count(self, name: tuple[str, str], holds: bool, steps: int) -> None:
         self._durations[name] = self._durations[name] + steps if holds else 0

@@ -19,7 +19,7 @@ ACTION, SUCCESS, INTERVENTION = "action", "success", "intervention"
 MARKS = (SUCCESS, INTERVENTION)
 """True or false beside the observations, for a server that records."""
 PREVIOUS_ACTION = "previous_action"
-"""Beside the observations, if the metadata has it true: the command sent just before each one, or NaN for none."""
+"""Beside the observations, if the metadata has it true: the command sent just before, or one for each of them."""
 
 CONTROLS = {
     RESET: "true: start an episode, with no history and fresh noise; it may be sent without observations",
@@ -28,7 +28,7 @@ CONTROLS = {
     COMMITTED: "(steps, action_dim): actions already queued, from this observation's step on, to continue smoothly",
     LATENCY: "how many of the committed actions will have run when the reply arrives: all, by default",
     LAST_ACTION: "(action_dim,): the last command that was sent, which the reply goes on from",
-    AGENT: "true: the client sees every step, so it checks for alerts itself and sends what is to be recorded",
+    AGENT: "true: the client sees every step, so it joins chunks, checks for alerts and sends what is to be recorded",
     RECORD: "without observations: a list of steps to record, each a map of observations, `action` and any marks",
     END: "with those: true if they end the episode",
 }

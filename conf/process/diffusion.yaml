@@ -1,1 +1,2 @@
 name: diffusion
+prediction_type: auto

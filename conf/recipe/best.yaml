@@ -1,7 +1,11 @@
 # @package _global_
-# The best results found within a quarter of an hour on a CPU: train on everything, for longer, and replan sooner.
-data:
-  val_fraction: 0.0
+# For Push-T only, with all that we know of it: the best results found within a quarter of an hour on a CPU.
+defaults:
+  - shared/pusht
+  - _self_
+  - override /pusht: ${task}
+  - override /denoiser: unet
+  - override /encoder: causal_video
 
 policy:
   n_action_steps: 5

@@ -1,2 +1,2 @@
 # @package _global_
-# Minutes on a CPU: the general defaults and the task as they stand.
+# Another name for auto.

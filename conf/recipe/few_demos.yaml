@@ -1,5 +1,5 @@
 # @package _global_
-# `best`, for when demonstrations are scarce and the policy tends to stall: stop sooner, and keep it moving.
+# For Push-T only: `best`, for when demonstrations are scarce and the policy tends to stall: stop sooner, and keep it moving.
 defaults:
   - best
   - _self_

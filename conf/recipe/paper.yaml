@@ -1,12 +1,15 @@
 # @package _global_
-# The recipe of Chi et al. (2023) for Push-T from keypoints. It needs a GPU and hours.
+# For Push-T only: the recipe of Chi et al. (2023). It needs a GPU and hours.
 defaults:
+  - shared/pusht
+  - _self_
   - override /denoiser: unet_paper
   - override /encoder: resnet18
 
 transforms: null
 
 data:
+  val_fraction: 0.02
   max_train_episodes: 90
   pad_after: 7
 
@@ -14,6 +17,7 @@ image:
   resize: null
 
 policy:
+  n_action_steps: 8
   normalize: min_max
   normalize_per_step: false
   obs_mlp: []

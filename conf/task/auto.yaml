@@ -1,2 +1,2 @@
 # @package _global_
-# Any dataset, with settings chosen from it: task=custom recipe=auto.
+# Any dataset, with no simulator. This is what data.path alone gives.

@@ -1,2 +1,2 @@
 # @package _global_
-# Any dataset: the general defaults, which assume nothing about the task.
+# Another name for auto.

@@ -1,5 +1,5 @@
 # @package _global_
-# Franka Kitchen, from the positions of the arm and the objects. Needs data.path. Learning keeps the general defaults.
+# Franka Kitchen, from the positions of the arm and the objects. Needs data.path.
 env:
   name: kitchen
   max_steps: 280

@@ -1,5 +1,5 @@
 # @package _global_
-# A simulated arm, from its state. Learning keeps the general defaults.
+# A simulated arm, from its state.
 env:
   name: gymnasium
   id: diffpolicy/MetaWorld-v0

@@ -1,5 +1,5 @@
 # @package _global_
-# Reach, push or pick and place, as a sentence says. Needs the `pretrained` extra. Learning keeps the general defaults.
+# Reach, push or pick and place, as a sentence says. Needs the `pretrained` extra.
 env:
   name: metaworld_text
   task: null  # one of reach-v3, push-v3 and pick-place-v3; null: each in turn

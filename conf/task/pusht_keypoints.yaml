@@ -1,8 +1,7 @@
 # @package _global_
+# Push-T from the block's keypoints and the pusher's position.
 defaults:
   - shared/pusht
-  - shared/pusht_pose_from_keypoints
-  - shared/pusht_block_frame
   - _self_
 
 data:

@@ -1,14 +1,8 @@
 # @package _global_
+# Push-T from the pusher's position and the block's pose.
 defaults:
   - shared/pusht
   - _self_
-  - shared/pusht_block_frame
 
 data:
   obs_keys: [state]
-
-transforms:
-  pose:
-    name: split
-    key: state
-    into: {agent_pos: 2, block: 3}

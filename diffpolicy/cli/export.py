@@ -70,6 +70,6 @@ def _to_onnx(options: Namespace, output: Path) -> None:
     for key, entry in json.loads(metadata(policy, options.dataset_keys)["inputs"]).items():
         say(f"Input     {key}  {entry['dtype']} ({', '.join(map(str, entry['shape']))})")
     say(f"Output    {output_name(policy)}  float32 ({BATCH}, {policy.n_action_steps}, {policy.spec.action_dim})")
-    scale = policy.process.noise_scale
+    scale = policy.process.start_scale
     say(f"Noise     give {f'{scale:g} times standard normal noise' if scale else 'zeros'} to act as the policy does")
     say(f"Checked   ONNX Runtime matches policy.predict within {max(difference, MIN_REPORTED):.1e} normalised units")

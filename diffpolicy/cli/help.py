@@ -12,7 +12,7 @@ Train a Diffusion Policy on robot demonstrations.
   diffpolicy demos      record a scripted expert
   diffpolicy download   fetch the official Push-T demonstrations
   diffpolicy serve      answer a robot's requests over a websocket
-  diffpolicy export     write a policy as one ONNX graph
+  diffpolicy export     write a policy as one ONNX graph, or for LeRobot
   diffpolicy import     convert a checkpoint of the original code or of LeRobot
   diffpolicy cache      list or clear the decoded frames on disk
 
@@ -21,20 +21,19 @@ Add --help to any of them."""
 TRAIN = """\
 Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
 
-  python train.py                              Push-T from built-in demonstrations, about five minutes
-  python train.py data.path=PATH               Push-T from yours (`diffpolicy download pusht` gets the official ones)
-  python train.py task=auto data.path=PATH     any dataset; the settings are chosen from it
+  python train.py                              Push-T from built-in demonstrations, a few minutes
+  python train.py data.path=PATH               any dataset; the settings are chosen from it
   python train.py resume=RUN_DIR               continue a run; add train.steps=N to train for longer
   python train.py -m seed=0,1,2                a sweep, here or on Slurm: one job for each combination
   torchrun --nproc-per-node 4 train.py         several GPUs
 
 Choose a part with group=name (the first is the default):
-  task       pusht_state, pusht_keypoints, pusht_image, auto, custom, kitchen, aloha, aloha_image,
-             so101, so101_state, so101_text,
+  task       pusht_state, pusht_keypoints, pusht_image, kitchen, aloha, aloha_image, robomimic, robomimic_image,
+             auto (no simulator; the default with data.path), so101, so101_state, so101_text,
              metaworld, metaworld_image, metaworld_rgb, metaworld_depth, metaworld_cloud, metaworld_text
-  recipe     default, auto, best, few_demos, paper
-  denoiser   unet, unet_paper, causal_unet, transformer, mlp, auto
-  encoder    causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2, auto
+  recipe     auto; for Push-T only: best, few_demos, paper
+  denoiser   auto, unet, unet_paper, causal_unet, transformer, mlp
+  encoder    auto, causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2
   process    diffusion, flow
   logger     local, wandb, tensorboard
 
@@ -55,6 +54,7 @@ Score a policy in its simulator, or else on held-out episodes. `python eval.py` 
 checkpoint and compare take a run folder, a checkpoint or a policy folder. Other settings, for example:
   eval.episodes=100  eval.seed=200000  eval.videos=5  output_dir=DIR  device=cpu
   process.inference_steps=10  process.noise_scale=1  policy.n_action_steps=4
+  continuity.steps=0  policy.bounded=false  robot.0.max_step=2
   eval.overlay=true  eval.latency=3  eval.join=blend
 
   --cfg   print every setting with its value, and stop"""

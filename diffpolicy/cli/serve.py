@@ -54,7 +54,7 @@ def _announce(options: Namespace, metadata: dict[str, Any], port: int) -> None:
     if metadata["encodes_history"] and options.history == "requests":
         say(
             f"History   {metadata['n_obs_steps']} consecutive steps. A client that sends one observation per chunk, as "
-            "openpi's broker does, must stack them, or needs a policy trained with policy.encoded_steps=1."
+            "openpi's broker does, must stack them, or needs a policy trained with policy.n_obs_steps=1."
         )
     if options.record:
         say(f"Records   {options.record}")

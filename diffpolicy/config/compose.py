@@ -84,8 +84,7 @@ class Overrides:
         """Training's settings: the defaults, the chosen YAML files, then these. And each group's option."""
         groups = [text for text in self.arguments if text.partition("=")[0] in GROUPS]
         task = dict(text.split("=", 1) for text in groups).get("task", self.default_task)
-        is_auto = task == "auto" or str(task).startswith(("aloha", "robomimic", "so101"))
-        implied = [f"task={task}", *["recipe=auto"] * is_auto] if task else []
+        implied = [f"task={task}"] if task else []
         with hydra_context(self.config_dir) as search_path:
             store = ConfigStore.instance()
             store.store(BASE, defaults(TrainConfig), package="_global_")
@@ -144,6 +143,7 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
         key in known
         or key.startswith(("+", "~"))
         or (parent in known and parent in (*COMPONENTS, "auxiliary", "locator"))
+        or (key.startswith("robot.") and "robot" in known)
         or (parent == "env" and known.get(parent))
     ):
         return

@@ -7,7 +7,6 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     ValidationInfo,
     field_validator,
@@ -24,6 +23,8 @@ Width = Annotated[int, Field(ge=1, le=131072)]
 Widths = Annotated[list[Width], Field(max_length=256)]
 Shape = tuple[Width, ...]
 
+MAX_INTERPOLATED_STEPS = 4096
+AUTO_TRANSFORMS = dict.fromkeys(("state_noise", "object", "angles", "rotations"), AUTO)
 REGISTRIES = {"denoiser": DENOISERS, "encoder": ENCODERS, "process": PROCESSES}
 
 
@@ -34,22 +35,29 @@ class Settings(BaseModel):
 
 
 class PolicySettings(Settings):
-    horizon: OrAuto[Steps] = 16  # actions predicted, from the oldest observation on
-    n_obs_steps: OrAuto[Steps] = 2  # observations that a chunk is planned from
-    n_action_steps: OrAuto[Steps] = 8  # actions executed, from the newest observation on
+    horizon: OrAuto[Steps] = AUTO  # waypoints predicted, from the oldest observation on
+    n_obs_steps: OrAuto[Steps] = AUTO  # steps of observations that a chunk is planned from
+    n_action_steps: OrAuto[Steps] = AUTO  # steps executed, from the newest observation on
+    waypoint_stride: OrAuto[Steps] = AUTO  # steps between waypoints, and between the observations that the network sees
     normalize: Literal["min_max", "mean_std", "quantile"] = "mean_std"  # quantile: the 1st to the 99th percentile
     normalize_per_step: bool = True  # separate statistics for each step of the horizon
-    obs_mlp: Widths = [128, 128, 96]  # layers between the observation and the denoiser; [] for none
+    obs_mlp: Widths = [128, 128, 96]  # widths of the MLP between the observations and the denoiser; [] for none
     encoded_steps: PositiveInt | None = None  # how many of the newest observations the network sees; null: all
     bounded: bool = True  # keep each action column near its demonstrated range and speed
-    min_speed: OrAuto[list[PositiveFloat]] = []  # per step, for each action column; slower chunks are sped up
     action_delay: NonNegativeInt = 0  # some imported policies execute from this many steps after the observation
 
     @model_validator(mode="after")
     def _actions_fit_horizon(self) -> Self:
-        if AUTO in (self.horizon, self.n_obs_steps, self.n_action_steps):
+        if AUTO in (self.n_obs_steps, self.waypoint_stride):
             return self
-        most = self.horizon - self.n_obs_steps + 1 - self.action_delay
+        require(
+            (self.n_obs_steps - 1) % self.waypoint_stride == 0,
+            f"With policy.waypoint_stride={self.waypoint_stride}, policy.n_obs_steps must be 1 more than a multiple "
+            f"of that, such as {1 + self.waypoint_stride}.",
+        )
+        if AUTO in (self.horizon, self.n_action_steps):
+            return self
+        most = self.max_action_steps
         require(most > 0, f"policy.n_obs_steps={self.n_obs_steps} is more than policy.horizon={self.horizon}.")
         require(
             self.n_action_steps <= most,
@@ -58,47 +66,46 @@ class PolicySettings(Settings):
         )
         return self
 
+    @property
+    def history_steps(self) -> int:
+        """How many of the `n_obs_steps` observations are read: every `waypoint_stride`th."""
+        return (self.n_obs_steps - 1) // self.waypoint_stride + 1
+
+    @property
+    def first_action(self) -> int:
+        """The place in the horizon of the first waypoint that is executed."""
+        return self.history_steps - 1 + self.action_delay
+
+    @property
+    def max_action_steps(self) -> int:
+        """How many steps a plan reaches."""
+        return (self.horizon - self.first_action - 1) * self.waypoint_stride + 1
+
 
 class ImageSettings(Settings):
     resize: OrAuto[tuple[Side, Side] | None] = AUTO  # [H, W], applied first; auto: what the device can afford
     letterbox: bool = False  # resize by keeping the aspect ratio and padding
     crop: tuple[PositiveInt, PositiveInt] | None = None  # [H, W]: random in training, central otherwise
-    shift: OrAuto[Annotated[int, Field(ge=0, le=1024)]] = 0  # training shifts each image by up to this many pixels
-    history: PositiveInt | None = None  # how many of the newest frames it sees; null: as for vectors
+    shift: OrAuto[Annotated[int, Field(ge=0, le=1024)]] = AUTO  # training shifts each image by up to this many pixels
+    history: PositiveInt | None = None  # how many of the newest frames the encoder sees; null: as for vectors
     shared_encoder: bool = False  # one encoder for all cameras
-    colour_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0  # of brightness, contrast and saturation, in training
+    colour_jitter: Annotated[float, Field(ge=0, le=1)] = 0.2  # jitter of brightness, contrast and saturation
 
 
 class CloudSettings(Settings):
     points: Width = 256  # how many of each point cloud's points the encoder sees
     extra_columns: bool = False  # also use what follows x, y and z, such as colour
-    channels: Annotated[Widths, Field(min_length=1)] = [32, 64, 128]  # the layers that every point goes through
-    features: Width = 64  # what a cloud adds to the condition
+    channels: Annotated[Widths, Field(min_length=1)] = [32, 64, 128]  # widths of the per-point MLP
+    features: Width = 64  # size of a cloud's feature vector
 
 
 class TextSettings(Settings):
     model: str = "sentence-transformers/all-MiniLM-L6-v2"  # a frozen sentence encoder: a Hub name or a folder
 
 
-class JoinedColumn(Settings):
-    action: NonNegativeInt
-    momentum: list[float] = []  # each change, as weights on the ones before it, oldest first
-    state: tuple[str, NonNegativeInt] | None = None  # the key and column that it drives: action = gain * state + offset
-    lag: NonNegativeInt = 0  # steps until that state shows a command
-    gain: float = 1.0
-    offset: float = 0.0
-    wrap: tuple[PositiveFloat, float] | None = None  # the period and the middle of an angle's range
-
-
 class ContinuitySettings(Settings):
-    steps: OrAuto[NonNegativeInt] = 0  # over which a chunk merges from the previous commands into the plan; 0: at once
-    settle_steps: OrAuto[PositiveFloat] = 30.0  # over which an offset between the commands and the plan decays
-    smoothing: OrAuto[Annotated[float, Field(ge=0, le=100)]] = 0.0  # flattens wiggles of about this many steps
-    columns: OrAuto[list[JoinedColumn]] = []  # the position targets that are joined, each with the joint that it drives
-
-    @property
-    def is_on(self) -> bool:
-        return bool(self.steps and self.columns)
+    steps: OrAuto[Annotated[int, Field(ge=0, le=16384)]] = AUTO  # steps to fade out a gap between chunks; 0: no joining
+    smoothing: OrAuto[Annotated[float, Field(ge=0, le=100)]] = AUTO  # smoothing of position targets, in steps
 
 
 class PolicyDesign(Settings):
@@ -109,14 +116,14 @@ class PolicyDesign(Settings):
     denoiser: Component
     encoder: Component
     process: Component
-    transforms: dict[str, OrAuto[Component | None]] = {}  # label: {name: ..., settings}, in order; null drops one
+    transforms: dict[str, OrAuto[Component | None]] = AUTO_TRANSFORMS  # by label, in order; null drops one
     env: Component | None = None  # the simulator for rollouts, if the task has one
     cloud: CloudSettings = CloudSettings()
     text: TextSettings = TextSettings()
     continuity: ContinuitySettings = ContinuitySettings()
-    objectives: dict[str, OrAuto[Component | None]] = {}  # further losses, written as transforms are
-    auxiliary: dict[str, Any] = Field({}, validate_default=True)  # the settings of the objective of this name
-    locator: dict[str, Any] | None = None  # likewise; null leaves it out
+    objectives: dict[str, OrAuto[Component | None]] = {"colours": AUTO}  # further losses, written as transforms are
+    auxiliary: dict[str, Any] = Field({}, validate_default=True)  # settings of the auxiliary objective
+    locator: dict[str, Any] | None = None  # settings of the locator objective; null leaves it out
 
     @field_validator("denoiser", "encoder", "process")
     @classmethod
@@ -146,10 +153,17 @@ class PolicyDesign(Settings):
 
     @model_validator(mode="after")
     def _history_fits(self) -> Self:
-        require(
-            self.policy.n_obs_steps == AUTO or (self.image.history or 1) <= self.policy.n_obs_steps,
-            f"image.history={self.image.history} is more than policy.n_obs_steps={self.policy.n_obs_steps}.",
-        )
+        policy = self.policy
+        if AUTO not in (policy.n_obs_steps, policy.waypoint_stride, policy.horizon, self.continuity.smoothing):
+            require(
+                (self.image.history or 1) <= policy.history_steps,
+                f"image.history={self.image.history} is more than policy.n_obs_steps={policy.n_obs_steps} gives.",
+            )
+            require(
+                policy.horizon * policy.waypoint_stride <= MAX_INTERPOLATED_STEPS
+                or (policy.waypoint_stride, self.continuity.smoothing) == (1, 0),
+                f"A plan of over {MAX_INTERPOLATED_STEPS} steps is too long to interpolate. Lower policy.horizon.",
+            )
         return self
 
     def new_objectives(self) -> dict[str, Any]:

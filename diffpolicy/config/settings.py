@@ -17,7 +17,7 @@ from pydantic import (
 
 from diffpolicy.config.design import PolicyDesign, Settings
 from diffpolicy.registry import AUTO, LOGGERS, Component, OrAuto
-from diffpolicy_client.schedule import Join
+from diffpolicy_client.controller import Join
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -38,6 +38,7 @@ def _dotted(by_key: Any) -> Any:
 
 
 ByKey = Annotated[dict[str, str], BeforeValidator(_dotted)]
+RobotSettings = Annotated[dict[str, Any], BeforeValidator(_dotted)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Location = Annotated[str, AfterValidator(expanduser)]  # a path, or hf://owner/name, which Path would mangle
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -54,18 +55,18 @@ class DataSettings(Settings):
     fps: PositiveFloat | None = None  # the recording's frame rate, where its files do not say
     stride: PositiveInt = 1  # use every Nth frame; the robot then runs at 1/N of the recorded rate
     train_mask: str | None = None  # a named set of episodes that the dataset defines, such as robomimic's train
-    val_mask: str | None = None  # likewise, to validate on; null: draw val_fraction
+    val_mask: str | None = None  # a named set of episodes to hold out; null: draw val_fraction
     demos: Annotated[int, Field(ge=1, le=50_000)] | None = None  # without a path: scripted demonstrations to record
-    obs_keys: list[str] | None = None  # null: every key that an encoder reads, less metadata and copies of the action
-    action_keys: list[str] | None = None  # null: action. Several are concatenated in order
+    obs_keys: list[str] | None = None  # the keys to observe; null: detected
+    action_keys: list[str] | None = None  # the keys of the action, concatenated in order; null: detected
     aliases: ByKey = {}  # further names for keys or their columns, such as agent_pos: state[:2]
     kinds: ByKey = {}  # overrides the guess of a key's kind: vector, image, depth, point_cloud or text
     episodes: list[int] | int | None = None  # null: all. Or a list of episode numbers, or N for the first N
     exclude: list[int] = []  # episodes to leave out, by number
-    val_fraction: OrAuto[Fraction] = 0.02  # the share of episodes held out; at least one, unless this is 0
+    val_fraction: OrAuto[Fraction] = AUTO  # the share of episodes held out; at least one, unless this is 0
     val_episodes: list[int] | None = None  # the episodes to hold out, by number; null: by val_mask or val_fraction
-    trim_idle: bool = False  # do not learn from the wait at the start and the end of each episode
-    hide_object_state: bool = False  # beside cameras, detection skips a simulator's object poses, such as obs/object
+    trim_idle: bool = True  # shorten waits in which nothing observed changes, and keep waits for a cue
+    hide_object_state: bool = True  # beside cameras, detection skips a simulator's object poses, such as obs/object
     max_train_episodes: PositiveInt | None = None  # train on a fixed random draw of this many
     pad_after: Annotated[int, Field(ge=0, le=4096)] | None = None  # how far a window may run past its episode
     cache_dir: UserPath | None = Path("data/cache")  # for frames too large for memory; null: read them each time
@@ -73,26 +74,26 @@ class DataSettings(Settings):
 
 
 class TrainSettings(Settings):
-    steps: OrAuto[PositiveInt] = 3500  # optimiser steps in all
-    batch_size: OrAuto[Count] = AUTO  # over all processes; auto: 256, or with cameras or clouds 32 (64 on a GPU)
+    steps: OrAuto[PositiveInt] = AUTO  # optimiser steps in all
+    batch_size: OrAuto[Count] = AUTO  # global batch size; auto: 256, or with cameras or clouds 32 (64 on a GPU)
     accumulation: PositiveInt = 1  # micro-batches per process and step, to save memory
     noise_draws: OrAuto[SmallCount] = AUTO  # noise levels per encoded sample; auto: 1, or 4 with cameras or clouds
-    mask_padding: bool = False  # leave actions padded past an episode's ends out of the loss
+    mask_padding: bool = True  # leave actions padded past an episode's ends out of the loss
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
     compile: bool = False  # torch.compile the networks; for long runs on a GPU
-    log_every: PositiveInt = 50  # steps
+    log_every: PositiveInt = 50  # steps between logged metrics
     stop_at: PositiveInt | None = None  # stop after this step with a checkpoint; a resume forgets it
 
 
 class OptimizerSettings(Settings):
     name: Literal["adamw", "muon"] = "muon"  # muon: Muon on hidden layers and AdamW on the rest
-    lr: PositiveFloat = 0.004  # AdamW's
-    muon_lr: OrAuto[PositiveFloat] = 0.03  # Muon's
-    pretrained_lr: PositiveFloat = 1e-5  # AdamW's, for a pretrained backbone that is not frozen
-    betas: tuple[Fraction, Fraction] = (0.9, 0.99)  # AdamW's
+    lr: PositiveFloat = 0.004  # AdamW's learning rate
+    muon_lr: OrAuto[PositiveFloat] = AUTO  # Muon's learning rate
+    pretrained_lr: PositiveFloat = 1e-5  # AdamW's learning rate for a pretrained backbone that is not frozen
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)  # AdamW's betas
     weight_decay: NonNegativeFloat = 0.01  # decoupled, in both optimisers
-    warmup_steps: NonNegativeInt = 100  # then a cosine to zero at train.steps
-    max_grad_norm: PositiveFloat | None = 1.0  # null: no clipping
+    warmup_steps: NonNegativeInt = 100  # linear warm-up, followed by cosine decay to zero at train.steps
+    max_grad_norm: PositiveFloat | None = 1.0  # gradient clipping; null: none
 
 
 class EmaSettings(Settings):
@@ -101,29 +102,30 @@ class EmaSettings(Settings):
 
 
 class CheckpointSettings(Settings):
-    every: NonNegativeInt = 1000  # steps. Evaluated steps and the last one are saved too
+    every: NonNegativeInt = 1000  # steps between checkpoints; evaluated steps and the last one are saved too
     keep_last: PositiveInt = 2  # newest checkpoints to keep
-    keep_best: NonNegativeInt = 1  # by rollout score, or else by the offline action error
+    keep_best: NonNegativeInt = 1  # best checkpoints to keep, by rollout score or else offline action error
 
 
 class RolloutSettings(Settings):
     episodes: Episodes = 50  # rollouts, one per seed; 0 turns them off
     seed: Seed = 200_000  # the first development seed
     n_envs: SmallCount = 64  # episodes that share a batch
-    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # of simulators; null: one per torch thread
-    videos: NonNegativeInt = 2  # the worst episode, and the first ones
-    overlay: bool = False  # draw the action chunk and the encoder's keypoints on them
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # simulator processes; null: one per thread
+    videos: NonNegativeInt = 2  # videos to write: the worst episode, and then the first ones
+    overlay: bool = False  # draw the action chunk and the encoder's keypoints on the videos
 
 
 class ValidationSettings(RolloutSettings):
-    every: OrAuto[NonNegativeInt] = 1000  # steps between validations; 0: only after the last
+    every: OrAuto[NonNegativeInt] = AUTO  # steps between validations; 0: only after the last
 
 
 class TrainConfig(PolicyDesign):
     run_dir: UserPath | None = None  # null: a new folder under outputs/
     init_from: Location | None = None  # a policy to fine-tune: its design and weights start this run
-    seed: Seed = 0  # of the weights, the order of the data and the noise
+    seed: Seed = 0  # seeds the weights, the order of the data and the noise
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
+    robot: RobotSettings = {}  # overrides what was detected of an action column, as in robot.6.kind=gripper
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -139,7 +141,7 @@ class FinalRolloutSettings(RolloutSettings):
     episodes: Episodes = 500  # rollouts, one per seed
     seed: Seed = 100_000  # the first test seed. Tune on development seeds, from 200000
     n_envs: SmallCount = 128  # episodes that share a batch
-    videos: NonNegativeInt = 3  # the worst episode, and the first ones
+    videos: NonNegativeInt = 3  # videos to write: the worst episode, and then the first ones
     latency: NonNegativeInt = 0  # steps that pass while a chunk is computed
     record: UserPath | None = None  # keep the rollouts in this folder, as a dataset
     join: Join | None = None  # how chunks meet; null: rtc if there is latency, else plain
@@ -155,28 +157,30 @@ class OfflineDataSettings(Settings):
 
 class EvalConfig(Settings):
     checkpoint: UserPath | None = None  # a run folder (its newest checkpoint), a checkpoint or a policy folder
-    compare: UserPath | None = None  # another, to roll out on the same seeds
+    compare: UserPath | None = None  # a second policy, to roll out on the same seeds
     output_dir: UserPath | None = None  # null: a new folder under the run's eval/
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
     eval: FinalRolloutSettings = FinalRolloutSettings()
     data: OfflineDataSettings = OfflineDataSettings()
-    policy: dict[str, Any] = {"n_action_steps": None, "bounded": None, "min_speed": None}  # null: as saved
-    process: dict[str, Any] = {"inference_steps": None, "noise_scale": None, "sampler": None}  # likewise
-    env: dict[str, Any] = {"name": None, "max_steps": None}  # likewise
+    policy: dict[str, Any] = {"n_action_steps": None, "bounded": None}  # null: as saved
+    continuity: dict[str, Any] = {"steps": None, "smoothing": None}  # null: as saved
+    robot: RobotSettings = {}  # overrides what the policy knows of an action column, as in robot.0.max_step=2
+    process: dict[str, Any] = {"inference_steps": None, "noise_scale": None, "sampler": None}  # null: as saved
+    env: dict[str, Any] = {"name": None, "max_steps": None}  # null: as saved. Any of the simulator's settings
 
 
 class ImproveSettings(Settings):
-    episodes: Episodes = 0  # to practise for in the simulator, in rounds of about a hundred
-    steps: PositiveInt = 1000  # of the critic in each round, and of fine-tuning on corrections
-    demonstrations: Location | None = None  # to learn beside corrections; null: those of the policy's run
+    episodes: Episodes = 0  # simulator episodes to collect, in rounds of about a hundred
+    steps: PositiveInt = 1000  # training steps of the critic in each round, and of fine-tuning on corrections
+    demonstrations: Location | None = None  # the dataset to mix with corrections; null: that of the policy's run
     stop_at: PositiveInt | None = None  # stop after this round with a checkpoint; a resume forgets it
 
 
 class ComparisonSettings(Settings):
-    episodes: Annotated[int, Field(ge=1, le=100_000)] = 200  # on which the result is compared with its source
+    episodes: Annotated[int, Field(ge=1, le=100_000)] = 200  # episodes to compare with the source on
     seed: Annotated[int, Field(ge=0, le=900_000)] = 200_000  # the first development seed
     n_envs: SmallCount = 64  # episodes that share a batch
-    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # of simulators; null: one per torch thread
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None  # simulator processes; null: one per thread
 
 
 class RecordingSettings(OfflineDataSettings):
@@ -191,7 +195,7 @@ class ImproveConfig(Settings):
     checkpoint: Location | None = None  # the policy to improve: a run folder, a checkpoint or a policy folder
     run_dir: UserPath | None = None  # null: a new folder under outputs/
     resume: UserPath | None = None  # an improvement to continue
-    seed: Seed = 0  # of the episodes and the critic
+    seed: Seed = 0  # seeds the episodes and the critic
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
     improve: ImproveSettings = ImproveSettings()
     data: RecordingSettings = RecordingSettings()

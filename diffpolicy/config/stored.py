@@ -6,10 +6,11 @@ from typing import Any
 
 import yaml
 
+from diffpolicy.config.migrations import migrate_run_config
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import check_version, write_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 IMPROVEMENT = "improvement"
 """The section that `improve` adds to the settings of its source's run."""
 
@@ -34,5 +35,6 @@ def read_config(run_dir: Path) -> dict[str, Any]:
         config = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
-    check_version(path, config.pop("format_version", None) if isinstance(config, dict) else None, FORMAT_VERSION)
-    return config
+    version: Any = config.pop("format_version", None) if isinstance(config, dict) else None
+    check_version(path, version, FORMAT_VERSION)
+    return migrate_run_config(config, version)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diffpolicy.data.problems import Problem
-from diffpolicy.data.profile import NAME_SUFFIX
 from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.robot.detection import NAME_SUFFIX
 from diffpolicy.utils.console import log
 from diffpolicy.utils.text import listed
 

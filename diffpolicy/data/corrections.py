@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.tables import Table
-from diffpolicy.data.windows import Windows
+from diffpolicy.data.windows import PER_WINDOW, Windows
 
 
 class JoinedTable(Table):
@@ -40,10 +40,10 @@ class WithCorrections(Windows):
             key: each._replace(table=JoinedTable(each.table, rollouts.observed[key].table, frames))
             for key, each in windows.observed.items()
         }
-        chosen = taken_over[rollouts._start + rollouts.n_obs_steps - 1].nonzero()[:, 0].repeat(repeats)
-        for name in ("_start", "_first", "_stop"):
+        chosen = taken_over[rollouts._newest].nonzero()[:, 0].repeat(repeats)
+        for name in PER_WINDOW:
             setattr(self, name, torch.cat([getattr(windows, name), frames + getattr(rollouts, name)[chosen]]))
 
-    def frame_numbers(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        frames, is_real = super().frame_numbers(indices)
+    def frame_numbers(self, indices: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        frames, is_real = super().frame_numbers(indices, offsets)
         return frames, is_real & self.imitated[frames]

@@ -5,10 +5,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
+from typing import Any
 
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
@@ -18,9 +19,8 @@ from diffpolicy.data.cache.housekeeping import outside
 from diffpolicy.data.column_order import ColumnNames, in_policy_order
 from diffpolicy.data.fingerprints import Summary, summarise
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.idle import active_spans
-from diffpolicy.data.noise import Noise, noise_columns
-from diffpolicy.data.profile import Profile, profile_actions
+from diffpolicy.data.noise import Noise, drifting_columns, noise_columns
+from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
 from diffpolicy.data.selection import (
     ACTION_NAMES,
     OBJECT_STATE_REASON,
@@ -43,6 +43,7 @@ from diffpolicy.data.split import (
 from diffpolicy.data.units import Ranges
 from diffpolicy.data.value_checks import check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
+from diffpolicy.data.waits import Pixels, Waits, find_waits
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import counted, episodes_named, listed
@@ -63,19 +64,25 @@ class Dataset:
     fingerprints: Mapping[int, str] = field(default_factory=dict)
     ranges: Mapping[str, Ranges] = field(default_factory=dict)
     """Of each action key and observed vector, before any stride."""
+    robot_settings: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def profile(self) -> Profile:
         """Of the training episodes."""
-        return profile_actions(self.source, self.obs_keys, self.action_keys, self.training)
+        found = profile_actions(self.source, self.obs_keys, self.action_keys, self.training)
+        return replace(found, robot=found.robot.with_settings(self.robot_settings))
 
     @cached_property
     def noise(self) -> Noise:
-        """The observed columns that hold only noise in the training episodes, and their means."""
-        return noise_columns(self.source, _vectors(self.source, self.obs_keys), self.action_keys, self.training)
+        """The observed columns that hold only noise or drift in the training episodes, and their means."""
+        found = noise_columns(self.source, _vectors(self.source, self.obs_keys), self.action_keys, self.training)
+        return found | drifting_columns(self.profile)
 
-    def active_spans(self, episodes: Sequence[int]) -> list[range]:
-        return active_spans(self.source, self.profile, self.action_keys, episodes)
+    def waits(self, episodes: Sequence[int], pixels: Pixels | None = None) -> list[Waits]:
+        keys = self.profile.keys()
+        return find_waits(
+            self.profile, [read_trajectory(self.source, keys, self.action_keys, e) for e in episodes], pixels
+        )
 
 
 @dataclass(frozen=True)

@@ -201,7 +201,7 @@ def _check_keys(source: EpisodeSource, keys: Sequence[str], setting: str, kinds:
         require(
             key in source.keys,
             f"{source.path} has no key '{key}', which {setting} asks for. {suggest(key, source.keys)} "
-            "(task=custom detects the keys of any dataset.)",
+            "(With data.path alone, the keys are detected.)",
         )
         info = source.keys[key]
         require(

@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.core import window_indices
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.tables import Table
 from diffpolicy.utils.errors import require
 
 Observations = dict[str, Tensor]
 PREVIOUS_ACTION = "previous_action"
+PER_WINDOW = ("_newest", "_first", "_stop", "_last_action")
+HOLDING_EVERY = 23  # windows
 MAX_REPEATED_WINDOWS = 20_000_000
 
 
 @dataclass(frozen=True)
 class Batch:
     vectors: Observations
-    """(B, n_obs_steps, ...) float32: observations, labels and embedded text."""
+    """(B, history_steps, ...) float32: observations, labels and embedded text."""
     frames: Observations
     """(B, T, 3, H, W) uint8, the newest T of the observation steps."""
     actions: Tensor
@@ -33,7 +34,7 @@ class Batch:
     final_obs: Observations
     """(B, 1, ...): the vectors at the last frame of each window's episode. Empty once no transform needs them."""
     others: Observations = field(default_factory=dict)
-    """(B, n_obs_steps, ...): point clouds and any further kinds."""
+    """(B, history_steps, ...): point clouds and any further kinds."""
     extras: Observations = field(default_factory=dict)
     """What objectives read for themselves. Transforms leave it alone."""
 
@@ -59,9 +60,9 @@ class Observed(NamedTuple):
 class Windows:
     """Every window of the given episodes, whose frames `actions` (N,A) and the tables hold end to end.
 
-    A window may start `n_obs_steps - 1` frames before its episode and end `pad_after` frames after it
-    (by default, until the newest observation is the last frame); the nearest real frame fills in.
-    An episode's weight repeats its windows.
+    A window has `horizon` frames, `stride` apart, of which the first `history_steps` are observed. There is one for
+    each frame as its newest observation, unless `pad_after` limits how many frames it may reach past its episode.
+    Beyond an episode's ends, the nearest real frame fills in. An episode's weight repeats its windows.
     """
 
     def __init__(
@@ -71,16 +72,16 @@ class Windows:
         actions: Tensor,
         observed: Mapping[str, Observed],
         horizon: int,
-        n_obs_steps: int,
+        history_steps: int,
+        stride: int = 1,
         pad_after: int | None = None,
         episode_weights: Sequence[float] | None = None,
     ) -> None:
         self.episodes, self.actions, self.observed = list(episodes), actions, observed
-        self.horizon, self.n_obs_steps = horizon, n_obs_steps
+        self.history_steps, self._stride = history_steps, stride
+        self._offsets = stride * (torch.arange(horizon) - history_steps + 1)
         lengths = torch.tensor([source.episode_lengths[episode] for episode in episodes])
-        pad_before = n_obs_steps - 1
-        pad_after = horizon - n_obs_steps if pad_after is None else pad_after
-        counts = (lengths + pad_before + pad_after - horizon + 1).clamp(min=0)
+        counts = lengths if pad_after is None else (lengths + pad_after - self._offsets[-1]).clamp(min=0)
         require(
             counts.all(),
             f"Episode {source.label(episodes[int(counts.argmin())])} has {int(lengths.min())} frames, too few "
@@ -89,13 +90,15 @@ class Windows:
         drawn = _repeated(counts, episode_weights) if episode_weights else counts
         self.counts: list[int] = drawn.tolist()
         self._ends = lengths.cumsum(0)
+        # For each window: its episode's frames, its newest observation, and the last action that it may learn.
         self._stop = self._ends.repeat_interleave(drawn)
         self._first = self._stop - lengths.repeat_interleave(drawn)
         offsets = [torch.arange(n) * count // n for count, n in zip(counts.tolist(), self.counts, strict=True)]
-        self._start = self._first + torch.cat(offsets) - pad_before
+        self._newest, self._last_action = self._first + torch.cat(offsets), self._stop - 1
+        self._layout = self._stop.numpy().tobytes()
 
     def __len__(self) -> int:
-        return len(self._start)
+        return len(self._newest)
 
     def load(self) -> Self:
         for observed in self.observed.values():
@@ -106,39 +109,40 @@ class Windows:
         """Each episode's frame numbers."""
         return np.split(np.arange(len(self.actions)), self._ends[:-1].numpy())
 
-    def frame_numbers(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, horizon): each window's frames, and which of them are not padding."""
-        return window_indices(self._start[indices], self.horizon, self._first[indices], self._stop[indices])
+    def frame_numbers(self, indices: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """(B, horizon): each window's frames, and which are not padding. Or those at `offsets` from its newest."""
+        wanted = self._newest[indices, None] + (self._offsets if offsets is None else offsets)
+        frames = wanted.clamp(self._first[indices, None], self._stop[indices, None] - 1)
+        return frames, frames == wanted
 
     def batch(self, indices: Tensor, without: Collection[str] = (), rows: slice = slice(None)) -> Batch:
         """Keys that are costly to read, such as cameras, are defined for `rows` of the batch only."""
-        frames, action_mask = self.frame_numbers(indices)
-        batch = Batch({}, {}, self.actions[frames], action_mask, {})
+        (frames, action_mask), history = self.frame_numbers(indices), self.history_steps
+        known = frames.minimum(self._last_action[indices, None])
+        # Past a cue, the demonstrations whose cue is still to come should decide. Where there are none, it holds still.
+        action_mask = action_mask & ((known == frames) | (self._newest[indices, None] % HOLDING_EVERY == 0))
+        batch = Batch({}, {}, self.actions[known], action_mask, {})
         for key, (table, group, steps) in self.observed.items():
             if key not in without:
-                getattr(batch, group)[key] = table.gather(frames[:, self.n_obs_steps - steps : self.n_obs_steps], rows)
+                getattr(batch, group)[key] = table.gather(frames[:, history - steps : history], rows)
         for key in batch.vectors:
             batch.final_obs[key] = self.observed[key].table.gather(self._stop[indices, None] - 1)
         return batch
 
-    def previous_actions(self, indices: Tensor) -> Tensor:
-        """(B, n_obs_steps, A): the action before each observation. NaN before an episode's first."""
-        frames = self._start[indices, None] + torch.arange(-1, self.n_obs_steps - 1)
-        return self.actions[frames.clamp(min=0)].where((frames >= self._first[indices, None])[..., None], torch.nan)
-
-    def within(self, spans: Sequence[range]) -> Self:
-        """The windows whose newest observation lies in its episode's span of frames."""
-        episode = torch.arange(len(spans)).repeat_interleave(torch.tensor(self.counts))
-        starts, stops = torch.tensor([(span.start, span.stop) for span in spans])[episode].T
-        newest = self._start + self.n_obs_steps - 1 - self._first
-        kept, windows = (starts <= newest) & (newest < stops), copy.copy(self)
-        windows._start, windows._first, windows._stop = self._start[kept], self._first[kept], self._stop[kept]
-        windows.counts = episode[kept].bincount(minlength=len(spans)).tolist()
+    def within(self, is_kept: Tensor, cues: Tensor) -> Self:
+        """The windows whose newest frame `is_kept` (N,). None learns the actions after the next of the `cues`."""
+        kept, windows = is_kept[self._newest.minimum(self._stop - 1)], copy.copy(self)
+        following = torch.cat([cues, self._ends[-1:]])[torch.searchsorted(cues, self._newest, right=True)]
+        unprompted = (following - 1 - self._stride).maximum(self._newest)  # a cue may be noticed before it is plain
+        windows._last_action = unprompted.where(following < self._stop, self._last_action)
+        for name in PER_WINDOW:
+            setattr(windows, name, getattr(windows, name)[kept])
+        windows.counts = [int(each.sum()) for each in kept.split(self.counts)]
         return windows
 
     def digest(self) -> str:
         """Tells whether a resumed run has the same episodes, actions and observations."""
-        digest = hashlib.sha256(self._stop.numpy().tobytes() + self.actions.numpy().tobytes())
+        digest = hashlib.sha256(self._layout + self.actions.numpy().tobytes())
         for observed in self.observed.values():
             digest.update(observed.table.fingerprint())
         return digest.hexdigest()

@@ -10,7 +10,7 @@ from diffpolicy.deploy.session import Session
 from diffpolicy.policy import Policy
 from diffpolicy.utils.errors import as_user_errors
 from diffpolicy_client import ChunkAgent, Limits
-from diffpolicy_client.schedule import Join
+from diffpolicy_client.controller import Join
 
 
 class RealTimeAgent(ChunkAgent):

@@ -11,12 +11,11 @@ from diffpolicy.data.io.recorder import Step
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.deploy.frames import fitted_frames
 from diffpolicy.policy import Policy
-from diffpolicy.policy.chunking import max_action_steps
 from diffpolicy.policy.inputs import checked_commands, checked_observations
 from diffpolicy.utils.errors import UserError, as_user_errors, require, suggest
 from diffpolicy_client import protocol
+from diffpolicy_client.controller import ChunkRequest
 from diffpolicy_client.keys import flatten, gather
-from diffpolicy_client.schedule import ChunkRequest
 
 SEEDS = range(2**63)
 
@@ -80,7 +79,7 @@ class RequestReader:
         ]
 
     def chunk(self, request: Mapping[str, Any]) -> ChunkRequest:
-        policy, most = self._policy, max_action_steps(self._policy)
+        policy, most = self._policy, self._policy.spec.policy.max_action_steps
         steps = _whole_number(request, protocol.STEPS, range(1, most + 1), policy.n_action_steps)
         committed = _actions(request, protocol.COMMITTED, (None, policy.spec.action_dim))
         count = 0 if committed is None else len(committed)
@@ -88,15 +87,12 @@ class RequestReader:
         latency = _whole_number(request, protocol.LATENCY, range(count + 1), count)
         return ChunkRequest(steps, committed if count else None, latency)
 
-    def last_action(self, request: Mapping[str, Any]) -> np.ndarray | None:
-        return _actions(request, protocol.LAST_ACTION, (self._spec.action_dim,))
-
-    def previous_actions(self, request: Mapping[str, Any]) -> np.ndarray | None:
-        """(n_obs_steps, A), or the last alone (A,), or None if the client does not say."""
+    def last_command(self, request: Mapping[str, Any]) -> np.ndarray | None:
+        """(A,), or None if the client does not say. It may give one for each of the history's observations."""
         if not self._spec.takes_commands or (given := request.get(PREVIOUS_ACTION)) is None:
-            return self.last_action(request)
+            return _actions(request, protocol.LAST_ACTION, (self._spec.action_dim,))
         history = (self._policy.n_obs_steps,) if len(_shape(PREVIOUS_ACTION, given)) > 1 else ()
-        return checked_commands(given, (*history, self._spec.action_dim))
+        return checked_commands(given, (*history, self._spec.action_dim)).reshape(-1, self._spec.action_dim)[-1]
 
     def marks(self, request: Mapping[str, Any]) -> Step:
         return {key: _flag(request, key) for key in protocol.MARKS if request.get(key) is not None}

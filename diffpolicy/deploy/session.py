@@ -1,22 +1,26 @@
 """One robot's dealings with a policy: requests in, replies out, whatever carries them."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, Literal
+
+import numpy as np
 
 from diffpolicy.data.io.recorder import Recorder, Step
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
-from diffpolicy.deploy.commands import Commands
+from diffpolicy.deploy.commands import SilentClient
 from diffpolicy.deploy.requests import RequestReader, read_reset
 from diffpolicy.deploy.skipped_steps import SkippedSteps
-from diffpolicy.policy import Policy, action_space
-from diffpolicy.policy.chunking import max_action_steps, plan_chunks
-from diffpolicy.policy.history import History
+from diffpolicy.policy import Policy
+from diffpolicy.policy.chunking import stacked
 from diffpolicy.policy.inputs import checked_chunk
 from diffpolicy.policy.metadata import encodes_history
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
 from diffpolicy_client import Limits, protocol
 from diffpolicy_client.alerts import Alert, Monitor
+from diffpolicy_client.controller import ChunkRequest, Controller
+from diffpolicy_client.robot import Robot
 
 HistoryMode = Literal["requests", "repeat"]
 HISTORY_NOTES = {
@@ -31,7 +35,7 @@ SKIPS_HISTORY = Alert(
     "history",
     "",
     f"{SKIPS} This policy learnt from consecutive steps, and will act badly. Send whole histories, or train with "
-    "policy.encoded_steps=1.",
+    "policy.n_obs_steps=1.",
 )
 SKIPS_RECORDING = Alert("history", "", f"{SKIPS} The recording lacks the steps between, so do not train on it.")
 
@@ -58,11 +62,7 @@ class Session:
             "format_version": protocol.FORMAT_VERSION,
             **spec.metadata,
             "frame_sizes": self._reader.frame_sizes,
-            "action_space": action_space.describe(spec),
-            "n_obs_steps": policy.n_obs_steps,
             "encodes_history": encodes_history(spec),
-            "n_action_steps": policy.n_action_steps,
-            "max_action_steps": max_action_steps(policy),
             PREVIOUS_ACTION: spec.takes_commands,
             "history": f"{HISTORY_NOTES[history]} For the policy as trained, send each key as (n_obs_steps, ...), "
             "from consecutive steps, oldest first.",
@@ -72,8 +72,15 @@ class Session:
             "records": recorder is not None,
             "controls": protocol.CONTROLS,
         }
-        self._monitor, self._commands = Monitor(spec.metadata), Commands(spec)
+        ranges = (
+            np.subtract(spec.action_columns.high, spec.action_columns.low)
+            if spec.action_columns
+            else np.zeros(spec.action_dim)
+        )
+        self._monitor, self._silent_client = Monitor(spec.metadata), SilentClient(Robot(spec.metadata["robot"]), ranges)
         self._steps: list[Step] = []
+        self._controller: Controller
+        self._reply: np.ndarray
         self._reset(seed)
 
     def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,22 +92,19 @@ class Session:
         reader = self._reader
         observations, chunk_request = reader.observations(request), reader.chunk(request)
         marks = reader.marks(request) if self._recorder else {}
-        last_action, previous = reader.last_action(request), reader.previous_actions(request)
+        last_command = reader.last_command(request)
 
         if reset:
             self._reset(seed)
         is_agent, newest = request.get(protocol.AGENT) is True, observations[-1]
         alerts = [] if is_agent else self._check(newest, is_single=len(observations) == 1)
         require(not (alerts and self._strict), " ".join(alert.message for alert in alerts))
-        self._history.commands = self._commands.before(newest, previous)
-        if self._history_mode == "repeat" or self._commands.are_lost:
-            self._history.forget_observations()
-        for observation in observations:
-            self._history.push(observation)
-        (actions,) = plan_chunks(self._policy, self._history.window(), [self._generator], [chunk_request])
-        actions = checked_chunk(actions, self._policy.spec)
-        actions = self._limits.hold(actions, self._commands.last if last_action is None else last_action)
-        self._commands.replied(actions)
+        actions = self._act(
+            observations,
+            chunk_request,
+            last_command,
+            is_agent and not (self._policy.spec.takes_commands and PREVIOUS_ACTION in request),
+        )
         if self._recorder and not is_agent:
             self._steps.append(reader.recorded(request, newest) | marks | {protocol.ACTION: actions[0]})
         return {"actions": actions, protocol.ALERTS: [alert._asdict() for alert in alerts]}
@@ -110,12 +114,42 @@ class Session:
             self._recorder.add(self._steps)
         self._steps = []
 
+    def _act(
+        self, observations: list[Observations], request: ChunkRequest, last_command: np.ndarray | None, is_agent: bool
+    ) -> np.ndarray:
+        """An agent has a controller of its own. Any other client gets commands that are ready to be sent."""
+        steps, spec = (
+            [{key: values.numpy() for key, values in each.items()} for each in observations],
+            self._policy.spec,
+        )
+        limited_from = self._reply[-1] if last_command is None else last_command
+        is_lost = False
+        if last_command is None and self._controller.chunk_starts and self._silent_client.joints and not is_agent:
+            count = self._silent_client.count_run(self._reply, steps[-1])
+            last_command, is_lost = self._reply[count - 1] if count else None, not count
+        if is_lost or self._history_mode == "repeat":
+            self._controller = Controller(self.metadata)
+        controller = self._controller
+        for step in steps:
+            controller.observe(step)
+        (actions,) = self._policy.plan(stacked([controller.history], spec), [self._generator], [request])
+        checked_chunk(actions, spec)
+        if not is_agent:
+            committed = actions[:0] if request.committed is None else request.committed[: request.latency]
+            last_command = committed[-1] if len(committed) else last_command
+            controller.last_command = np.full(spec.action_dim, np.nan) if last_command is None else last_command
+            actions = np.concatenate([committed, controller.commands(actions[len(committed) :])])[: len(actions)]
+        self._reply = np.array(
+            [*accumulate(actions, lambda last, now: self._limits.hold(now, last), initial=limited_from)][1:]
+        )
+        return self._reply.copy()
+
     def _reset(self, seed: int | None) -> None:
         self.end_episode()
-        self._generator, self._history = new_generator(seed), History(self._policy.spec)
+        self._generator, self._controller = new_generator(seed), Controller(self.metadata)
+        self._reply = np.full((1, self._policy.spec.action_dim), np.nan, np.float32)
         self._skipped_steps = SkippedSteps(self._policy.spec)
         self._monitor.reset()
-        self._commands.reset()
 
     def _without_observations(self, request: Mapping[str, Any], reset: bool, seed: int | None) -> None:
         """Marks are for the last step so far, and steps to record come after any reset."""

@@ -35,16 +35,16 @@ run_worker(open(0, "rb"), replies)
 
 
 class Transitions(NamedTuple):
-    """The outcome of each action that was run, and the observations that the policy will see."""
+    """The outcome of each action that was run, and whatever the policy will see of the observation after it."""
 
     outcomes: list[Outcome]
     observations: list[dict[str, np.ndarray]]
 
 
 class EnvPool:
-    """Simulators in numbered slots. Each key is observed only at the last `obs_steps[key]` steps of a chunk."""
+    """Simulators in numbered slots. A key is observed only `obs_steps[key]` steps before the end of a chunk."""
 
-    def __init__(self, env: Mapping[str, Any], obs_steps: Mapping[str, int], processes: int) -> None:
+    def __init__(self, env: Mapping[str, Any], obs_steps: Mapping[str, range], processes: int) -> None:
         settings = ENVS.check(env)
         make_env = partial(ENVS[settings.pop("name")], **settings)
         self._local = _Simulators(make_env, dict(obs_steps))
@@ -95,7 +95,7 @@ class EnvPool:
 class _Simulators:
     """The slots of one process."""
 
-    def __init__(self, make_env: Callable[[], Environment], obs_steps: Mapping[str, int]) -> None:
+    def __init__(self, make_env: Callable[[], Environment], obs_steps: Mapping[str, range]) -> None:
         self._envs: dict[int, Environment] = defaultdict(make_env)
         self._obs_steps = obs_steps
 
@@ -112,8 +112,8 @@ class _Simulators:
             outcomes.append(env.step(action))
             if outcomes[-1].done:
                 break
-            if keys := [key for key, steps in self._obs_steps.items() if len(actions) - number < steps]:
-                observations.append(env.observe(keys))
+            keys = [key for key, steps in self._obs_steps.items() if len(actions) - number in steps]
+            observations.append(env.observe(keys) if keys else {})
         return Transitions(outcomes, observations)
 
     def close(self) -> None:

@@ -90,7 +90,7 @@ def open_with_simulator(
         return open_dataset(data, first, labels, **options), env
     require(
         data.stride == 1 or not must_fit,
-        f"The {env['name']} simulator acts at the recorded rate. Leave out data.stride, or use task=auto without it.",
+        f"The {env['name']} simulator acts at the recorded rate. Leave out data.stride, or leave out task.",
     )
     replay: Replay = kind(ENVS.check(env))
     sources: list[ReplayedSource] = []

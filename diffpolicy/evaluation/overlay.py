@@ -14,7 +14,8 @@ from diffpolicy.envs import Environment
 from diffpolicy.evaluation.rollout import Episode
 from diffpolicy.models.encoders.camera import SpatialSoftmax
 from diffpolicy.policy import Policy
-from diffpolicy.policy.history import History
+from diffpolicy.policy.chunking import stacked
+from diffpolicy_client.controller import Controller
 
 PENDING, DONE = "#e6194b", "#9a9a9a"
 COLOURS = [tuple(colour) for colour in colormaps["tab20"](range(20), bytes=True)[:, :3].tolist()]
@@ -23,16 +24,17 @@ COLOURS = [tuple(colour) for colour in colormaps["tab20"](range(20), bytes=True)
 def annotated_replay(env: Environment, episode: Episode, policy: Policy) -> Iterator[np.ndarray]:
     """Frames (H,W,3) uint8: the scene with the current chunk, then what each encoder gets, with its keypoints."""
     env.reset(episode.seed)
-    history, actions = History(policy.spec), np.array(episode.actions)
+    controller, actions = Controller(policy.spec.metadata), np.array(episode.actions)
     for start, stop in pairwise(dict.fromkeys([0, *episode.chunk_starts, len(actions)])):
         for step in range(start, stop):
-            history.push({key: torch.from_numpy(frame) for key, frame in env.observe(policy.spec.cameras).items()})
+            controller.observe(env.observe(policy.spec.cameras))
+            history = stacked([controller.history], policy.spec)
             scene = Image.fromarray(env.render())
             if place := getattr(env, "place_actions", None):
                 _draw_path(scene, place(actions[start:stop]), step - start)
             else:
                 _draw_columns(scene, actions, start, stop, step)
-            cameras = [_panel(*seen, scene.height) for seen in camera_keypoints(policy, history.window()).values()]
+            cameras = [_panel(*seen, scene.height) for seen in camera_keypoints(policy, history).values()]
             yield np.concatenate([np.asarray(image) for image in (scene, *cameras)], axis=1)
             env.step(actions[step])
 

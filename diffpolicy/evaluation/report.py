@@ -24,7 +24,7 @@ from diffpolicy.registry import ENVS
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import write_json
-from diffpolicy_client.schedule import Join
+from diffpolicy_client.controller import Join
 
 FORMAT_VERSION = 1
 

@@ -9,18 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from diffpolicy.data.windows import Observations
 from diffpolicy.envs import Environment, Outcome
 from diffpolicy.envs.pool import EnvPool, Transitions
-from diffpolicy.policy import Policy, action_space
-from diffpolicy.policy.chunking import max_action_steps, plan_chunks
-from diffpolicy.policy.history import History
+from diffpolicy.policy import Policy
+from diffpolicy.policy.chunking import stacked
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
-from diffpolicy_client.action_space import ActionSpace
-from diffpolicy_client.schedule import Join, Schedule
+from diffpolicy_client.controller import Controller, Join
 
 ENVS_WORTH_A_PROCESS = 16
 
@@ -34,41 +31,40 @@ class Episode:
     chunk_starts: list[int] = field(default_factory=list, repr=False, compare=False)
     """The step at which each chunk took over."""
     outcomes: list[Outcome] = field(default_factory=list, repr=False, compare=False)
-    observations: list[Observations] = field(default_factory=list, repr=False, compare=False)
+    observations: list[dict[str, np.ndarray]] = field(default_factory=list, repr=False, compare=False)
     """Those before each action. Both are empty unless the rollout `keeps_steps`."""
 
 
 class _Rollout:
     """An episode in progress."""
 
-    def __init__(self, episode: Episode, spec: PolicySpec, schedule: Schedule, keeps_steps: bool) -> None:
-        self.episode, self.generator, self.history = episode, new_generator(episode.seed), History(spec)
-        self.schedule, self._modalities, self._keeps_steps = schedule, spec.modalities, keeps_steps
+    def __init__(self, episode: Episode, spec: PolicySpec, controller: Controller, keeps_steps: bool) -> None:
+        self.episode, self.generator, self.controller = episode, new_generator(episode.seed), controller
+        self._modalities, self._keeps_steps = spec.modalities, keeps_steps
 
     def actions_until_next_request(self, chunk: np.ndarray) -> np.ndarray:
         """`chunk` has just been asked for, and is held back for as long as the latency says."""
         actions = []
-        while not self.schedule.should_ask:
-            if self.schedule.must_receive:
-                self.schedule.receive(chunk)
+        while not self.controller.should_ask:
+            if self.controller.must_receive:
+                self.controller.receive(chunk)
             else:
-                actions.append(self.schedule.pop())
+                actions.append(self.controller.next_command())
         return np.stack(actions)
 
     def observe(self, observation: Mapping[str, np.ndarray]) -> None:
-        tensors = {
-            key: torch.from_numpy(self._modalities[key].convert(values, ()) if values.dtype.kind == "U" else values)
+        arrays = {
+            key: self._modalities[key].convert(values, ()) if values.dtype.kind == "U" else values
             for key, values in observation.items()
         }
-        self.history.push(tensors)
+        self.controller.observe(arrays)
         if self._keeps_steps:
-            self.episode.observations.append(tensors)
+            self.episode.observations.append(arrays)
 
     def record(self, actions: np.ndarray, transitions: Transitions) -> None:
         episode = self.episode
         episode.actions.extend(actions[: len(transitions.outcomes)])
-        self.history.push_commands(actions)
-        episode.chunk_starts = [start for start in self.schedule.chunk_starts if start < len(episode.actions)]
+        episode.chunk_starts = [start for start in self.controller.chunk_starts if start < len(episode.actions)]
         episode.outcomes += transitions.outcomes * self._keeps_steps
         for outcome in transitions.outcomes:
             episode.score = max(episode.score, outcome.score)
@@ -98,13 +94,12 @@ def roll_out(
     waiting, free = deque(episodes), list(range(min(n_envs, len(episodes))))
     processes = processes or max(1, min(torch.get_num_threads(), len(free) // ENVS_WORTH_A_PROCESS))
     running: dict[int, _Rollout] = {}
-    obs_steps = dict.fromkeys(policy.spec.obs_steps, policy.horizon) if keeps_steps else policy.spec.obs_steps
-    pool = EnvPool(env, obs_steps, processes)
+    pool = EnvPool(env, _observed_steps(policy, latency, keeps_steps), processes)
     with closing(pool), progress("Rolling out", len(episodes)) as advance:
         while running or waiting:
             starting = {free.pop(): waiting.popleft() for _ in range(min(len(free), len(waiting)))}
             for slot, observation in pool.reset({slot: episode.seed for slot, episode in starting.items()}).items():
-                running[slot] = _Rollout(starting[slot], policy.spec, _schedule(policy, latency, join), keeps_steps)
+                running[slot] = _Rollout(starting[slot], policy.spec, _controller(policy, latency, join), keeps_steps)
                 running[slot].observe(observation)
             actions = dict(zip(running, _plan(policy, list(running.values())), strict=True))
             for slot, transitions in pool.step(actions).items():
@@ -119,22 +114,36 @@ def roll_out(
 
 
 def _plan(policy: Policy, rollouts: Sequence[_Rollout]) -> list[np.ndarray]:
-    windows = [rollout.history.window() for rollout in rollouts]
-    obs = {key: torch.cat([window[key] for window in windows]) for key in windows[0]}
-    requests = [rollout.schedule.ask() for rollout in rollouts]
-    chunks = plan_chunks(policy, obs, [rollout.generator for rollout in rollouts], requests)
+    obs = stacked([rollout.controller.history for rollout in rollouts], policy.spec)
+    requests = [rollout.controller.ask() for rollout in rollouts]
+    chunks = policy.plan(obs, [rollout.generator for rollout in rollouts], requests)
     require(np.isfinite(chunks).all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
     return [rollout.actions_until_next_request(chunk) for rollout, chunk in zip(rollouts, chunks, strict=True)]
 
 
-def _schedule(policy: Policy, latency: int, join: Join | None) -> Schedule:
-    join, space = join or ("rtc" if latency else "plain"), ActionSpace(**action_space.describe(policy.spec))
-    return Schedule(policy.n_action_steps, max_action_steps(policy), latency, join, space)
+def _controller(policy: Policy, latency: int, join: Join | None) -> Controller:
+    return Controller(policy.spec.metadata, latency, join or ("rtc" if latency else "plain"))
+
+
+def _observed_steps(policy: Policy, latency: int, keeps_steps: bool) -> dict[str, range]:
+    """For each key, the steps before a request at which the policy reads it."""
+    settings = policy.spec.policy
+    if keeps_steps:
+        return dict.fromkeys(policy.spec.obs_steps, range(settings.max_action_steps))
+    stride = settings.waypoint_stride
+    # Otherwise a history may reach back past the last request, to any of the steps before that one.
+    is_aligned = not latency and (
+        settings.n_action_steps % stride == 0 or settings.n_action_steps >= settings.n_obs_steps
+    )
+    return {
+        key: range(0, (steps - 1) * stride + 1, stride if is_aligned else 1)
+        for key, steps in policy.spec.obs_steps.items()
+    }
 
 
 def check_latency(policy: Policy, latency: int, join: Join | None) -> None:
     with as_user_errors():
-        _schedule(policy, latency, join)
+        _controller(policy, latency, join)
 
 
 def check_compatible(spec: PolicySpec, env: Environment) -> None:
@@ -143,10 +152,10 @@ def check_compatible(spec: PolicySpec, env: Environment) -> None:
         require(
             env.obs_shapes.get(key) == shape,
             f"The policy observes '{key}' of shape {shape}, but {name} offers {env.obs_shapes}. "
-            "For data that is not from this simulator, use task=custom.",
+            "For data that is not from this simulator, leave out task.",
         )
     require(
         spec.action_dim == env.action_dim,
         f"The policy's actions have {spec.action_dim} columns, but {name} takes {env.action_dim}. "
-        "For data that is not from this simulator, use task=custom.",
+        "For data that is not from this simulator, leave out task.",
     )

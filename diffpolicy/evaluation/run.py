@@ -41,7 +41,7 @@ def evaluations(config: EvalConfig, arrays: Episodes | None = None) -> Iterator[
     require(config.eval.episodes, "eval.episodes=0 leaves nothing to evaluate. Use 1 or more.")
     with memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes."):
         sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
-        changes = {"policy": _given(config.policy), "process": _given(config.process)}
+        changes = {name: _given(getattr(config, name)) for name in ("policy", "continuity", "process", "robot")}
         policies = [load_policy(source, config.device, **changes) for source in sources]
         env = (policies[0].spec.env or {}) | _given(config.env)
         if "name" in env and arrays is None and not _given(dict(config.data)):

@@ -15,7 +15,7 @@ from diffpolicy.improvement.distillation import lowered_rates
 from diffpolicy.improvement.recordings import Recordings, data_settings
 from diffpolicy.policy import Policy
 from diffpolicy.policy.columns import describe_columns
-from diffpolicy.policy.datasets import check_readable, windows_for
+from diffpolicy.policy.datasets import check_readable, windows_for, without_waits
 from diffpolicy.policy.fine_tuning import start_from
 from diffpolicy.policy.other_data import column_order
 from diffpolicy.registry import validate
@@ -46,7 +46,7 @@ def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dic
     dataset, _ = open_with_simulator(data, spec.env, first, spec.label_keys, order=column_order(spec), resumes=True)
     check_readable(spec, dataset)
     windows = windows_for(policy, dataset, dataset.training, dataset.cache_dir, data.pad_after, dataset.episode_weights)
-    return windows.within(dataset.active_spans(windows.episodes)) if data.trim_idle else windows
+    return without_waits(windows, dataset) if data.trim_idle else windows
 
 
 def fine_tune(
@@ -64,9 +64,10 @@ def fine_tune(
     for rollouts, taken_over in corrections:
         windows = WithCorrections(windows, rollouts, taken_over, repeats)
 
-    policy, newest = Policy(source.spec.without_critic()), recordings[-1]
+    policy, newest = Policy(source.spec.without_sampler()), recordings[-1]
     found = describe_columns(policy.spec, replace(newest.dataset, training=newest.corrected))
-    policy.remember(columns=found["columns"], action_columns=found["action_columns"])
+    robot = source.spec.robot and source.spec.robot.covering(found["robot"])
+    policy.set_dataset_stats(robot=robot, columns=found["columns"], action_columns=found["action_columns"])
     parts = torch.arange(len(windows)).split(STATISTICS_BATCH)
     policy.preprocessor.fit((windows.batch(part, without=policy.spec.cameras) for part in parts), new_generator(0))
     start_from(policy, source)

@@ -1,5 +1,9 @@
-"""Rollouts as a critic sees them. Axes: F frames, E episodes, N executed steps, A action, W a sample's columns."""
+"""Rollouts as a critic sees them. Only every `waypoint_stride`th frame counts.
 
+Axes: F frames, E episodes, N executed waypoints, A action, W a sample's columns.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -7,8 +11,8 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.windows import Observations
+from diffpolicy.improvement.samplers.critic import state_of
 from diffpolicy.policy import Policy
-from diffpolicy.policy.critic import state_of
 
 FRAMES_AT_ONCE = 128
 
@@ -59,19 +63,25 @@ def joined(parts: Sequence[Tensors]) -> Tensors:
     return type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
 
 
+def executed_waypoints(policy: Policy) -> int:
+    return math.ceil(policy.n_action_steps / policy.spec.policy.waypoint_stride)
+
+
 @torch.no_grad()
 def experience_of(
     policy: Policy, observe: Callable[[Tensor], Observations], actions: Tensor, scores: Tensor, success: bool
 ) -> tuple[Experience, Examples]:
     """One episode. `observe` gives the prepared observations that the policy has at the given frames."""
-    states, examples, first = [], [], policy.first_action
-    for frames in torch.arange(len(actions)).split(FRAMES_AT_ONCE):
+    states, examples, first, stride = [], [], policy.first_action, policy.spec.policy.waypoint_stride
+    kept = torch.arange(0, len(actions), stride)
+    for frames in kept.split(FRAMES_AT_ONCE):
         encoded = policy.encode_obs(observe(frames))
-        window = actions[(frames[:, None] + torch.arange(policy.horizon) - first).clamp(0, len(actions) - 1)]
+        window = actions[(frames[:, None] + stride * (torch.arange(policy.horizon) - first)).clamp(0, len(actions) - 1)]
         window = policy.preprocessor.encode_actions(window.to(policy.device), encoded.stages)
         states.append(state_of(encoded.features).cpu())
         examples.append(Examples(policy.encoder.join(encoded.features).cpu(), window.cpu()))
     whole = joined(examples)
-    chunks = whole.windows[:, first : first + policy.n_action_steps]
-    outcome = torch.tensor([len(actions)]), torch.tensor([success])
-    return Experience(torch.cat(states), chunks, actions, scores, *outcome), whole
+    chunks = whole.windows[:, first : first + executed_waypoints(policy)]
+    reached = scores[(kept + stride - 1).clamp(max=len(scores) - 1)]
+    outcome = torch.tensor([len(kept)]), torch.tensor([success])
+    return Experience(torch.cat(states), chunks, actions[kept], reached, *outcome), whole

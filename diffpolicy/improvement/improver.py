@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffpolicy.improvement.experience import Experience, joined
+from diffpolicy.improvement.experience import Experience, executed_waypoints, joined
 from diffpolicy.improvement.learner import Learner
+from diffpolicy.improvement.samplers.critic import Critic
 from diffpolicy.policy import Policy
-from diffpolicy.policy.spec import CriticSettings
 from diffpolicy.utils.tensor_files import read_tensors
 
 SMOOTHNESS_RANGE = 0.1, 1.2
@@ -43,8 +43,8 @@ class Improver:
         stored = read_tensors(state_dir / "experience.safetensors")
         improver = cls(policy, Experience(**stored) if stored else None)
         if has_learner:
-            assert policy.critic
-            improver.learner = Learner(deepcopy(policy.critic).cpu())
+            assert isinstance(policy.sampler, Critic)
+            improver.learner = Learner(deepcopy(policy.sampler).cpu())
             improver.learner.load_state_dict(read_tensors(state_dir / "learner.safetensors"))
         return improver
 
@@ -68,11 +68,11 @@ class Improver:
                 self.learner.critic.get_buffer(name).fill_(getattr(search, name))
         self.learner.fit_value(self.experience, -(-steps // 2))
         self.learner.fit_advantage(self.experience, steps)
-        assert self.policy.critic
-        self.policy.critic.load_state_dict(self.learner.critic.state_dict())
+        assert self.policy.sampler
+        self.policy.sampler.load_state_dict(self.learner.critic.state_dict())
 
     def new_learner(self, experience: Experience) -> Learner:
-        learner = Learner(self.policy.new_critic())
+        learner = Learner(self.policy.new_sampler())
         learner.fit_statistics(experience)
         learner.critic.bend_weights.copy_(_bend_weights(experience))
         return learner
@@ -83,17 +83,16 @@ class Improver:
             self.learner.critic.smoothness.mul_(factor).clamp_(*SMOOTHNESS_RANGE)
 
     def _with_new_critic(self, samples: int, variants: int) -> Policy:
-        old, plain = self.policy, self.policy.spec.without_critic()
-        critic = CriticSettings(
-            samples=samples, variants=variants, steps=old.n_action_steps, plain_noise_scale=plain.process["noise_scale"]
-        )
-        policy = Policy(plain.replace(critic=critic, process=plain.process | {"noise_scale": 1.0}))
-        policy.load_state_dict(old.plain_state_dict(), strict=False)
+        old, plain = self.policy, self.policy.spec.without_sampler()
+        critic = {"name": "critic", "samples": samples, "variants": variants, "steps": executed_waypoints(old)}
+        critic["plain_noise_scale"] = plain.process["noise_scale"]
+        policy = Policy(plain.replace(sampler=critic, process=plain.process | {"noise_scale": 1.0}))
+        policy.load_state_dict(old.state_dict_without_sampler(), strict=False)
         return policy.to(old.device).eval().requires_grad_(False)
 
     def _offset_size(self, experience: Experience) -> Tensor:
         """(H,W): grows over the executed steps, so that a chunk leaves its course smoothly."""
-        policy, steps = self.policy, self.policy.n_action_steps
+        policy, steps = self.policy, executed_waypoints(self.policy)
         spread = policy.action_normalizer.spread.cpu().expand(policy.horizon, -1)
         start, end = (experience.chunks[:, n] * spread[policy.first_action + n] for n in (0, steps - 1))
         ramp = ((torch.arange(policy.horizon) - policy.first_action + 1) / steps).clamp(0, 1)[:, None]

@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss
 
 from diffpolicy.config.settings import OptimizerSettings
 from diffpolicy.improvement.experience import Experience
-from diffpolicy.policy.critic import WIDTH, Critic, mlp
+from diffpolicy.improvement.samplers.critic import WIDTH, Critic, mlp
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.utils.console import progress
 

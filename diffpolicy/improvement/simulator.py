@@ -143,10 +143,14 @@ def _at_full_noise(policy: Policy) -> Iterator[None]:
 def _experience(policy: Policy, episode: Episode) -> tuple[Experience, Examples]:
     length = next((n for n, outcome in enumerate(episode.outcomes, 1) if outcome.success), len(episode.outcomes))
     kinds, steps = policy.spec.modalities, episode.observations[:length]
-    prepared = {key: kind.prepare(torch.stack([step[key] for step in steps])) for key, kind in kinds.items()}
+    prepared = {
+        key: kind.prepare(torch.from_numpy(np.stack([step[key] for step in steps]))) for key, kind in kinds.items()
+    }
 
     def observe(frames: Tensor) -> Observations:
-        history = (frames[:, None] + torch.arange(1 - policy.n_obs_steps, 1)).clamp(min=0)
+        history = (frames[:, None] + torch.arange(1 - policy.n_obs_steps, 1, policy.spec.policy.waypoint_stride)).clamp(
+            min=0
+        )
         return {key: values[history[:, -kinds[key].steps :]] for key, values in prepared.items()}
 
     actions = torch.tensor(np.array(episode.actions[:length]), dtype=torch.float32)

@@ -112,8 +112,8 @@ def _idle(scan: Scan) -> Iterator[str]:
         yield (
             f"The robot is idle for {scan.second} frames or more in {_episodes(scan, (s.episode for s in scan.idle))}"
             f"; the longest pause is in episode {scan.source.label(longest.episode)}, frames {longest.start} to "
-            f"{longest.stop - 1}. A policy that learns to wait can get stuck. data.trim_idle, which task=auto turns "
-            "on, leaves out the waits at an episode's start and end, and keeps the pauses between."
+            f"{longest.stop - 1}. Training shortens the waits in which nothing that the policy observes changes, and "
+            "keeps those that end at a cue."
         )
 
 

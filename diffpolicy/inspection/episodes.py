@@ -47,9 +47,11 @@ def episode_rows(scan: Scan, motion: Motion, excluded: Collection[int]) -> list[
     rows = []
     for episode, (number, length) in enumerate(zip(episode_numbers(source), source.episode_lengths, strict=True)):
         idle = None
-        if active := motion.active.get(episode):
-            paused = sum(len(range(max(s.start, active.start), min(s.stop, active.stop))) for s in pauses[episode])
-            idle = 1 - (len(active) - paused) / length
+        if episode in motion.active:
+            is_active = motion.active[episode].copy()
+            for pause in pauses[episode]:
+                is_active[pause.start : pause.stop] = False
+            idle = 1 - is_active.sum() / length
         measures = idle, motion.roughness.get(episode), motion.unusual.get(episode)
         idle, roughness, unusual = (None if value is None else round(float(value), 2) for value in measures)
         own_faults = list(dict.fromkeys(faults[episode]))
@@ -75,7 +77,7 @@ def shortlist(rows: Sequence[EpisodeRow]) -> tuple[list[EpisodeRow], str]:
 
 
 def _faults(scan: Scan, motion: Motion) -> Iterator[tuple[int, str]]:
-    """In the keys that training reads. A wrapping angle or a flipping rotation is no fault: task=auto encodes it."""
+    """In the keys that training reads. A wrapping angle or a flipping rotation is no fault: training encodes it."""
     encoded = _encoded_columns(scan, motion)
     for key in scan.used_keys:
         for episode, gap in scan.source.gaps.get(key, {}).items():
@@ -98,7 +100,7 @@ def _encoded_columns(scan: Scan, motion: Motion) -> set[tuple[str, int]]:
     if not (profile := motion.profile):
         return set()
     places = [(key, column) for key in scan.action_keys for column in range(len(scan.vectors[key].low))]
-    actions = [n for n, column in enumerate(profile.actions) if column.wrap or column.kind == "rotation"]
+    actions = [n for n, column in enumerate(profile.robot.columns) if column.wrap or column.kind == "rotation"]
     states = [n for n, wrap in enumerate(profile.state_wraps) if wrap]
     states += [n for rotation in profile.state_rotations for n in rotation.columns]
     return {places[n] for n in actions} | {profile.state_columns[n] for n in states}

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffpolicy.data.idle import active_spans
-from diffpolicy.data.profile import Profile, Trajectory, profile_actions, read_trajectory
-from diffpolicy.data.rotations import unwrapped
+from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
 from diffpolicy.data.source import joined_width
+from diffpolicy.data.waits import find_waits
 from diffpolicy.inspection import sampling
 from diffpolicy.inspection.scan import Scan
+from diffpolicy.robot.detection import Trajectory
 from diffpolicy.utils.console import progress
 
 OUTLINE_POINTS = 16
@@ -24,8 +24,8 @@ class Motion:
     """Each dict goes by episode, and lacks those that were not measured."""
 
     profile: Profile | None = None
-    active: dict[int, range] = field(default_factory=dict)
-    """The frames that `data.trim_idle` keeps."""
+    active: dict[int, np.ndarray] = field(default_factory=dict)
+    """For each frame, whether `data.trim_idle` keeps it, going by the vectors alone."""
     roughness: dict[int, float] = field(default_factory=dict)
     """The mean absolute second difference of the actions, over the median episode's."""
     unusual: dict[int, float] = field(default_factory=dict)
@@ -38,18 +38,19 @@ def measure_motion(scan: Scan, obs_keys: Sequence[str]) -> Motion:
         return Motion()
     with progress("Comparing episodes", len(episodes)) as advance:
         profile = profile_actions(source, state_keys, scan.action_keys, episodes)
-        active = dict(zip(episodes, active_spans(source, profile, scan.action_keys, episodes), strict=True))
         ranges = np.ptp(np.concatenate([_path(each, profile) for each in profile.trajectories]), axis=0)
         scales = np.where(ranges > NEGLIGIBLE, ranges, np.inf)
-        continuous = profile.of_kind("position", "increment", "unknown")
-        wraps = profile.state_wraps, [column.wrap for column in profile.actions]
-        roughness, outlines = {}, {}
-        for episode, frames in active.items():
+        continuous = profile.robot.of_kind("position", "increment", "velocity", "unknown")
+        active, roughness, outlines = {}, {}, {}
+        for episode in episodes:
             trajectory = read_trajectory(source, profile.keys(), scan.action_keys, episode)
-            path = _path(Trajectory(*map(unwrapped, trajectory, wraps)), profile)[frames.start : frames.stop] / scales
+            active[episode] = find_waits(profile, [trajectory])[0].is_kept
+            path = _path(profile.unwrapped(trajectory), profile) / scales
+            steps = np.abs(np.diff(path[:, continuous], 2, axis=0))[active[episode][1:-1]]
+            path = path[active[episode]]
             outlines[episode] = path[np.linspace(0, len(path) - 1, OUTLINE_POINTS).round().astype(int)].ravel()
-            if continuous and len(path) > 2:
-                roughness[episode] = float(np.abs(np.diff(path[:, continuous], 2, axis=0)).mean())
+            if steps.size:
+                roughness[episode] = float(steps.mean())
             advance()
     return Motion(profile, active, _over_median(roughness), _over_median(_distances(outlines)))
 
@@ -68,9 +69,9 @@ def _measurable(scan: Scan, keys: Sequence[str]) -> list[int]:
 
 def _path(trajectory: Trajectory, profile: Profile) -> np.ndarray:
     """The actions, then the state columns that increments drive. A rotation's sign means nothing."""
-    actions, rotations = trajectory.actions.copy(), profile.of_kind("rotation")
+    actions, rotations = trajectory.actions.copy(), profile.robot.of_kind("rotation")
     actions[:, rotations] = np.abs(actions[:, rotations])
-    return np.hstack([actions, trajectory.states[:, profile.driven("increment")]])
+    return np.hstack([actions, trajectory.states[:, list(profile.driven("increment").values())]])
 
 
 def _distances(outlines: Mapping[int, np.ndarray]) -> dict[int, float]:

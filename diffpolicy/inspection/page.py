@@ -180,10 +180,9 @@ def _flagged_spans(report: Report) -> set[Span]:
 
 def _idle(report: Report, span: Span) -> list[Span]:
     """The pauses and the waits within `span`."""
-    length = report.episodes[span.episode].frames
-    active = report.motion.active.get(span.episode, range(length))
+    waits = np.flatnonzero(np.diff(report.motion.active.get(span.episode, [True]), prepend=True, append=True))
     every = [(s.start, s.stop) for s in report.scan.idle if s.episode == span.episode]
-    within = [(max(a, span.start), min(b, span.stop)) for a, b in [(0, active.start), *every, (active.stop, length)]]
+    within = [(max(a, span.start), min(b, span.stop)) for a, b in [*waits.reshape(-1, 2).tolist(), *every]]
     return [Span(span.episode, start, stop) for start, stop in within if start < stop]
 
 

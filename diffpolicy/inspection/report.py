@@ -88,7 +88,7 @@ def overview(report: Report) -> dict[str, str]:
         time = f" ({1000 * lag / source.fps:.0f} ms)" if source.fps else ""
         facts["Lag"] = f"{counted(lag, 'frame')}{time} from action to state"
     if active := report.motion.active:
-        share = 1 - sum(map(len, active.values())) / sum(lengths[episode] for episode in active)
+        share = 1 - sum(each.sum() for each in active.values()) / sum(lengths[episode] for episode in active)
         facts["Waits"] = f"{share:.0%} of the frames, which data.trim_idle leaves out"
     if scan.frames_read < scan.frames:
         facts["Checked"] = f"{scan.frames_read:,} frames, evenly spread; --all reads every one"

@@ -51,7 +51,7 @@ class Scan:
             self.obs_keys, self.skipped = choose_obs_keys(source, None, self.action_keys)
         except UserError as error:
             self.selection_error = str(error)
-        hidden = object_state(source, self.obs_keys)  # as task=auto does
+        hidden = object_state(source, self.obs_keys)  # as training does
         self.skipped |= dict.fromkeys(hidden, OBJECT_STATE_REASON)
         self.obs_keys = [key for key in self.obs_keys if key not in hidden]
 

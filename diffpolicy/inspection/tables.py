@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from diffpolicy.data.profile import MIN_CORRELATION, Profile
+from diffpolicy.data.profile import Profile
 from diffpolicy.inspection.episodes import EpisodeRow
+from diffpolicy.robot.detection import MIN_CORRELATION
 from diffpolicy.utils.text import counted
 
 KEY_HEADINGS = ("Key", "Kind", "Shape", "Type", "Range", "Used in training")
@@ -32,10 +33,12 @@ def episode_cells(row: EpisodeRow) -> tuple[str, ...]:
 
 def action_rows(profile: Profile) -> list[ActionRow]:
     rows = []
-    for column in profile.actions:
+    for number, column in enumerate(profile.robot.columns):
         row = ActionRow(column.name, column.kind)
         if column.state is not None:
-            row = row._replace(state=profile.state_names[column.state], correlation=round(column.correlation, 2))
+            row = row._replace(
+                state=profile.state_names[profile.driven()[number]], correlation=round(column.correlation, 2)
+            )
         if column.correlation > MIN_CORRELATION:
             row = row._replace(lag=column.lag, gain=float(f"{column.gain:.3g}"))
         rows.append(row)

@@ -98,11 +98,11 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
     } | rollouts
 
 
-def _shell_command(settings: dict[str, str], task: str = "auto") -> str:
+def _shell_command(settings: dict[str, str], task: str | None = None) -> str:
     """A character that cannot be shown stands inside single quotes here, and becomes the shell's escape for it."""
     return "".join(
         c if c.isprintable() else "'$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(c)) + "''"
-        for c in command_line("train", task=task, **settings)
+        for c in command_line("train", **({"task": task} if task else {}), **settings)
     )
 
 

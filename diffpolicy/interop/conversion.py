@@ -131,20 +131,32 @@ def _spec(foreign: ForeignPolicy) -> PolicySpec:
             "horizon": foreign.horizon,
             "n_obs_steps": foreign.n_obs_steps,
             "n_action_steps": foreign.n_action_steps,
+            "waypoint_stride": 1,
             "action_delay": foreign.action_delay,
             "normalize": "min_max",
             "normalize_per_step": False,
             "obs_mlp": [],
         },
-        "image": {"resize": None, "letterbox": False, "shift": 0, "history": None, "shared_encoder": shared, **image},
+        "image": {
+            "resize": None,
+            "letterbox": False,
+            "shift": 0,
+            "colour_jitter": 0.0,
+            "history": None,
+            "shared_encoder": shared,
+            **image,
+        },
         "denoiser": _unet_settings(foreign.unet) | {"n_groups": foreign.n_groups},
         "encoder": _encoder_settings(cameras) | view,
         # The clipping range goes into the action normaliser, where fine-tuning can widen it.
         "process": {"name": "diffusion", "clip_sample_range": None, "noise_scale": 1.0, "timestep_spacing": "leading"}
+        | {"keep_modes": False}
         | foreign.process,
         "transforms": {},
-        "vectors": {key: vector.shape for key, vector in foreign.vectors.items()},
-        "cameras": {key: (*camera.size, 3) for key, camera in foreign.cameras.items()},
+        "objectives": {},
+        "continuity": {"steps": 0, "smoothing": 0.0},
+        "observations": {key: {"name": "vector", "shape": vector.shape} for key, vector in foreign.vectors.items()}
+        | {key: {"name": "image", "shape": (*camera.size, 3)} for key, camera in foreign.cameras.items()},
         "action_dim": foreign.action.shape[0],
         "env": None,
     }

@@ -42,7 +42,7 @@ class Modality:
     def __init__(self, key: str, design: PolicyDesign, shape: Shape) -> None:
         self.key, self.design = key, design
         self.shape = self.tensor_shape = tuple(shape)  # of one time step: as callers give it, and as numbers
-        history = design.policy.n_obs_steps
+        history = design.policy.history_steps
         self.steps = min(history, design.policy.encoded_steps or history)  # how many of the newest are read
         self.normalizer_shape: Shape | None = self.shape  # of its statistics, once prepared; None: not normalised
         self.encoder_id: object = key  # keys with the same id share one encoder

@@ -29,7 +29,7 @@ class Vector(Modality):
 
     def __init__(self, key: str, design: PolicyDesign, shape: Shape) -> None:
         super().__init__(key, design, shape)
-        self._encoded_steps, self.steps = self.steps, design.policy.n_obs_steps  # transforms and continuity read all
+        self._encoded_steps, self.steps = self.steps, design.policy.history_steps  # transforms read all
 
     @staticmethod
     def recognises(info: KeyInfo) -> bool:

@@ -1,18 +1,18 @@
 """A policy in a control loop."""
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
-from diffpolicy.policy.history import History
-from diffpolicy.policy.inputs import checked_chunk, checked_observations, gives_commands
+from diffpolicy.policy.chunking import stacked
+from diffpolicy.policy.inputs import checked_chunk, checked_observations
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.errors import as_user_errors
 from diffpolicy.utils.random import new_generator
 from diffpolicy_client.alerts import Alert, AlertLog, Monitor
+from diffpolicy_client.controller import ChunkRequest, Controller
 from diffpolicy_client.inputs import checked_action
 from diffpolicy_client.keys import named
 
@@ -24,7 +24,7 @@ class Planner(Protocol):
     streamed_keys: list[str]
 
     @property
-    def plan(self) -> Callable[..., np.ndarray]: ...
+    def plan(self) -> Callable[..., list[np.ndarray]]: ...
 
     @property
     def stream(self) -> Callable[..., tuple[Observations, dict[str, Any]]]: ...
@@ -41,8 +41,7 @@ class Agent:
     def reset(self) -> None:
         """Start an episode: forget past frames and queued actions, and restart the noise from the seed."""
         self._generator = new_generator(self._seed)
-        self._history = History(self._policy.spec)
-        self._queue: deque[np.ndarray] = deque()
+        self._controller = Controller(self._policy.spec.metadata)
         self._camera_states: dict[str, Any] = {}
         self._monitor.reset()
         self.alerts: list[Alert] = []
@@ -53,22 +52,24 @@ class Agent:
 
         If the last action was changed before it was sent, as by a limit, give what was sent as `previous_action`.
         """
-        policy, streamed = self._policy, None
+        policy, controller, streamed = self._policy, self._controller, None
         obs = checked_observations(observation, policy.spec, history=False)
         with as_user_errors():
             self.alerts = self._monitor.check({key: values.numpy() for key, values in obs.items()})
             self._alert_log.report(self.alerts)
-            if gives_commands(observation, policy.spec):
-                sent = observation[PREVIOUS_ACTION]
-                self._history.commands[-1] = checked_action(PREVIOUS_ACTION, sent, policy.spec.metadata)
+            if policy.spec.takes_commands and (sent := observation.get(PREVIOUS_ACTION)) is not None:
+                controller.last_command = checked_action(PREVIOUS_ACTION, sent, policy.spec.metadata)
         if frames := {key: obs.pop(key)[None, None] for key in policy.streamed_keys}:
             streamed, self._camera_states = policy.stream(frames, self._camera_states)
-        self._history.push(obs)
-        if not self._queue:
-            (chunk,) = policy.plan(self._history.window(), [self._generator], streamed=streamed)
-            self._queue.extend(checked_chunk(chunk, policy.spec))
-        self._history.push_commands(self._queue[0][None])
-        return self._queue.popleft()
+        controller.observe({key: values.numpy() for key, values in obs.items()})
+        if controller.should_ask:
+            history, request = (
+                stacked([controller.history], policy.spec),
+                ChunkRequest(policy.spec.policy.n_action_steps),
+            )
+            (chunk,) = policy.plan(history, [self._generator], [request], streamed=streamed)
+            controller.receive(checked_chunk(chunk, policy.spec))
+        return controller.next_command()
 
     def named(self, action: np.ndarray) -> dict[str, float]:
         """An action by the names that the dataset gave its columns."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from diffpolicy.data.profile import DEFAULT_FPS
+from diffpolicy.data.profile import USUAL_WAYPOINT_RATE
 from diffpolicy.data.windows import Windows
 from diffpolicy.policy.columns import Columns
 from diffpolicy.policy.spec import PolicySpec
@@ -51,7 +51,7 @@ MOTION_FACTOR = 1.5
 
 def calibrate(spec: PolicySpec, windows: Windows) -> dict[str, Any]:
     """The spec's `thresholds` and `scenes`."""
-    episodes, fps = windows.episode_frames(), spec.fps or DEFAULT_FPS
+    episodes, fps = windows.episode_frames(), spec.fps or USUAL_WAYPOINT_RATE * spec.policy.waypoint_stride
     vectors = [{key: read_frames(spec, windows, key, frames) for key in spec.columns} for frames in episodes]
     chosen = _evenly(len(episodes), MAX_EPISODES)
     stride = max(round(SAMPLE_SECONDS * fps), math.ceil(sum(len(episodes[n]) for n in chosen) / MAX_SAMPLES))
@@ -73,7 +73,7 @@ def calibrate(spec: PolicySpec, windows: Windows) -> dict[str, Any]:
     thresholds: dict[str, dict[str, float]] = defaultdict(dict)
     for (name, key), values in peaks.items():
         threshold = _threshold(RULES[name], values, fps)
-        if _applies(spec, name, key, threshold, len(episodes)):
+        if _applies(spec, name, key, threshold / fps, len(episodes)):
             thresholds[name][key] = threshold
     if motions := [mean_motions(each, spec.metadata["columns"]) for each in vectors if each]:
         thresholds["motion"][""] = MOTION_FACTOR * max(each.max(initial=0) for each in motions)
@@ -99,10 +99,10 @@ def _threshold(rule: Rule, peaks: Sequence[float], fps: float) -> float:
     return max(rule.factor * sorted(peaks)[-1 - passed_over], rule.floor, rule.floor_seconds * fps)
 
 
-def _applies(spec: PolicySpec, name: str, key: str, threshold: float, episodes: int) -> bool:
+def _applies(spec: PolicySpec, name: str, key: str, seconds: float, episodes: int) -> bool:
     if name in ("distance", "colours", "swapped"):
         return episodes >= MIN_SCENE_EPISODES
-    if name == "small" and threshold > 2 * (spec.fps or DEFAULT_FPS):  # it rests at zero, as a velocity does
+    if name == "small" and seconds > 2:  # it rests at zero, as a velocity does
         return False
     return name not in ("outside", "smallness", "small") or key not in _keys_of_any_origin(spec)
 

@@ -1,11 +1,10 @@
-"""Chunks for an agent that keeps moving. Axes: B batch, H horizon, A action.
+"""Chunks for controllers' requests. Axes: B batch, H horizon, A action, W a sample's columns.
 
 Real-time chunking (Black, Galliker and Levine, 2025) samples a chunk that continues the actions already committed.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,71 +12,37 @@ from torch import Tensor
 
 from diffpolicy.core import pad_axes
 from diffpolicy.data.windows import Observations
-from diffpolicy.models.inpainting_unet import InpaintingUnet1D
-from diffpolicy.policy.policy import OUT_OF_MEMORY_FIX, Policy
-from diffpolicy.policy.preprocessor import EncodedObs
-from diffpolicy.utils.errors import memory_errors_as_user_errors
-from diffpolicy.utils.transfers import upload
-from diffpolicy_client.schedule import ChunkRequest
+from diffpolicy.policy.spec import PolicySpec
+from diffpolicy_client.controller import ChunkRequest
+from diffpolicy_client.robot import IMMEDIATE_KINDS
 
 
-def max_action_steps(policy: Policy) -> int:
-    """How far a prediction reaches, beyond the `n_action_steps` that are usually run."""
-    return policy.horizon - policy.first_action
+def stacked(histories: Sequence[Sequence[Mapping[str, np.ndarray]]], spec: PolicySpec) -> Observations:
+    """Controllers' histories -> (B,T,...), of the steps that the network sees."""
+    seen = [history[:: spec.policy.waypoint_stride] for history in histories]
+    return {key: torch.from_numpy(np.array([[step[key] for step in row] for row in seen])) for key in seen[0][0]}
 
 
-def plan_chunks(
-    policy: Policy, obs: Observations, generators: Sequence[torch.Generator], requests: Sequence[ChunkRequest]
-) -> list[np.ndarray]:
-    """`policy.plan`, with each row as long as its request says, and a continuation of what that has committed."""
-    guided = any(request.committed is not None for request in requests)
-    if not guided and all(request.steps == policy.n_action_steps for request in requests):
-        return list(policy.plan(obs, generators))
-    draw = partial(policy.draw_noise, generators)
-    # Rows differ in how many actions will have run, and each goes on from its own.
-    latencies = tuple(0 if request.committed is None else request.latency for request in requests)
-    with torch.inference_mode(), memory_errors_as_user_errors(OUT_OF_MEMORY_FIX):
-        encoded = policy.encode_obs(policy.preprocessor.prepare(obs))
-        if guided:
-            rows = zip(*(_commitment(policy, request) for request in requests), strict=True)
-            actions, weights = (upload(torch.stack(values), policy.device) for values in rows)
-            futures = _continue(policy, encoded, draw, latencies, actions, weights).cpu().numpy()
-        else:
-            futures = policy.sample_actions(encoded, draw(), draw).cpu().numpy()
-    return [chunk[: request.steps] for chunk, request in zip(futures, requests, strict=True)]
-
-
-def _continue(
-    policy: Policy,
-    encoded: EncodedObs,
-    draw: Callable[[], Tensor],
-    latencies: Sequence[int],
-    actions: Tensor,
-    weights: Tensor,
-) -> Tensor:
-    """`policy.sample_actions`, held to the committed `actions` (B,H,A) by `weights` (B,H,1)."""
-    # The last chunk was planned in the frame of an older observation.
-    known = policy.preprocessor.encode_actions(actions, encoded.stages).where(weights > 0, 0.0)
-    if isinstance(policy.denoiser, InpaintingUnet1D):  # it also predicts observations, which nothing commits
-        free = policy.denoiser.observed
-        weights = pad_axes(weights.expand(-1, -1, policy.sample_dim - free), {2: (0, free)})
-    sample = policy.sample(encoded, draw(), draw, known, weights)
-    committed = actions[:, policy.first_action :]
-    futures = {n: policy.decode_actions(sample, encoded, committed[:, :n] if n else None) for n in set(latencies)}
-    return torch.stack([futures[latency][row] for row, latency in enumerate(latencies)])
-
-
-def _commitment(policy: Policy, request: ChunkRequest) -> tuple[Tensor, Tensor]:
-    """The committed actions at their places in the horizon (H,A), and how much each place counts (H,1)."""
-    if request.committed is None:
-        return torch.zeros(policy.horizon, policy.spec.action_dim), torch.zeros(policy.horizon, 1)
-    committed = torch.tensor(request.committed, dtype=torch.float32)
-    around = {0: (policy.first_action, max_action_steps(policy) - len(committed))}
-    weights = soft_mask(len(committed), request.latency)[:, None]
-    return pad_axes(committed, around, mode="replicate"), pad_axes(weights, around)
+def commitments(requests: Sequence[ChunkRequest], spec: PolicySpec, sample_dim: int) -> tuple[Tensor, Tensor]:
+    """The committed actions at their waypoints (B,H,A), and how much each counts (B,H,W)."""
+    settings, actions, weights = spec.policy, [], []
+    for request in requests:
+        committed = np.zeros((1, spec.action_dim)) if request.committed is None else request.committed
+        mask = torch.zeros(1) if request.committed is None else soft_mask(len(committed), request.latency)
+        waypoints = torch.tensor(committed[:: settings.waypoint_stride], dtype=torch.float32)
+        around = {0: (settings.first_action, settings.horizon - settings.first_action - len(waypoints))}
+        actions.append(pad_axes(waypoints, around, mode="replicate"))
+        weights.append(pad_axes(mask[:: settings.waypoint_stride, None], around))
+    # Beyond what will have run, the old chunk only guides, and must not hold a gripper or a velocity back.
+    kinds, mask = [each.kind for each in spec.sample_columns], torch.stack(weights)
+    is_immediate = torch.tensor([kind in IMMEDIATE_KINDS for kind in kinds])
+    mask = torch.where(is_immediate, mask.floor(), mask)
+    if spec.denoiser["name"] == "inpainting_unet":  # it also predicts observations, which nothing commits
+        return torch.stack(actions), pad_axes(mask, {2: (0, sample_dim - len(kinds))})
+    return torch.stack(actions), mask if len(kinds) == sample_dim else torch.stack(weights)
 
 
 def soft_mask(steps: int, latency: int) -> Tensor:
     """1 for the actions that will have run, then falling off exponentially over the rest."""
-    left = ((steps - torch.arange(steps)) / (steps - latency + 1)).clamp(max=1)
-    return left * left.expm1() / (math.e - 1)
+    left = (steps - torch.arange(steps)) / (steps - latency + 1)
+    return torch.where(left < 1, left * left.expm1() / (math.e - 1), 1.0)

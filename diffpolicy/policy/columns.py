@@ -67,26 +67,31 @@ class AliasPart(Settings):
 
 
 def describe_columns(design: PolicyDesign, dataset: Dataset) -> dict[str, Any]:
-    """The spec's `columns`, `action_columns` and `aliases`."""
-    vectors = [key for key in dataset.obs_keys if dataset.source.keys[key].kind == "vector"]
+    """The spec's `robot`, `columns`, `action_columns` and `aliases`."""
+    source, actions = dataset.source, _read(design, dataset, dataset.action_keys)
+    vectors = [key for key in dataset.obs_keys if source.keys[key].kind == "vector"]
     return {
-        "columns": {key: _columns(design, dataset, [key]) for key in vectors},
-        "action_columns": _columns(design, dataset, dataset.action_keys),
-        "aliases": {key: parts for key in dataset.obs_keys if (parts := _alias_parts(dataset.source, key))},
+        "robot": dataset.profile.robot.with_limits(actions).with_settings(dataset.robot_settings),
+        "columns": {key: _columns(source, [key], _read(design, dataset, [key])) for key in vectors},
+        "action_columns": _columns(source, dataset.action_keys, actions),
+        "aliases": {key: parts for key in dataset.obs_keys if (parts := _alias_parts(source, key))},
     }
 
 
-def _columns(design: PolicyDesign, dataset: Dataset, keys: Sequence[str]) -> Columns:
-    """Of `keys` side by side."""
+def _read(design: PolicyDesign, dataset: Dataset, keys: Sequence[str]) -> list[np.ndarray]:
+    """Each training episode's `keys`, side by side."""
     source, episodes = dataset.source, []
     vectors = [Vector(key, design, source.keys[key].shape) for key in keys]
     for episode in dataset.training:
         length = source.episode_lengths[episode]
-        episodes.append(np.hstack([each.read(source, episode, 0, length).reshape(length, -1) for each in vectors]))
+        parts = [each.read(source, episode, 0, length).reshape(length, -1) for each in vectors]
+        episodes.append(np.hstack(parts, dtype=float))
+    return episodes
+
+
+def _columns(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[np.ndarray]) -> Columns:
     names = [name for key in keys for name in source.columns.get(key, ())]
-    return Columns.of(
-        [values.astype(float) for values in episodes], names if len(names) == episodes[0].shape[1] else None
-    )
+    return Columns.of(episodes, names if len(names) == episodes[0].shape[1] else None)
 
 
 def _alias_parts(source: EpisodeSource, alias: str) -> list[AliasPart]:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
 
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.data.dataset import Dataset
@@ -18,6 +20,8 @@ from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import validate
 from diffpolicy.utils.errors import require, suggest
 
+COMPARED_SIZE, FRAMES_AT_ONCE = (24, 32), 256
+
 
 def spec_for(design: PolicyDesign, dataset: Dataset, earlier: PolicySpec | None = None) -> PolicySpec:
     """A policy that continues from an `earlier` one keeps whatever its weights depend on."""
@@ -26,7 +30,7 @@ def spec_for(design: PolicyDesign, dataset: Dataset, earlier: PolicySpec | None 
         require(
             key in source.keys and source.keys[key].kind == "vector",
             f"This recipe learns from the label '{key}', which is not a vector of {source.path}. "
-            f"{suggest(key, source.keys)} To do without labels, use recipe=default and leave auxiliary.keys empty.",
+            f"{suggest(key, source.keys)} To do without labels, leave out the recipe, and leave auxiliary.keys empty.",
         )
     observations = {}
     for key in dataset.obs_keys:
@@ -61,7 +65,30 @@ def windows_for(
     observed = {kind.key: Observed(kind.table(source, episodes, cache_dir), kind.group, kind.steps) for kind in ordered}
     parts = [Vector(key, spec, source.keys[key].shape).table(source, episodes).values for key in dataset.action_keys]
     actions = torch.cat([values.reshape(len(values), -1) for values in parts], dim=1)
-    return Windows(source, episodes, actions, observed, policy.horizon, policy.n_obs_steps, pad_after, episode_weights)
+    sizes = policy.horizon, spec.policy.history_steps, spec.policy.waypoint_stride
+    return Windows(source, episodes, actions, observed, *sizes, pad_after, episode_weights)
+
+
+def without_waits(windows: Windows, dataset: Dataset) -> Windows:
+    """As `data.trim_idle` asks. A cue may be in any observation, so with one that cannot be compared, all is kept."""
+    tables = [each.table for each in windows.observed.values() if each.group == "frames"]
+    episodes, can_compare = windows.episode_frames(), all(each.group != "others" for each in windows.observed.values())
+
+    def pixels(episode: int, frames: np.ndarray) -> np.ndarray:
+        parts = []
+        for block in torch.from_numpy(episodes[episode][frames]).split(FRAMES_AT_ONCE):
+            small = [adaptive_avg_pool2d(table.gather(block[:, None])[:, 0].float(), COMPARED_SIZE) for table in tables]
+            parts.append(torch.cat([each.flatten(1) for each in small], dim=1))
+        return torch.cat(parts).numpy()
+
+    waits = dataset.waits(windows.episodes, pixels if tables else None)
+    kept = [each.is_kept if can_compare else _up_to_last(each.is_kept) for each in waits]
+    cues = [frames[cue] for frames, each in zip(episodes, waits, strict=True) for cue in each.cues]
+    return windows.within(torch.from_numpy(np.concatenate(kept)), torch.tensor(cues, dtype=torch.long))
+
+
+def _up_to_last(is_kept: np.ndarray) -> np.ndarray:
+    return np.logical_or.accumulate(is_kept[::-1])[::-1]
 
 
 def loss_batch(policy: Policy, windows: Windows, indices: Tensor, rows: slice = slice(None)) -> Batch:

@@ -23,8 +23,8 @@ def start_from(policy: Policy, source: Policy) -> None:
     The weights only make sense under the normalisation that they were trained with, so that is kept. What changes is
     the range that sampling may reach, and any column that was constant and now varies.
     """
-    weights = source.plain_state_dict()
-    if source.critic:
+    weights = source.state_dict_without_sampler()
+    if source.sampler:
         log.warning("The critic of the improved policy is left behind, since it judges by features that will change.")
     for name in policy.objectives.keys() | source.objectives.keys():
         new, old = policy.objectives.get(name), source.objectives.get(name)
@@ -80,7 +80,10 @@ def _keep_ranges(policy: Policy, source: PolicySpec) -> None:
     """What was demonstrated before stays within bounds, and raises no alert."""
     columns = {key: each.covering(source.columns.get(key)) for key, each in policy.spec.columns.items()}
     actions = policy.spec.action_columns
-    policy.remember(columns=columns, action_columns=actions and actions.covering(source.action_columns))
+    robot = policy.spec.robot.covering(source.robot) if policy.spec.robot and source.robot else policy.spec.robot
+    policy.set_dataset_stats(
+        robot=robot, columns=columns, action_columns=actions and actions.covering(source.action_columns)
+    )
 
 
 def _head(policy: Policy, objective: Objective | None) -> object:

@@ -42,16 +42,10 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         else:
             require(values.shape == shape, f"'{key}' has shape {values.shape}; one time step of it is {shape}.")
         arrays[key] = values
-    if history and gives_commands(obs, spec):
-        arrays[PREVIOUS_ACTION] = checked_commands(obs[PREVIOUS_ACTION], (len(values), steps, spec.action_dim))
     if history:
         sizes = {key: len(values) for key, values in arrays.items()}
         require(len(set(sizes.values())) == 1, f"The observations differ in batch size: {sizes}.")
     return {key: torch.from_numpy(values) for key, values in arrays.items()}
-
-
-def gives_commands(obs: Mapping[str, ArrayLike], spec: PolicySpec) -> bool:
-    return spec.takes_commands and obs.get(PREVIOUS_ACTION) is not None
 
 
 def checked_commands(given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:

@@ -12,5 +12,5 @@ def names_by_key(spec: PolicySpec) -> dict[str, list[str] | None]:
 
 def encodes_history(spec: PolicySpec) -> bool:
     """Whether the network sees more than the newest time step."""
-    steps = spec.policy.n_obs_steps
+    steps = spec.policy.history_steps
     return max(spec.image.history or 1, min(steps, spec.policy.encoded_steps or steps)) > 1

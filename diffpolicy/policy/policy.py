@@ -1,4 +1,4 @@
-"""The one policy class. Axes: B batch, T observation steps, H horizon, A action.
+"""The one policy class: encode, sample, decode. Axes: B batch, T observation steps, H horizon, A action.
 
 Noise has the width of the actions as the denoiser sees them, `sample_dim`: A, unless a transform widens rotations.
 """
@@ -18,23 +18,20 @@ from diffpolicy.models import fuse
 from diffpolicy.models.encoders.camera import StreamingEncoder
 from diffpolicy.models.encoders.observation import ObservationEncoder
 from diffpolicy.policy.agent import Agent
-from diffpolicy.policy.best_of import best_sample
-from diffpolicy.policy.bounds import Bounds
-from diffpolicy.policy.continuity import Continuity
-from diffpolicy.policy.critic import Critic
-from diffpolicy.policy.inputs import checked_noise, checked_observations
+from diffpolicy.policy.chunking import commitments
+from diffpolicy.policy.inputs import checked_commands, checked_noise, checked_observations
+from diffpolicy.policy.limits import ChunkLimits
 from diffpolicy.policy.objectives import Objective
-from diffpolicy.policy.postprocessing import postprocess
 from diffpolicy.policy.preprocessor import EncodedObs, Preprocessor
+from diffpolicy.policy.sampler import Inpainting, Sampler
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.policy.speed_up import SpeedUp
+from diffpolicy.policy.waypoints import Interpolation
 from diffpolicy.processes import Process
-from diffpolicy.registry import DENOISERS, PROCESSES
+from diffpolicy.registry import DENOISERS, PROCESSES, SAMPLERS
 from diffpolicy.utils.errors import memory_errors_as_user_errors
 from diffpolicy.utils.random import BatchRandom, new_generator
 from diffpolicy.utils.transfers import upload
-
-OUT_OF_MEMORY_FIX = "Predict for fewer rows at a time (eval.n_envs), or use device=cpu."
+from diffpolicy_client.controller import ChunkRequest, Controller
 
 
 class Policy(nn.Module):
@@ -46,7 +43,7 @@ class Policy(nn.Module):
         self.horizon = spec.policy.horizon
         self.n_obs_steps = spec.policy.n_obs_steps
         self.n_action_steps = spec.policy.n_action_steps
-        self.first_action = self.n_obs_steps - 1 + spec.policy.action_delay  # its place in the horizon
+        self.first_action = spec.policy.first_action
         self.process: Process = PROCESSES.build(spec.process)
         self.objectives: dict[str, Objective] = spec.new_objectives()
         self.consumed = [key for objective in self.objectives.values() for key in objective.consumes]
@@ -60,22 +57,29 @@ class Policy(nn.Module):
         built = {encoder_id: kind.new_encoder() for encoder_id, kind in distinct.items()}
         encoders: dict[str, Any] = {key: built[kind.encoder_id] for key, kind in preprocessor.inputs.items()}
         self.encoder = ObservationEncoder(encoders, spec.policy.obs_mlp)
-        self.streamed_keys = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
+        streaming = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
+        self.streamed_keys = streaming if spec.policy.waypoint_stride == 1 else []  # else most frames are never seen
         self.denoiser: nn.Module = fuse(DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim))
-        self.continuity = Continuity(spec, self.horizon - self.first_action) if spec.continuity.is_on else None
-        self.speed_up = SpeedUp(spec) if spec.policy.min_speed else None
-        self.bounds = Bounds(spec) if spec.is_bounded else None
+        self.interpolation = Interpolation(spec, spec.controlled_robot)
+        self.limits = ChunkLimits(spec.controlled_robot)
         for name, objective in self.objectives.items():
             objective.build(spec, {key: encoder.features for key, encoder in encoders.items()})
             preprocessor.fitted |= objective.normalizers
             self.add_module(name, objective)
-        self.critic = self.new_critic() if spec.critic else None
+        if spec.sampler:
+            self.add_module(spec.sampler["name"], self.new_sampler())
 
-    def new_critic(self) -> Critic:
-        return Critic(self.spec, [(e.steps, e.features) for e in self.encoder.by_key.values()], self.sample_dim)
+    def new_sampler(self) -> Any:
+        shapes = [(each.steps, each.features) for each in self.encoder.by_key.values()]
+        return SAMPLERS.build(self.spec.sampler or {}, self.spec, shapes, self.sample_dim)
 
-    def plain_state_dict(self) -> dict[str, Tensor]:
-        return {key: values for key, values in self.state_dict().items() if not key.startswith("critic.")}
+    @property
+    def sampler(self) -> Sampler | None:
+        return getattr(self, self.spec.sampler["name"]) if self.spec.sampler else None
+
+    def state_dict_without_sampler(self) -> dict[str, Tensor]:
+        name = self.spec.sampler and self.spec.sampler["name"]
+        return {key: values for key, values in self.state_dict().items() if key.partition(".")[0] != name}
 
     @property
     def device(self) -> torch.device:
@@ -86,10 +90,11 @@ class Policy(nn.Module):
         """The rate to run it at, stride included. None if the data did not say."""
         return self.spec.fps
 
-    def remember(self, **found: Any) -> None:
+    def set_dataset_stats(self, **found: Any) -> None:
         """Change what the spec says of the training data."""
         self.spec = self.spec.replace(**found)
-        self.bounds = Bounds(self.spec).to(self.device) if self.spec.is_bounded else None
+        self.interpolation = Interpolation(self.spec, self.spec.controlled_robot).to(self.device)
+        self.limits = ChunkLimits(self.spec.controlled_robot).to(self.device)
 
     def predict(
         self, obs: Mapping[str, ArrayLike], seed: int | None = None, noise: ArrayLike | None = None
@@ -97,41 +102,54 @@ class Policy(nn.Module):
         """{key: (B, n_obs_steps, ...)} -> actions (B, n_action_steps, A), the first for the newest observation.
 
         Images are uint8, height x width x channel. The starting noise is `noise` (B, horizon, A) as given,
-        or else is drawn from `seed` (at random without one) and scaled by `process.noise_scale`.
+        or else is drawn from `seed`, or at random without one.
         `previous_action` (B, n_obs_steps, A) may give the command sent just before each observation, to go on from.
         """
         tensors = checked_observations(obs, self.spec, history=True)
-        rows = len(next(iter(tensors.values())))
+        rows, previous = len(next(iter(tensors.values()))), obs.get(PREVIOUS_ACTION)
         start = None if noise is None else checked_noise(noise, (rows, self.horizon, self.sample_dim))
-        return self.plan(tensors, [new_generator(seed)] * rows, start)
+        requests = [ChunkRequest(self.n_action_steps)] * rows
+        chunks = self.plan(self.seen_steps(tensors), [new_generator(seed)] * rows, requests, start)
+        if previous is not None and self.spec.takes_commands:
+            for row, commands in enumerate(checked_commands(previous, (rows, self.n_obs_steps, self.spec.action_dim))):
+                controller = Controller(self.spec.metadata)
+                controller.observe({key: values[row, -1].numpy() for key, values in tensors.items()})
+                controller.last_command = commands[-1]
+                chunks[row] = controller.commands(chunks[row])
+        return np.stack(chunks)
 
     def agent(self, seed: int | None = None, strict: bool = False) -> Agent:
         """An agent takes one observation at a time, and keeps the history. If `strict`, its alerts are refusals."""
         return Agent(self, seed, strict)
 
+    def seen_steps(self, obs: Observations) -> Observations:
+        """(B, n_obs_steps, ...) -> (B,T,...)."""
+        return {key: values[:, :: self.spec.policy.waypoint_stride] for key, values in obs.items()}
+
     @torch.inference_mode()
+    @memory_errors_as_user_errors("Predict for fewer rows at a time (eval.n_envs), or use device=cpu.")
     def plan(
         self,
         obs: Observations,
         generators: Sequence[torch.Generator],
+        requests: Sequence[ChunkRequest],
         noise: Tensor | None = None,
         streamed: Observations | None = None,
-    ) -> np.ndarray:
-        """`predict` for checked tensors. Row i takes its noise from `generators[i]`, whatever shares its batch."""
-        fresh = partial(self.draw_noise, generators)
-        with memory_errors_as_user_errors(OUT_OF_MEMORY_FIX):
-            return self(obs, fresh() if noise is None else upload(noise, self.device), fresh, streamed).cpu().numpy()
+    ) -> list[np.ndarray]:
+        """Checked observations (B,T,...) -> each row's chunk, as long as its request says.
 
-    def forward(
-        self,
-        obs: Observations,
-        noise: Tensor,
-        fresh_noise: Callable[[], Tensor],
-        streamed: Observations | None = None,
-    ) -> Tensor:
-        """Raw observations and noise (B,H,A) -> actions (B, n_action_steps, A), in tensor code alone."""
-        encoded = self.encode_obs(self.preprocessor.prepare(obs), streamed)
-        return self.sample_actions(encoded, noise, fresh_noise)[:, : self.n_action_steps]
+        Row i takes its noise from `generators[i]`, whatever shares its batch.
+        """
+        encoded, inpainting = self.encode_obs(self.preprocessor.prepare(obs), streamed), None
+        if any(request.committed is not None for request in requests):
+            actions, mask = (upload(each, self.device) for each in commitments(requests, self.spec, self.sample_dim))
+            # The last chunk was planned in the frame of an older observation.
+            target = self.preprocessor.encode_actions(actions, encoded.stages)
+            inpainting = Inpainting(target.where(mask > 0, 0.0), mask)
+        fresh = partial(self.draw_noise, generators)
+        sample = self.sample(encoded, fresh() if noise is None else upload(noise, self.device), fresh, inpainting)
+        chunks = self.decode(sample, encoded, max(request.steps for request in requests)).cpu().numpy()
+        return [chunk[: request.steps] for chunk, request in zip(chunks, requests, strict=True)]
 
     def encode_obs(self, obs: Observations, streamed: Observations | None = None) -> EncodedObs:
         """From prepared observations. The features in `streamed` stand for their cameras."""
@@ -142,31 +160,35 @@ class Policy(nn.Module):
         stages = self.preprocessor.transform(vectors)
         found = self.encoder.encode(self.preprocessor.normalize(obs | stages[-1])) | (streamed or {})
         features = {key: found[key] for key in self.encoder.by_key}
-        previous = obs.get(PREVIOUS_ACTION) if self.spec.takes_commands else None
-        return EncodedObs(self.encoder(features), stages, previous, features)
+        return EncodedObs(self.encoder(features), stages, features)
 
-    def sample_actions(self, encoded: EncodedObs, noise: Tensor, fresh_noise: Callable[[], Tensor]) -> Tensor:
-        """From the newest observation to the end of the horizon."""
-        return self.decode_actions(self.sample(encoded, noise, fresh_noise), encoded)
+    def sample(
+        self,
+        encoded: EncodedObs,
+        noise: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        inpainting: Inpainting | None = None,
+    ) -> Tensor:
+        """Normalised waypoints (B,H,W)."""
+        if sampler := self.sampler:
+            return sampler(self.denoise, self.preprocessor, encoded, noise, fresh_noise, inpainting)
+        return self.denoise(encoded.cond, noise, fresh_noise, inpainting)
 
-    def sample(self, encoded: EncodedObs, noise: Tensor, fresh_noise: Callable[[], Tensor], *held: Tensor) -> Tensor:
-        """The denoiser's sample; with a critic, the best of several. `held` is what `Process.inpaint` holds it to."""
-        if self.critic:
-            return best_sample(self, encoded, noise, fresh_noise, *held)
-        return self.denoise(encoded.cond, noise, fresh_noise, *held)
+    def denoise(
+        self, cond: Tensor, noise: Tensor, fresh_noise: Callable[[], Tensor], inpainting: Inpainting | None
+    ) -> Tensor:
+        arguments = self.denoiser, cond, noise, fresh_noise, self.action_normalizer.limit
+        return self.process.inpaint(*arguments, *inpainting) if inpainting else self.process.sample(*arguments)
 
-    def denoise(self, cond: Tensor, noise: Tensor, fresh_noise: Callable[[], Tensor], *held: Tensor) -> Tensor:
-        method: Callable[..., Tensor] = self.process.inpaint if held else self.process.sample
-        return method(self.denoiser, cond, noise, fresh_noise, self.action_normalizer.limit, *held)
-
-    def decode_actions(self, sample: Tensor, encoded: EncodedObs, committed: Tensor | None = None) -> Tensor:
-        """The denoiser's sample -> actions from the newest observation on, which continue any `committed` (B,N,A)."""
-        return postprocess(self, self.preprocessor.decode_actions(sample, encoded.stages), encoded, committed)
+    def decode(self, sample: Tensor, encoded: EncodedObs, steps: int) -> Tensor:
+        """The denoiser's sample -> actions (B, steps, A) at the recorded rate, from the newest observation on."""
+        waypoints = self.preprocessor.decode_actions(sample, encoded.stages)
+        return self.limits(self.interpolation(waypoints)[:, :steps], encoded.stages[0])
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
-        """(B,H,A), a row from each generator, scaled by `process.noise_scale`."""
+        """(B,H,A), a row from each generator, scaled as the process asks."""
         rows = torch.stack([torch.randn(self.horizon, self.sample_dim, generator=each) for each in generators])
-        return upload(self.process.noise_scale * rows, self.device)
+        return upload(self.process.start_scale * rows, self.device)
 
     @torch.inference_mode()
     def stream(self, frames: Observations, states: Mapping[str, Any]) -> tuple[Observations, dict[str, Any]]:

@@ -24,7 +24,6 @@ Stages = list[Observations]
 class EncodedObs(NamedTuple):
     cond: Tensor
     stages: Stages
-    previous_actions: Tensor | None
     features: Observations
     """Each key's, before they are joined into `cond`."""
 
@@ -109,7 +108,9 @@ class Preprocessor:
     def _transformed_shapes(self, provided: Sequence[str]) -> tuple[dict[str, tuple[int, ...]], int]:
         """The shapes of the observed vectors, and the width of the actions, after the transforms."""
         spec = self.spec
-        example = {key: torch.zeros(1, spec.policy.n_obs_steps, *s) for key, s in (spec.vectors | spec.labels).items()}
+        example = {
+            key: torch.zeros(1, spec.policy.history_steps, *s) for key, s in (spec.vectors | spec.labels).items()
+        }
         labels = {key: example.pop(key) for key in spec.labels if key not in provided}
         actions = torch.zeros(1, spec.policy.horizon, spec.action_dim)
         for transform in self.transforms:

@@ -3,31 +3,21 @@
 import math
 from base64 import b64decode
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import PositiveFloat, field_validator, model_validator
 
-from diffpolicy.config.design import PolicyDesign, Settings, Shape, Steps, Width
+from diffpolicy.config.design import PolicyDesign, Shape, Width
 from diffpolicy.data.windows import PREVIOUS_ACTION
 from diffpolicy.modalities import Modality
 from diffpolicy.modalities.image import Image
 from diffpolicy.policy.columns import AliasPart, Columns
-from diffpolicy.policy.stored_layout import from_sections
-from diffpolicy.registry import MODALITIES, Component
+from diffpolicy.registry import MODALITIES, SAMPLERS, TRANSFORMS, Component
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
 from diffpolicy_client.frames import THUMBNAIL
 
-FROM_TRAINING_DATA = ("columns", "action_columns", "aliases", "thresholds", "scenes")
-
-
-class CriticSettings(Settings):
-    samples: Annotated[int, Field(ge=1, le=256)]
-    variants: Annotated[int, Field(ge=1, le=256)]
-    """Of each sample, itself included."""
-    steps: Steps
-    """The actions of a chunk that it judges."""
-    plain_noise_scale: NonNegativeFloat
-    """What suits the policy without it."""
+FROM_TRAINING_DATA = ("robot", "columns", "action_columns", "aliases", "thresholds", "scenes")
 
 
 class PolicySpec(PolicyDesign):
@@ -39,6 +29,8 @@ class PolicySpec(PolicyDesign):
     labels: dict[str, Shape] = {}
     fps: PositiveFloat | None = None
     """The rate to run the policy at, stride included."""
+    robot: RobotSpec | None = None
+    """As it was found in the data, or set. Imported and older policies have none."""
     columns: dict[str, Columns] = {}
     """Of each observed vector. Imported and older policies have none."""
     action_columns: Columns | None = None
@@ -49,10 +41,13 @@ class PolicySpec(PolicyDesign):
     scenes: dict[str, str] = {}
     """For each camera, uint8 thumbnails of training frames in base64."""
 
-    critic: CriticSettings | None = None
-    """What `improve` added."""
+    sampler: Component | None = None
+    """What `improve` added, to choose among several chunks."""
 
-    _read_sections = model_validator(mode="before")(from_sections)
+    @field_validator("sampler")
+    @classmethod
+    def _check_sampler(cls, sampler: Component | None) -> Component | None:
+        return sampler and SAMPLERS.check(sampler)
 
     @field_validator("observations")
     @classmethod
@@ -75,6 +70,9 @@ class PolicySpec(PolicyDesign):
             require(fits, f"columns.{key} does not describe an observed vector.")
         fits = not self.action_columns or len(self.action_columns.low) == self.action_dim
         require(fits, f"action_columns must describe {self.action_dim} columns.")
+        require(not self.robot or len(self.robot.columns) == self.action_dim, f"robot needs {self.action_dim} columns.")
+        for key, column in (each.state for each in (self.robot.columns if self.robot else ()) if each.state):
+            require(column < math.prod(self.vectors.get(key, (0,))), f"robot: {key}[{column}] is not observed.")
         for key, text in self.scenes.items():
             fits = key in self.frame_sizes and len(b64decode(text)) % (3 * math.prod(THUMBNAIL)) == 0
             require(fits, f"scenes.{key} does not hold thumbnails of a camera.")
@@ -83,9 +81,30 @@ class PolicySpec(PolicyDesign):
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
-    def without_critic(self) -> Self:
-        process = self.process | ({"noise_scale": self.critic.plain_noise_scale} if self.critic else {})
-        return self.replace(critic=None, process=process)
+    def without_sampler(self) -> Self:
+        process = self.process | ({"noise_scale": self.sampler["plain_noise_scale"]} if self.sampler else {})
+        return self.replace(sampler=None, process=process)
+
+    @cached_property
+    def _declared(self) -> tuple[RobotSpec, list[ActionColumn]]:
+        robot = (self.robot or RobotSpec.unknown(self.action_dim)).model_copy(deep=True)
+        columns = list(robot.columns)
+        for transform in filter(None, self.transforms.values()):
+            columns = TRANSFORMS.build(transform).declare(robot, columns)
+        for column in () if self.policy.bounded else robot.columns:
+            column.low = column.high = column.max_step = column.max_lead = None
+            column.values = []
+        return robot, columns
+
+    @property
+    def controlled_robot(self) -> RobotSpec:
+        """`robot` with what the transforms declare of it, and without limits unless `policy.bounded`."""
+        return self._declared[0]
+
+    @property
+    def sample_columns(self) -> list[ActionColumn]:
+        """The action column that each of the denoiser's columns comes from."""
+        return self._declared[1]
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
@@ -94,8 +113,15 @@ class PolicySpec(PolicyDesign):
             key: {"kind": self.observations[key]["name"], **modality.server_metadata()}
             for key, modality in self.modalities.items()
         }
-        stored = {"action_dim", "fps", *FROM_TRAINING_DATA}
-        return {"observations": observations, **self.model_dump(mode="json", include=stored)}
+        return {
+            "observations": observations,
+            **self.model_dump(mode="json", include={"action_dim", "fps", *FROM_TRAINING_DATA}),
+            "robot": self.controlled_robot.model_dump(mode="json"),
+            "n_obs_steps": self.policy.n_obs_steps,
+            "n_action_steps": self.policy.n_action_steps,
+            "max_action_steps": self.policy.max_action_steps,
+            "join_steps": self.continuity.steps,
+        }
 
     @property
     def alias_settings(self) -> dict[str, str]:
@@ -103,13 +129,9 @@ class PolicySpec(PolicyDesign):
         return {alias: "+".join(map(str, parts)) for alias, parts in self.aliases.items()}
 
     @property
-    def is_bounded(self) -> bool:
-        return self.policy.bounded and self.action_columns is not None
-
-    @property
     def takes_commands(self) -> bool:
-        """Whether a chunk depends on the commands before it. An observation of their name is left to the network."""
-        return (self.continuity.is_on or self.is_bounded) and PREVIOUS_ACTION not in self.observations
+        """Whether `previous_action` tells the controller what was sent, rather than being an observation."""
+        return PREVIOUS_ACTION not in self.observations
 
     @cached_property
     def modalities(self) -> dict[str, Modality]:

@@ -41,10 +41,11 @@ class Diffusion(Process):
         clip_sample_range: Annotated[float, Field(gt=0, le=1e6)] | None = None,  # null: the data's own range
         sampler: Literal["ddim", "ddpm"] = "ddim",  # ddpm adds noise at every step
         inference_steps: StepCount = 5,
-        noise_scale: NoiseScale = 0.5,  # 1 samples the distribution; 0 gives a repeatable central action
+        noise_scale: NoiseScale = 0.1,  # 1 samples the distribution; 0 gives a repeatable central action
         beta_start: Beta = 0.0001,
         beta_end: Beta = 0.02,
         timestep_spacing: Literal["leading", "trailing"] | None = None,
+        keep_modes: bool = True,  # apply noise_scale only after the coarse plan is chosen, to keep rarer modes
     ) -> None:
         require(inference_steps <= num_train_timesteps, f"process.inference_steps is at most {num_train_timesteps}.")
         self._settings = {
@@ -60,11 +61,16 @@ class Diffusion(Process):
         self.num_train_timesteps, self.prediction_type = num_train_timesteps, prediction_type
         self.clip_sample, self.clip_sample_range = clip_sample, clip_sample_range
         self.sampler, self.inference_steps, self.noise_scale = sampler, inference_steps, noise_scale
+        self.keep_modes = keep_modes
         self._alpha_bars = schedule_for(self._settings, inference_steps).alphas_cumprod
         alpha_bars = torch.tensor(self._alpha_bars, dtype=torch.float32, device="cpu")
         self._sqrt_alpha_bar_and_sigma = torch.stack([alpha_bars, 1 - alpha_bars]).sqrt()[..., None, None]
-        self._schedules: dict[tuple[str, int], tuple[Tensor, list[Update]]] = {}
+        self._schedules: dict[tuple[str, int, float], tuple[Tensor, list[Update]]] = {}
         self.schedule()  # now, since a tracer cannot read files
+
+    @property
+    def start_scale(self) -> float:
+        return 1.0 if self.keep_modes and 0 < self.noise_scale < 1 else self.noise_scale
 
     def check_limit(self, limit: float) -> None:
         require(
@@ -117,12 +123,25 @@ class Diffusion(Process):
         Calling diffusers' `step` would cost more than a small UNet does. Its DDIM also assumes evenly spaced
         timesteps, and so misses the next noise level unless the step count divides the number of levels.
         """
-        key = self.sampler, self.inference_steps
+        key = self.sampler, self.inference_steps, self.noise_scale
         if key not in self._schedules:
             timesteps = schedule_for(self._settings, self.inference_steps).timesteps
             updates = [self._update(*pair) for pair in pairwise([*(self._alpha_bars[t] for t in timesteps), 1.0])]
+            if self.start_scale != self.noise_scale:
+                updates = self._cooled(updates, [*(self._alpha_bars[t] for t in timesteps[1:]), 1.0])
             self._schedules[key] = torch.tensor(timesteps, device="cpu"), updates
         return self._schedules[key]
+
+    def _cooled(self, updates: list[Update], next_alpha_bars: list[float]) -> list[Update]:
+        """Scales the noise from the step after which the signal outweighs it.
+
+        Scaled from the start, it would always lead to the commonest way. Left whole, it makes the actions rough.
+        """
+        first, scale = next(n for n, each in enumerate(next_alpha_bars) if each > 0.5), self.noise_scale
+        later = [each._replace(noise=scale * each.noise) for each in updates[first:]]
+        if self.sampler == "ddim":  # its later steps only carry this step's noise on
+            later[0] = later[0]._replace(x=scale * later[0].x, prediction=scale * later[0].prediction)
+        return updates[:first] + later
 
     def _update(self, alpha_bar: float, next_alpha_bar: float) -> Update:
         sqrt_alpha_bar, sigma = alpha_bar**0.5, (1 - alpha_bar) ** 0.5

@@ -47,6 +47,11 @@ class Process(ABC):
     inference_steps: int
     noise_scale: float
 
+    @property
+    def start_scale(self) -> float:
+        """What the noise that `sample` is given has been multiplied by."""
+        return self.noise_scale
+
     @abstractmethod
     def corrupt(self, actions: Tensor, noise: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Draw a noise level for each row: the noisy actions (B,T,A), the timestep (B,) and the target (B,T,A)."""

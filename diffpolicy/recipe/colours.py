@@ -18,6 +18,8 @@ ITERATIONS = 5
 def colour_centroids(context: Context) -> Choice:
     dataset = context.dataset
     cameras = [key for key in dataset.obs_keys if dataset.source.keys[key].modality is Image]
+    if any(dataset.source.keys[key].image_shape[2:] not in ((1,), (3,), (4,)) for key in cameras):
+        return None, ""  # data.kinds has called something an image that is none, which the policy goes on to refuse
     has_keypoints = context["encoder.name"] in SHALLOW_ENCODERS and (context["encoder.keypoints"] or COLOURS) >= COLOURS
     is_shared = context["image.shared_encoder"] and len(cameras) > 1
     if not has_keypoints or is_shared or context["image.crop"]:

@@ -9,7 +9,8 @@ import torch
 
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.recipe.spacing import Spacing, spacing_of
+from diffpolicy.data.waits import find_waits
+from diffpolicy.recipe.spacing import spacing_of
 
 
 @dataclass(frozen=True)
@@ -34,32 +35,28 @@ class Context:
         return self.device.type == "cuda"
 
     @cached_property
-    def spacing(self) -> Spacing:
+    def spacing(self) -> float:
         return spacing_of(self.dataset.profile)
+
+    @cached_property
+    def has_cues(self) -> bool:
+        """Whether the demonstrations wait for, or react to, something in the observed vectors."""
+        return any(each.cues for each in find_waits(self.dataset.profile, self.dataset.profile.trajectories))
 
     @property
     def has_increments(self) -> bool:
         """Whether the robot is mainly told how to move, rather than where to be."""
-        profile = self.dataset.profile
-        return len(profile.of_kind("increment")) > len(profile.of_kind("position"))
+        robot = self.dataset.profile.robot
+        return len(robot.of_kind("increment")) > len(robot.of_kind("position"))
 
     def transforms(self, label: str) -> list[dict[str, Any]]:
         """A rule may give several for its label."""
         chosen = self.settings["transforms"].get(label)
         return chosen if isinstance(chosen, list) else [chosen] if isinstance(chosen, dict) else []
 
-    def ignores(self, state: int) -> bool:
-        """Whether a transform that has been chosen hides this state column."""
-        key, column = self.dataset.profile.state_columns[state]
-        chosen = (each for label in self.settings["transforms"] for each in self.transforms(label))
-        return any(each["name"] == "ignore_columns" and column in each["columns"].get(key, ()) for each in chosen)
-
     def observed(self, *groups: str) -> list[KeyInfo]:
         infos = (self.dataset.source.keys[key] for key in self.dataset.obs_keys)
         return [info for info in infos if info.modality.group in groups]
-
-    def steps_in(self, seconds: float) -> int:
-        return max(1, round(seconds * self.dataset.profile.fps))
 
 
 Choice = tuple[Any, str]

@@ -11,6 +11,7 @@ from diffpolicy.utils.errors import require
 CHANNELS_PER_ACTION = 1.5  # the UNet's first level must carry every column's noise, and something besides
 NARROW, GPU_UNET_WIDTH = 32, 128
 MLP_WIDTH, GPU_MLP_WIDTH = 128, 512
+MUON_LR, MLP_MUON_LR = 0.03, 0.01
 DEFAULTS: dict[str, dict[str, Any]] = {
     "unet": {"down_dims": AUTO, "kernel_size": 3, "diffusion_step_embed_dim": 32},
     "mlp": {"horizon": AUTO, "width": AUTO},
@@ -35,14 +36,14 @@ def name(context: Context) -> Choice:
 
 def down_dims(context: Context) -> Choice:
     first, reason = _width(context), "the actions have many columns"
-    if _is_widened(context) and first < GPU_UNET_WIDTH:
+    if context.on_cuda and first < GPU_UNET_WIDTH:
         first, reason = GPU_UNET_WIDTH, "what a GPU can afford"
     return [first, 2 * first], reason * (first > NARROW)
 
 
 def width(context: Context) -> Choice:
     require(context["denoiser.name"] == "mlp", "Only the MLP's denoiser.width can be auto. Give a number.")
-    return (GPU_MLP_WIDTH, "what a GPU can afford") if _is_widened(context) else (MLP_WIDTH, "")
+    return (GPU_MLP_WIDTH, "what a GPU can afford") if context.on_cuda else (MLP_WIDTH, "")
 
 
 def prediction_type(context: Context) -> Choice:
@@ -51,12 +52,7 @@ def prediction_type(context: Context) -> Choice:
 
 
 def muon_lr(context: Context) -> Choice:
-    return 0.01 if context["denoiser.name"] == "mlp" else 0.03, ""
-
-
-def _is_widened(context: Context) -> bool:
-    """The other recipes keep the sizes that their results were measured with."""
-    return context.on_cuda and context["choices.recipe"] == "auto"
+    return MLP_MUON_LR if context["denoiser.name"] == "mlp" else MUON_LR, ""
 
 
 def _width(context: Context) -> int:

@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from diffpolicy.data.profile import Profile, correlations
+from diffpolicy.data.profile import Profile
 from diffpolicy.recipe.context import Choice, Context
-from diffpolicy.recipe.goals import SMALL_DISTANCE, find_goals
+from diffpolicy.robot.detection import correlations
 from diffpolicy.utils.text import listed
 
-STRIDE_SECONDS = 0.2
+STRIDE_WAYPOINTS = 2
 MOVING = 0.01  # of a column's standard deviation, in a stride
 MIN_CORRELATION, MIN_MOVING_FRAMES, MAX_COMPARED = 0.5, 50, 3000
 SLIPS = np.arange(0.6, 1.11, 0.05)  # the object's speed over the tool's
 MAX_ERROR = 0.8  # of the least error without a frame
+MIN_EPISODES = 8  # to find a goal in
+AGREEMENT, MIN_SCATTER, SMALL_DISTANCE = 0.25, 0.5, 0.1  # in a column's standard deviations
 
 
 class Motion(NamedTuple):
@@ -58,9 +60,9 @@ def object_frame(context: Context) -> Choice:
 def find_frame(profile: Profile) -> Frame | None:
     """The frame in which a push best predicts the object's turn, if it does so better than the world's frame."""
     angles = [n for n in profile.undriven() if profile.period(n)]
-    if not angles or profile.action_rotations or any(column.wrap for column in profile.actions):
+    if not angles or profile.robot.rotations or any(column.wrap for column in profile.robot.columns):
         return None
-    stride, paths = max(1, round(STRIDE_SECONDS * profile.fps)), [each.states for each in profile.trajectories]
+    stride, paths = STRIDE_WAYPOINTS * profile.stride, [each.states for each in profile.trajectories]
     motion = Motion(*map(np.concatenate, zip(*((x[:-stride], x[stride:] - x[:-stride]) for x in paths), strict=True)))
     is_moving = np.abs(motion.changes) > MOVING * profile.state_spreads
     pairs = _followers(profile, motion, is_moving)
@@ -80,7 +82,7 @@ def find_frame(profile: Profile) -> Frame | None:
 
 def _followers(profile: Profile, motion: Motion, is_moving: np.ndarray) -> dict[int, int]:
     """For each column with a position target, the undriven one that goes with it whenever that one moves."""
-    tools, fits = profile.driven("position"), {}
+    tools, fits = list(profile.driven("position").values()), {}
     for column in profile.undriven() if tools else []:
         rows = is_moving[:, column]
         if not profile.period(column) and rows.sum() > MIN_MOVING_FRAMES:
@@ -118,7 +120,7 @@ def _turn_error(frame: Frame, pushes: Motion) -> float:
 def _transforms(profile: Profile, frame: Frame) -> list[dict[str, Any]]:
     pose = [(axis.object, axis.gain * axis.scale, axis.offset * axis.scale) for axis in frame.axes]
     pose.append((frame.angle, frame.radians, 0.0))
-    drivers = {column.state: (number, column) for number, column in enumerate(profile.actions)}
+    drivers = {state: (number, profile.robot.columns[number]) for number, state in profile.driven().items()}
     actions = [(*drivers[axis.tool], axis.scale) for axis in frame.axes]
     converted = [(number, scale / each.gain, -scale * each.offset / each.gain) for number, each, scale in actions]
     gathered = {
@@ -149,3 +151,22 @@ def _transforms(profile: Profile, frame: Frame) -> list[dict[str, Any]]:
         planar,
         {"name": "relative_actions", "anchor": "tool"},
     ]
+
+
+def find_goals(profile: Profile) -> dict[int, float]:
+    """The usual ending of each column that starts anywhere and ends alike."""
+    goals = {}
+    for n in profile.undriven() if len(profile.trajectories) >= MIN_EPISODES else []:
+        starts, ends = (np.array([each.states[end, n] for each in profile.trajectories]) for end in (0, -1))
+        spread, apart = profile.state_spreads[n], _differences(ends, profile.period(n))
+        median = np.abs(apart).sum(1).argmin()
+        agree = np.abs(apart[median]) < AGREEMENT * spread
+        if agree.mean() >= 0.9 and np.median(np.abs(_differences(starts, profile.period(n)))) > MIN_SCATTER * spread:
+            goals[n] = float(ends[median] + apart[median, agree].mean())
+    return goals
+
+
+def _differences(values: np.ndarray, period: float) -> np.ndarray:
+    """(N,N): from each value to each other, the short way round."""
+    differences = values - values[:, None]
+    return differences - period * np.round(differences / period) if period else differences

@@ -5,38 +5,44 @@ from typing import Any
 
 import numpy as np
 
-from diffpolicy.data.profile import Profile, correlations
+from diffpolicy.data.profile import Profile
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.recipe.transforms import gripper_poses
+from diffpolicy.robot.detection import correlations
 
 MEDIAN_SHARE = 0.75  # of the spacing between demonstrations
 MIN_MEDIAN, LARGEST = 0.002, (0.2, 0.5)  # in standard deviations
-RECOVERY_SECONDS = 0.3
+MAX_POSITION_MEDIAN = 0.03  # position targets lead back by themselves, and more noise costs them precision
+RECOVERY_WAYPOINTS = 4
 ALIKE = 0.25  # of a column's standard deviation
 LINKED = 0.9  # a correlation
 
 
 def state_noise(context: Context) -> Choice:
-    dataset, kind = context.dataset, "increment" if context.has_increments else "position"
+    dataset = context.dataset
     profile, columns = dataset.profile, dataset.profile.state_columns
-    parked = {n for n, (key, column) in enumerate(columns) if column in dataset.noise.get(key, ())}
-    driven = [n for n in profile.driven(kind) if n not in parked]
-    if not driven or gripper_poses(dataset):
+    parked = {n for n, place in enumerate(columns) if place in dataset.noise}
+    driven = [
+        n for n in profile.driven("increment" if context.has_increments else "position").values() if n not in parked
+    ]
+    if not driven or gripper_poses(dataset) or (context.has_cues and not context.has_increments):  # it would blur them
         return None, ""
-    median = max(MEDIAN_SHARE * context.spacing.deviations, MIN_MEDIAN)
+    median = max(MEDIAN_SHARE * context.spacing, MIN_MEDIAN)
+    if not context.has_increments:
+        median = min(median, MAX_POSITION_MEDIAN)
     largest, links = float(np.clip(2 * median, *LARGEST)), _links(profile, driven)
-    others = {n for n in (*profile.driven("position"), *_start_alike(profile)) if not context.ignores(n)}
+    others = {*profile.driven("position").values(), *_start_alike(profile)}
     noisy = {*driven, *others} - parked
     transform = {
         "name": "state_noise",
         "deviations": _deviations(profile, noisy, largest, {key for key, *_ in links}),
         "median": round(min(median / largest, 0.5), 3),
         "increments": [
-            [number, *columns[each.state], each.gain]
-            for number, each in enumerate(profile.actions)
-            if each.kind == "increment" and each.state is not None and each.state in driven
+            [number, *columns[state], profile.robot.columns[number].gain / context["policy.waypoint_stride"]]
+            for number, state in profile.driven("increment").items()
+            if state in driven
         ],
-        "recovery": 1 / context.steps_in(RECOVERY_SECONDS),
+        "recovery": 1 / RECOVERY_WAYPOINTS,
         "links": links,
     }
     return transform, f"displaced by up to {largest:.2g} deviations in training, the robot learns to find its way back"

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 
+from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.recipe import (
     colours,
-    continuity,
     denoiser,
     encoder,
-    goals,
     object_frame,
     recovery,
     sizes,
@@ -21,7 +20,7 @@ from diffpolicy.recipe import (
     transforms,
 )
 from diffpolicy.recipe.context import Context, Rule
-from diffpolicy.recipe.pairing import check_relative_actions, describe_actions
+from diffpolicy.recipe.pairing import check_relative_actions
 from diffpolicy.registry import AUTO, validate
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
@@ -32,20 +31,16 @@ RULES: dict[str, Rule] = {
     "image.resize": sizes.resize,
     "image.shift": sizes.shift,
     "objectives.colours": colours.colour_centroids,
-    "transforms.ignored": transforms.ignored,
+    "policy.waypoint_stride": timing.waypoint_stride,
     "transforms.state_noise": recovery.state_noise,
     "transforms.object": object_frame.object_frame,
-    "transforms.endings": goals.endings,
     "transforms.angles": transforms.angles,
     "transforms.rotations": transforms.rotations,
-    "continuity.columns": continuity.columns,
-    "continuity.steps": continuity.steps,
-    "continuity.settle_steps": continuity.settle_steps,
-    "continuity.smoothing": continuity.smoothing,
+    "continuity.steps": timing.join_steps,
+    "continuity.smoothing": timing.smoothing,
     "policy.n_obs_steps": timing.n_obs_steps,
     "policy.horizon": timing.horizon,
     "policy.n_action_steps": timing.n_action_steps,
-    "policy.min_speed": timing.min_speed,
     "denoiser.name": denoiser.name,
     "denoiser.horizon": lambda context: (context["policy.horizon"], ""),
     "denoiser.down_dims": denoiser.down_dims,
@@ -70,8 +65,13 @@ def resolve(config: TrainConfig, dataset: Dataset, device: torch.device) -> Trai
     if config.data.val_fraction == AUTO:
         settings["data"]["val_fraction"] = round(len(dataset.validation) / len(numbers), 4)
     context = Context(settings, dataset, device)
-    if context["continuity.columns"] == AUTO:
-        describe_actions(dataset.profile)
+    for line in dataset.profile.robot.describe():
+        log.info(f"Actions   {line}")
+    if any(each for label, each in config.transforms.items() if label not in AUTO_TRANSFORMS):
+        # The user's own count on the columns being as they were recorded.
+        settings["transforms"] = {
+            label: None if each == AUTO else each for label, each in settings["transforms"].items()
+        }
     check_relative_actions(config, dataset)
     for key, rule in RULES.items():
         if context[key] == AUTO:

@@ -8,8 +8,7 @@ CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 SHALLOW_ENCODERS = ("causal_video", "small_cnn")  # each keypoint sees about 26 pixels across, however large the frame
 SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
-EPOCH_SPACINGS = 2  # epochs, times the spacing between demonstrations
-MIN_STEPS, MIN_RECOVERY_STEPS, CPU_STEPS, GPU_STEPS = 500, 4000, 4000, 20_000
+STEPS, GPU_STEPS = 4000, 20_000
 ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 14_000), (10_000, 60_000)
 
 
@@ -45,16 +44,12 @@ def noise_draws(context: Context) -> Choice:
 
 
 def steps(context: Context) -> Choice:
-    """The sparser the demonstrations, the sooner a network memorises them."""
+    """Success goes on rising long after the loss is flat. An encoder gets a step for each waypoint in the data."""
     frames = sum(context.dataset.source.episode_lengths[episode] for episode in context.dataset.training)
-    count = EPOCH_SPACINGS / max(context.spacing.deviations, 0.01) * frames / 256
-    if context.observed("frames", "others"):  # an encoder has to learn to see as well
-        count, least, most = 3 * count, *(GPU_ENCODER_STEPS if context.on_cuda else ENCODER_STEPS)
-    else:
-        least = MIN_RECOVERY_STEPS if context.has_increments else MIN_STEPS
-        cost = max(context["policy.horizon"] / 16, 1)
-        most = GPU_STEPS if context.on_cuda else max(least, round(CPU_STEPS / cost))
-    count = round(min(max(round(count), least), most), -2)
+    count = GPU_STEPS if context.on_cuda else STEPS
+    if context.observed("frames", "others"):
+        least, most = GPU_ENCODER_STEPS if context.on_cuda else ENCODER_STEPS
+        count = round(min(max(frames // context["policy.waypoint_stride"], least), most), -2)
     return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
 
 

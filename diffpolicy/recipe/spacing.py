@@ -1,6 +1,6 @@
-"""How densely the demonstrations cover the robot's positions, which says how precise a plan can be."""
+"""How the demonstrations lie beside each other, which says how precise a plan can be and what it must know."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,32 +8,40 @@ import torch
 from diffpolicy.data.profile import Profile
 
 MAX_QUERIES = 500
-SPEED_STRIDE = 4  # frames, to see past sensor noise
+SPARSE = 0.2
+AHEAD_WAYPOINTS, MOVING = 4, 0.5  # the latter, of the mean speed
 
 
-class Spacing(NamedTuple):
-    """The mean distance from a frame to the nearest one of another episode, in the columns that actions drive."""
-
-    deviations: float
-    """In standard deviations, per column."""
-    steps: float
-    """In steps at the robot's mean speed."""
-
-
-SPARSE = Spacing(0.2, 10.0)
-
-
-def spacing_of(profile: Profile) -> Spacing:
-    driven = profile.driven("position", "increment")
-    paths = [each.states[:, driven] for each in profile.trajectories if len(each.states) > SPEED_STRIDE]
+def spacing_of(profile: Profile) -> float:
+    """The mean distance from a frame to the nearest one of another episode, in the driven columns' deviations."""
+    driven = [n for n in profile.driven("position", "increment").values() if profile.state_spreads[n]]
+    paths = [each.states[:, driven] for each in profile.trajectories]
     if not driven or len(paths) < 2:
         return SPARSE
-    spread = np.concatenate(paths).std(0) * len(driven) ** 0.5
-    paths = [path / spread for path in paths]
+    return float(_nearest(paths)[1].mean()) / len(driven) ** 0.5
+
+
+def reversal_share(profile: Profile) -> float:
+    """Of the frames in motion, the share at which the nearest state of another episode is going the other way."""
+    ahead, spreads = AHEAD_WAYPOINTS * profile.stride, np.concatenate([x.actions for x in profile.trajectories]).std(0)
+    paths = [each for each in profile.trajectories if len(each.actions) > ahead]
+    joints, varying = profile.robot.of_kind("position", "unknown"), np.flatnonzero(profile.state_spreads)
+    if not joints or len(paths) < 2:
+        return 1.0
+    moves = np.concatenate([(x.actions[ahead:] - x.actions[:-ahead])[:, joints] for x in paths]) / spreads[joints]
+    queries, _, neighbours = _nearest([each.states[:-ahead, varying] for each in paths])
+    speeds = np.linalg.norm(moves, axis=1)
+    are_moving = np.minimum(speeds[queries], speeds[neighbours]) > MOVING * speeds.mean()
+    are_opposed = (moves[queries] * moves[neighbours]).sum(1) < 0
+    return float(are_opposed[are_moving].mean()) if are_moving.any() else 1.0
+
+
+def _nearest(paths: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some frames' numbers; the distance from each to the nearest frame of another episode; and that one's number."""
     frames = torch.from_numpy(np.concatenate(paths))
+    frames = frames / frames.std(0).clamp(min=1e-30)
     episodes = torch.arange(len(paths)).repeat_interleave(torch.tensor([len(path) for path in paths]))
-    queries = slice(None, None, 1 + len(frames) // MAX_QUERIES)
+    queries = torch.arange(0, len(frames), 1 + len(frames) // MAX_QUERIES)
     distances = torch.cdist(frames[queries], frames).masked_fill_(episodes[queries, None] == episodes, torch.inf)
-    distance = float(distances.amin(dim=1).mean())
-    moves = np.concatenate([path[SPEED_STRIDE:] - path[:-SPEED_STRIDE] for path in paths])
-    return Spacing(distance, distance * SPEED_STRIDE / float(np.linalg.norm(moves, axis=1).mean()))
+    nearest = distances.min(dim=1)
+    return queries.numpy(), nearest.values.numpy(), nearest.indices.numpy()

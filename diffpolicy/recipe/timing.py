@@ -1,70 +1,79 @@
-"""How far a policy looks back and plans ahead, and how slowly it may move."""
+"""How far a policy looks back and plans ahead, and how its chunks join. Durations are counted in waypoints."""
 
 import math
 
-import numpy as np
-import torch
-
-from diffpolicy.policy.speed_up import speed
 from diffpolicy.recipe.context import Choice, Context
+from diffpolicy.recipe.spacing import reversal_share
 from diffpolicy.registry import AUTO
 
-EXECUTED_SECONDS = 0.5, 0.8  # of position targets
-INCREMENT_SECONDS = 0.3  # their errors add up until the next look
+HORIZON = 16
+EXECUTED, EXECUTED_IF_DENSE = 8, 5  # long chunks carry a policy through a person's pauses; short ones are more precise
+DENSE = 0.05  # a spacing between demonstrations
+EXECUTED_IF_REACTIVE, MAX_REACTIVE_SECONDS = 4, 0.4
 PLANNED_SHARE = 1.5  # of the executed steps; the rest covers latency
-MIN_HORIZON, MAX_HORIZON = 16, 64
-SLOW_SHARE = 0.3  # of the demonstrated chunks
-PAUSED, MAX_PAUSED_SHARE = 0.1, 0.01  # of the speed that counts as slow; of the chunks
+AMBIGUOUS = 0.075  # a share of the frames
+JOINED, SMOOTHED = 4, 0.8
+
+
+def waypoint_stride(context: Context) -> Choice:
+    """A horizon or a history that the user gave is counted in steps."""
+    if context["policy.horizon"] != AUTO or context["policy.n_obs_steps"] not in (AUTO, 1) or context["image.history"]:
+        return 1, ""
+    stride = context.dataset.profile.stride
+    return stride, "the network plans at a rate that suits the motion, and the steps between are interpolated" * (
+        stride > 1
+    )
 
 
 def n_obs_steps(context: Context) -> Choice:
-    if _has_continuity(context):
-        return 3, "three commands give a velocity and its change"
-    return 2, ""
+    """A policy that sees its velocity learns to coast on it, so it gets a history only where it needs one."""
+    stride, asked = context["policy.waypoint_stride"], context["policy.encoded_steps"] or context["image.history"]
+    if asked:
+        return 1 + (max(asked, context["image.history"] or 1) - 1) * stride, ""
+    if (
+        context["policy.horizon"] == AUTO
+        and not context.has_increments
+        and reversal_share(context.dataset.profile) < AMBIGUOUS
+    ):
+        return 1, "the newest observation tells which way the robot is going"
+    return 1 + stride, ""
 
 
 def horizon(context: Context) -> Choice:
-    past, given = context["policy.n_obs_steps"] - 1, context["policy.n_action_steps"]
-    steps = min(max(past + math.ceil(PLANNED_SHARE * _executed(context)), MIN_HORIZON), MAX_HORIZON)
-    steps = max(steps, past + (1 if given == AUTO else given))
-    return steps + steps % 2, _duration(context, steps + steps % 2)
+    stride, executed = context["policy.waypoint_stride"], context["policy.n_action_steps"]
+    past = (context["policy.n_obs_steps"] - 1) // stride
+    waypoints = max(HORIZON, past + math.ceil(PLANNED_SHARE * (EXECUTED if executed == AUTO else executed / stride)))
+    return waypoints + waypoints % 2, ""
 
 
 def n_action_steps(context: Context) -> Choice:
-    planned = context["policy.horizon"] - context["policy.n_obs_steps"] + 1
-    steps = max(1, min(_executed(context), int(planned / PLANNED_SHARE)))
-    return steps, _duration(context, steps)
+    stride, fps = context["policy.waypoint_stride"], context.dataset.source.fps
+    if reason := _reason_to_react(context):
+        waypoints = min(EXECUTED_IF_REACTIVE, max(1, round(MAX_REACTIVE_SECONDS * fps / stride)) if fps else HORIZON)
+    else:
+        waypoints = EXECUTED_IF_DENSE if context.spacing < DENSE else EXECUTED
+    planned = context["policy.horizon"] - (context["policy.n_obs_steps"] - 1) // stride - context["policy.action_delay"]
+    steps = stride * max(1, min(waypoints, int(planned / PLANNED_SHARE)))
+    duration = f"{steps / fps:.2f} s at {fps:g} Hz" if fps else "the data gives no rate; data.fps sets it"
+    return steps, ", ".join(filter(None, [duration, reason]))
 
 
-def min_speed(context: Context) -> Choice:
-    """Only where hurrying is safe: there is no gripper to wait for, and the demonstrators did not pause."""
-    profile, steps = context.dataset.profile, context["policy.n_action_steps"]
-    are_targets = len(profile.joints()) == len(profile.actions) and not any(each.wrap for each in profile.actions)
-    paths = [torch.tensor(each.actions) for each in profile.trajectories if len(each.actions) >= steps > 1]
-    if not are_targets or not paths or _has_continuity(context):
-        return [], ""
-    spreads = torch.cat(paths).std(0)
-    speeds = torch.cat([speed((path / spreads).unfold(0, steps, 1).mT) for path in paths]).numpy()
-    slow = np.quantile(speeds, SLOW_SHARE)
-    if np.mean(speeds > PAUSED * slow) < 1 - MAX_PAUSED_SHARE:
-        return [], ""
-    chosen = [float(f"{slow * spread:.3g}") for spread in spreads.tolist()]
-    return chosen, "the demonstrations never pause, so slower chunks are sped up, against stalls"
+def join_steps(context: Context) -> Choice:
+    return JOINED * context["policy.waypoint_stride"] * _is_interpolated(context), ""
 
 
-def _has_continuity(context: Context) -> bool:
-    return bool(context["continuity.steps"] and context["continuity.columns"])
+def smoothing(context: Context) -> Choice:
+    return round(SMOOTHED * context["policy.waypoint_stride"] * _is_interpolated(context), 1), ""
 
 
-def _executed(context: Context) -> int:
-    """Long enough for a chunk to merge into its plan."""
-    if context.has_increments:
-        return context.steps_in(INCREMENT_SECONDS)
-    least, most = map(context.steps_in, EXECUTED_SECONDS)
-    return min(max(context["continuity.steps"], least), most)
+def _is_interpolated(context: Context) -> bool:
+    return bool(context.dataset.profile.robot.of_kind("position")) and context["policy.waypoint_stride"] > 1
 
 
-def _duration(context: Context, steps: int) -> str:
-    if fps := context.dataset.source.fps:
-        return f"{steps / fps:.2f} s at {fps:g} Hz"
-    return f"for {context.dataset.profile.fps:g} Hz, as the data gives no rate; data.fps sets it"
+def _reason_to_react(context: Context) -> str:
+    if context.has_cues:
+        return "and short, since the demonstrations react to cues"
+    robot = context.dataset.profile.robot
+    if robot.of_kind("increment", "velocity") or not robot.of_kind("position"):
+        return "and short, since the errors of what may be velocities add up until the next plan"
+    return ""

@@ -4,14 +4,11 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.profile import column_names
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.utils.text import listed
 
-NOISE_JITTER = 0.5  # a column's change from frame to frame, in its standard deviations; white noise has 1.4
 UMI_POSITION = re.compile(r"(robot\d+)_eef_pos\[0\]")
 
 
@@ -31,22 +28,10 @@ def gripper_poses(dataset: Dataset) -> list[GripperPose]:
     return [pose for pose in poses if {pose.position, pose.rotation} <= set(dataset.obs_keys)]
 
 
-def ignored(context: Context) -> Choice:
-    profile, columns = context.dataset.profile, defaultdict(list)
-    jitter = np.concatenate([np.diff(each.states, axis=0, prepend=each.states[:1]) for each in profile.trajectories])
-    noisy = [n for n in profile.undriven() if jitter[:, n].std() > NOISE_JITTER * profile.state_spreads[n]]
-    if not noisy or not profile.driven("position", "increment"):  # without a robot to compare with, all may be fast
-        return None, ""
-    for key, column in (profile.state_columns[n] for n in noisy):
-        columns[key].append(column)
-    names = listed([profile.state_names[n] for n in noisy])
-    return {"name": "ignore_columns", "columns": columns}, f"mostly jitter in {names}"
-
-
 def angles(context: Context) -> Choice:
     profile, skipped = context.dataset.profile, gripper_poses(context.dataset)
-    actions = {n: column.wrap for n, column in enumerate(profile.actions) if column.wrap}
-    states = {n: wrap for n, wrap in enumerate(profile.state_wraps) if wrap and not context.ignores(n)}
+    actions = {n: column.wrap for n, column in enumerate(profile.robot.columns) if column.wrap}
+    states = {n: wrap for n, wrap in enumerate(profile.state_wraps) if wrap and n not in _replaced(context)}
     if skipped or not (actions or states):
         return None, ""
     observations = defaultdict(list)
@@ -54,15 +39,22 @@ def angles(context: Context) -> Choice:
         key, column = profile.state_columns[number]
         observations[key].append([column, *wrap])
     transform = {"name": "angles", "actions": [[n, *wrap] for n, wrap in actions.items()], "observations": observations}
-    names = [*(profile.actions[n].name for n in actions), *(profile.state_names[n] for n in states)]
+    names = [*(profile.robot.columns[n].name for n in actions), *(profile.state_names[n] for n in states)]
     return transform, f"sine and cosine of what wraps around: {listed(list(dict.fromkeys(names)))}"
+
+
+def _replaced(context: Context) -> set[int]:
+    """The state columns that an object's frame has taken the place of."""
+    hidden = [each["columns"] for each in context.transforms("object") if each["name"] == "ignore_columns"]
+    places = {(key, column) for each in hidden for key, columns in each.items() for column in columns}
+    return {n for n, place in enumerate(context.dataset.profile.state_columns) if place in places}
 
 
 def rotations(context: Context) -> Choice:
     if poses := gripper_poses(context.dataset):
         return _relative_poses(poses), "poses relative to the gripper's, so that the origin does not matter"
     profile, chosen = context.dataset.profile, []
-    action_starts = {rotation: rotation.start for rotation in profile.action_rotations}
+    action_starts = {rotation: rotation.start for rotation in profile.robot.rotations}
     for format, wider in (("quaternion_xyzw", 2), ("axis_angle", 3)):
         observations = defaultdict(list)
         for rotation in profile.state_rotations:

@@ -15,7 +15,7 @@ OVERFITTED, IMPROVING = 1.1, 0.97  # the last held-out error, over the least one
 def next_steps(run_dir: Path, config: TrainConfig) -> dict[str, str]:
     """Each idea, with the command or the line of Python for it."""
     longer = {"Train for longer": command_line("train", resume=run_dir, **{"train.steps": 2 * config.train.steps})}
-    own_data = {"Train on your own data": command_line("train", task="auto", **{"data.path": "PATH"})}
+    own_data = {"Train on your own data": command_line("train", **{"data.path": "PATH"})}
     if config.env:
         score = {"Score it on the 500 test episodes": command_line("eval", checkpoint=run_dir)}
         return score | longer | (_in_python(run_dir) if config.data.path else own_data)
@@ -41,10 +41,7 @@ def next_steps(run_dir: Path, config: TrainConfig) -> dict[str, str]:
 
 def _remedies(config: TrainConfig) -> dict[str, str]:
     path = config.data.path or "PATH"
-    look = {"Look for bad episodes, and record more good ones": f"{command_line('inspect')} {quote(path)} --all"}
-    if config.choices.get("recipe") == "auto":
-        return look
-    return {"Let the data choose the settings": command_line("train", task="auto", **{"data.path": path})} | look
+    return {"Look for bad episodes, and record more good ones": f"{command_line('inspect')} {quote(path)} --all"}
 
 
 def _in_python(run_dir: Path) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Builds a trainer from its settings, saying what it found. Whatever can be refused is refused here."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.policy import Policy
 from diffpolicy.policy.calibration import calibrate
-from diffpolicy.policy.datasets import spec_for, windows_for
+from diffpolicy.policy.datasets import spec_for, windows_for, without_waits
 from diffpolicy.policy.fine_tuning import check_inputs, start_from
 from diffpolicy.policy.io.storage import load_policy, read_spec
 from diffpolicy.policy.other_data import column_order, warn_of_other_data
@@ -51,9 +52,7 @@ def build_trainer(
     dataset, env = open_with_simulator(
         data, given.env, first, given.label_keys, must_fit=True, order=order, resumes=bool(checkpoint)
     )
-    given = given.model_copy(update={"env": env})
-    if (given.choices["task"], given.choices["recipe"]) == ("custom", "default") and not checkpoint:
-        log.info("Tip       task=auto chooses the settings from this data, and joins chunks smoothly")
+    given, dataset = given.model_copy(update={"env": env}), replace(dataset, robot_settings=given.robot)
     if dataset.source.simulator and not env and not checkpoint:
         log.info(
             f"Tip       task={dataset.source.simulator} also rolls the policy out, in the simulator that recorded this"
@@ -79,10 +78,10 @@ def build_trainer(
     if data.trim_idle:
         windows = _without_waits(windows, dataset)
     if checkpoint and earlier:
-        policy.remember(**{name: getattr(earlier, name) for name in FROM_TRAINING_DATA})
+        policy.set_dataset_stats(**{name: getattr(earlier, name) for name in FROM_TRAINING_DATA})
     else:
         _initialise(policy, config, dataset, windows, pretrained)
-        policy.remember(**calibrate(policy.spec, windows.load()))
+        policy.set_dataset_stats(**calibrate(policy.spec, windows.load()))
     trainer = Trainer(config, policy.to(device), windows.load(), distributed, checkpoint)
     describe_policy(policy, trainer.dtype)
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)
@@ -101,10 +100,9 @@ def _new_policy(spec: PolicySpec, seed: int) -> Policy:
 
 
 def _without_waits(windows: Windows, dataset: Dataset) -> Windows:
-    active = windows.within(dataset.active_spans(windows.episodes))
-    log.info(
-        f"Trims     {1 - len(active) / len(windows):.0%} of the frames: waits at the start and the end of episodes"
-    )
+    active = without_waits(windows, dataset)
+    if trimmed := 1 - len(active) / len(windows):
+        log.info(f"Trims     {trimmed:.0%} of the frames: waits in which nothing that the policy observes changes")
     return active
 
 

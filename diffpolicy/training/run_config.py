@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.config.hydra_context import GROUPS
-from diffpolicy.config.settings import OptimizerSettings, TrainConfig, flatten
+from diffpolicy.config.settings import TrainConfig, flatten
 from diffpolicy.config.stored import is_improvement, read_config
+from diffpolicy.envs.pusht.demos import is_pusht
 from diffpolicy.policy.io import storage
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
+from diffpolicy.recipe.denoiser import MUON_LR
 from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES, validate
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import absolute
@@ -26,8 +29,16 @@ FREE_ON_RESUME = (
     *("data.path", "data.more_paths", "data.cache_dir", "data.workers"),
 )
 DETECTED_KEYS = ("data.obs_keys", "data.action_keys")
-FOR_SAMPLING = ("policy.n_action_steps", "policy.bounded", "process.inference_steps", "process.noise_scale")
+FOR_SAMPLING = (
+    "policy.n_action_steps",
+    "policy.bounded",
+    "continuity.steps",
+    "continuity.smoothing",
+    "process.inference_steps",
+    "process.noise_scale",
+)
 FINE_TUNING_SHARE, GENTLE_RATE = 0.1, 1e-4  # rates that suit a fresh network make a trained one forget
+PUSHT_PRESETS, PUSHT_TASKS = ("best", "few_demos", "paper"), ("pusht_state", "pusht_keypoints", "pusht_image")
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
 
 
@@ -47,7 +58,14 @@ def config_for(overrides: Overrides, run_dir: str | None, resumes: bool, has_arr
 
 
 def new_config(overrides: Overrides) -> TrainConfig:
+    if (path := overrides.given().get("data.path")) and not overrides.default_task:
+        overrides = replace(overrides, default_task="pusht_state" if is_pusht(Path(path).expanduser()) else "auto")
     settings, choices = _inheriting(overrides) if overrides.values.get("init_from") else overrides.compose()
+    require(
+        choices["recipe"] not in PUSHT_PRESETS or choices["task"] in PUSHT_TASKS,
+        f"recipe={choices['recipe']} is a preset for Push-T, and would do badly on other data. Leave it out, and the "
+        f"settings are chosen from the data. For Push-T's own data, add one of task={', '.join(PUSHT_TASKS)}.",
+    )
     return validate(TrainConfig, settings | {"choices": choices, "run_id": token_hex(4)})
 
 
@@ -116,7 +134,7 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
 
 def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
     """As `overrides.compose`, with the design of the policy in `init_from` wherever they are silent."""
-    spec = storage.read_spec(storage.find_policy(overrides.values["init_from"])).without_critic()
+    spec = storage.read_spec(storage.find_policy(overrides.values["init_from"])).without_sampler()
     given = overrides.given()
     own = {key for key in given if key not in GROUPS and key.partition(".")[0] in INHERITED}
     settings, choices = overrides.only(lambda key: key not in own).compose()
@@ -130,7 +148,7 @@ def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
     } | data["kinds"]
     settings = overrides.only(own.__contains__).apply(settings | design)
     if settings["optimizer"]["muon_lr"] == AUTO:
-        settings["optimizer"]["muon_lr"] = OptimizerSettings().muon_lr
+        settings["optimizer"]["muon_lr"] = MUON_LR
     rates = validate(TrainConfig, settings | {"choices": choices, "run_id": ""}).optimizer
     if rates.name == "muon" or rates.lr > GENTLE_RATE:
         for name in {"lr", "muon_lr"} - {key.removeprefix("optimizer.") for key in flatten(given)}:

@@ -15,6 +15,8 @@ from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import check_version, read_json
 
+WHOLE = "all"
+
 
 @dataclass
 class TrainState:
@@ -39,13 +41,20 @@ class TrainState:
         }
         contents = {"the actions": windows.actions.numpy().tobytes()} | contents
         parts = {name: sha256(content).hexdigest()[:16] for name, content in contents.items()}
-        parts["frames"] = str(len(windows.actions))
-        return cls(windows.digest(), torch.get_num_threads(), data_parts=parts, cut=f"{processes} x {accumulation}")
+        parts |= {"frames": str(len(windows.actions)), WHOLE: windows.digest()}
+        return cls(parts[WHOLE], torch.get_num_threads(), data_parts=parts, cut=f"{processes} x {accumulation}")
 
-    def resumed_from(self, checkpoint: Path, on_cpu: bool) -> "TrainState":
+    def resumed_from(self, checkpoint: Path, on_cpu: bool, trims: bool) -> "TrainState":
         """The saved state, if it is of the same data as this fresh one."""
         saved = _read(checkpoint)
-        if saved.data_digest != self.data_digest:
+        # Before version 4 of the run's config, the digest also covered which waits were trimmed.
+        is_by_parts = trims and saved.data_parts and WHOLE not in saved.data_parts
+        is_same = (
+            saved.data_parts.items() <= self.data_parts.items()
+            if is_by_parts
+            else saved.data_digest == self.data_digest
+        )
+        if not is_same:
             raise UserError(
                 f"The dataset has changed since this run began: {_data_change(saved.data_parts, self.data_parts)}. "
                 "Point data.path at the original data, or start a new run."
@@ -54,7 +63,9 @@ class TrainState:
             log.warning(f"Processes x accumulation was {saved.cut} and is now {self.cut}, so rounding will differ.")
         elif saved.threads != self.threads and on_cpu:
             log.warning(f"The run used {saved.threads} threads and now has {self.threads}, so rounding will differ.")
-        return replace(saved, threads=self.threads, cut=self.cut, data_parts=self.data_parts)
+        return replace(
+            saved, data_digest=self.data_digest, threads=self.threads, cut=self.cut, data_parts=self.data_parts
+        )
 
 
 def _read(checkpoint: Path) -> TrainState:
@@ -75,5 +86,5 @@ def _data_change(before: dict[str, str], now: dict[str, str]) -> str:
         return "its episodes or values differ"
     if before.get("frames") != now["frames"]:
         return f"it had {before.get('frames')} frames to train on and now has {now['frames']}"
-    changed = [name for name, digest in before.items() if now.get(name) != digest]
+    changed = [name for name, digest in before.items() if now.get(name) != digest and name != WHOLE]
     return f"the values of {', '.join(changed)} differ" if changed else "its camera frames or episode ends differ"

@@ -111,7 +111,7 @@ class Trainer:
         return {"model": self.policy.state_dict(), "optimizer": self.optimizer.state_dict()}
 
     def _restore(self, checkpoint: Path) -> None:
-        self.state = self.state.resumed_from(checkpoint, on_cpu=self.policy.device.type == "cpu")
+        self.state = self.state.resumed_from(checkpoint, self.policy.device.type == "cpu", self.config.data.trim_idle)
         try:
             self.policy.load_state_dict(read_tensors(checkpoint / "state" / "model.safetensors"))
             self.ema.policy.load_state_dict(read_tensors(checkpoint / "policy" / "model.safetensors"))

@@ -111,7 +111,7 @@ def _replay(name: str, scoring: list[str], folder: Path, options: Namespace) -> 
 def _data_and_simulator(name: str, options: Namespace) -> list[str]:
     row = ROWS[name]
     data = [f"data.path={vars(options)[row.dataset].expanduser().resolve()}"] if row.dataset else []
-    return ["recipe=auto", *row.train.split(), *data]
+    return [*row.train.split(), *data]
 
 
 def _merged(arguments: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-# What scripts/suite.py runs. `Row` in rows.py explains the fields. Training has recipe=auto unless a row names another.
+# What scripts/suite.py runs. `Row` in rows.py explains the fields.
 
 datasets:  # each has an option of its name. --datasets looks for these usual names
   pusht: [pusht_cchi_v7_replay.zarr]
@@ -217,7 +217,7 @@ rows:
     family: metaworld
     train: task=metaworld_text data.obs_keys=[state]
 
-  # Push-T with task knowledge, and the general settings that it is compared with
+  # Push-T with task knowledge, and with other parts
   best_state:
     <<: *pusht
     title: Push-T, state, recipe=best
@@ -235,39 +235,19 @@ rows:
     <<: *pusht
     title: Push-T, keypoints, 90 demonstrations, recipe=few_demos
     train: task=pusht_keypoints recipe=few_demos data.max_train_episodes=90
-  default:
-    <<: *pusht
-    title: Push-T, state, recipe=default
-    train: task=pusht_state recipe=default
-  general:
-    <<: *pusht
-    title: Push-T, state, task=custom
-    train: task=custom recipe=default +env.name=pusht data.obs_keys=[state]
   best_image:
     <<: *pusht
     title: Push-T, pixels, recipe=best
     train: task=pusht_image recipe=best
     seeds: 2
-  image:
-    <<: *pusht
-    title: Push-T, pixels, recipe=default
-    train: task=pusht_image recipe=default
   small_cnn:
     <<: *pusht
-    title: Push-T, pixels, encoder=small_cnn
-    train: task=pusht_image recipe=default encoder=small_cnn
-  image_general:
-    <<: *pusht
-    title: Push-T, pixels, task=custom
-    train: >-
-      task=custom recipe=default +env.name=pusht data.obs_keys=[image,agent_pos]
-      +data.aliases={image:img,agent_pos:"state[:2]"}
+    title: Push-T, pixels and pusher, encoder=small_cnn
+    train: task=pusht_image encoder=small_cnn
   image_auxiliary:
     <<: *pusht
-    title: Push-T, pixels, task=custom, keypoints as labels
-    train: >-
-      task=custom recipe=default +env.name=pusht data.obs_keys=[image,agent_pos]
-      +data.aliases={image:img,agent_pos:"state[:2]"} auxiliary.keys=[keypoint]
+    title: Push-T, pixels and pusher, keypoints as labels
+    train: task=pusht_image auxiliary.keys=[keypoint]
 
   latency_plain:
     title: Push-T, state, recipe=best, 0.3 s of latency, plain
@@ -283,8 +263,8 @@ rows:
     evaluate: eval.latency=3 eval.join=rtc
 
   improve_state:
-    title: Push-T, state, task=custom, improved with rewards
-    policy: general
+    title: Push-T, state, improved with rewards
+    policy: pusht_state
     improve: improve.episodes=1000
     seeds: 3
   improve_image:

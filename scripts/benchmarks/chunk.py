@@ -32,10 +32,13 @@ def run_default(bench: Bench) -> None:
 
 def _run(bench: Bench, title: str, *overrides: str) -> None:
     policy = new_trainer(bench, *overrides).ema.policy
-    steps = policy.process.inference_steps
+    steps, history = policy.process.inference_steps, policy.n_obs_steps
     plain = plain_twin(policy).eval().requires_grad_(False)
-    obs = {key: np.random.default_rng(0).uniform(0, 512, (1, 2, *shape)) for key, shape in policy.spec.vectors.items()}
-    noise = torch.randn(1, policy.horizon, policy.spec.action_dim, device=bench.device)
+    obs = {
+        key: np.random.default_rng(0).uniform(0, 512, (1, history, *shape))
+        for key, shape in policy.spec.vectors.items()
+    }
+    noise = torch.randn(1, policy.horizon, policy.sample_dim, device=bench.device)
     cond = torch.randn(1, policy.encoder.output_dim, device=bench.device)
     scheduler = DDIMScheduler(
         100,

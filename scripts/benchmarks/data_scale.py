@@ -39,8 +39,7 @@ def run(bench: Bench) -> None:
         for frames in SIZES:
             _write_dataset(folder / str(frames), frames, folder / "clip.mp4")
         settings = {
-            frames: ["task=custom", f"data.path={folder / str(frames)}", f"data.cache_dir={folder / 'cache'}"]
-            for frames in SIZES
+            frames: [f"data.path={folder / str(frames)}", f"data.cache_dir={folder / 'cache'}"] for frames in SIZES
         }
         for frames in SIZES:  # before this process grows: Linux counts a parent's memory in its child's peak
             options = [f"device={bench.device}", f"train.steps={STEPS}", f"run_dir={folder / f'run_{frames}'}"]

@@ -12,9 +12,8 @@ import numpy as np
 from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
+from diffpolicy.deploy.session import Session
 from diffpolicy.policy import Policy
-from diffpolicy.policy.inputs import checked_observations
-from diffpolicy.utils.random import new_generator
 from diffpolicy_client import protocol
 from diffpolicy_client.wire import pack, unpack
 
@@ -25,7 +24,7 @@ SILENT = logging.Logger("soak", logging.CRITICAL)  # websockets objects to its s
 
 
 def soak(address: str, policy: Policy, rounds: Iterable[object], pause: float) -> Counter[str]:
-    """Counts how requests ended, and as "wrong" any reply but the policy's own. The clients share `rounds`."""
+    """Counts how requests ended, and as "wrong" any reply but an undisturbed one's. The clients share `rounds`."""
     scripts = [_script(policy, seed) for seed in range(CLIENTS)]
     with ThreadPoolExecutor(CLIENTS) as threads:
         jobs = [threads.submit(_client, address, script, seed, rounds, pause) for seed, script in enumerate(scripts)]
@@ -34,18 +33,16 @@ def soak(address: str, policy: Policy, rounds: Iterable[object], pause: float) -
 
 def _script(policy: Policy, seed: int) -> list[tuple[bytes, np.ndarray]]:
     """An episode of single observations, each with the chunk that it must bring."""
-    spec, random, generator = policy.spec, np.random.default_rng(seed), new_generator(seed)
+    spec, random, session = policy.spec, np.random.default_rng(seed), Session(policy, seed)
     video = {
         key: random.uniform(0, 255, (STEPS, *kind.tensor_shape)).astype(kind.dtype)
         for key, kind in spec.modalities.items()
     }
     script = []
     for step in range(STEPS):
-        window = np.arange(step - policy.n_obs_steps + 1, step + 1).clip(0)
-        obs = checked_observations({key: values[None, window] for key, values in video.items()}, spec, history=True)
         opening = {} if step else {protocol.RESET: True, protocol.SEED: seed}
-        request = pack({key: values[step] for key, values in video.items()} | opening)
-        script.append((request, policy.plan(obs, [generator])[0]))
+        request = {key: values[step] for key, values in video.items()} | opening
+        script.append((pack(request), session.infer(request)["actions"]))
     return script
 
 

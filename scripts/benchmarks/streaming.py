@@ -21,7 +21,7 @@ def run(bench: Bench) -> None:
 
 
 def _step(bench: Bench, history: int, streamed: bool) -> Callable[[], None]:
-    options = ["encoder=causal_video", "image.history=null", f"policy.n_obs_steps={history}", "policy.horizon=24"]
+    options = ["encoder=causal_video", f"policy.n_obs_steps={history}", "policy.horizon=24"]
     encoder = new_trainer(bench, "task=pusht_image", *options).ema.policy.encoder.by_key["image"]
     frames = torch.randint(256, (1, history, 3, 96, 96), dtype=torch.uint8, device=bench.device)
     state = None

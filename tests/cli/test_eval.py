@@ -41,17 +41,17 @@ def test_a_policy_does_not_differ_from_itself(run_dir, tmp_path, capsys):
     assert json.loads((tmp_path / "out/comparison.json").read_text())["score"]["estimate"]["mean"] == 0
 
 
-@pytest.mark.parametrize(
-    ("arguments", "named"),
-    [
-        ("", "checkpoint=RUN_DIR"),
-        ("checkpoint=nowhere", "does not exist"),
-        ("checkpoint=.", "holds no policy"),
-        ("checkpoint=run env.name=pusht", "PushT offers"),
-        ("checkpoint=run eval.episodes=0", "nothing to evaluate"),
-        ("checkpoint=run process.inference_steps=0", "process.inference_steps=0"),
-    ],
-)
-def test_mistakes_are_named(train, refused, arguments, named):
+MISTAKES = [
+    ("", "checkpoint=RUN_DIR"),
+    ("checkpoint=nowhere", "does not exist"),
+    ("checkpoint=.", "holds no policy"),
+    ("checkpoint=run env.name=pusht", "PushT offers"),
+    ("checkpoint=run eval.episodes=0", "nothing to evaluate"),
+    ("checkpoint=run process.inference_steps=0", "process.inference_steps=0"),
+]
+
+
+def test_mistakes_are_named(train, refused):
     train("data.obs_keys=[joints]")
-    assert named in refused("eval", *arguments.split())
+    for arguments, named in MISTAKES:
+        assert named in refused("eval", *arguments.split())

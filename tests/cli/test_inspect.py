@@ -24,7 +24,7 @@ def suggested(capsys, path, *flags):
     assert all(character.isprintable() for character in output.replace("\n", ""))
     if not shutil.which("bash"):
         pytest.skip("needs bash")
-    lines = [line for line in output.splitlines() if " task=auto data.path=" in line]
+    lines = [line for line in output.splitlines() if " data.path=" in line]
     words = [subprocess.check_output(["bash", "-c", rf"printf '%s\0' {line}"], text=True) for line in lines]
     return [text.split("\0")[2:-1] for text in words]
 
@@ -86,7 +86,7 @@ def test_the_function_raises_only_for_data_that_does_not_open():
 
 def test_an_action_under_another_name_can_still_be_trained_on(capsys):
     path = write_zarr("data.zarr", {"motors": np.eye(20, 2), "state": np.eye(20)}, [10, 20])
-    assert suggested(capsys, path) == [["task=auto", "data.path=data.zarr", "data.action_keys=[KEY]"]]
+    assert suggested(capsys, path) == [["data.path=data.zarr", "data.action_keys=[KEY]"]]
 
 
 def test_the_suggested_commands_train_past_what_is_broken(capsys, tmp_path):

@@ -55,10 +55,10 @@ def test_datasets_and_own_groups_are_swept_and_a_failed_job_spares_the_others(ro
     [
         (["seed=0,1"], "--multirun"),
         (["hydra/launcher=submitit_slurm"], "--multirun"),
-        (["-m", "policy.horizon=16,4"], "In the job policy.horizon=4"),
+        (["-m", "train.batch_size=4,0"], "In the job train.batch_size=0"),
         (["-m", "train.stesp=1,2"], "Did you mean 'train.steps'"),
         (["-m", "seed=range(1000000000)"], "1000 jobs"),
-        (["-m", "seed=interval(0,1)"], "List them"),
+        (["-m", "seed=interval(0,1)"], "List the values"),
         (["-m", "data.obs_keys=a b,é"], "quote"),
         (["-m", "resume=run"], "run_dir="),
         (["-m", "hydra/launcher=submitit_slurm"], "login node"),

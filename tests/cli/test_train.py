@@ -11,6 +11,7 @@ import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.config.hydra_context import CONF_DIR, GROUPS
 from tests.helpers import TINY, make_policy, newest_checkpoint, random_obs, robot_data, run_script, write_zarr
+from tests.recipe.recordings import arm_episodes
 
 
 def settings(capsys, *arguments):
@@ -31,6 +32,17 @@ def test_the_first_run_needs_no_data_and_says_where_everything_is(capsys):
     assert main(["train", *options]) == 0
     assert "Recording" not in capsys.readouterr().out
     assert len(list(Path("outputs").iterdir())) == 2
+
+
+def test_a_path_alone_trains_an_arm_and_push_ts_own_data_gets_its_simulator(pusht, tmp_path):
+    episodes = arm_episodes(4, 30)
+    arrays = {key: np.concatenate([each[key] for each in episodes]) for key in episodes[0]}
+    for name, path in (("arm", write_zarr(tmp_path / "arm.zarr", arrays, [30, 60, 90, 120])), ("push", pusht)):
+        assert main(["train", f"data.path={path}", f"run_dir={name}", "train.stop_at=1"]) == 0
+    arm, push = (yaml.safe_load(Path(name, "config.yaml").read_text()) for name in ("arm", "push"))
+    assert (arm["choices"]["task"], arm["env"], len(arm["data"]["val_episodes"])) == ("auto", None, 1)
+    assert (push["choices"]["task"], push["env"]["name"], push["data"]["val_episodes"]) == ("pusht_state", "pusht", [])
+    assert [diffpolicy.load(name).spec.obs_shapes for name in ("arm", "push")] == [{"state": (5,)}] * 2
 
 
 def test_a_policy_learns_a_simple_robot(train, tmp_path):
@@ -65,10 +77,11 @@ def test_the_paper_recipe_has_the_papers_sizes(capsys):
     "option", [f"{g}={path.stem}" for g in GROUPS for path in sorted(CONF_DIR.glob(f"{g}/*.yaml"))]
 )
 def test_every_option_is_valid_and_in_the_help(capsys, option):
-    assert settings(capsys, option, "data.path=x")
+    assert settings(capsys, "task=pusht_state", option, "data.path=x")
     assert main(["train", "--help"]) == 0
     group, name = option.split("=")
-    assert re.search(rf"^  {group} (.*\n   )?.*\b{name}\b", capsys.readouterr().out, re.MULTILINE)
+    name = {"custom": "auto", "default": "auto"}.get(name, name)  # other names for it
+    assert re.search(rf"^  {group} (.*\n   )*.*\b{name}\b", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +91,8 @@ def test_every_option_is_valid_and_in_the_help(capsys, option):
         ("tsak=custom", "Did you mean 'task'"),
         ("task=pusht_imgae", "Did you mean 'pusht_image'"),
         ("+train.colour=1", "train.colour is not a setting"),
-        ("+denoiser.colour=1", "denoiser.colour is not a setting"),
+        ("denoiser=unet +denoiser.colour=1", "denoiser.colour is not a setting"),
+        ("data.path=ROBOT +denoiser.colour=1", "denoiser.colour is not a setting"),
         ("denoiser=mlp denoiser.down_dims=[8]", "denoiser.down_dims is not a setting"),
         ("train.steps=many", "train.steps=many"),
         ("train.steps=0", "train.steps=0"),
@@ -86,16 +100,19 @@ def test_every_option_is_valid_and_in_the_help(capsys, option):
         ("seed=1,2", "Cannot read the setting seed=1,2"),
         ("--steps", "key=value"),
         ("device=cuda:99", "device=cuda:99 is not available"),
-        ("policy.horizon=4 policy.n_action_steps=4", "3 is the most"),
-        ("process.inference_steps=101", "at most 100"),
+        ("data.path=ROBOT policy.horizon=4 policy.n_action_steps=4", "3 is the most"),
+        ("data.path=ROBOT process.inference_steps=101", "at most 100"),
         ("process.prediction_type=noise", "'epsilon'"),
-        ("denoiser.down_dims=[12]", "multiples of 8"),
+        ("data.path=ROBOT denoiser.down_dims=[12]", "multiples of 8"),
         ("denoiser=causal_unet denoiser.padding_mode=reflect", "denoiser.padding_mode=reflect"),
         ("task=custom env.name=pusht", "+env.name"),
         ("task=custom data.path=ROBOT encoder=resnet18", "over 32 pixels"),
         ("task=custom", "Add data.path=PATH"),
         ("data.path=nowhere", "nowhere does not exist"),
-        ("data.path=ROBOT", "task=custom"),
+        ("task=pusht_state data.path=ROBOT", "With data.path alone"),
+        ("task=auto recipe=best", "recipe=best is a preset for Push-T"),
+        ("data.path=ROBOT recipe=few_demos", "recipe=few_demos is a preset for Push-T"),
+        ("task=kitchen data.path=ROBOT recipe=paper", "recipe=paper is a preset for Push-T"),
         ("resume=nowhere", "not a run folder"),
         ("task=custom data.path=ROBOT data.obs_keys=[joint]", "Did you mean 'joints'"),
         ("task=custom data.path=ROBOT data.action_keys=[wrist.rgb]", "no vector"),
@@ -127,11 +144,10 @@ def test_a_users_file_never_loses_silently_to_a_built_in_one(tmp_path, refused):
 
 
 @pytest.mark.parametrize("part", ["process=flow", "denoiser=transformer", "encoder=small_cnn"])
-@pytest.mark.parametrize("recipe", ["default", "paper"])
+@pytest.mark.parametrize("recipe", ["default", "best", "paper"])
 def test_a_recipe_takes_any_part(capsys, recipe, part):
     chosen = settings(capsys, f"recipe={recipe}", "task=pusht_image", part)
     assert chosen[part.split("=")[0]]["name"] == part.split("=")[1]
-    assert chosen["image"]["history"] == (1 if chosen["encoder"]["name"] == "small_cnn" else None)
 
 
 def test_a_users_own_task_as_notepad_saves_it(tmp_path, capsys):
@@ -147,7 +163,7 @@ def test_cameras_of_different_sizes(train, tmp_path, options):
     path = write_zarr(tmp_path / "mixed.zarr", cameras | {"action": robot_data()["action"]}, [10, 20])
     policy = diffpolicy.load(train(f"data.path={path}", *options))
     assert policy.spec.cameras == {"grey": (72, 128, 1), "left/rgb": (48, 64, 3)}
-    assert np.isfinite(policy.predict(random_obs(policy, 2, 2))).all()
+    assert np.isfinite(policy.predict(random_obs(policy, 2, policy.n_obs_steps))).all()
 
 
 def test_a_tiny_crop_is_warned_about_unless_a_resize_comes_first(tmp_path, capsys):

@@ -8,7 +8,7 @@ from diffpolicy.data.dataset import open_dataset
 from diffpolicy.data.windows import Observed, Windows
 from diffpolicy.modalities.image import Image
 from diffpolicy.modalities.vector import Vector
-from tests.policies import tiny_policy
+from tests.policies import IMAGE, tiny_policy
 
 
 def dataset(path, **settings):
@@ -16,7 +16,7 @@ def dataset(path, **settings):
 
 
 def design(**image):
-    return tiny_policy().spec.model_copy(update={"image": ImageSettings(**{"resize": None} | image)})
+    return tiny_policy().spec.model_copy(update={"image": ImageSettings(**IMAGE | image)})
 
 
 def camera_table(source, key, episodes=(0,), cache_dir=None, **image):
@@ -30,9 +30,9 @@ def windows_of(
     tables = {
         key: Vector(key, design(), source.keys[key].shape).table(source, episodes) for key in (*vector_keys, action_key)
     }
-    observed = {key: Observed(tables[key], "vectors", sizes["n_obs_steps"]) for key in vector_keys}
+    observed = {key: Observed(tables[key], "vectors", sizes["history_steps"]) for key in vector_keys}
     for key in cameras:
-        observed[key] = Observed(camera_table(source, key, episodes, cache_dir), "frames", sizes["n_obs_steps"])
+        observed[key] = Observed(camera_table(source, key, episodes, cache_dir), "frames", sizes["history_steps"])
     actions = tables[action_key].values
     return Windows(source, episodes, actions.reshape(len(actions), -1), observed, **sizes).load()
 

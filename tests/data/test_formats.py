@@ -23,7 +23,7 @@ EPISODES = make_episodes()
 
 def samples(found, state, camera, cache_dir):
     (action,) = found.action_keys
-    windows = windows_of(found.source, [state], [camera], action, found.training, cache_dir, horizon=4, n_obs_steps=2)
+    windows = windows_of(found.source, [state], [camera], action, found.training, cache_dir, horizon=4, history_steps=2)
     batch = windows.batch(torch.randperm(len(windows), generator=torch.Generator().manual_seed(0)))
     return batch.actions, batch.vectors[state], batch.frames[camera], batch.action_mask
 

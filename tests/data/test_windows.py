@@ -37,17 +37,24 @@ def split_episodes(count, chosen, val_fraction, max_train_episodes):
 
 
 def test_windows_at_episode_edges():
-    windows = windows_of(Source([5, 7]), horizon=4, n_obs_steps=2, pad_after=2)
+    windows = windows_of(Source([5, 7]), horizon=4, history_steps=2, pad_after=2)
     batch = windows.batch(torch.arange(len(windows)))
     assert len(windows) == 12
     assert batch.actions[[0, 4, 5], :, 0].tolist() == [[0, 0, 1, 2], [3, 4, 4, 4], [5, 5, 6, 7]]
     assert batch.action_mask[[0, 4]].tolist() == [[False, True, True, True], [True, True, False, False]]
 
 
+def test_a_stride_spaces_the_history_and_the_actions():
+    batch = windows_of(Source([5, 9]), horizon=4, history_steps=2, stride=3).batch(torch.tensor([6, 10]))
+    assert batch.vectors["action"].tolist() == [[5, 6], [7, 10]]
+    assert batch.actions[..., 0].tolist() == [[5, 6, 9, 12], [7, 10, 13, 13]]
+    assert batch.action_mask.tolist() == [[False, True, True, True], [True, True, True, False]]
+
+
 @seeded(40)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 4), st.integers(0, 6))
 def test_every_frame_is_the_newest_once_and_no_window_mixes_episodes(lengths, n_obs_steps, further):
-    windows = windows_of(Source(lengths), horizon=n_obs_steps + further, n_obs_steps=n_obs_steps)
+    windows = windows_of(Source(lengths), horizon=n_obs_steps + further, history_steps=n_obs_steps)
     batch = windows.batch(torch.arange(len(windows)))
     episode_of = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     assert batch.vectors["action"][:, -1].tolist() == list(range(sum(lengths)))
@@ -60,13 +67,13 @@ def test_a_bad_number_is_named(bad):
     actions = np.zeros((15, 2))
     actions[13, 1] = bad
     with pytest.raises(UserError, match=r"'action' .* episode 2, frame 3"):
-        windows_of(Source([5, 5, 5], action=actions), horizon=4, n_obs_steps=2)
+        windows_of(Source([5, 5, 5], action=actions), horizon=4, history_steps=2)
 
 
 def test_a_sample_reads_only_the_frames_it_shows():
     frames = np.zeros((40, 8, 8, 3), np.uint8)
     source = Source([40], left=frames, right=frames)
-    windows = windows_of(source, horizon=16, n_obs_steps=2, cameras=["left", "right"])
+    windows = windows_of(source, horizon=16, history_steps=2, cameras=["left", "right"])
     assert source.frames_read["left"] + source.frames_read["right"] == 0
     windows.batch(torch.tensor([10]))
     assert source.frames_read["left"] + source.frames_read["right"] == 4

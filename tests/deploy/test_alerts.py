@@ -13,6 +13,7 @@ from tests.deploy.arm import observations, policy_for
 from tests.serving import serving
 
 TOP, SIDE, SECOND = "images.top", "images.side", 30
+HISTORY = ["policy.n_obs_steps=2"]
 EPISODE = observations(seed=99)
 FAULTS = {
     "degrees": (lambda now, first: {"state": now["state"] * 57.3}, "units", "state", "units"),
@@ -96,7 +97,8 @@ def test_a_real_time_agent_notices_a_wrong_rate(arm, monkeypatch, hertz, is_wron
 
 
 @pytest.mark.parametrize(
-    ("overrides", "stride", "is_noticed"), [([], 8, True), ([], 1, False), (["policy.encoded_steps=1"], 8, False)]
+    ("overrides", "stride", "is_noticed"),
+    [(HISTORY, 8, True), (HISTORY, 1, False), ([*HISTORY, "policy.encoded_steps=1"], 8, False)],
 )
 def test_the_server_notices_one_observation_a_chunk_where_that_matters(arm, overrides, stride, is_noticed):
     session = Session(policy_for(arm, *overrides), 0)

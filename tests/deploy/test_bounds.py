@@ -6,8 +6,9 @@ from scipy.spatial.transform import Rotation
 from diffpolicy import UserError
 from diffpolicy.deploy import RealTimeAgent
 from diffpolicy.policy.fine_tuning import start_from
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy_client import Client
-from diffpolicy_client.action_space import ActionSpace
+from diffpolicy_client.robot import Robot
 from tests.deploy.arm import HOME, demonstration, observations, policy_for
 from tests.helpers import make_policy, write_zarr
 from tests.policies import tiny_policy
@@ -29,7 +30,7 @@ def outside(actions):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "scale"), [([RELATIVE], 1000), (["process=flow"], 1), (["recipe=auto", "continuity.steps=12"], 1000)]
+    ("overrides", "scale"), [([RELATIVE], 1000), (["process=flow"], 1), (["continuity.steps=12"], 57.3)]
 )
 def test_actions_keep_near_the_demonstrated_range_and_speed_unless_told_otherwise(arm, overrides, scale):
     policy = policy_for(arm, *overrides)
@@ -46,12 +47,17 @@ def test_from_a_command_out_of_range_it_returns_at_the_demonstrated_speed(arm):
     np.testing.assert_allclose(far - action, 1.5 * FASTEST, rtol=1e-4)
 
 
+def test_a_robot_that_stands_out_of_range_is_not_thrown_into_it(arm):
+    far = HIGH + 100
+    assert (np.abs(policy_for(arm).agent(0).act({"state": far}) - far) < 2 * FASTEST).all()
+
+
 def test_a_fine_tune_keeps_the_range_of_its_source(arm, tmp_path):
     states, commands = demonstration(0, steps=5)
     policy = policy_for(write_zarr(tmp_path / "few.zarr", {"state": states, "action": commands}, [5]))
     start_from(policy, policy_for(arm))
     assert policy.spec.action_columns.low == LOW.tolist()
-    assert policy.bounds.low.numpy() == pytest.approx(LOW - 0.05 * (HIGH - LOW))
+    assert policy.limits.low.numpy() == pytest.approx(LOW - 0.05 * (HIGH - LOW))
 
 
 @pytest.mark.parametrize("reading", [np.nan, np.inf, np.finfo(np.float32).max])
@@ -91,20 +97,19 @@ def test_blending_keeps_a_wrist_near_a_half_turn(tmp_path):
 
 
 def test_quaternions_and_angles_blend_the_short_way_round():
-    space = ActionSpace(angles=[(0, 360, 0)], rotations=[(1, "quaternion_xyzw")])
+    columns = [ActionColumn(name="turn", wrap=(360, 0)), *[ActionColumn(name="other")] * 5]
+    robot = Robot(RobotSpec(columns=columns, rotations=[(1, "quaternion_xyzw")]).model_dump())
     old, new = np.array([[170, 0, 0, 0.6, -0.8, 0]]), np.array([[-160, 0, 0, 0.6, 0.8, 4]])
-    np.testing.assert_allclose(space.blend(old, new, np.array([[0.5]])), [[-175, 0, 0, 0, 1, 2]])
+    np.testing.assert_allclose(robot.blend(old, new, np.array([[0.5]])), [[-175, 0, 0, 0, 1, 2]])
 
 
 def test_poses_relative_to_the_gripper_may_have_any_origin():
-    columns = {"low": [-1] * 7, "high": [1] * 7, "max_step": [9] * 7}
+    robot = {"columns": [{"name": str(number), "low": -1.1, "high": 1.1, "max_step": 9} for number in range(7)]}
     transforms = {
         "six": {"name": "rotation_6d", "format": "axis_angle", "actions": [3], "observations": {"turn": [0]}},
         "pose": {"name": "relative_pose", "position": "place", "rotation": "turn", "observations": True},
     }
-    policy = tiny_policy(
-        vectors={"place": [3], "turn": [3]}, action_dim=7, action_columns=columns, transforms=transforms
-    )
+    policy = tiny_policy(vectors={"place": [3], "turn": [3]}, action_dim=7, robot=robot, transforms=transforms)
     here, there = (policy.agent(0).act({"place": np.full(3, origin), "turn": [0, 0, 1]}) for origin in (0, 50))
     np.testing.assert_allclose(there - here, [50, 50, 50, 0, 0, 0, 0], atol=1e-3)
     assert abs(here[6]) <= 1.1001

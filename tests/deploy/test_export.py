@@ -29,7 +29,6 @@ from diffpolicy.deploy.export.substitutes import ExactOperations  # noqa: E402
 
 SENTENCE = np.array([0.6, 0.0, -0.8], "<f4")
 STATE = {
-    "policy": POLICY | {"min_speed": [2, 2]},
     "denoiser": UNET,
     "process": DDIM,
     "vectors": {"state": [5]},
@@ -126,11 +125,11 @@ def test_the_denoiser_stands_once_in_a_loop_and_the_encoder_before_it(sensors):
     assert inside.count("Mish") == 1
 
 
-def test_the_manuals_loop_runs_push_t_without_torch(state):
+def test_the_manuals_loop_runs_without_torch(state):
     loop = (ROOT / "docs/export.md").read_text().partition("```python\n")[2].partition("```")[0]
     command = [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{loop}"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=state)
-    assert "Success: False" in result.stdout, result.stderr
+    assert len(result.stdout.splitlines()) == 50, result.stderr
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from diffpolicy.deploy.session import Session
 from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.evaluation.rollout import Episode, roll_out
 from diffpolicy.evaluation.smoothness import jumps
+from diffpolicy.robot import RobotSpec
 from diffpolicy_client import ChunkAgent, Client
 from tests.helpers import make_policy
 from tests.serving import serving
@@ -19,7 +20,7 @@ STATE = {"state": [256, 400, 200, 300, 0.5]}
 
 @pytest.fixture(scope="module")
 def policy(pusht):
-    return make_policy(pusht, "task=pusht_state", "process.noise_scale=1", "policy.n_action_steps=5")
+    return make_policy(pusht, "task=pusht_state", "recipe=best", "process.noise_scale=1")
 
 
 @pytest.mark.parametrize("join", ["plain", "blend", "rtc"])
@@ -39,7 +40,7 @@ def test_simulated_latency_goes_as_the_local_and_the_remote_agent_do(policy, joi
 
 @pytest.mark.parametrize("options", [[], ["process.sampler=ddpm"], ["process=flow"]])
 def test_committed_actions_come_back_in_a_new_frame_and_sway_the_rest(pusht, options):
-    policy = make_policy(pusht, "task=pusht_state", *options)
+    policy = make_policy(pusht, "task=pusht_state", "recipe=best", "policy.bounded=false", *options)
     session, start = Session(policy, seed=0), {"diffpolicy/reset": True}
     committed = session.infer({"state": [250, 395, 205, 290, 0.4]})["actions"][:4] * 0.5 + [128, 200]
     free = session.infer(STATE | start)["actions"]
@@ -62,7 +63,7 @@ def test_the_robot_keeps_moving_while_the_policy_thinks_and_drops_stale_actions(
             return {"actions": np.tile(100.0 * self.chunks + np.arange(15)[:, None], 2)}
 
     planner = Slow(policy, seed=0)
-    planner.metadata["action_space"] = {}  # its leaps are far beyond the demonstrated speed
+    planner.metadata["robot"] = RobotSpec.unknown(2).model_dump()  # it leaps far beyond the demonstrated speed
     agent = ChunkAgent(planner, seed=0, latency=None, join="plain")
     assert [agent.act(STATE)[0] for _ in range(7)] == list(range(100, 107))  # asks at step 5
     planner.allowed.release()

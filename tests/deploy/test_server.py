@@ -20,10 +20,10 @@ from diffpolicy.data.formats import open_source
 from diffpolicy.envs.pusht.env import PushT
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import save_policy
-from diffpolicy.policy.spec import PolicySpec
 from diffpolicy_client import Client, Limits, ServerError
 from diffpolicy_client.wire import pack, unpack
 from tests.helpers import ROOT, make_policy, random_obs
+from tests.policies import observations
 from tests.serving import serving
 
 same = np.testing.assert_array_equal
@@ -31,7 +31,7 @@ same = np.testing.assert_array_equal
 
 @pytest.fixture(scope="module")
 def policy(robot):
-    return make_policy(robot)
+    return make_policy(robot, "policy.n_obs_steps=2", "policy.n_action_steps=8")
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +231,7 @@ def test_depth_clouds_and_a_prompt_reach_the_policy(policy):
         "texts": {"task": {"size": 4, "known": known}},
     }
     policy, random = (
-        Policy(PolicySpec(**policy.spec.model_dump(exclude={"observations", "scenes"}) | more)).eval(),
+        Policy(policy.spec.replace(observations=observations(**more), scenes={}, objectives={})).eval(),
         np.random.default_rng(0),
     )
     moment = {"depth": random.random((16, 20)), "points": random.random((30, 3)), "joints": np.zeros(4)}
@@ -247,7 +247,7 @@ def test_depth_clouds_and_a_prompt_reach_the_policy(policy):
             client.infer(moment | {"task": 3})
 
 
-@pytest.mark.parametrize("options", [["task=pusht_state"], ["task=pusht_image", "encoder=small_cnn"]])
+@pytest.mark.parametrize("options", [["task=pusht_state", "recipe=best"], ["task=pusht_image", "encoder=small_cnn"]])
 def test_the_clients_agent_drives_push_t_as_the_local_one_does(pusht, options):
     policy, env = make_policy(pusht, *options, "process.noise_scale=1"), PushT()
     with serving(policy) as address, Client(address) as client:

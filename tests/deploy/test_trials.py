@@ -99,7 +99,7 @@ def test_simulated_rollouts_are_recorded_as_they_went(pusht, tmp_path, refused):
     settings = {"eval.episodes": 2, "eval.videos": 0, "env.max_steps": 12, "eval.record": "trials"}
     results = diffpolicy.evaluate("policy", settings)
     assert diffpolicy.inspect("trials")["trials"]["success_interval"] == results["success_interval"]
-    agent = policy.agent()
+    agent = policy.agent(results["episodes"][0]["seed"])
     replayed = [agent.act({"state": state}) for state in recorded("trials", "state", 0)]
     np.testing.assert_allclose(replayed, recorded("trials", "action", 0), atol=0.01)
     assert "already holds rollouts" in refused("eval", "checkpoint=policy", "eval.record=trials")

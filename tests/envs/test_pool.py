@@ -55,7 +55,7 @@ gymnasium.register("ByName-v0", "__main__:OwnGym", max_episode_steps=3)
 
 
 def roll_out(env):
-    with closing(EnvPool(env, {"state": 1}, processes=2)) as pool:
+    with closing(EnvPool(env, {"state": range(1)}, processes=2)) as pool:
         first = pool.reset({0: 0, 1: 1})
         assert first[0]["state"] == os.getpid() != first[1]["state"]
         assert pool.step({1: np.zeros((1, 1))})[1].outcomes[0].success

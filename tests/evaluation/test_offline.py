@@ -29,7 +29,7 @@ def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
     policy, steps = trainer.ema.policy, torch.arange(5.0)[:, None]
     # Exact in the first column. In the second, 3 off at the first step, 6 at the next, and so on.
     held.dataset.source.columns = {"action": ["a $x^", "b"]}
-    policy.sample_actions = lambda encoded, *noise: (
+    policy.decode = lambda sample, encoded, count: (
         (encoded.stages[0]["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
     )
     report = evaluate_offline(policy, held.dataset, held.held_out, tmp_path)
@@ -39,6 +39,9 @@ def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
         [11 / 12, 110 / 12]
     )  # the first frame has no past
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+    assert "inaccurate" not in report.problems()
+    policy.decode = lambda sample, encoded, count: torch.full((len(sample), count, 2), 500.0)
+    assert "inaccurate" in evaluate_offline(policy, held.dataset, held.held_out, tmp_path).problems()
 
 
 @pytest.mark.plots
@@ -109,9 +112,8 @@ def test_a_sound_policy_is_sent_to_the_robot(arm, capsys):
         "optimizer.warmup_steps=10",
         "eval.every=0",
         "denoiser.depth=2",
-        "continuity.steps=19",  # these paths are so smooth that the usual merge is only level with coasting
     ]
-    assert main(["train", "task=auto", f"data.path={arm}", "data.fps=15", "run_dir=run", *settings]) == 0
+    assert main(["train", f"data.path={arm}", "data.fps=15", "run_dir=run", *settings]) == 0
     printed, found = capsys.readouterr().out, diffpolicy.evaluate("run", {"eval.latency": 2})
     assert "Worth a careful trial" in printed
     assert "next to no use of weather" in printed
@@ -128,9 +130,9 @@ def test_a_poor_policy_is_kept_off_the_robot_and_the_advice_works(arm, capsys):
     printed = capsys.readouterr().out
     assert "Not ready for the robot" in printed
     assert "Serve it" not in printed
-    assert {"inaccurate", "rough"} <= diffpolicy.evaluate("run")["problems"].keys()
-    remedy = shlex.split(printed.partition("Let the data choose the settings:\n")[2].splitlines()[0])
-    assert main(["train", *remedy[-2:], *TINY]) == 0
+    assert "rough" in diffpolicy.evaluate("run")["problems"]
+    remedy = shlex.split(printed.partition("record more good ones:\n")[2].splitlines()[0])
+    assert main(remedy[-3:]) == 0
 
 
 @pytest.mark.parametrize(("errors", "idea"), [((1.0, 2.0), "It overfitted"), ((2.0, 1.0), "Train for longer")])
@@ -177,6 +179,6 @@ def test_one_short_episode_with_every_shape_of_key_goes_from_training_to_acting(
     obs["obs/wrist"] = (255 * obs["obs/wrist"]).astype(np.uint8).transpose(0, 2, 3, 1)
     other_axes = {key: obs[key][..., 0] for key in ("obs/force", "obs/grey")}
     other_axes["obs/arm.left/width"] = obs["obs/arm.left/width"][:, None]
-    first = policy.predict({key: values[None, [0, 0]] for key, values in obs.items()}, seed=0)[0, 0]
+    first = policy.predict({key: values[None, [0] * policy.n_obs_steps] for key, values in obs.items()}, seed=0)[0, 0]
     acted = policy.agent(seed=0).act({key: values[0] for key, values in (obs | other_axes).items()})
     np.testing.assert_allclose(acted, first, atol=1e-5)

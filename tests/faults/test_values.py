@@ -23,12 +23,12 @@ def with_column(episodes, column, keys=("state",)):
     return [e | {k: np.column_stack([e[k], new]) for k in keys} for e, new in zip(episodes, added, strict=True)]
 
 
-def effect_of(change, episodes, run="run"):
+def effect_of(change, episodes, run="run", columns=slice(None)):
     """Of a change in the last state column, on the actions."""
     policy, state = diffpolicy.load(run), episodes[0]["state"][None, 10:12]
     changed = state + change * np.eye(state.shape[-1])[-1]
     before, after = (policy.predict({STATE: values}, seed=0) for values in (state, changed))
-    return np.abs(after - before).max()
+    return np.abs(after - before)[..., columns].max()
 
 
 def noise(number, episode):
@@ -39,7 +39,8 @@ def noise(number, episode):
 def test_a_parked_joint_that_is_one_tick_off_has_no_effect(tmp_path, unit, keys):
     episodes = with_column(arm(scale=RADIANS * unit), lambda *episode: unit * (0.5 + 1e-5 * noise(*episode)), keys)
     train(write_arm(tmp_path / "d", episodes, names=None))
-    assert effect_of(0.0015 * unit, episodes) == 0
+    assert effect_of(0.0015 * unit, episodes, columns=slice(6)) == 0
+    assert effect_of(0.0015 * unit, episodes) <= 0.0015 * unit  # a command of its own sets off from where it is
 
 
 def test_nor_has_one_that_never_moved_at_all(tmp_path):

@@ -3,17 +3,22 @@ import pytest
 import torch
 
 from diffpolicy import UserError
-from diffpolicy.policy.chunking import plan_chunks
-from diffpolicy_client.schedule import ChunkRequest
+from diffpolicy_client.controller import ChunkRequest
 from tests.helpers import random_obs
-from tests.policies import DDIM, POLICY, UNET, tiny_policy
+from tests.policies import DDIM, UNET, tiny_policy
 from tests.policy.test_combinations import STREAMING, observation
 
 PLANAR = {
     "vectors": {"hand": [2], "corners": [3, 2], "joints": [3]},
     "action_dim": 3,
-    "policy": POLICY | {"min_speed": [2, 2, 2]},
-    "continuity": {"steps": 2, "columns": [{"action": 0, "momentum": [0.5], "state": ["hand", 0]}]},
+    "continuity": {"steps": 2, "smoothing": 1},
+    "robot": {
+        "columns": [
+            {"name": "x", "kind": "position", "state": ["hand", 0], "tolerance": 0.1, "max_lead": 2, "max_step": 1},
+            {"name": "turn", "kind": "position", "wrap": [6, 0]},
+            {"name": "gear", "kind": "discrete", "values": [-1, 0, 1]},
+        ]
+    },
     "transforms": {
         "pose": {"name": "pose_from_points", "key": "corners", "into": "block", "template": [[0, 0], [1, 0], [0, 2]]},
         "ignored": {"name": "ignore_columns", "columns": {"joints": [1]}},
@@ -24,7 +29,7 @@ PLANAR = {
     },
 }
 DESIGNS = {"transforms": PLANAR, "ddpm": {"denoiser": UNET, "process": DDIM | {"sampler": "ddpm"}}}
-DESIGNS["critic"] = {"critic": {"samples": 2, "variants": 2, "steps": 3, "plain_noise_scale": 0}}
+DESIGNS["critic"] = {"sampler": {"name": "critic", "samples": 2, "variants": 2, "steps": 3, "plain_noise_scale": 0}}
 
 
 def assert_agree(on_gpu, on_cpu, calls=2, rows=1):
@@ -55,7 +60,7 @@ def test_real_time_chunks_continue_what_each_call_has_committed(gpu):
     for seed, latency in enumerate([2, 1]):
         obs = {key: torch.tensor(values).float() for key, values in random_obs(policies[0], 1, 2, seed=seed).items()}
         request = ChunkRequest(5, np.full((3, 3), seed, np.float32), latency)
-        chunks = (plan_chunks(policy, obs, [torch.Generator().manual_seed(seed)], [request]) for policy in policies)
+        chunks = (policy.plan(obs, [torch.Generator().manual_seed(seed)], [request]) for policy in policies)
         np.testing.assert_allclose(*chunks, atol=1e-3)
 
 
@@ -64,7 +69,7 @@ def test_a_chunk_waits_only_for_its_actions(stand_in, committed):
     policy = tiny_policy(**DESIGNS["ddpm"], **PLANAR).to("cuda")
     obs = {key: torch.rand(2, 2, *shape) for key, shape in policy.spec.vectors.items()}
     stand_in.counts.clear()
-    plan_chunks(policy, obs, [torch.Generator()] * 2, [ChunkRequest(3, committed, 2)] * 2)
+    policy.plan(obs, [torch.Generator()] * 2, [ChunkRequest(3, committed, 2)] * 2)
     assert stand_in.counts["downloads"] == stand_in.counts["waits"] == 1
 
 

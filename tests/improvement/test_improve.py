@@ -11,9 +11,8 @@ import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.improvement.experience import Experience
 from diffpolicy.improvement.learner import Transitions
-from diffpolicy.policy.chunking import plan_chunks
 from diffpolicy.registry import ENVS
-from diffpolicy_client.schedule import ChunkRequest
+from diffpolicy_client.controller import ChunkRequest
 from tests.data import writers
 from tests.helpers import ROOT, TINY, newest_checkpoint, robot_data
 from tests.improvement import reach
@@ -97,7 +96,7 @@ def test_a_row_does_not_depend_on_its_batch_and_committed_actions_are_kept(impro
     alone = policy.predict({"place": OBS["place"][1:]}, noise=noise[1:])
     np.testing.assert_allclose(policy.predict(OBS, noise=noise)[1:], alone, atol=1e-6)
     requests = [ChunkRequest(3, np.full((2, 1), 0.02, np.float32), 1), ChunkRequest(3, None, 1)]
-    held, free = plan_chunks(policy, {"place": torch.tensor(OBS["place"]).float()}, [torch.Generator()] * 2, requests)
+    held, free = policy.plan({"place": torch.tensor(OBS["place"]).float()}, [torch.Generator()] * 2, requests)
     assert held[0] == pytest.approx(0.02)
     assert free.mean() > 0.08
 
@@ -113,7 +112,7 @@ def test_an_improved_policy_exports(improved):
 def test_an_improved_run_is_scored_offline_and_fine_tuned_like_any_other(source, improved, capsys):
     assert diffpolicy.evaluate(improved, {"output_dir": "offline"})
     tuned = diffpolicy.train(source.with_name("demos"), {"task": "custom", "init_from": improved, "train.steps": 1})
-    assert (tuned.critic, tuned.process.noise_scale) == (None, 0.5)
+    assert (tuned.sampler, tuned.process.noise_scale) == (None, diffpolicy.load(source).process.noise_scale)
     assert "critic of the improved policy is left behind" in capsys.readouterr().out
 
 
@@ -159,7 +158,7 @@ def test_a_camera_policy_learns_from_shrunk_frames_with_lerobots_flags(train):
     named = diffpolicy.improve(
         run, {"improve.steps": 2, "data.successes": [1, 3, 5], "data.episodes": 6}, "named", "trials"
     )
-    assert named.critic
+    assert named.sampler
     assert tensors("named", "state/experience")["successes"].tolist() == [False, True] * 3
     assert diffpolicy.load("new").agent().act({key: values[0] for key, values in robot_data().items()}).shape == (3,)
 
@@ -170,6 +169,15 @@ def test_a_camera_policy_practises(pusht):
     brief = ["improve.episodes=2", "improve.steps=2", "eval.episodes=1"]
     assert main(["improve", "checkpoint=run", "run_dir=new", *brief]) == 0
     assert tensors("new", "state/experience")["states"].shape == (18, 64 + 2 + 2)
+
+
+def test_a_policy_with_a_stride_practises_by_waypoints(source):
+    timing = {"policy.waypoint_stride": 2, "policy.n_obs_steps": 3, "policy.n_action_steps": 4, "train.steps": 300}
+    diffpolicy.train(source.with_name("demos"), reach.DESIGN | timing, "strided")
+    diffpolicy.improve("strided", PRACTICE, "new")
+    assert tensors("new", "state/experience")["lengths"].max() == reach.STEPS // 2
+    assert reach.success_rate("strided") < 0.4
+    assert reach.success_rate("new") > 0.8
 
 
 def test_a_success_ends_an_episode_and_running_out_of_time_does_not():

@@ -29,7 +29,7 @@ def test_rough_unusual_and_idle_episodes_stand_out_and_are_kept():
     assert [n for n, ratio in enumerate(column(report, "roughness")) if ratio > 2] == [1]
     assert np.argmax(column(report, "unusual")) == 2 and column(report, "unusual")[2] > 3
     assert column(report, "idle") == pytest.approx([0, 0, 0, 0.5, 0, 0, 0, 0], abs=0.02)
-    assert report["exclude"] == [] and any("data.trim_idle" in problem for problem in report["problems"])
+    assert report["exclude"] == [] and any("Training shortens the waits" in problem for problem in report["problems"])
 
 
 def test_measures_do_not_depend_on_units():
@@ -69,7 +69,8 @@ def test_actions_are_paired_with_the_state_in_another_order_and_unit():
         targets = np.c_[np.sin(time), np.sin(2.7 * time)] * episode["action"].max()
         episode |= {"action": np.c_[targets[2:], np.ones(120)], "state": targets[:-2, ::-1] / 2}
     rows = [(row["kind"], row["state"], row["lag"], row["gain"]) for row in diffpolicy.inspect(episodes)["actions"]]
-    assert rows == [("position", "state[1]", 2, 2), ("position", "state[0]", 2, 2), ("constant", None, None, None)]
+    gain = pytest.approx(2, rel=0.02)  # it is fitted, and not rounded
+    assert rows == [("position", "state[1]", 2, gain), ("position", "state[0]", 2, gain), ("constant", *[None] * 3)]
 
 
 @pytest.mark.parametrize("count", [8, 31])

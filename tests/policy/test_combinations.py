@@ -9,8 +9,7 @@ import torch
 from diffpolicy.data.windows import Batch
 from diffpolicy.deploy import RealTimeAgent
 from diffpolicy.deploy.session import Session
-from diffpolicy.policy.chunking import plan_chunks
-from diffpolicy_client.schedule import ChunkRequest
+from diffpolicy_client.controller import ChunkRequest
 from tests.helpers import loss_of, needs_cuda
 from tests.policies import CNN, DDIM, IMAGE, POLICY, UNET, tiny_policy
 
@@ -76,7 +75,9 @@ def test_nothing_is_left_on_the_cpu(device):
     shapes = [(key, kind.tensor_shape) for key, kind in spec.modalities.items()]
     obs = {key: torch.from_numpy(np.ones((1, 2, *shape), spec.modalities[key].dtype)) for key, shape in shapes}
     with torch.inference_mode():
-        actions = tiny_policy(**EVERYTHING).to(device)(obs, policy.draw_noise([generator]), None)
+        policy = tiny_policy(**EVERYTHING).to(device)
+        encoded = policy.encode_obs(policy.preprocessor.prepare(obs))
+        actions = policy.decode(policy.sample(encoded, policy.draw_noise([generator]), None), encoded, 3)
     assert (actions.device.type, actions.shape) == (device, (1, 3, 7))
 
 
@@ -92,9 +93,7 @@ def test_committed_actions_do_not_hold_an_inpainting_policys_future_observations
     samples, decode = [], policy.preprocessor.decode_actions
     policy.preprocessor.decode_actions = lambda sample, encoded: samples.append(sample) or decode(sample, encoded)
     committed = np.float32([[1, 2], [3, 4], [5, 6]])
-    (chunk,) = plan_chunks(
-        policy, {"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [ChunkRequest(5, committed, 3)]
-    )
+    (chunk,) = policy.plan({"joints": torch.ones(1, 2, 4)}, [torch.Generator()], [ChunkRequest(5, committed, 3)])
     np.testing.assert_allclose(chunk[:3], committed, atol=1e-4)
     foreseen = samples[0][0, 2:4, 2:]
     assert (foreseen[0] - foreseen[1]).abs().max() > 0.01

@@ -54,8 +54,8 @@ def test_a_fixed_clipping_range_that_would_cut_the_new_actions_is_refused(policy
 def test_a_constant_column_can_vary_or_move(policy_for):
     before, after = robot_data()["action"], robot_data()["action"]
     before[:], after[:, 1:] = 0.5, (0.5, 0.75)
-    policy = policy_for(*STATE, action=after)
-    fine_tune(policy, policy_for(*STATE, action=before))
+    policy = policy_for(*STATE, "denoiser=unet", action=after)  # as init_from would bring it
+    fine_tune(policy, policy_for(*STATE, "denoiser=unet", action=before))
     normalizer, actions = policy.action_normalizer, torch.tensor(after[:16])
     torch.testing.assert_close(normalizer.undo(normalizer(actions)), actions)
     assert normalizer(torch.full((16, 3), 0.5)).abs().max() == 0

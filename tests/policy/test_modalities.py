@@ -120,7 +120,7 @@ def test_quantiles_ignore_outliers_and_keep_a_gripper_that_seldom_moves():
 def test_sizes_follow_the_data_and_are_saved(train, tmp_path):
     arrays = {"action": np.random.default_rng(0).normal(size=(4, 44)), "top": np.zeros((4, 480, 640, 3), np.uint8)}
     path = write_zarr(tmp_path / "humanoid.zarr", arrays, [4])
-    saved = yaml.safe_load((train(f"data.path={path}") / "config.yaml").read_text())
+    saved = yaml.safe_load((train(f"data.path={path}", "denoiser=unet") / "config.yaml").read_text())
     assert saved["image"]["resize"] == [96, 128]
     assert saved["denoiser"]["down_dims"] == [80, 160]
     assert (saved["train"]["batch_size"], saved["train"]["noise_draws"]) == (4, 4)  # the first was given
@@ -129,7 +129,7 @@ def test_sizes_follow_the_data_and_are_saved(train, tmp_path):
 
 def test_a_weight_repeats_an_episodes_windows(robot):
     windows = windows_of(
-        open_source(robot), ["joints"], episodes=[0, 1], horizon=16, n_obs_steps=2, episode_weights=[2, 6]
+        open_source(robot), ["joints"], episodes=[0, 1], horizon=16, history_steps=2, episode_weights=[2, 6]
     )
     _, counts = windows.batch(torch.arange(len(windows))).vectors["joints"][:, -1].unique(dim=0, return_counts=True)
     assert sorted(counts.tolist()) == [1] * 8 + [3] * 6

@@ -49,5 +49,5 @@ def test_clipping_never_cuts_off_demonstrated_actions(robot):
     bias = policy.denoiser.final_conv[1].bias
     bias.fill_(1000)
     deviations = policy.action_normalizer(torch.tensor(policy.predict(random_obs(policy, 1, 2))))
-    torch.testing.assert_close(deviations, policy.action_normalizer.limit.expand(1, 8, 3))
+    torch.testing.assert_close(deviations, policy.action_normalizer.limit.expand(1, policy.n_action_steps, 3))
     assert policy.action_normalizer.limit > 2

@@ -49,9 +49,11 @@ def test_the_locator_learns_to_find_a_point_in_the_labels_units():
     assert (locator(frames[:, None])[:, 0] - points).abs().max() < 3  # a pixel is 6 by 12
 
 
-@pytest.mark.parametrize("settings", [BEST, ["task=pusht_image", "auxiliary.keys=[keypoint]"]])
+@pytest.mark.parametrize(
+    "settings", [[*BEST, "transforms.mirror=null"], ["task=pusht_image", "auxiliary.keys=[keypoint]"]]
+)
 def test_the_losses_of_a_batchs_shares_add_up(pusht, settings):
-    trainer = make_trainer(pusht, *settings, "transforms.mirror=null")
+    trainer = make_trainer(pusht, *settings)
     policy, indices = trainer.ema.policy, torch.arange(len(trainer.windows))[-21::3]
     policy.process.loss = lambda *arguments: 0  # it draws noise
     batch = loss_batch(policy, trainer.windows, indices)
@@ -74,7 +76,8 @@ def test_the_auxiliary_loss_teaches_the_camera_encoder(robot):
 
 @pytest.mark.parametrize(("points", "warned"), [("[agent_pos]", True), ("[agent_pos,keypoint]", False)])
 def test_a_label_that_is_not_mirrored_with_its_frame_is_warned_about(pusht, capsys, points, warned):
-    make_trainer(pusht, "task=pusht_image", "auxiliary.keys=[keypoint]", f"transforms.mirror.points={points}")
+    mirror = f"+transforms.mirror={{name:mirror,through:[256,256],line_degrees:135,points:{points}}}"
+    make_trainer(pusht, "task=pusht_image", "auxiliary.keys=[keypoint]", mirror)
     assert ("the label 'keypoint' is not" in capsys.readouterr().out) == warned
 
 

@@ -15,7 +15,7 @@ from tests.helpers import make_policy, make_trainer, random_obs
 
 @pytest.fixture(scope="module")
 def policy(robot):
-    return make_policy(robot, "process.noise_scale=1")
+    return make_policy(robot, "process.noise_scale=1", "policy.n_obs_steps=2")
 
 
 @pytest.mark.parametrize(
@@ -45,14 +45,16 @@ def test_every_combination_learns_saves_and_predicts(robot, tmp_path, denoiser, 
     save_policy(policy, tmp_path / "policy")
     obs = random_obs(policy, 2, 2)
     chunk = diffpolicy.load(tmp_path / "policy", "cpu").predict(obs, seed=0)
-    assert chunk.shape == (2, 8, 3)
+    assert chunk.shape == (2, policy.n_action_steps, 3)
     np.testing.assert_allclose(chunk, policy.eval().predict(obs, seed=0), atol=1e-5)
 
 
 def test_the_first_action_belongs_to_the_newest_observation(robot):
     policy = make_policy(robot, "policy.bounded=false")
     policy.process.sample = lambda *arguments: policy.action_normalizer(torch.arange(16.0).view(1, 16, 1))
-    assert policy.predict(random_obs(policy, 1, 2))[0, :, 0] == pytest.approx(range(1, 9), abs=1e-5)
+    assert policy.predict(random_obs(policy, 1, 2))[0, :, 0] == pytest.approx(
+        range(1, 1 + policy.n_action_steps), abs=1e-5
+    )
 
 
 def test_seeds_and_noise(policy):
@@ -88,7 +90,7 @@ def test_bad_observations_are_named(policy, change, named):
 
 
 def test_the_agent_repeats_the_first_frame_then_slides(robot):
-    policy = make_policy(robot, "policy.n_action_steps=1", "process.noise_scale=0")
+    policy = make_policy(robot, "policy.n_obs_steps=2", "policy.n_action_steps=1", "process.noise_scale=0")
     video, agent = random_obs(policy, 3), policy.agent()
     reused = {key: values[0].copy() for key, values in video.items()}  # as a camera driver reuses its buffer
     for _ in range(2):
@@ -105,7 +107,7 @@ def test_the_agent_plays_a_chunk_out_and_a_reset_drops_it(policy):
     chunk = policy.predict({key: np.stack([values] * 2)[None] for key, values in moment.items()}, seed=4)[0]
     np.testing.assert_array_equal([agent.act(moment) for _ in range(3)], chunk[:3])
     agent.reset()
-    np.testing.assert_array_equal([agent.act(moment) for _ in range(8)], chunk)
+    np.testing.assert_array_equal([agent.act(moment) for _ in chunk], chunk)
 
 
 @pytest.mark.parametrize("history", ["null", "3"])
@@ -135,7 +137,7 @@ def test_loading_needs_no_hydra_and_no_dataset_reader(policy, tmp_path):
         ({"format_version": None}, "has no format_version"),
         ({"denoiser": {"name": "os.system"}}, "no denoiser named 'os.system'"),
         ({"action_dim": 5}, "action_columns must describe 5"),
-        ({"action_dim": 5, "action_columns": None}, "do not fit"),
+        ({"action_dim": 5, "action_columns": None, "robot": None}, "do not fit"),
     ],
 )
 def test_a_changed_config_is_explained(policy, tmp_path, change, named):

@@ -19,11 +19,22 @@ from diffpolicy.registry import DENOISERS
 from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 from tests.helpers import random_obs
 from tests.limits import limited, little_memory
-from tests.policies import DDIM, IMAGE, MLP, POLICY, UNET, tiny_policy
+from tests.policies import DDIM, IMAGE, MLP, POLICY, UNET, observations, tiny_policy
 
 WRONG_VALUES = [None, True, -1, 0, 1, 3, 9, 0.5, 16_000, 10**9, 10**30, 1e38, float("nan"), "", "text", [], [[]], {}]
 TRIALS = int(os.environ.get("DIFFPOLICY_FUZZ_TRIALS", 120))
+ROBOT = {
+    "columns": [
+        {"name": "elbow", "kind": "position", "state": ["joints", 0], "tolerance": 0.1, "max_lead": 2, "wrap": [6, 0]},
+        {"name": "claw", "kind": "discrete", "low": 0, "high": 1, "values": [0, 1]},
+    ]
+}
 DESIGNS = {
+    "waypoints": {
+        "policy": POLICY | {"waypoint_stride": 2, "n_obs_steps": 3},
+        "continuity": {"steps": 2, "smoothing": 1},
+        "robot": ROBOT,
+    },
     "mlp": {"transforms": {"split": {"name": "split", "key": "joints", "into": {"a": 2, "b": 2}}}},
     "camera": {
         "denoiser": UNET,
@@ -111,7 +122,7 @@ def test_cut_and_flipped_files_never_load_as_other_weights(folder, name):
         {"denoiser": MLP | {"depth": 10**9}},
         {"denoiser": MLP | {"diffusion_step_embed_dim": 10**12}},
         {"denoiser": UNET | {"down_dims": [8] * 10**5}},
-        {"vectors": {"joints": [16_000] * 3}},
+        {"observations": observations({"joints": [16_000] * 3})},
     ],
 )
 def test_an_enormous_model_is_refused_before_it_is_built(folder, sections):
@@ -208,12 +219,12 @@ def test_a_plugin_with_a_mask_and_float_timesteps_trains_and_loads(train, monkey
         ({"texts": {"task": {"size": 3, "known": {"push": "AAAA"}}}}, "embedding of 'push'"),
         ({"texts": {"task": {"size": 3, "known": {"push": "AAAAAA=="}}}}, "embedding of 'push'"),
         ({"cameras": {"depth": [8, 8, 1]}, "depth_ranges": {"depth": [1, 1]}}, "near < far"),
-        ({"depth_ranges": {"joints": [1, 2]}}, "one-channel camera"),
+        ({"vectors": {"joints": [4]}, "depth_ranges": {"joints": [1, 2]}}, "one-channel camera"),
         ({"clouds": {"cloud": [99, 2]}}, "x, y and z"),
     ],
 )
 def test_damaged_descriptions_of_text_depth_and_clouds_are_named(folder, sections, named):
-    change_config(folder, **sections)
+    change_config(folder, observations=observations(**sections))
     with pytest.raises(UserError, match=named):
         diffpolicy.load(folder)
 

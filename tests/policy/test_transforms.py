@@ -63,7 +63,11 @@ def test_hindsight_aims_at_the_ending_and_prediction_at_the_goal():
 
 
 def test_the_pusht_mirror_maps_the_task_onto_itself(pusht):
-    mirror = next(t for t in make_policy(pusht, "task=pusht_state").preprocessor.transforms if isinstance(t, Mirror))
+    mirror = next(
+        t
+        for t in make_policy(pusht, "task=pusht_state", "recipe=best").preprocessor.transforms
+        if isinstance(t, Mirror)
+    )
     obs = {"agent_pos": [10.0, 30], "block": [100.0, 50, 0.5], "goal": [256, 256, math.pi / 4]}
     batch = batch_of({k: torch.tensor(v).expand(200, 1, -1) for k, v in obs.items()}, torch.zeros(200, 1, 2))
     mirrored = mirror.augment(batch, torch.Generator().manual_seed(0))
@@ -96,7 +100,7 @@ def test_history_dropout_freezes_all_keys_of_some_samples():
 
 
 def test_keypoints_give_back_the_pose(pusht):
-    transform, env = make_policy(pusht, "task=pusht_keypoints").preprocessor.transforms[0], PushT()
+    transform, env = make_policy(pusht, "task=pusht_keypoints", "recipe=best").preprocessor.transforms[0], PushT()
     for seed in range(10):
         env.reset(seed)
         obs = env.observe(["keypoint", "state"])
@@ -106,12 +110,14 @@ def test_keypoints_give_back_the_pose(pusht):
 
 def test_prediction_undoes_all_that_training_applied(pusht):
     """A process that returns the training target must make `predict` return the demonstrated actions."""
-    trainer = make_trainer(pusht, "task=pusht_state", "transforms.mirror=null")
+    trainer = make_trainer(pusht, "task=pusht_state", "recipe=best", "transforms.mirror=null")
     policy, batch, seen = trainer.policy, trainer.windows.batch(torch.tensor([3, 40, 90])), []
     policy.process.loss = lambda denoiser, actions, *rest: seen.append(actions) or 0
     policy.process.sample = lambda *arguments: seen[0]
     loss_of(policy, batch)
-    np.testing.assert_allclose(policy.predict(batch.vectors), batch.actions[:, 1:9], atol=1e-3)
+    np.testing.assert_allclose(
+        policy.predict(batch.vectors), batch.actions[:, 1:][:, : policy.n_action_steps], atol=1e-3
+    )
 
 
 def test_clouds_stand_still_with_the_rest_and_are_never_left_unmirrored():

@@ -142,3 +142,33 @@ def test_a_damaged_copy_of_a_schedule_is_replaced(tmp_path, monkeypatch):
     kept.write_bytes(whole[:99])
     assert diffusion("sample").schedule()[1] == updates
     assert kept.read_bytes() == whole
+
+
+@pytest.mark.parametrize("sampler", ["ddim", "ddpm"])
+def test_keeping_modes_takes_the_rarer_way_as_often_as_shown_and_leaves_less_noise(sampler):
+    """Under the ideal denoiser of two ways, at -1 and at 1, of which the first is shown one time in four."""
+    ways, shares, jitter = torch.tensor([-1.0, 1.0]), torch.tensor([0.25, 0.75]), 0.1
+
+    def sample(noise_scale, keep_modes):
+        process = Diffusion(
+            100, "squaredcos_cap_v2", "sample", False, None, sampler, 20, noise_scale, keep_modes=keep_modes
+        )
+        generator, alpha_bars = torch.Generator().manual_seed(0), scheduler_of(process).alphas_cumprod
+
+        def denoise(x, timestep, cond):
+            alpha_bar = alpha_bars[timestep].reshape(-1, 1, 1, 1)
+            errors, variance = x[..., None] - alpha_bar.sqrt() * ways, alpha_bar * jitter**2 + 1 - alpha_bar
+            chances = (shares.log() - errors.square().sum(1, keepdim=True) / (2 * variance)).softmax(-1)
+            return (chances * (ways + alpha_bar.sqrt() * jitter**2 / variance * errors)).sum(-1)
+
+        def noise():
+            return process.start_scale * torch.randn(1000, 16, 1, generator=generator)
+
+        chunks = process.sample(denoise, torch.zeros(1000, 1), noise(), noise, LIMIT)
+        return (chunks.mean(1) < 0).float().mean().item(), chunks.std(1).mean().item()
+
+    (_, whole), (rarer, kept), (collapsed, _) = sample(1.0, True), sample(0.1, True), sample(0.1, False)
+    assert rarer == pytest.approx(0.25, abs=0.05)
+    assert collapsed < 0.02
+    assert kept < whole / 4
+    assert [sample(scale, True) for scale in (0.0, 1.0)] == [sample(scale, False) for scale in (0.0, 1.0)]

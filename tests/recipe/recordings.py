@@ -1,4 +1,4 @@
-"""Generated recordings whose structure is known, and the settings that `task=auto` chooses for them."""
+"""Generated recordings whose structure is known, and the settings that are chosen for them."""
 
 import numpy as np
 
@@ -44,14 +44,15 @@ def velocity_episodes(count=8, frames=60):
     return [{"state": path[:-1], "action": 20 * np.diff(path, axis=0)} for path in paths]
 
 
-def disguised(episodes, seed):
+def disguised(episodes, seed, shifts=True, scales=None):
     """With other keys, and the columns shuffled, shifted, rescaled and mirrored. Also each new column's old place."""
     random, orders, result = np.random.default_rng(seed), {}, [{} for _ in episodes]
     for key, name in (("state", "sensors"), ("action", "action")):
         width = episodes[0][key].shape[1]
         orders[key] = order = random.permutation(width)
         gain = random.choice([-1, 1], width) * 10 ** random.uniform(-2, 2, width)
-        shift = random.normal(size=width) * episodes[0][key].std(0)[order]
+        gain = random.choice(scales, width) if scales else gain
+        shift = random.normal(size=width) * episodes[0][key].std(0)[order] * shifts
         for old, new in zip(episodes, result, strict=True):
             new[name] = (old[key][:, order] + shift) * gain
     return result, orders

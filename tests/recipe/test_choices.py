@@ -30,29 +30,44 @@ def pushing(tmp_path_factory):
     return episodes_in(expert_for_task("pusht").record(30, (), tmp_path_factory.mktemp("pushing") / "demos.zarr"))
 
 
+def without_noise(episodes):
+    return [each | {"state": each["state"][:, ARM_ORDER]} for each in episodes]
+
+
+def newest_frames(windows):
+    """Of the windows of the first episode."""
+    return windows.frame_numbers(torch.arange(windows.counts[0]))[0][:, windows.history_steps - 1]
+
+
 def test_an_arms_actions_are_paired_from_the_data_and_every_choice_is_printed(capsys):
     trainer = auto_trainer(arm_episodes(), data__fps=30)
-    config, printed = trainer.config, capsys.readouterr().out
-    assert [(each.action, each.state) for each in config.continuity.columns] == [
-        (number, ("state", column)) for number, column in enumerate(ARM_ORDER)
-    ]
-    assert "switches (1): action[4]" in printed
-    assert transforms_of(trainer)["ignore_columns"]["columns"] == {"state": [2]}
-    assert "policy.n_action_steps=24: 0.80 s at 30 Hz" in printed
-    assert f"Held out  {config.data.val_episodes[0]}\n" in printed
+    policy, printed = trainer.policy, capsys.readouterr().out
+    assert [each.state for each in policy.spec.robot.columns] == [*(("state", column) for column in ARM_ORDER), None]
+    assert "position targets (4): action[0] -> state[3]" in printed
+    assert "discrete (1): action[4]" in printed
+    assert list(policy.spec.transforms.values()) == [None] * 4
+    assert f"policy.waypoint_stride={policy.spec.policy.waypoint_stride}: " in printed
+    assert f"policy.n_action_steps={policy.n_action_steps}: {policy.n_action_steps / 30:.2f} s at 30 Hz" in printed
+    assert f"Held out  {trainer.config.data.val_episodes[0]}\n" in printed
 
 
-@pytest.mark.parametrize(("fps", "horizon", "executed"), [(15, 20, 12), (30, 38, 24), (50, 62, 40), (200, 64, 41)])
-def test_chunks_last_as_long_at_any_rate(fps, horizon, executed):
-    policy = auto_trainer(arm_episodes(), data__fps=fps).policy
-    assert (policy.horizon, policy.n_action_steps, policy.fps) == (horizon, executed, fps)
+def test_the_same_motion_gets_the_same_network_and_chunks_as_long_at_any_rate_even_an_unknown_one():
+    durations = []
+    for fps in (30, 60, 200):
+        episodes = arm_episodes(frames=3 * fps)
+        policy, without_rate = auto_trainer(episodes, data__fps=fps).policy, auto_trainer(episodes).policy
+        assert (policy.horizon, policy.n_obs_steps, policy.fps) == (16, 1, fps)
+        assert policy.spec.policy == without_rate.spec.policy
+        durations.append(policy.n_action_steps / fps)
+    assert durations == pytest.approx([durations[-1]] * 3, rel=0.2)  # a stride is a whole number
 
 
 def test_any_choice_can_be_overridden_and_the_others_follow():
-    settings = {"policy__n_action_steps": 40, "continuity__steps": 0, "transforms__state_noise": None}
-    trainer = auto_trainer(arm_episodes(), data__fps=30, denoiser="mlp", process="flow", **settings)
-    assert (trainer.policy.horizon, trainer.policy.n_obs_steps, trainer.policy.continuity) == (42, 2, None)
-    assert "state_noise" not in transforms_of(trainer)
+    settings = {"policy__waypoint_stride": 2, "policy__n_action_steps": 40, "continuity__steps": 0}
+    policy = auto_trainer(arm_episodes(), data__fps=30, denoiser="mlp", process="flow", **settings).policy
+    assert (policy.horizon, policy.spec.denoiser["horizon"], policy.spec.continuity.steps) == (30, 30, 0)
+    assert auto_trainer(arm_episodes(), policy__horizon=20).policy.spec.policy.waypoint_stride == 1
+    assert "state_noise" not in transforms_of(auto_trainer(velocity_episodes(), transforms__state_noise=None))
 
 
 def test_the_denoiser_suits_the_actions_unless_a_setting_names_its_own():
@@ -65,30 +80,30 @@ def test_the_denoiser_suits_the_actions_unless_a_setting_names_its_own():
     ]
 
 
-def test_waits_at_the_ends_are_left_out_and_a_pause_in_between_is_kept():
+def test_waits_are_shortened_and_all_of_the_motion_is_kept():
     episodes = arm_episodes(wait=60)
-    paused = np.r_[:105, [105] * 30, 105:210]
-    windows = auto_trainer([{k: v[paused] for k, v in each.items()} for each in episodes], data__fps=30).windows
-    newest = windows.frame_numbers(torch.arange(windows.counts[0]))[0][:, windows.n_obs_steps - 1]
-    assert 60 <= newest[0] <= 75
-    assert 180 <= newest[-1] <= 200
-    assert (newest.diff() == 1).all()
+    paused = np.r_[:105, [105] * 60, 105:210]
+    trainer = auto_trainer([{k: v[paused] for k, v in each.items()} for each in without_noise(episodes)], data__fps=30)
+    newest = newest_frames(trainer.windows).tolist()
+    assert 50 <= newest[0] <= 75
+    assert 200 <= newest[-1] <= 230
+    assert {*range(75, 103), *range(165, 200)} <= set(newest)
+    assert 5 < len(set(newest) & set(range(105, 165))) < 30
 
 
 def test_a_robot_that_sets_off_at_once_is_trained_on_where_it_starts():
     ramp = np.linspace(0, 1, 200, dtype=np.float32)[:, None]
     paths = [ramp * [speed, -speed] + 0.02 * np.sin(40 * ramp) for speed in (0.8, 0.9, 1, 1.1, 1.2)]
     episodes = [{"state": path[:-1], "action": path[1:]} for path in np.float32(paths)]
-    windows = auto_trainer(episodes).windows
-    assert windows.frame_numbers(torch.arange(1))[0][0, windows.n_obs_steps - 1] == 0
+    assert newest_frames(auto_trainer(episodes).windows)[0] == 0
 
 
 def test_an_arm_that_ends_at_home_is_not_taught_to_stay_there():
     there_and_back = np.r_[:120, 119:-1:-1]
     episodes = [{key: values[there_and_back] for key, values in each.items()} for each in arm_episodes(wait=30)]
-    windows = auto_trainer(episodes, data__fps=30).windows
-    newest = windows.frame_numbers(torch.arange(windows.counts[0]))[0][:, windows.n_obs_steps - 1]
-    assert newest[-1] == 239 - newest[0]
+    newest = newest_frames(auto_trainer(episodes, data__fps=30).windows)
+    assert 25 <= newest[0] <= 40
+    assert 200 <= newest[-1] < 210  # it is home from frame 210 on
 
 
 def test_a_fingertip_is_displaced_with_its_hand():
@@ -102,27 +117,14 @@ def test_a_fingertip_is_displaced_with_its_hand():
 
 def test_increments_are_corrected_to_lead_back_from_a_displaced_state():
     trainer = auto_trainer(velocity_episodes())
-    assert trainer.policy.continuity is None
+    assert trainer.policy.spec.continuity.steps == 0
+    stride = trainer.policy.spec.policy.waypoint_stride
     batch = trainer.load_batch(0)
     displaced = trainer.policy.preprocessor.transforms[0].augment(batch, torch.Generator().manual_seed(0))
     shift = (displaced.vectors["state"] - batch.vectors["state"])[:, -1]
     assert shift.abs().mean() > 0.005
-    torch.testing.assert_close((displaced.actions - batch.actions).sum(1) / 20, -shift, atol=1e-3, rtol=0.02)
+    torch.testing.assert_close((displaced.actions - batch.actions).sum(1) * stride / 20, -shift, atol=1e-3, rtol=0.02)
     assert torch.equal(displaced.actions[:, 0], batch.actions[:, 0])  # that one is in the past
-
-
-def test_where_an_object_is_always_left_is_its_goal():
-    random, episodes = np.random.default_rng(0), []
-    for _ in range(12):
-        start, end = 2 * random.normal(size=3), 0.01 * random.normal(size=3)
-        hand = np.concatenate([np.linspace(random.normal(size=3), start, 30), np.linspace(start, end, 30)])
-        held = np.concatenate([[start] * 30, hand[30:]])
-        episodes.append({"hand": hand, "thing": 100 * held[:, ::-1] + 7, "action": np.roll(hand, -1, 0)[:59]})
-    episodes = [{key: values[:59] for key, values in each.items()} for each in episodes]
-    preprocessor = auto_trainer(episodes).policy.preprocessor
-    ends = {key: torch.tensor(episodes[0][key][None, [0, -1]]).float() for key in ("hand", "thing")}
-    first, last = preprocessor.transform(ends)[-1]["goal distance"][0].norm(dim=-1)
-    assert last < 1.5 < 3 < first
 
 
 def test_angles_that_wrap_and_quaternions_that_flip_are_made_continuous():
@@ -160,7 +162,8 @@ def test_moving_the_origin_of_a_umi_recording_moves_the_actions_with_it(tmp_path
     for key, values in (arrays | {"robot0_gripper_width": poses[:, 6:]}).items():
         root.create_array(f"data/{key}", data=values)
     root.create_array("meta/episode_ends", data=np.arange(40, 161, 40))
-    policy = diffpolicy.train(tmp_path / "umi.zarr", {"train.steps": 2, "device": "cpu"}, "run")
+    settings = {"train.steps": 2, "device": "cpu", "policy.bounded": False}  # each axis has a speed limit of its own
+    policy = diffpolicy.train(tmp_path / "umi.zarr", settings, "run")
     turn, shift, seen = (
         Rotation.from_rotvec([0.3, -0.2, 0.5]),
         np.array([0.2, -0.1, 0.1]),
@@ -208,26 +211,14 @@ def test_choices_do_not_depend_on_names_order_origins_or_units(kind, seed, reque
 
     def choices(trainer, state_order, action_order):
         config, chosen = trainer.config, transforms_of(trainer)
-        ignored = chosen.get("ignore_columns", {"columns": {}})["columns"].values()
+        columns = trainer.policy.spec.robot.columns
+        noise = chosen.get("state_noise", {"increments": [], "deviations": {}})
         return {
-            "is_sped_up": bool(config.policy.min_speed),
-            "sizes": (
-                config.policy.model_dump(exclude={"min_speed"}),
-                config.train,
-                config.denoiser,
-                config.continuity.steps,
-                len(trainer.windows),
-            ),
+            "sizes": (config.policy, config.train, config.denoiser, config.continuity, len(trainer.windows)),
             "transforms": list(chosen),
-            "joined": {
-                (action_order[c.action], state_order[c.state[1]], *c.momentum) for c in config.continuity.columns
-            },
-            "corrected": {(action_order[a], state_order[s]) for a, _, s, _ in chosen["state_noise"]["increments"]},
-            "noisy": {
-                state_order[n] for each in chosen["state_noise"]["deviations"].values() for n in np.flatnonzero(each)
-            },
-            "ignored": {state_order[column] for columns in ignored for column in columns},
-            "goals": {state_order[each[1]] for each in chosen.get("goal_distance", {"columns": []})["columns"]},
+            "columns": {action_order[n]: (c.kind, c.state and state_order[c.state[1]]) for n, c in enumerate(columns)},
+            "corrected": {(action_order[a], state_order[s]) for a, _, s, _ in noise["increments"]},
+            "noisy": {state_order[n] for each in noise["deviations"].values() for n in np.flatnonzero(each)},
         }
 
     assert choices(auto_trainer(other), orders["state"], orders["action"]) == choices(
@@ -241,36 +232,11 @@ def test_an_auto_run_resumes_exactly_and_loads_what_it_chose():
     diffpolicy.train(episodes, settings | {"train.stop_at": 2}, "parts")
     resumed = diffpolicy.train(episodes, {"resume": "parts"})
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    assert resumed.spec.continuity == whole.spec.continuity
-    assert resumed.continuity is not None
+    assert resumed.spec == whole.spec
+    assert resumed.spec.policy.waypoint_stride > 1 < resumed.spec.continuity.steps
 
 
 def test_relative_actions_that_pair_the_wrong_joints_are_noticed(capsys):
     relative = {"name": "relative_actions", "anchor": "state", "columns": 4}
-    auto_trainer(arm_episodes(), task="custom", **{"+transforms__relative": relative})
+    auto_trainer(arm_episodes(), **{"+transforms__relative": relative})
     assert "action[0] drives state[3]" in capsys.readouterr().out
-
-
-def with_column(episodes, column):
-    """With a further action, and the state that follows it."""
-    extra = [column(len(each["action"]), number)[:, None] for number, each in enumerate(episodes)]
-    return [
-        {"state": np.hstack([each["state"], following(x)]), "action": np.hstack([each["action"][:, :4], x])}
-        for each, x in zip(episodes, extra, strict=True)
-    ]
-
-
-def analogue_gripper(frames, number):
-    return np.interp(np.arange(frames), [40 + number, 46 + number], [1 - 0.02 * number, 0.3 + 0.03 * number])
-
-
-def measured_velocity(frames, number):
-    return np.interp(np.arange(frames), [2, 50 + number, 80, 83], [0, 0.5, 0.2, 0])
-
-
-@pytest.mark.parametrize("column", [analogue_gripper, measured_velocity])
-def test_a_gripper_or_a_velocity_is_neither_joined_nor_hurried(column):
-    episodes = with_column(arm_episodes(), column)
-    trainer = auto_trainer(episodes, data__fps=30)
-    assert [each.action for each in trainer.config.continuity.columns] == [0, 1, 2, 3]
-    assert auto_trainer(episodes, data__fps=30, continuity__steps=0).config.policy.min_speed == []

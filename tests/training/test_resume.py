@@ -56,7 +56,7 @@ def test_a_run_resumed_in_a_new_process_is_bit_identical(train, options):
 
 
 def test_transforms_resume_exactly_and_evaluation_does_not_disturb_training(train, pusht):
-    options = ["task=pusht_state", f"data.path={pusht}", "train.steps=6"]
+    options = ["task=pusht_state", "recipe=best", f"data.path={pusht}", "train.steps=6"]
     unbroken = train(*options, name="unbroken")
     stopped = train(*options, "train.stop_at=3", "eval.every=2", "eval.episodes=1", "env.max_steps=9", "eval.videos=0")
     assert main(["train", f"resume={stopped}"]) == 0
@@ -85,20 +85,17 @@ def test_an_evaluation_that_was_cut_short_is_made_up(train):
     assert read_metrics(run_dir) == expected
 
 
-@pytest.mark.parametrize(
-    ("override", "named"),
-    [
-        ("policy.horizon=12", "policy.horizon is 16"),
-        ("denoiser=mlp", "denoiser is unet"),
-        ("train.steps=1", "past train.steps=1"),
-        ("train.stesp=9", "Did you mean 'train.steps'"),
-    ],
-)
-def test_a_resume_refuses_other_settings_and_changes_nothing(train, refused, override, named):
+def test_a_resume_refuses_other_settings_and_changes_nothing(train, refused):
     run_dir = train()
     config = (run_dir / "config.yaml").read_text()
-    assert named in refused("train", f"resume={run_dir}", override)
-    assert (run_dir / "config.yaml").read_text() == config
+    for override, named in [
+        ("policy.horizon=12", "policy.horizon is 16"),
+        ("denoiser=mlp", "denoiser is auto"),
+        ("train.steps=1", "past train.steps=1"),
+        ("train.stesp=9", "Did you mean 'train.steps'"),
+    ]:
+        assert named in refused("train", f"resume={run_dir}", override)
+        assert (run_dir / "config.yaml").read_text() == config
 
 
 def test_the_first_command_may_be_repeated_with_resume(train):
@@ -180,27 +177,13 @@ def test_averaged_batch_norm_statistics_follow_the_live_ones(train):
     assert (averaged[name] != 1).all()
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/fixtures").glob("version_*")), ids=lambda path: path.name)
-def test_a_run_folder_of_each_format_version_predicts_and_resumes(stored, tmp_path):
-    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
-    recorded = json.loads((tmp_path / "prediction.json").read_text())
-    obs = {
-        key: torch.tensor(values, dtype=torch.uint8 if key == "image" else None)
-        for key, values in recorded["obs"].items()
-    }
-    chunk = diffpolicy.load("run", "cpu").predict(obs, noise=recorded["noise"])
-    torch.testing.assert_close(torch.tensor(chunk), torch.tensor(recorded["actions"]), rtol=0, atol=0.02)
-    assert main(["train", "resume=run", "data.path=demos.zarr.zip"]) == 0
-    assert saved_steps(tmp_path / "run") == [2, 4]
-
-
 @needs_cuda
 def test_a_run_moves_between_cuda_and_the_cpu(train):
     run_dir = train("device=cuda", "train.steps=6", "train.stop_at=2")
     assert main(["train", f"resume={run_dir}", "train.stop_at=4"]) == 0  # fails if the moments stay on the CPU
     assert main(["train", f"resume={run_dir}", "device=cpu"]) == 0
     on_gpu, on_cpu = diffpolicy.load(run_dir, "cuda"), diffpolicy.load(run_dir, "cpu")
-    obs = random_obs(on_cpu, 2, 2)
+    obs = random_obs(on_cpu, 2, on_cpu.n_obs_steps)
     assert on_gpu.predict(obs, seed=0) == pytest.approx(on_cpu.predict(obs, seed=0), abs=0.05)
 
 

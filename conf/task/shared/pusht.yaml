@@ -5,9 +5,7 @@ env:
 
 data:
   demos: 200
+  fps: 10
   aliases:
     image: img
     agent_pos: state[:2]
-
-train:
-  mask_padding: true  # demonstrations end short of the goal, so do not learn to stop where they did

@@ -37,10 +37,13 @@ def largest_difference(policy: Policy, path: Path, dataset_keys: bool = False) -
 def _unit(policy: Policy, inputs: dict[str, np.ndarray]) -> np.ndarray:
     """(B, n_action_steps, A): about how far one normalised unit moves each action, through the transforms too."""
     preprocessor = policy.preprocessor
-    stages = policy.encode_obs(preprocessor.prepare(checked_observations(inputs, policy.spec, history=True))).stages
+    obs = policy.seen_steps(checked_observations(inputs, policy.spec, history=True))
+    stages = policy.encode_obs(preprocessor.prepare(obs)).stages
     shape = (UNIT_SAMPLES, *inputs[NOISE].shape)
     samples = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     samples = (samples - samples.mean(dim=0)) / samples.std(dim=0)
     spread = torch.stack([preprocessor.decode_actions(sample, stages) for sample in samples]).std(dim=0)
-    executed = spread[:, policy.first_action :][:, : policy.n_action_steps]
+    executed = spread[
+        :, policy.first_action + torch.arange(policy.n_action_steps) // policy.spec.policy.waypoint_stride
+    ]
     return torch.where(executed > 0, executed, 1.0).numpy()

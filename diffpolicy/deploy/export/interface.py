@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
+from diffpolicy.data.windows import Observations
 from diffpolicy.policy import Policy
 from diffpolicy.utils.errors import require
 
@@ -32,10 +32,6 @@ def example_inputs(policy: Policy, rows: int, dataset_keys: bool = False) -> dic
         example = inputs.pop(alias)
         for part in (part for part in parts if part.key not in inputs):
             inputs[part.key] = random.choice(example.ravel(), (rows, policy.n_obs_steps, *part.shape))
-    if policy.continuity:
-        previous = random.standard_normal((rows, policy.n_obs_steps, spec.action_dim), np.float32)
-        previous[1:2], previous[2:3, 0] = np.nan, np.nan  # as at an episode's start
-        inputs[PREVIOUS_ACTION] = previous
     return inputs | {NOISE: random.standard_normal((rows, policy.horizon, policy.sample_dim), np.float32)}
 
 
@@ -47,7 +43,7 @@ def with_aliases(policy: Policy, inputs: Observations) -> Observations:
             pieces = [inputs[p.key][..., p.start : p.stop] if p.shape else inputs[p.key] for p in parts]
             flat = (piece.reshape(*piece.shape[:2], -1) for piece in pieces)
             obs[alias] = pieces[0] if len(pieces) == 1 else torch.cat(list(flat), dim=-1)
-    return {key: values for key, values in obs.items() if key in (*policy.spec.modalities, PREVIOUS_ACTION)}
+    return {key: values for key, values in obs.items() if key in policy.spec.modalities}
 
 
 def metadata(policy: Policy, dataset_keys: bool = False) -> dict[str, str]:
@@ -60,10 +56,8 @@ def metadata(policy: Policy, dataset_keys: bool = False) -> dict[str, str]:
             for key, values in example_inputs(policy, 1, dataset_keys).items()
         },
         "horizon": policy.horizon,
-        "n_obs_steps": policy.n_obs_steps,
-        "n_action_steps": policy.n_action_steps,
         **spec.metadata,
-        "noise_scale": policy.process.noise_scale,
+        "noise_scale": policy.process.start_scale,
         "process": spec.process,
     }
     for modality in spec.modalities.values():

@@ -1,4 +1,4 @@
-"""Turns `Policy.forward` into an ONNX model."""
+"""Turns a policy into an ONNX model."""
 
 import logging
 import warnings
@@ -35,14 +35,14 @@ class Sampler(nn.Module):
     def forward(self, obs: dict[str, Tensor], noise: Tensor, loop: Sequence[Tensor]) -> Tensor | tuple[Tensor, Tensor]:
         policy, obs = self.policy, with_aliases(self.policy, obs)
         with self.operations:
+            encoded = policy.encode_obs(policy.preprocessor.prepare(policy.seen_steps(obs)))
             if not self.steps:
-                return policy(obs, noise, partial(self._no_fresh_noise, noise))
-            (x, row, last), encoded = loop, policy.encode_obs(policy.preprocessor.prepare(obs))
+                sample = policy.sample(encoded, noise, partial(self._no_fresh_noise, noise))
+                return policy.decode(sample, encoded, policy.n_action_steps)
+            x, row, last = loop
             prediction = policy.denoiser(x, row[0], encoded.cond)
-            actions = policy.decode_actions(last, encoded)
-            return self.steps.advance(x, prediction, row[1:], policy.action_normalizer.limit), actions[
-                :, : policy.n_action_steps
-            ]
+            advanced = self.steps.advance(x, prediction, row[1:], policy.action_normalizer.limit)
+            return advanced, policy.decode(last, encoded, policy.n_action_steps)
 
     def _no_fresh_noise(self, noise: Tensor) -> Tensor:
         require(
@@ -56,7 +56,7 @@ class Sampler(nn.Module):
 def to_onnx(policy: Policy, dataset_keys: bool = False) -> ir.Model:
     """The model of a policy on the CPU whose sampler draws no fresh noise."""
     obs = {key: torch.from_numpy(values) for key, values in example_inputs(policy, 2, dataset_keys).items()}
-    noise, steps = obs.pop(NOISE), None if policy.critic else steps_of(policy.process)  # a loop has one sample a row
+    noise, steps = obs.pop(NOISE), None if policy.sampler else steps_of(policy.process)  # a loop has one sample a row
     loop = (noise.clone(), steps.table[0], noise.clone()) if steps else ()
     with torch.enable_grad(), _quiet():  # without gradients, denoisers would sample in place
         program = _trace(Sampler(policy, steps).eval(), obs, noise, loop)

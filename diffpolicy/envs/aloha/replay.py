@@ -18,7 +18,7 @@ from diffpolicy.utils.errors import require
 TASK_WORDS = {"transfer_cube": "transfer", "insertion": "insert"}
 PUBLISHED_SIZE = (480, 640)
 MAX_RADIANS = 2 * np.pi
-OTHER_DATA = "For data that is not from the simulated ALOHA, use task=auto."
+OTHER_DATA = "For data that is not from the simulated ALOHA, leave out task."
 
 
 class AlohaReplay(Replay):

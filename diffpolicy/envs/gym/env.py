@@ -28,7 +28,7 @@ LAZY_OBSERVATIONS = "lazy_observations"  # an environment's own {name: function}
 
 @ENVS.register("gymnasium")
 class GymnasiumEnv:
-    """docs/simulators.md explains the settings. Building one tries a reset and a step, to refuse mistakes early."""
+    """docs/extending.md explains the settings. Building one tries a reset and a step, to refuse mistakes early."""
 
     def __init__(
         self,

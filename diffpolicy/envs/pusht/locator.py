@@ -62,7 +62,7 @@ class Locator(Objective):
         require(key not in spec.auxiliary["keys"], f"'{key}' is located, so take it out of auxiliary.keys.")
         require(len(shape) == 2 and shape[1] == 2, f"locator.key={key} must be points (N, 2), not {shape}.")
         require(
-            spec.obs_steps[camera] == spec.policy.n_obs_steps and not spec.image.letterbox,
+            spec.obs_steps[camera] == spec.policy.history_steps and not spec.image.letterbox,
             "A locator reads every observation step and the whole frame. Set image.history=null image.letterbox=false.",
         )
         self.add_layers(points=shape[0])
@@ -82,7 +82,7 @@ class Locator(Objective):
             yield "The locator reads the only camera, so the encoder and the augmentation under `image` go unused."
 
     def read(self, windows: Windows, indices: Tensor) -> Observations:
-        newest_B1 = windows.frame_numbers(indices[:: self.every])[0][:, windows.n_obs_steps - 1, None]
+        newest_B1 = windows.frame_numbers(indices[:: self.every])[0][:, windows.history_steps - 1, None]
         return {key: windows.observed[key].table.gather(newest_B1)[:, 0] for key in (self.camera, self.key)}
 
     def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor:

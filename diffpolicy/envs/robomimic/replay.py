@@ -23,7 +23,7 @@ OBJECT = PREFIX + "object"
 COMPARED_FRAMES = 20
 TOLERANCE = 0.05  # files that were recorded live are a physics step behind their states
 NEAR_THE_HAND = 0.15  # metres
-OTHER_DATA = "To train without rollouts, use task=auto."
+OTHER_DATA = "To train without rollouts, leave out task."
 
 
 class RobomimicReplay(Replay):

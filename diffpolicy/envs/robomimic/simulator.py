@@ -65,7 +65,7 @@ def task_settings(kwargs: Mapping[str, Any]) -> dict[str, Any]:
             require(
                 CONTROLLERS.fullmatch(text),
                 f"The controller {text} is not supported: only OSC and joint controllers are. "
-                "To train without rollouts, use task=auto.",
+                "To train without rollouts, leave out task.",
             )
     return deepcopy(kept)
 
@@ -89,7 +89,7 @@ def new_task(name: str, kwargs: Mapping[str, Any], seed: int, choice: int | None
     """
     known = robosuite().ALL_ENVIRONMENTS
     require(
-        name in known, f"robosuite has no task '{name}'. {suggest(name, known)} Or use task=auto, without rollouts."
+        name in known, f"robosuite has no task '{name}'. {suggest(name, known)} Or leave out task, without rollouts."
     )
     with _seeded(seed), _without_visual_assets():
         try:
@@ -105,7 +105,7 @@ def new_task(name: str, kwargs: Mapping[str, Any], seed: int, choice: int | None
         except Exception as error:  # it checks its arguments with assertions, or not at all
             raise UserError(
                 f"robosuite {robosuite().__version__} cannot build {name} from env.kwargs, which come from the "
-                f"file's env_args ({type(error).__name__}: {gist(error)}). To train without rollouts, use task=auto."
+                f"file's env_args ({type(error).__name__}: {gist(error)}). To train without rollouts, leave out task."
             ) from error
     return env
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.profile import read_trajectory
-from diffpolicy.data.windows import PREVIOUS_ACTION, Observations, Windows
+from diffpolicy.data.windows import Observations, Windows
 from diffpolicy.policy import Policy
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.random import new_generator
+from diffpolicy_client.robot import Robot
 
 MAX_WINDOWS, WINDOWS_AT_ONCE = 1024, 32
 NEIGHBOURS, MAX_CANDIDATES = 5, 20_000
@@ -39,16 +40,14 @@ class Recorded:
             count = min(len(windows), MAX_WINDOWS)
             indices = torch.randperm(count, generator=new_generator(0)) * len(windows) // count
         self.policy, self.dataset, self.windows, self.indices = policy, dataset, windows, indices
-        steps = slice(policy.n_obs_steps - 1, policy.horizon - policy.spec.policy.action_delay)
-        frames, mask = windows.frame_numbers(indices)
-        self.frames, self.actions, self.mask = frames[:, steps], windows.actions[frames[:, steps]], mask[:, steps]
+        self.frames, self.mask = windows.frame_numbers(indices, torch.arange(policy.spec.policy.max_action_steps))
+        self.actions = windows.actions[self.frames]
         lengths = torch.tensor([dataset.source.episode_lengths[episode] for episode in windows.episodes])
         self.episodes = torch.searchsorted(lengths.cumsum(0), self.frames[:, 0].contiguous(), right=True)
         """Each window's, as a position in `windows.episodes`."""
-        first = (lengths.cumsum(0) - lengths)[self.episodes, None]
-        self.previous = windows.actions[(self.frames[:, :1] + torch.tensor([-2, -1])).maximum(first)]
+        self.previous = windows.actions[windows.frame_numbers(indices, torch.tensor([-2, -1]))[0]]
         """(W,2,A): the last two commands. An episode's first stands in for those before it."""
-        self._periods = torch.tensor([each.wrap.period if each.wrap else 0 for each in dataset.profile.actions])
+        self._periods = torch.tensor([each.wrap.period if each.wrap else 0 for each in dataset.profile.robot.columns])
 
     def distance(self, differences: Tensor) -> Tensor:
         """(...,A): absolute values, with angles taken the short way round."""
@@ -71,22 +70,25 @@ def sample_chunks(policy: Policy, obs: Observations, seeds: Tensor) -> Tensor:
     """(W,S,A), from observations as a dataset's batches hold them."""
     draw = partial(policy.draw_noise, [new_generator(seed) for seed in seeds.tolist()])
     with torch.inference_mode():
-        chunks = policy.sample_actions(policy.encode_obs(obs), draw(), draw).cpu()
+        encoded = policy.encode_obs(obs)
+        chunks = policy.decode(policy.sample(encoded, draw(), draw), encoded, policy.spec.policy.max_action_steps).cpu()
     require(chunks.isfinite().all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
     return chunks
 
 
 def predicted(recorded: Recorded, shuffled: str | None = None) -> Tensor:
-    """The policy's chunks, with the same noise every time. The key `shuffled` comes from another window."""
+    """Chunks with the same noise every time, joined to the recorded commands. `shuffled` comes from another window."""
     windows, parts = recorded.windows, []
     with progress("Sampling actions", len(recorded.indices)) as advance:
         for indices in recorded.indices.split(WINDOWS_AT_ONCE):
-            obs = windows.batch(indices).obs | {PREVIOUS_ACTION: windows.previous_actions(indices)}
+            obs = windows.batch(indices).obs
             if shuffled:
                 obs[shuffled] = obs[shuffled].roll(1, dims=0)
             parts.append(sample_chunks(recorded.policy, obs, indices))
             advance(len(indices))
-    return torch.cat(parts)
+    about = recorded.policy.spec.metadata
+    robot, pairs = Robot(about["robot"]), zip(torch.cat(parts).numpy(), recorded.previous[:, 1].numpy(), strict=True)
+    return torch.tensor(np.array([robot.join(chunk, last, about["join_steps"]) for chunk, last in pairs], np.float32))
 
 
 def holding_still(recorded: Recorded) -> Tensor:

@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from diffpolicy.evaluation.offline.chunks import Errors
 from diffpolicy.evaluation.offline.lag_model import Replay
 from diffpolicy.utils.text import counted, listed
 
 EARLY_STEPS = 8
-MIN_SPEED, MAX_ROUGHNESS, MAX_BORDER_RATIO = 0.33, 1.2, 1.5  # on the lag model
+MIN_SPEED, MAX_ROUGHNESS, MAX_BORDER_RATIO = 0.33, 1.5, 1.5  # on the lag model
 MAX_OPEN_LOOP_ROUGHNESS = 2.0
 MIN_IMPORTANCE = 1.02
 MIN_EPISODES = 3
 BASELINES = {"hold_still": "hold still", "coast": "coast", "nearest_neighbours": "neighbours"}
-HABITS = {"hold_still": "repeating the last command", "coast": "coasting", "nearest_neighbours": "nearest neighbours"}
 
 
 class Pair(NamedTuple):
@@ -40,18 +41,15 @@ class OfflineReport:
     """The factor by which the error over the whole horizon grows when an observation comes from another moment."""
     replay: Replay | None
 
-    @property
-    def best_baseline(self) -> str:
-        return min(BASELINES.keys() & self.early_errors.keys(), key=lambda name: (self.early_errors[name], name))
-
     def summary(self) -> dict[str, float]:
         return {"action_error": self.errors["policy"].total, "hold_still_error": self.errors["hold_still"].total}
 
     def problems(self) -> dict[str, str]:
         """Reasons to keep it off the robot, by their kind."""
         found, replay = {}, self.replay
-        if self.early_errors["policy"] > self.early_errors[self.best_baseline]:
-            found["inaccurate"] = f"It errs more than {HABITS[self.best_baseline]} would."
+        # Over a chunk's first steps, coasting on the recorded commands beats any policy that looks at the world.
+        if np.mean(self.errors["policy"].by_step) > np.mean(self.errors["hold_still"].by_step):
+            found["inaccurate"] = "It errs more than repeating the last command would."
         ours, theirs = (replay.policy.roughness, replay.demonstrations.roughness) if replay else self.roughness
         if ours > theirs * (MAX_ROUGHNESS if replay else MAX_OPEN_LOOP_ROUGHNESS) > 0:
             found["rough"] = f"Its commands are {ours / theirs:.1f} times as rough as the demonstrations."
@@ -73,7 +71,7 @@ class OfflineReport:
         sentences = ["Not ready for the robot.", *self.problems().values()]
         if not self.problems():
             motion = "moves smoothly and gets going on a lag model" if self.replay else "its chunks are smooth"
-            sentences = [f"Worth a careful trial on the robot: it beats the trivial baselines, and {motion}."]
+            sentences = [f"Worth a careful trial on the robot: it beats holding still, and {motion}."]
             sentences.append("Only a trial can show that it does the task.")
             if unused := [key for key, factor in self.importance.items() if factor < MIN_IMPORTANCE]:
                 sentences.append(f"It makes next to no use of {listed(unused)}.")

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 
 from diffpolicy.data.dataset import Dataset
-from diffpolicy.data.profile import Profile, Trajectory, read_trajectory
-from diffpolicy.data.windows import PREVIOUS_ACTION, Windows
+from diffpolicy.data.profile import Profile, read_trajectory
+from diffpolicy.data.windows import Windows
 from diffpolicy.evaluation.offline.chunks import sample_chunks
 from diffpolicy.policy import Policy
+from diffpolicy.robot.detection import Trajectory
 from diffpolicy.utils.console import progress
+from diffpolicy_client.controller import Controller
 
 MAX_EPISODES, MAX_SECONDS, MIN_STEPS = 20, 30, 8
 REVERSAL = 0.005  # of a column's standard deviation: smaller changes have no direction
@@ -63,9 +65,9 @@ class LagModel:
 def replay(policy: Policy, dataset: Dataset, windows: Windows) -> tuple[Replay, np.ndarray] | None:
     """From the episodes' first poses. Also the first one's commands (N,A), NaN where not modelled. None if no arm."""
     profile = dataset.profile
-    joints = [n for n in profile.of_kind("position") if not profile.actions[n].wrap]
+    joints = [n for n in profile.driven("position") if not profile.robot.columns[n].wrap]
     episodes = [e for e, count in enumerate(windows.counts) if count >= MIN_STEPS][:MAX_EPISODES]
-    is_arm = len(joints) > len(profile.of_kind("increment"))
+    is_arm = len(joints) > len(profile.robot.of_kind("increment"))
     if not is_arm or not episodes or not any(len(each.states) >= MIN_STEPS for each in profile.trajectories):
         return None
     lengths = [min(windows.counts[e], max(MIN_STEPS, round(MAX_SECONDS * profile.fps))) for e in episodes]
@@ -99,26 +101,29 @@ def _roll_out(
     joints: list[int],
 ) -> np.ndarray:
     """The commands (E,N,A), where N is the longest episode's length."""
-    states, history = [profile.actions[n].state or 0 for n in joints], policy.n_obs_steps
+    states, settings = [profile.driven()[n] for n in joints], policy.spec.policy
     model, lengths = LagModel(profile, joints, states), torch.tensor([len(each.states) for each in recorded])
     first_windows = torch.tensor([0, *windows.counts]).cumsum(0)[list(episodes)]
-    # Both lists reach back past the start: the robot has stood there, and no command has been sent.
-    positions = [np.stack([each.states[0, states] for each in recorded])] * (history + 1)
-    commands = [np.full((len(recorded), policy.spec.action_dim), np.nan, np.float32)] * history
-    targets = [np.stack([each.actions[0, joints] for each in recorded])]
+    # It reaches back past the start, where the robot has stood.
+    positions = [np.stack([each.states[0, states] for each in recorded])] * (settings.n_obs_steps + 1)
+    targets, commands = [np.stack([each.actions[0, joints] for each in recorded])], []
+    controllers = [Controller(policy.spec.metadata) for _ in recorded]
     with progress("Replaying on a lag model", int(lengths.max())) as advance:
         for step in range(0, int(lengths.max()), policy.n_action_steps):
-            indices = first_windows + (lengths - 1).clamp(max=step)
-            obs = windows.batch(indices).obs | {PREVIOUS_ACTION: torch.tensor(np.stack(commands[-history:], axis=1))}
-            seen_ETJ = torch.tensor(np.stack(positions[-history:], axis=1))
+            obs = windows.batch(first_windows + (lengths - 1).clamp(max=step)).obs
+            seen_ETJ = torch.tensor(np.stack(positions[-settings.n_obs_steps :: settings.waypoint_stride], axis=1))
             for joint, (key, column) in enumerate(profile.state_columns[state] for state in states):
-                obs[key].view(len(indices), history, -1)[..., column] = seen_ETJ[..., joint]
-            for command in sample_chunks(policy, obs, first_windows + step)[:, : policy.n_action_steps].unbind(1):
-                commands.append(command.numpy())
+                obs[key].view(*seen_ETJ.shape[:2], -1)[..., column] = seen_ETJ[..., joint]
+            chunks = sample_chunks(policy, obs, first_windows + step)[:, : policy.n_action_steps].numpy()
+            for row, controller in enumerate(controllers):
+                controller.observe({key: obs[key][row, -1].numpy() for key in policy.spec.vectors})
+                controller.receive(chunks[row])
+            for _ in range(policy.n_action_steps):
+                commands.append(np.stack([controller.next_command() for controller in controllers]))
                 targets.append(commands[-1][:, joints])
                 positions.append(model.step(np.stack(targets[-2:], axis=1), np.stack(positions[-2:], axis=1)))
             advance(policy.n_action_steps)
-    return np.stack(commands[history:], axis=1)
+    return np.stack(commands, axis=1)
 
 
 def _motion(episodes: Sequence[np.ndarray], spreads: np.ndarray) -> Motion:

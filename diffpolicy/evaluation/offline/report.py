@@ -36,7 +36,7 @@ def evaluate_offline(policy: Policy, dataset: Dataset, windows: Windows, folder:
         contenders["nearest_neighbours"] = neighbours
     replay, replayed = lag_model.replay(policy, dataset, windows) or (None, None)
     report = OfflineReport(
-        labels=[column.name for column in dataset.profile.actions],
+        labels=[column.name for column in dataset.profile.robot.columns],
         errors={name: recorded.errors(each) for name, each in contenders.items()},
         early_errors={name: recorded.error(each, EARLY_STEPS) for name, each in contenders.items()},
         by_episode={

@@ -10,33 +10,35 @@ from typing import Any
 
 import torch
 
+from diffpolicy.config.migrations import migrate_policy
 from diffpolicy.config.settings import flatten
 from diffpolicy.models.weights import first_misfit, load_finite
 from diffpolicy.policy.io.model_card import Facts, write_card
 from diffpolicy.policy.policy import Policy
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.policy.stored_layout import to_sections
 from diffpolicy.registry import AUTO, validate
+from diffpolicy.robot import RobotSpec
 from diffpolicy.utils import hub
 from diffpolicy.utils.device import choose_device
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import check_version, read_json, write_json
 from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 SMALL_FRAME_SIDE = 64
 ALWAYS_STORED = (
     *("policy.horizon", "policy.n_obs_steps", "policy.n_action_steps", "policy.normalize", "policy.obs_mlp"),
     *("image.resize", "image.letterbox", "image.crop", "image.history", "process.inference_steps", "transforms"),
+    *("policy.waypoint_stride", "image.shift", "continuity.steps", "continuity.smoothing", "objectives"),
 )
 
 
 def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> None:
     """`facts` go on the model card, as in `{"Dataset": path, "Episodes": 200, "Training steps": 3000}`."""
     folder.mkdir(parents=True)
-    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **to_sections(policy.spec.model_dump(mode="json"))})
+    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **policy.spec.model_dump(mode="json")})
     write_tensors(folder / WEIGHTS, policy.state_dict())
     write_card(folder, policy, facts or {})
 
@@ -46,9 +48,11 @@ def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, 
     """`changes` override saved settings by section, as in `process={"inference_steps": 4}`."""
     target, folder = choose_device(device), find_policy(path)
     spec = read_spec(folder)
+    if settings := changes.pop("robot", None):
+        changes["robot"] = (spec.robot or RobotSpec.unknown(spec.action_dim)).with_settings(settings).model_dump()
     if changes:
         config = spec.model_dump(mode="json")
-        spec = validate(PolicySpec, config | {name: config[name] | dict(new) for name, new in changes.items()})
+        spec = validate(PolicySpec, config | {key: (config[key] or {}) | dict(new) for key, new in changes.items()})
     weights = read_tensors(folder / WEIGHTS)
     try:
         # Initialising layers must not move the caller's random state.
@@ -91,7 +95,7 @@ def read_spec(folder: Path) -> PolicySpec:
     require(version is not None, f"{path} has no format_version. A LeRobot policy needs `diffpolicy import` first.")
     check_version(path, version, FORMAT_VERSION)
     try:
-        stored = flatten(config)
+        stored = flatten(config := migrate_policy(config, version))
         for key in ALWAYS_STORED:  # a default in place of a lost setting would make another policy
             require(stored.get(key, AUTO) != AUTO, f"{key} needs a value.")
         return validate(PolicySpec, config)

@@ -8,6 +8,7 @@ from torch import Tensor
 from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
 
 Angle = tuple[NonNegativeInt, PositiveFloat, float]
@@ -27,6 +28,11 @@ class Angles(Transform):
         require(
             all(column < action_dim for column, _, _ in self.actions), f"angles: actions have {action_dim} columns."
         )
+
+    def declare(self, robot: RobotSpec, columns: list[ActionColumn]) -> list[ActionColumn]:
+        for column, period, middle in self.actions:
+            columns[column].declare_angle(period, middle)
+        return columns + [columns[column] for column, _, _ in self.actions]
 
     def observe(self, obs: Observations) -> Observations:
         flat = {key: obs[key].reshape(*obs[key].shape[:2], -1) for key in self.observations}

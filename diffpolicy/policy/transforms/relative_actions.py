@@ -9,6 +9,7 @@ from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.angles import Angle
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.transfers import upload
 
@@ -44,6 +45,11 @@ class RelativeActions(Transform):
             f"relative_actions: absolute={list(self.absolute)}, but the action's columns are 0 to {action_dim - 1}.",
         )
         require(all(n < action_dim for n, _, _ in self.wraps), f"relative_actions: wraps is past {action_dim} columns.")
+
+    def declare(self, robot: RobotSpec, columns: list[ActionColumn]) -> list[ActionColumn]:
+        for column, period, middle in self.wraps:
+            columns[column].declare_angle(period, middle)
+        return columns
 
     def encode(self, actions: Tensor, obs: Observations) -> Tensor:
         return _wrapped(actions - self._offset(actions, obs), [(n, period, 0) for n, period, _ in self.wraps])

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.rotations import from_6d, to_6d
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
 
 
@@ -43,6 +45,17 @@ class RelativePose(Transform):
             f"relative_pose needs 6D rotations in '{self.rotation}' and in the action, from its column "
             f"{self.start + 3}. Put rotation_6d before it.",
         )
+
+    def declare(self, robot: RobotSpec, columns: list[ActionColumn]) -> list[ActionColumn]:
+        """A pose with no origin has no range, and its axes may point anywhere."""
+        if (self.position, self.rotation) in self.observed:
+            xyz = columns[self.start : self.start + 3]
+            speed = math.hypot(*(each.max_step or 0 for each in xyz)) or None
+            for each in xyz:
+                each.kind, each.low, each.high, each.max_step, each.values = "position", None, None, speed, []
+                each.gain, each.offset = 1.0, 0.0
+                each.max_lead = each.tolerance = None
+        return columns
 
     def observe(self, obs: Observations) -> Observations:
         (origin, frame), relative = self._frame(obs), {}

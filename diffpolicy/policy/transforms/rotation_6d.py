@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,6 +9,7 @@ from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.rotations import WIDTHS, Format, from_6d, from_matrix, to_6d, to_matrix
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
 
 
@@ -32,6 +34,17 @@ class Rotation6d(Transform):
         for key, starts in self.observations.items():
             self.require_key(obs, key)
             self._check_starts(f"'{key}'", starts, obs[key].shape[-1] if obs[key].ndim > 2 else 1)
+
+    def declare(self, robot: RobotSpec, columns: list[ActionColumn]) -> list[ActionColumn]:
+        columns = list(columns)
+        for start in reversed(self.actions):
+            if self.format == "euler_xyz":
+                for column in columns[start : start + self.width]:
+                    column.declare_angle(math.tau, 0.0)
+            else:
+                robot.declare_rotation(columns[start], is_quaternion=self.width == 4)
+            columns[start:start] = [columns[start]] * (6 - self.width)
+        return columns
 
     def observe(self, obs: Observations) -> Observations:
         return obs | {key: self._widened(obs[key], starts) for key, starts in self.observations.items()}

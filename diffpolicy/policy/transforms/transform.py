@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require, suggest
 from diffpolicy.utils.transfers import upload
 
@@ -45,6 +46,13 @@ class Transform:
         """The inverse of `encode`."""
         return actions
 
+    def declare(self, robot: RobotSpec, columns: list[ActionColumn]) -> list[ActionColumn]:
+        """Write into `robot` what the settings tell of it, such as that a column is an angle.
+
+        `columns` has the robot's column behind each of the action's, as they reach `encode`. Return them as they leave.
+        """
+        return columns
+
     def require_column(self, obs: Observations, key: str, column: int) -> None:
         self.require_key(obs, key)
         require(column < obs[key][0, 0].numel(), f"{type(self).__name__}: '{key}' has no column {column}.")
@@ -56,5 +64,5 @@ class Transform:
         require(
             width is None or shape[-1:] == (width,),
             f"The transform {name} needs {width} numbers on the last axis of '{key}', whose shape is {shape}. "
-            "For data of another task, use task=custom.",
+            "For other data, give data.path alone.",
         )

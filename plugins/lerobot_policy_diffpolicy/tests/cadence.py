@@ -1,4 +1,4 @@
-"""Prints LeRobot's own count of late ticks, for a `task=auto` policy on a mock arm with two 640 x 480 cameras at 30 Hz.
+"""Prints LeRobot's own count of late ticks, for a default policy on a mock arm with two 640 x 480 cameras at 30 Hz.
 
 python plugins/lerobot_policy_diffpolicy/tests/cadence.py SECONDS
 """

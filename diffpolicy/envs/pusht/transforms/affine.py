@@ -7,6 +7,7 @@ from torch import Tensor
 from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.transform import Transform, column_of
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
 
 
@@ -34,6 +35,10 @@ class Affine(Transform):
         require(
             len(valid) == len(self.actions), f"affine: actions need gains, and distinct columns below {action_dim}."
         )
+
+    def declare(self, robot: RobotSpec, columns: list[ActionColumn]) -> list[ActionColumn]:
+        leading = [column for column, _, _ in self.actions]
+        return [columns[n] for n in leading] + [each for n, each in enumerate(columns) if n not in leading]
 
     def observe(self, obs: Observations) -> Observations:
         return obs | {

@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - pose_from_keypoints@_global_
+  - block_frame@_global_

@@ -1,3 +1,0 @@
-# @package _global_
-process:
-  prediction_type: auto

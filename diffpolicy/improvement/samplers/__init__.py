@@ -1,0 +1,1 @@
+"""What an improved policy samples its chunks with."""
