@@ -1,13 +1,15 @@
-"""Write docs/settings.md: each setting's type, default and comment, from where it is defined."""
+"""Write docs/settings.md: each setting's default and comment, from where it is defined."""
 
 import inspect
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, WrapValidator
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from diffpolicy import registry
@@ -16,7 +18,6 @@ from diffpolicy.config.settings import EvalConfig, ImproveConfig, TrainConfig
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "settings.md"
 COMMENTED = re.compile(r"^ *(\w+): .*?  # (.*)$", re.MULTILINE)
-BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 REGISTRIES = (
     *(registry.DENOISERS, registry.ENCODERS, registry.PROCESSES),
     *(registry.TRANSFORMS, registry.OBJECTIVES, registry.ENVS, registry.LOGGERS),
@@ -24,24 +25,10 @@ REGISTRIES = (
 INTRODUCTION = """\
 # Settings
 
-Written by `scripts/settings_reference.py`. Tasks and recipes change some defaults: `--cfg` prints what a command line
-comes to, and [configuration](configuration.md) says how to set them.
+This page is written by `scripts/settings_reference.py`. Each setting is shown with its default, or alone if it needs a
+value. [Train](training.md#changing-settings) says how to change them, and `--cfg` prints the result. A value of the
+wrong type or out of range is refused, with what is allowed.
 """
-
-
-def describe(schema: dict[str, Any]) -> str:
-    """A JSON schema in a few words."""
-    if "anyOf" in schema:
-        return " or ".join(map(describe, schema["anyOf"]))
-    if "enum" in schema:
-        return ", ".join(map(str, schema["enum"]))
-    if "prefixItems" in schema:
-        return f"[{', '.join(item.get('type', 'value') for item in schema['prefixItems'])}]"
-    if schema.get("items"):
-        return f"list of {describe(schema['items'])}"
-    bounds = ", ".join(f"{sign} {schema[name]:.10g}" for name, sign in BOUNDS.items() if name in schema)
-    kind = schema.get("type", "object" if "$ref" in schema else "any")
-    return f"{'mapping' if kind == 'object' else kind} {bounds}".strip()
 
 
 def comments(owner: Any) -> dict[str, str]:
@@ -50,51 +37,63 @@ def comments(owner: Any) -> dict[str, str]:
     return {name: text for name, text in COMMENTED.findall("".join(sources)) if not text.startswith("noqa")}
 
 
-def shown(value: Any) -> str:
-    return f"`{yaml.safe_dump([to_jsonable_python(value)], default_flow_style=True, width=999)[1:-2]}`"
+def choices(schema: dict[str, Any]) -> list[str]:
+    return [str(value) for each in schema.get("anyOf", [schema]) for value in each.get("enum", [])]
 
 
-def command_rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, ...]]:
+def entry(name: str, default: Any, schema: dict[str, Any], meaning: str) -> tuple[str, str]:
+    """The setting as it is typed on the command line, and what there is to say of it."""
+    value = json.dumps(to_jsonable_python(default), separators=(",", ":")).replace('"', "") if default != ... else ""
+    others = [choice for choice in choices(schema) if choice != value]
+    options = f"{'or' if value else 'one of'} {', '.join(others)}" if others else ""
+    meaning = re.sub(r"(^|[;.] )(\w+): ", r"\1\2 means ", meaning)
+    return f"`{name}={value}`" if value else f"`{name}`", "; ".join(filter(None, [options, meaning]))
+
+
+def command_entries(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
     schema = model.model_json_schema()["properties"]
     for name, field in model.model_fields.items():
         if isinstance(field.default, BaseModel):
-            yield from command_rows(type(field.default), f"{prefix}{name}.")
+            yield from command_entries(type(field.default), f"{prefix}{name}.")
         elif not field.is_required():
-            may_be_auto = any(isinstance(each, WrapValidator) for each in field.metadata)
-            kind = describe(schema[name]) + " or auto" * may_be_auto
-            yield f"`{prefix}{name}`", kind, shown(field.default), comments(model).get(name, "")
+            yield entry(prefix + name, field.default, schema[name], comments(model).get(name, ""))
 
 
-def component_rows(components: registry.Registry) -> Iterator[tuple[str, ...]]:
+def command_lines(model: type[BaseModel]) -> Iterator[str]:
+    """What is the same as in training is not explained again."""
+    entries = list(command_entries(model))
+    known = set() if model is TrainConfig else set(command_entries(TrainConfig))
+    yield from (f"{setting}: {text}" for setting, text in entries if (setting, text) not in known)
+    if same := [setting for setting, text in entries if (setting, text) in known]:
+        yield f"As in training: {', '.join(same)}"
+
+
+def component_lines(components: registry.Registry) -> Iterator[str]:
+    """Components with the same settings share a line."""
+    names = defaultdict(list)
     for name in components.names():
         path = ROOT / "conf" / components.kind / f"{name}.yaml"
         text = path.read_text(encoding="utf-8") if path.exists() else "{}"
         preset, meanings = yaml.safe_load(text), comments(components[name]) | dict(COMMENTED.findall(text))
-        for setting, field in components.schema(name).model_json_schema()["properties"].items():
-            default = preset.get(setting, field.get("default", ...))
-            yield (
-                f"`{name}`",
-                f"`{setting}`",
-                describe(field),
-                "" if default is ... else shown(default),
-                meanings.get(setting, ""),
-            )
+        entries = [
+            entry(key, preset.get(key, field.get("default", ...)), field, meanings.get(key, ""))
+            for key, field in components.schema(name).model_json_schema()["properties"].items()
+        ]
+        names[", ".join(f"{setting} ({note})" if note else setting for setting, note in entries)].append(name)
+    return (f"**{', '.join(same)}:** {settings}" for settings, same in names.items() if settings)
 
 
-def table(title: str, header: str, rows: Iterator[tuple[str, ...]]) -> str:
-    lines = [header.split(), ["---"] * len(header.split()), *rows]
-    return f"\n## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def section(title: str, lines: Iterator[str]) -> str:
+    return f"\n## {title}\n\n" + "".join(f"- {line}\n" for line in lines)
 
 
 def page() -> str:
-    header = "Setting Type Default Meaning"
+    commands: dict[str, type[BaseModel]] = {"train": TrainConfig, "eval": EvalConfig, "improve": ImproveConfig}
     return "".join(
         [
             INTRODUCTION,
-            table("train", header, command_rows(TrainConfig)),
-            table("eval", header, command_rows(EvalConfig)),
-            table("improve", header, command_rows(ImproveConfig)),
-            *(table(components.kind, f"Name {header}", component_rows(components)) for components in REGISTRIES),
+            *(section(name, command_lines(model)) for name, model in commands.items()),
+            *(section(components.kind, component_lines(components)) for components in REGISTRIES),
         ]
     )
 

@@ -4,33 +4,35 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import diffpolicy
 from diffpolicy.cli import serve
 from diffpolicy.cli.main import main
 from diffpolicy.registry import DENOISERS, MODALITIES, OBJECTIVES
+from diffpolicy.training.loop import TrainingLoop
+from diffpolicy.utils.random import new_generator
 from tests.data import writers
 from tests.helpers import ROOT, TINY, robot_data, write_zarr
 from tests.interop import foreign
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 OURS = re.compile(r"(?:^|&& )(?:python (train|eval)\.py|diffpolicy (\w+)|(?:srun )?torchrun .*?(train)(?:\.py)?) (.*)")
 # These need the network, a cluster, or data and backbones that the pages leave to the reader. Each has its own tests.
 ONLY_CHECKED = (
-    "pretrained",
     "dinov2",
     "metaworld",
     "task=kitchen",
     "so101",
     "SO101_RUN",
     "task=robomimic",
-    "KITCHEN_RUN",
     "ALOHA_DATA",
-    "TEXT_RUN",
     "TRIALS",
     "init_from=outputs/imported",
 )
@@ -53,7 +55,10 @@ def commands(page):
         yield [match[1] or match[2] or match[3], *shlex.split(match[4], comments=True)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+OTHER_READMES = [*ROOT.glob("[!.]*/README.md"), *ROOT.glob("plugins/*/README.md")]
+
+
+@pytest.mark.parametrize("page", PAGES + OTHER_READMES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
         path = page.parent / target if target else page
@@ -64,12 +69,19 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_links_every_page():
-    assert {page.name for page in PAGES[2:]} <= set(re.findall(r"docs/(\w+\.md)", PAGES[0].read_text()))
+    assert {page.name for page in PAGES[3:]} <= set(re.findall(r"docs/(\w+\.md)", PAGES[0].read_text()))
 
 
 def test_the_settings_page_is_current():
     script = runpy.run_path(str(ROOT / "scripts/settings_reference.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run scripts/settings_reference.py"
+
+
+def arm_episodes():
+    """Smooth position targets, dense enough for waypoints to be interpolated and chunks to be joined."""
+    times = np.linspace(0, 3, 121)[:, None]
+    paths = [size * np.sin(times + size) for size in np.random.default_rng(0).uniform(1, 2, (4, 3))]
+    return [{"state": path[:-1], "action": path[1:]} for path in paths]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +96,8 @@ def readers_files(pusht, tmp_path_factory):
         for name in ("lab", "kitchen", "my_robot"):
             writers.write_lerobot(Path(name), writers.make_episodes())
         Path("sim.hdf5").symlink_to("lab")
-        assert main(["train", "task=custom", "data.path=PATH", "run_dir=OWN_RUN", *TINY]) == 0
+        writers.write_buffer(Path("arm.zarr"), arm_episodes())
+        assert main(["train", "data.path=arm.zarr", "run_dir=ARM_RUN", *TINY]) == 0
         assert main(["train", "data.path=PATH", "run_dir=RUN_DIR", *TINY]) == 0
         Path("OTHER_RUN_DIR").symlink_to("RUN_DIR")
 
@@ -94,7 +107,7 @@ def readers_files(pusht, tmp_path_factory):
         Path("checkpoints").mkdir()
         Path(ckpt).rename("checkpoints/latest.ckpt")
 
-        (task,) = blocks(ROOT / "docs/configuration.md", "yaml")
+        task, *_ = blocks(ROOT / "docs/training.md", "yaml")
         Path("my_conf/task").mkdir(parents=True)
         Path("my_conf/task/my_robot.yaml").write_text(task)
         episodes = [
@@ -116,7 +129,7 @@ def test_the_commands_run(page, readers_files, tmp_path, monkeypatch):
         if any(word in line for word in ONLY_CHECKED):
             arguments = [*(a for a in arguments if not a.startswith("init_from")), "--cfg"]
         elif command in SHORT:
-            lacks_simulator = command == "train" and ("task=custom" in line or "my_robot" in line)
+            lacks_simulator = command == "train" and ("data.path=lab" in line or "my_robot" in line)
             short = [s for s in SHORT[command] if not (lacks_simulator and s.startswith("env."))]
             arguments = [
                 a for a in arguments if a.partition("=")[0] not in {s.partition("=")[0] for s in short}
@@ -126,6 +139,20 @@ def test_the_commands_run(page, readers_files, tmp_path, monkeypatch):
                 main([command, *arguments, "--host", "127.0.0.1", "--port", "0"])
         else:
             assert main([command, *arguments]) == 0, line
+    if page.name == "export.md":  # here, since an export is slow
+        assert_the_onnx_loop_acts_as_an_agent(page)
+
+
+def assert_the_onnx_loop_acts_as_an_agent(page):
+    (loop,) = blocks(page, "python")
+    exec(loop, example := {})
+    policy, generator = diffpolicy.load("ARM_RUN", "cpu"), new_generator(0)
+    assert policy.spec.continuity.steps > 0
+    agent, controller = policy.agent(seed=0), example["Controller"](example["about"])
+    same_noise = SimpleNamespace(standard_normal=lambda shape, _: torch.randn(shape, generator=generator).numpy())
+    for state in arm_episodes()[0]["state"]:
+        action = example["act"](controller, {"state": state}, same_noise)
+        np.testing.assert_allclose(action, agent.act({"state": state}), atol=1e-3)
 
 
 class Listening(Exception):
@@ -144,13 +171,18 @@ def scratch_registries(monkeypatch):
         monkeypatch.setattr(registry, "_factories", dict(registry._factories))
 
 
-def test_the_python_page_runs(scratch_registries, capsys):
-    namespace = {}
-    for block in blocks(ROOT / "docs/python.md", "python"):
-        exec(block, namespace)
+def test_training_from_python_runs(capsys):
+    (block,) = blocks(ROOT / "docs/training.md", "python")
+    exec(block, {})
     assert Path("outputs/reach/checkpoints/step_00000030").is_dir()
-    assert namespace["policy"].denoiser.hidden.out_features == 32
-    assert "Did you mean 'train.steps'?" in capsys.readouterr().out
+    assert float(capsys.readouterr().out.splitlines()[-1]) > 0
+
+
+def test_the_robots_loop_runs(readers_files):
+    Path("RUN_DIR").symlink_to(readers_files / "RUN_DIR")
+    (block,) = blocks(ROOT / "docs/robot.md", "python")
+    exec(block, example := {})
+    assert example["action"].shape == (2,)
 
 
 def test_the_documented_components_train(scratch_registries, train):
@@ -164,19 +196,45 @@ def test_the_documented_components_train(scratch_registries, train):
     policy = diffpolicy.load(run, "cpu")
     assert policy.denoiser.layer.bias is None
     assert policy.spec.observations["scan"]["name"] == "lidar"
-    assert [type(objective).__name__ for objective in policy.objectives.values()] == ["FeaturePenalty"]
+    assert [type(each).__name__ for each in policy.objectives.values()] == ["ColourCentroids", "FeaturePenalty"]
 
 
 def reading_order():
     section = (ROOT / "docs/architecture.md").read_text().partition("## Reading order")[2].partition("\n## ")[0]
-    return [ROOT / "diffpolicy" / name for name in re.findall(r"`([\w/]+\.py)`", section)]
+    return re.findall(r"`([\w/]+\.py)`", section)
 
 
 def test_the_reading_order_names_files_that_exist():
-    files = reading_order()
-    assert len(set(files)) == len(files) > 10
-    assert [file for file in files if not file.is_file()] == []
+    names = reading_order()
+    assert len(set(names)) == len(names)
+    assert [name for name in names if not (ROOT / "diffpolicy" / name).is_file() and not (ROOT / name).is_file()] == []
 
 
-def test_the_reading_order_is_under_2500_lines():
-    assert sum(len(file.read_text().splitlines()) for file in reading_order()) < 2500
+def test_the_reading_order_has_every_file_that_a_step_and_an_act_run(monkeypatch):
+    files, run = set(), TrainingLoop.run
+
+    def trace(frame, event, argument):
+        files.add(frame.f_code.co_filename)
+
+    def run_traced(loop):
+        sys.setprofile(trace)
+        return run(loop)
+
+    def save_untraced(loop):
+        sys.setprofile(None)  # the steps are over
+        save(loop)
+
+    save, episodes = TrainingLoop._save, arm_episodes()
+    monkeypatch.setattr(TrainingLoop, "run", run_traced)
+    monkeypatch.setattr(TrainingLoop, "_save", save_untraced)
+    try:
+        agent = diffpolicy.train(episodes, {"train.steps": 1, "device": "cpu"}).agent(seed=0)
+        sys.setprofile(trace)
+        for state in episodes[0]["state"][:30]:
+            agent.act({"state": state})
+    finally:
+        sys.setprofile(None)
+    ours = [Path(file).relative_to(ROOT) for file in files if Path(file).is_relative_to(ROOT)]
+    names = {file.as_posix().removeprefix("diffpolicy/") for file in ours if file.parts[0] in ("diffpolicy", "client")}
+    assert {"training/optimizer.py", "policy/agent.py"} <= names
+    assert names - set(reading_order()) == set()
