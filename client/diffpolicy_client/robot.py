@@ -39,6 +39,9 @@ class Robot:
             if each["state"] and each["tolerance"] is not None:
                 key, column = each["state"]
                 command[number] = each["gain"] * float(np.ravel(observation[key])[column]) + each["offset"]
+                if each["state_wrap"]:
+                    turn, middle = each["state_wrap"]
+                    command[number] -= turn * round((command[number] - middle) / turn)
         return command * np.nan if (np.abs(command) > self.max_holding).any() else command
 
     def start(self, observation: Mapping[str, np.ndarray], first: np.ndarray) -> np.ndarray:

@@ -75,7 +75,7 @@ def drifting_columns(profile: Profile) -> Noise:
     is_steady &= (np.abs(correlations(changes, commands)) < UNRELATED).all(1) & (gaps <= 2 * travel).all(0)
     for number in (n for n in profile.undriven() if is_steady[n]):
         key = profile.state_columns[number][0]
-        joints = [n for n in profile.driven().values() if profile.state_columns[n][0] == key]
+        joints = [n for n in profile.driven("position", "increment").values() if profile.state_columns[n][0] == key]
         if joints and travel[number] < TINY * np.median(travel[joints]):
             found[profile.state_columns[number]] = float(starts[:, number].mean())
     return found

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.robot.detection import Trajectory, detect_robot, waypoint_stride
+from diffpolicy.robot.detection import (
+    MIN_CORRELATION,
+    StateColumn,
+    Trajectory,
+    detect_robot,
+    shortest_pulse,
+    waypoint_stride,
+)
 from diffpolicy.robot.rotations import Rotation, Wrap, find_rotations, find_wraps, unwrapped
 from diffpolicy.robot.spec import Kind, RobotSpec
 
@@ -45,7 +52,8 @@ class Profile:
 
     def undriven(self) -> list[int]:
         """The state columns that vary, less those that go with an action or belong to a rotation."""
-        taken = {*self.driven().values(), *(n for each in self.state_rotations for n in each.columns)}
+        followed = [state for n, state in self.driven().items() if self.robot.columns[n].correlation > MIN_CORRELATION]
+        taken = {*followed, *(n for each in self.state_rotations for n in each.columns)}
         return [n for n, spread in enumerate(self.state_spreads) if n not in taken and spread]
 
     def period(self, state: int) -> float:
@@ -83,7 +91,7 @@ def profile_actions(
     if source.fps:
         stride = min(stride, max(1, int(MAX_WAYPOINT_SECONDS * source.fps)))
     state_names = column_names(source, keys)
-    named_states = list(zip(state_names, state_columns, strict=True))
+    named_states = list(map(StateColumn, state_names, state_columns, state_wraps))
     robot = detect_robot(
         trajectories, stride, column_names(source, action_keys), named_states, action_wraps, action_rotations
     )
@@ -91,7 +99,7 @@ def profile_actions(
     return Profile(
         episodes=list(read),
         trajectories=trajectories,
-        stride=stride,
+        stride=int(min(stride, shortest_pulse(robot, actions))),
         fps=source.fps or USUAL_WAYPOINT_RATE * stride,
         robot=robot,
         state_columns=state_columns,

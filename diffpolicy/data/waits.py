@@ -55,9 +55,11 @@ class _Finder:
         self._cue[~is_scene] = np.inf
         robot, starts = profile.robot, np.median([each[0] for each in commands], axis=0)
         self._zero = np.array([each.offset * (each.kind == "increment") for each in robot.columns])
-        unclear = [n for n in robot.of_kind("unknown") if abs(starts[n]) <= self._still[n]]
-        has_arm = robot.of_kind("position", "increment")
-        self._velocities = robot.of_kind("increment", "velocity") + unclear if has_arm else list(range(len(starts)))
+        # With nothing but a range sensor, say, a steady command of no clear kind may be a drive. In frames, that shows.
+        may_drive = bool(profile.state_columns) and not robot.of_kind("position", "increment", "velocity")
+        unclear = robot.of_kind("unknown", "discrete", "gripper") if may_drive else robot.of_kind("unknown")
+        unclear = [n for n in unclear if may_drive or abs(starts[n]) <= self._still[n]]
+        self._velocities = robot.of_kind("increment", "velocity") + unclear
         speeds = np.concatenate([np.abs(each[self._stride :] - each[: -self._stride]) for each in commands])
         self._turn = np.maximum(TURN * speeds.max(0, initial=0), 2 * _threshold(commands, 0)).clip(
             min=np.finfo(float).tiny
@@ -79,7 +81,8 @@ class _Finder:
                 continue
             if stop == len(commands):
                 if start:
-                    is_kept[start + KEPT_AT_END * stride * (not self._ends_at_home(commands)) :] = False
+                    kept = KEPT_AT_END * stride * (not self._ends_at_home(commands))
+                    is_kept[self._arrival(episode, trajectory, start) + kept :] = False
                 continue
             frames = np.arange(start, stop + 1)  # the last is the observation that the robot sets off from
             seen, visible, cue = self._observed(episode, trajectory, frames)
@@ -90,6 +93,13 @@ class _Finder:
             kept = (KEPT_IN_BETWEEN if start else KEPT_AT_START) * stride
             is_kept[frames[: -kept - 1]] = (np.abs(seen[: -kept - 1] - seen[-1]) > visible).any(1)
         return Waits(is_kept, sorted(set(cues)))
+
+    def _arrival(self, episode: int, trajectory: Trajectory, start: int) -> int:
+        """A robot may still be on its way long after `start`, when its last set-point was sent."""
+        seen, visible = trajectory.states[start:], self._visible
+        if not seen.size:
+            seen, visible, _ = self._observed(episode, trajectory, np.arange(start, len(trajectory.states)))
+        return start + int(np.flatnonzero((np.abs(seen - seen[-1]) > visible).any(1)).max(initial=-1)) + 1
 
     def _reactions(self, states: np.ndarray, commands: np.ndarray) -> list[int]:
         """Cues in mid-motion: a quiet sensor jumps, and the commands, which were steady, change course."""

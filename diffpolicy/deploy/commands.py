@@ -5,6 +5,7 @@ went on from the end of the last reply would then start with a leap.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,10 @@ CLEARLY = 2  # times nearer to the joints, for part of a reply to be believed ra
 
 
 class SilentClient:
-    def __init__(self, robot: Robot, ranges: np.ndarray) -> None:
-        self._robot, self._ranges = robot, ranges
+    def __init__(self, about: Mapping[str, Any]) -> None:
+        self._robot, columns = Robot(about["robot"]), about["action_columns"]
+        self._ranges = np.subtract(columns["high"], columns["low"]) if columns else np.zeros(about["action_dim"])
+        robot, ranges = self._robot, self._ranges
         followed = [n for n, each in enumerate(robot.columns) if each["tolerance"] is not None and ranges[n]]
         self.joints = [n for n in followed if robot.is_position[n]] or followed
         self._misfits = np.zeros(0)

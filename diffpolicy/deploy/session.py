@@ -1,7 +1,6 @@
 """One robot's dealings with a policy: requests in, replies out, whatever carries them."""
 
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +19,6 @@ from diffpolicy.utils.random import new_generator
 from diffpolicy_client import Limits, protocol
 from diffpolicy_client.alerts import Alert, Monitor
 from diffpolicy_client.controller import ChunkRequest, Controller
-from diffpolicy_client.robot import Robot
 
 HistoryMode = Literal["requests", "repeat"]
 HISTORY_NOTES = {
@@ -72,12 +70,7 @@ class Session:
             "records": recorder is not None,
             "controls": protocol.CONTROLS,
         }
-        ranges = (
-            np.subtract(spec.action_columns.high, spec.action_columns.low)
-            if spec.action_columns
-            else np.zeros(spec.action_dim)
-        )
-        self._monitor, self._silent_client = Monitor(spec.metadata), SilentClient(Robot(spec.metadata["robot"]), ranges)
+        self._monitor, self._silent_client = Monitor(spec.metadata), SilentClient(spec.metadata)
         self._steps: list[Step] = []
         self._controller: Controller
         self._reply: np.ndarray
@@ -99,12 +92,9 @@ class Session:
         is_agent, newest = request.get(protocol.AGENT) is True, observations[-1]
         alerts = [] if is_agent else self._check(newest, is_single=len(observations) == 1)
         require(not (alerts and self._strict), " ".join(alert.message for alert in alerts))
-        actions = self._act(
-            observations,
-            chunk_request,
-            last_command,
-            is_agent and not (self._policy.spec.takes_commands and PREVIOUS_ACTION in request),
-        )
+        # An agent has a controller of its own, unless it asks to go on from its `previous_action`.
+        joins = not is_agent or (self._policy.spec.takes_commands and PREVIOUS_ACTION in request)
+        actions = self._act(observations, chunk_request, last_command, joins)
         if self._recorder and not is_agent:
             self._steps.append(reader.recorded(request, newest) | marks | {protocol.ACTION: actions[0]})
         return {"actions": actions, protocol.ALERTS: [alert._asdict() for alert in alerts]}
@@ -115,16 +105,13 @@ class Session:
         self._steps = []
 
     def _act(
-        self, observations: list[Observations], request: ChunkRequest, last_command: np.ndarray | None, is_agent: bool
+        self, observations: list[Observations], request: ChunkRequest, last_command: np.ndarray | None, joins: bool
     ) -> np.ndarray:
-        """An agent has a controller of its own. Any other client gets commands that are ready to be sent."""
-        steps, spec = (
-            [{key: values.numpy() for key, values in each.items()} for each in observations],
-            self._policy.spec,
-        )
+        """The planned chunk, or if it `joins`, commands that are ready to be sent. Both keep to the server's limits."""
+        spec, is_lost = self._policy.spec, False
+        steps = [{key: values.numpy() for key, values in each.items()} for each in observations]
         limited_from = self._reply[-1] if last_command is None else last_command
-        is_lost = False
-        if last_command is None and self._controller.chunk_starts and self._silent_client.joints and not is_agent:
+        if joins and last_command is None and self._controller.chunk_starts and self._silent_client.joints:
             count = self._silent_client.count_run(self._reply, steps[-1])
             last_command, is_lost = self._reply[count - 1] if count else None, not count
         if is_lost or self._history_mode == "repeat":
@@ -134,15 +121,15 @@ class Session:
             controller.observe(step)
         (actions,) = self._policy.plan(stacked([controller.history], spec), [self._generator], [request])
         checked_chunk(actions, spec)
-        if not is_agent:
+        if joins:
             committed = actions[:0] if request.committed is None else request.committed[: request.latency]
             last_command = committed[-1] if len(committed) else last_command
             controller.last_command = np.full(spec.action_dim, np.nan) if last_command is None else last_command
             actions = np.concatenate([committed, controller.commands(actions[len(committed) :])])[: len(actions)]
-        self._reply = np.array(
-            [*accumulate(actions, lambda last, now: self._limits.hold(now, last), initial=limited_from)][1:]
-        )
-        return self._reply.copy()
+        for number, action in enumerate(actions):
+            actions[number] = limited_from = self._limits.hold(action, limited_from)
+        self._reply = actions.copy()
+        return actions
 
     def _reset(self, seed: int | None) -> None:
         self.end_episode()

@@ -55,6 +55,9 @@ class ChunkLimits(nn.Module):
         for number, each in enumerate(self._columns):
             if each.state and each.max_lead:
                 columns[number] = column_of(vectors[each.state[0]], each.state[1])[:, -1] * each.gain + each.offset
+                if each.state_wrap:
+                    turn, middle = each.state_wrap
+                    columns[number] = columns[number] - turn * ((columns[number] - middle) / turn).round()
                 read.append(columns[number].abs())
         if not read:
             return guess

@@ -4,6 +4,7 @@ Nothing depends on a column's place or unit, nor on the frame rate: durations ar
 A wrong guess must cost no more than accuracy, so a column that may be a joint or something else is left `unknown`.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ MIN_CORRELATION, SURE_CORRELATION = 0.5, 0.99
 MAX_TRANSIT_SHARE = 0.2  # of a two-level column's frames lie in the middle half of its range; of a ramp's, 0.5
 ABRUPT, ABRUPT_WAYPOINTS = 0.9, 3  # of its range, within this time
 STALLING = 0.08  # of its range: a joint follows its target far more closely than this
+PARKED = 0.05  # of the least that a joint moves
 AT_ZERO, OFTEN = 0.002, 0.2  # of a column's range; of the frames
 NAME_SUFFIX = re.compile(r"[._](pos|position|target|cmd|command|action|state)$")
 GRIPPER_NAME = re.compile(r"grip|finger|jaw|claw|thumb|pinky|hand.?(index|middle|ring)|suction", re.IGNORECASE)
@@ -29,6 +31,12 @@ class Trajectory(NamedTuple):
     states: np.ndarray
     """(N,S): the observed vectors side by side."""
     actions: np.ndarray
+
+
+class StateColumn(NamedTuple):
+    name: str
+    place: tuple[str, int]
+    wrap: Wrap | None
 
 
 class Pair(NamedTuple):
@@ -55,25 +63,47 @@ def waypoint_stride(episodes: Sequence[np.ndarray]) -> int:
     return max(1, round(float(np.median(scales)) / WAYPOINTS_PER_TIME_SCALE))
 
 
+def shortest_pulse(robot: RobotSpec, episodes: Sequence[np.ndarray]) -> float:
+    """The steps for which a discrete column, such as a trigger, typically holds its briefest value."""
+    pulses = [math.inf]
+    for number in (n for n, each in enumerate(robot.columns) if each.values):
+        series = [each[:, number] for each in episodes]
+        changes = [np.flatnonzero(np.diff(each)) for each in series]
+        if not _is_jitter(series) and (briefest := [np.diff(each).min() for each in changes if len(each) > 1]):
+            pulses.append(float(np.median(briefest)))
+    return min(pulses)
+
+
+def _is_jitter(series: Sequence[np.ndarray]) -> bool:
+    """Whether a column with few values changes too often to be a switch, as a servo's ticks do."""
+    return bool(sum(np.count_nonzero(np.diff(each)) for each in series) > 0.1 * sum(map(len, series)))
+
+
 def detect_robot(
     trajectories: Sequence[Trajectory],
     stride: int,
     names: Sequence[str],
-    states: Sequence[tuple[str, tuple[str, int]]],
+    states: Sequence[StateColumn],
     wraps: Sequence[Wrap | None],
     rotations: Sequence[Rotation],
 ) -> RobotSpec:
-    """Angles come unwrapped. `states` has each state column's name, and its key and place. Limits are left open."""
+    """Angles come unwrapped. Limits are left to `RobotSpec.with_limits`."""
     series = [[each.actions[:, n] for each in trajectories] for n in range(len(names))]
     is_constant = [np.ptp(values) <= 1e-6 * np.abs(values).max() for values in map(np.concatenate, series)]
-    pairs = _pairs(trajectories, stride, _namesakes(names, [name for name, _ in states]), is_constant)
+    namesakes = _namesakes(names, [each.name for each in states])
+    pairs = _pairs(trajectories, stride, namesakes, is_constant)
     columns = [ActionColumn(name=name, wrap=wrap) for name, wrap in zip(names, wraps, strict=True)]
     for number, pair in pairs.items():
-        found: dict[str, Any] = {"state": states[pair.state][1], "correlation": pair.correlation}
+        found: dict[str, Any] = {"state": states[pair.state].place, "correlation": pair.correlation}
         if pair.correlation > MIN_CORRELATION:  # a namesake may hardly move
             both = series[number], [each.states[:, pair.state] for each in trajectories], pair.lag
             relation = _increment_relation if pair.is_increment else _target_relation
             found |= {"lag": pair.lag} | relation(*both, stride)
+            if (wrap := states[pair.state].wrap) and not wraps[number] and not pair.is_increment:
+                commands, turn = np.concatenate(series[number]), abs(found["gain"]) * wrap.period
+                found["state_wrap"] = Wrap(turn, float(commands.min() + commands.max()) / 2)
+                if np.ptp(commands) >= turn:  # then a reading does not tell which turn the joint is on
+                    found["tolerance"] = found["max_lead"] = None
         columns[number] = columns[number].model_copy(update=found)
     turning = {number for rotation in rotations for number in rotation.columns}
     moving = {n: _Shape.of(series[n], stride) for n in range(len(names)) if not is_constant[n] and n not in turning}
@@ -83,7 +113,37 @@ def detect_robot(
         column.values = moving[number].levels if number in moving and not column.wrap else []
         if column.kind in ("rotation", "discrete") or len(column.values) == 2:  # no state says which to hold
             column.tolerance = column.max_lead = None
+    _pair_parked_joints(columns, trajectories, [each.place for each in states], namesakes)
     return RobotSpec(columns=columns, rotations=list(rotations))
+
+
+def _pair_parked_joints(
+    columns: list[ActionColumn],
+    trajectories: Sequence[Trajectory],
+    places: Sequence[tuple[str, int]],
+    namesakes: dict[int, int],
+) -> None:
+    """A joint that no demonstration moves must still be brought to its place at the others' speed."""
+    states, actions = map(np.concatenate, zip(*trajectories, strict=True))
+    joints = [n for n, each in enumerate(columns) if each.kind == "position" and abs(each.gain - 1) < 0.1]
+    if not joints:
+        return
+    steps = np.max([np.abs(np.diff(each.actions, axis=0)).max(0, initial=0) for each in trajectories], axis=0)
+    near, step = PARKED * np.ptp(actions[:, joints], axis=0).min(), SPEED_MARGIN * float(steps[joints].min())
+    for number, column in enumerate(columns):
+        is_switch = column.values and not _is_jitter([each.actions[:, number] for each in trajectories])
+        if is_switch or column.kind not in ("constant", "discrete", "unknown"):
+            continue
+        # Without names, its reading lies among the joints' readings as its command does among their commands.
+        key, first = columns[joints[0]].state or ("", 0)
+        place = places[namesakes[number]] if number in namesakes else (key, first + number - joints[0])
+        if place not in places or any(each.state == place for each in columns if each is not column):
+            continue
+        error = float(np.abs(actions[:, number] - states[:, places.index(place)]).max())
+        if max(error, np.ptp(actions[:, number])) < near:
+            column.kind, column.values = "constant" if column.kind == "constant" else "unknown", []
+            column.state, column.gain, column.offset, column.tolerance = place, 1.0, 0.0, error
+            column.max_step, column.max_lead = step, step + error
 
 
 def correlations(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -47,6 +47,8 @@ class ActionColumn(BaseModel):
     gain: float = 1.0
     offset: float = 0.0
     """action = gain * state + offset; for an increment, gain * (the state's change in a step) + offset."""
+    state_wrap: Wrap | None = None
+    """If the state wraps and the commands do not: a turn in the commands' units, and the middle of their range."""
     lag: NonNegativeInt = 0
     """Steps until the state shows a command."""
     correlation: float = 0.0
@@ -59,18 +61,19 @@ class ActionColumn(BaseModel):
         """From the demonstrated range and largest step."""
         if self.kind == "rotation":
             return self
-        margin, max_step = RANGE_MARGIN * (high - low) * (self.kind == "position"), SPEED_MARGIN * step
+        margin = RANGE_MARGIN * (high - low) * (self.kind == "position")
         limits = {} if self.wrap else {"low": low - margin, "high": high + margin}
-        is_free = self.kind == "discrete" or len(self.values) == 2 or high == low
-        return self.model_copy(
-            update=limits | {"max_step": None if is_free else max(max_step, MIN_SPEED * (high - low))}
-        )
+        max_step = max(SPEED_MARGIN * step, MIN_SPEED * (high - low), self.max_step or 0)
+        is_free = self.kind == "discrete" or len(self.values) == 2 or not max_step
+        return self.model_copy(update=limits | {"max_step": None if is_free else max_step})
 
     def declare_angle(self, period: float, middle: float) -> None:
         self.wrap, self.low, self.high, self.values = Wrap(period, middle), None, None, []
 
     def covering(self, other: Self) -> Self:
         """With limits that allow whatever either allows."""
+        if self.kind == "constant" != other.kind:  # data in which a joint rests says nothing about it
+            return other.covering(self)
         pairs = {name: (getattr(self, name), getattr(other, name)) for name in ("low", "high", "max_step", "max_lead")}
         wider = {name: (min if name == "low" else max)(pair) for name, pair in pairs.items() if None not in pair}
         values = sorted({*self.values, *other.values}) if self.values and other.values else []

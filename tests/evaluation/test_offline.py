@@ -130,7 +130,7 @@ def test_a_poor_policy_is_kept_off_the_robot_and_the_advice_works(arm, capsys):
     printed = capsys.readouterr().out
     assert "Not ready for the robot" in printed
     assert "Serve it" not in printed
-    assert "rough" in diffpolicy.evaluate("run")["problems"]
+    assert {"inaccurate", "rough"} <= diffpolicy.evaluate("run")["problems"].keys()
     remedy = shlex.split(printed.partition("record more good ones:\n")[2].splitlines()[0])
     assert main(remedy[-3:]) == 0
 

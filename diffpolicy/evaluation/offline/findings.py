@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from diffpolicy.evaluation.offline.chunks import Errors
 from diffpolicy.evaluation.offline.lag_model import Replay
 from diffpolicy.utils.text import counted, listed
@@ -47,8 +45,8 @@ class OfflineReport:
     def problems(self) -> dict[str, str]:
         """Reasons to keep it off the robot, by their kind."""
         found, replay = {}, self.replay
-        # Over a chunk's first steps, coasting on the recorded commands beats any policy that looks at the world.
-        if np.mean(self.errors["policy"].by_step) > np.mean(self.errors["hold_still"].by_step):
+        # Coasting on the recorded commands is no fair rival: at first it beats any policy that looks at the world.
+        if self.errors["policy"].total > self.errors["hold_still"].total:
             found["inaccurate"] = "It errs more than repeating the last command would."
         ours, theirs = (replay.policy.roughness, replay.demonstrations.roughness) if replay else self.roughness
         if ours > theirs * (MAX_ROUGHNESS if replay else MAX_OPEN_LOOP_ROUGHNESS) > 0:
