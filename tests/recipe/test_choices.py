@@ -45,7 +45,7 @@ def test_an_arms_actions_are_paired_from_the_data_and_every_choice_is_printed(ca
     assert [each.state for each in policy.spec.robot.columns] == [*(("state", column) for column in ARM_ORDER), None]
     assert "position targets (4): action[0] -> state[3]" in printed
     assert "discrete (1): action[4]" in printed
-    assert list(policy.spec.transforms.values()) == [None] * 4
+    assert list(transforms_of(trainer)) == ["state_noise"]
     assert f"policy.waypoint_stride={policy.spec.policy.waypoint_stride}: " in printed
     assert f"policy.n_action_steps={policy.n_action_steps}: {policy.n_action_steps / 30:.2f} s at 30 Hz" in printed
     assert f"Held out  {trainer.config.data.val_episodes[0]}\n" in printed
