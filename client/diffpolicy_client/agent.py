@@ -37,6 +37,8 @@ class ChunkAgent:
         self._planner, self._seed, self._latency, self._join = planner, seed, latency, join
         self._limits = Limits(**about["limits"])
         self._monitor, self._alert_log = Monitor(about), AlertLog(about.get("strict", False))
+        self._server_alerts: list[Alert] = []
+        self._server_log = AlertLog()  # they say nothing about the observation, so they are never refusals
         self._worker = ThreadPoolExecutor(1, "diffpolicy-agent")
         self._step_log = StepLog(about, self._submit)
         self._reply: Future[dict[str, Any]] | None = None
@@ -112,6 +114,7 @@ class ChunkAgent:
         if not (fault := missing_reading(observed, self.metadata)):
             self.alerts = self._monitor.check(observed) + self._rate.check()
             self._alert_log.report(self.alerts)
+            self.alerts += self._server_alerts
         elif not is_awaited:
             raise ValueError(fault)
         self._controller.observe(observed)
@@ -147,4 +150,10 @@ class ChunkAgent:
     def _submit(self, build: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:
         """The request is built in the thread too, since shrinking frames takes a while."""
         reset, self._reset_fields = self._reset_fields, {}
-        return self._worker.submit(lambda: self._planner.infer(build() | reset))
+        return self._worker.submit(lambda: self._infer(build() | reset))
+
+    def _infer(self, request: dict[str, Any]) -> dict[str, Any]:
+        reply = self._planner.infer(request)
+        self._server_alerts = [Alert(**alert) for alert in reply.get(protocol.ALERTS, ())]
+        self._server_log.report(self._server_alerts)
+        return reply

@@ -1,5 +1,6 @@
 """`diffpolicy serve`"""
 
+import ipaddress
 import math
 import os
 import re
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from diffpolicy.cli.output import say
@@ -40,6 +42,9 @@ def run(arguments: Sequence[str]) -> None:
         recorder=recorder,
     )
     max_message_bytes = options.max_message_mb and math.ceil(options.max_message_mb * 2**20)
+    if not (options.api_key or options.no_api_key or _is_loopback(options.host)):
+        options.api_key = token_hex(16)
+        say(f"Key       {options.api_key}  Give it to the client as api_key, or in {API_KEY_VARIABLE}", style="bold")
     with closing(recorder) if recorder else nullcontext():
         server = Server(new_session, options.api_key, options.max_connections, max_message_bytes)
         server.run(options.host, options.port, partial(_announce, options))
@@ -62,6 +67,13 @@ def _announce(options: Namespace, metadata: dict[str, Any], port: int) -> None:
     say(f"Serving   ws://{host}:{port} until Ctrl-C", style="bold")
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def _parse(arguments: Sequence[str]) -> Namespace:
     parser = ArgumentParser("diffpolicy serve", description="Answer robots' requests, in openpi's websocket protocol.")
     parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")  # argparse takes -inf and -1e-3 for flags
@@ -81,7 +93,9 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     add("--strict", action="store_true", help="refuse an observation that raises an alert")
     add("--record", type=Path, metavar="DIR", help="keep the episodes there, as a dataset")
     add("--noise-scale", type=float, metavar="X", help="1 for rollouts to improve from (default: the policy's own)")
-    add("--api-key", default=os.getenv(API_KEY_VARIABLE), help=f"for clients to show (default: ${API_KEY_VARIABLE})")
+    key = parser.add_mutually_exclusive_group().add_argument
+    key("--api-key", help=f"for clients to show (default: ${API_KEY_VARIABLE}, or beyond this machine a new one)")
+    key("--no-api-key", action="store_true", help="let anyone who can reach the port use the policy")
     add("--max-connections", type=int, default=16, metavar="N", help="default: %(default)s")
     add("--max-message-mb", type=float, metavar="MB", help="default: a whole history and 16 MB")
     limits = parser.add_argument_group("limits on actions", "One number, or one a column; inf frees a column.")
@@ -91,6 +105,8 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     limit("--max-step", default=math.inf, help="the largest change from one action to the next")
 
     options = parser.parse_args(arguments)
+    if options.api_key is None and not options.no_api_key:
+        options.api_key = os.getenv(API_KEY_VARIABLE)
     require(options.host, "--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for all.")
     require(
         all("=" in pair for pair in options.rename), "Give --rename the client's key and the policy's: THEIRS=OURS."
@@ -105,6 +121,6 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     require(
         options.api_key is None or re.fullmatch(r"[!-~]+", options.api_key),
         f"The API key (--api-key or {API_KEY_VARIABLE}) is empty, or holds spaces or characters beyond ASCII. "
-        "Choose another, or unset it to serve without one.",
+        "Choose another, or unset it.",
     )
     return options

@@ -63,6 +63,7 @@ class DataSettings(Settings):
     kinds: ByKey = {}  # overrides the guess of a key's kind: vector, image, depth, point_cloud or text
     episodes: list[int] | int | None = None  # null: all. Or a list of episode numbers, or N for the first N
     exclude: list[int] = []  # episodes to leave out, by number
+    screen: bool = True  # leave out failed and spoilt episodes, and stop at mixed units, column orders or rates
     val_fraction: OrAuto[Fraction] = AUTO  # the share of episodes held out; at least one, unless this is 0
     val_episodes: list[int] | None = None  # the episodes to hold out, by number; null: by val_mask or val_fraction
     trim_idle: bool = True  # shorten waits in which nothing observed changes, and keep waits for a cue

@@ -78,4 +78,5 @@ def with_kinds(source: EpisodeSource, kinds: Mapping[str, str]) -> EpisodeSource
 
 
 def _sliced(info: KeyInfo, columns: slice) -> KeyInfo:
-    return KeyInfo((*info.shape[:-1], len(range(info.shape[-1])[columns])) if info.shape else (), info.dtype)
+    shape = (*info.shape[:-1], len(range(info.shape[-1])[columns])) if info.shape else ()
+    return KeyInfo(shape, info.dtype, metres=info.metres)

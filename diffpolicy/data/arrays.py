@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from diffpolicy.data.columns import NOT_RECORDED, ColumnSource, Episode, array_column, sentence_column
+from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError, require
 
@@ -31,7 +32,8 @@ def open_arrays(episodes: Episodes) -> EpisodeSource:
 
 def _episode(number: int, episode: Mapping[str, Any]) -> Episode:
     require(isinstance(episode, Mapping), f"Episode {number} is of type {type(episode).__name__}. Give {EXAMPLE}.")
-    arrays = {key: _to_numpy(value, f"'{key}' of episode {number}") for key, value in _flatten(episode)}
+    given = {key: [v] if SUCCESS.fullmatch(key) and np.isscalar(v) else v for key, v in _flatten(episode)}
+    arrays = {key: _to_numpy(value, f"'{key}' of episode {number}") for key, value in given.items()}
     columns = {key: array_column(values) for key, values in arrays.items() if values.ndim}
     columns |= {key: sentence_column(str(values), columns) for key, values in arrays.items() if not values.ndim}
     return Episode(str(number), dict(sorted(columns.items())))  # a zarr's order, so that both train alike

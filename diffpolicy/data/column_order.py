@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffpolicy.data.problems import Problem
+from diffpolicy.data.problems import Conflict, Problem
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.robot.detection import NAME_SUFFIX
-from diffpolicy.utils.console import log
 from diffpolicy.utils.text import listed
 
 
@@ -36,10 +35,13 @@ class ReorderedSource(View):
                 self._orders[key] = [ours.index(name) for name in theirs]
                 self.columns[key] = [names[column] for column in self._orders[key]]
                 found = f"in another order. They are reordered by name, as in {owner}: {listed(self.columns[key])}."
+                self.problems.append(Problem(f"{self.path} names the columns of '{key}' {found}"))
             else:
                 pairs = [f"{a} for {b}" for a, b, x, y in zip(names, wanted[key], ours, theirs, strict=True) if x != y]
                 found = f"unlike {owner}. They are taken by position, {listed(pairs)}: check that."
-            self.problems.append(Problem(f"{self.path} names the columns of '{key}' {found}"))
+                is_shifted = any(x != y and x in theirs for x, y in zip(ours, theirs, strict=True))
+                kind = Conflict if is_shifted else Problem  # and not merely renamed
+                self.problems.append(kind(f"{self.path} names the columns of '{key}' {found}"))
         self.aliases = {key: parts for key, parts in self.aliases.items() if key not in self._orders}
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
@@ -59,7 +61,4 @@ def in_policy_order(source: EpisodeSource, order: ColumnNames, action_keys: Sequ
     wanted, start = dict(order.observations), 0
     for key in action_keys:
         wanted[key] = order.actions[start : (start := start + math.prod(source.keys[key].shape))]
-    reordered = ReorderedSource(source, wanted, "the policy, whose order the robot must keep to")
-    for problem in reordered.problems:
-        log.warning(str(problem))
-    return reordered
+    return ReorderedSource(source, wanted, "the policy, whose order the robot must keep to")

@@ -6,22 +6,26 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from statistics import median_low, mode
+from statistics import mode
 from typing import Self
 
 import numpy as np
 
 from diffpolicy.data import limits
 from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Cause, DataError, Fault, Problem, as_problem, attempt, group_by_cause
 from diffpolicy.data.selection import actions_by_name, is_broken_sensor
-from diffpolicy.data.source import INTACT, EpisodeSource, rates_differ
-from diffpolicy.utils.errors import UserError
+from diffpolicy.data.source import INTACT, EpisodeSource
+from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.text import episodes_named, listed
 
 NOT_RECORDED = Problem("Nothing is stored under that name.", Cause.NOT_RECORDED)
 SINGLE_VALUE = Problem("It is a single value, not one per frame.", Cause.LENGTH)
 NO_FRAMES = Problem("It has no frames.", Cause.LENGTH)
+CAMERA_KINDS = ("image", "depth", "point_cloud")
+MIN_SLACK, MAX_SLACK = 2, 10
+"""Rows by which a recorder may start or stop a camera early or late. In between, a quarter of the episode."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +46,25 @@ class Column:
         """This column with its frames converted as they are read. `info` describes the result."""
         return replace(self, info=info, read=lambda start, stop: convert(self.read(start, stop)))
 
+    def take(self, rows: np.ndarray) -> Self:
+        """These of its frames, which are in order and may repeat."""
+
+        def read(start: int, stop: int) -> np.ndarray:
+            first = int(rows[start])
+            return self.read(first, int(rows[stop - 1]) + 1)[rows[start:stop] - first]
+
+        return replace(self, length=len(rows), read=read)
+
 
 @dataclass(frozen=True)
 class Episode:
     label: str
     columns: Mapping[str, Column | Problem | str]
     """A key that cannot be read has the reason in place of its column."""
+
+
+def camera_slack(rows: int) -> int:
+    return min(max(MIN_SLACK, rows // 4), MAX_SLACK)
 
 
 def describe(shape: Sequence[int], dtype: np.dtype) -> KeyInfo:
@@ -74,6 +91,24 @@ def as_described(values: np.ndarray, info: KeyInfo) -> np.ndarray:
 def array_column(values: np.ndarray) -> Column:
     info = describe(values.shape, values.dtype)
     return Column(info, len(values), lambda start, stop: as_described(values[start:stop].copy(), info))
+
+
+def end_to_end(columns: Sequence[Column]) -> Column:
+    """One key of an episode that is spread over several files."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        pieces = []
+        for column in columns:
+            if start < column.length and stop > 0:
+                pieces.append(column.read(max(start, 0), min(stop, column.length)))
+            start, stop = start - column.length, stop - column.length
+        require(
+            len({piece.shape[1:] for piece in pieces}) == 1, "Its rows differ in width. Store one width throughout."
+        )
+        return np.concatenate(pieces)
+
+    files, locations = [file for column in columns for file in column.files], [column.location for column in columns]
+    return Column(columns[0].info, sum(column.length for column in columns), read, files, locations)
 
 
 def sentence_column(sentence: str, beside: Mapping[str, object]) -> Column:
@@ -110,6 +145,7 @@ class ColumnSource(EpisodeSource):
         self.not_observed: dict[str, str] = {key: reason for key in names if (reason := skip_reason(key))}
         self.keys: dict[str, KeyInfo] = {}
         self.gaps: dict[str, dict[int, Problem]] = {}
+        self.spoilt: dict[str, dict[int, str]] = {}
         self._padded: set[int] = set()
         for key in names:
             self._add_key(key)
@@ -136,21 +172,6 @@ class ColumnSource(EpisodeSource):
     def report(self, message: str, cause: Cause = Cause.OTHER) -> None:
         self.problems.append(Problem(message, cause))
 
-    def check_rates(self, rates: Mapping[str, float | None]) -> None:
-        """Reports the episodes, by label, whose own frame rate is not the dataset's."""
-        known = {label: rate for label, rate in rates.items() if rate}
-        if not known:
-            return
-        usual = self.fps or median_low(known.values())
-        if odd := {label: rate for label, rate in known.items() if rates_differ(rate, usual)}:
-            found = listed([f"{rate:g}" for rate in sorted({float(f"{rate:.3g}") for rate in odd.values()})])
-            fix = "data.fps sets the true rate." if len(odd) == len(known) else "data.exclude can leave them out."
-            self.report(
-                f"The clock of {episodes_named(list(odd))} runs at {found} Hz, against the dataset's {usual:g} fps. "
-                f"A policy run at that rate moves at the wrong speed: {fix}",
-                Cause.METADATA,
-            )
-
     def _column(self, key: str, episode: int) -> Column:
         column = self._episodes[episode].columns[key]
         assert isinstance(column, Column)
@@ -163,7 +184,8 @@ class ColumnSource(EpisodeSource):
             if isinstance(length := attempt(_episode_length, episode, usual), Problem):
                 self.unread[episode.label] = length
             else:
-                kept.append(episode)
+                columns = {key: _repaired(key, column, length) for key, column in episode.columns.items()}
+                kept.append(Episode(episode.label, columns))
                 lengths.append(length)
         groups = group_by_cause(self.unread.items())
         if not kept:
@@ -189,6 +211,8 @@ class ColumnSource(EpisodeSource):
                 warnings.append((episode.label, column.problem))
                 if column.problem.cause is Cause.SHORT_VIDEO:
                     self._padded.add(position)
+                elif column.problem.cause is Cause.NOT_RECORDED:
+                    self.spoilt.setdefault(key, {})[position] = "declared but never written"
         if usual and dtypes:
             self.keys[key] = KeyInfo(usual.shape, np.result_type(*dtypes)) if usual.kind == "vector" else usual
         for labels, problem in group_by_cause(warnings).items():
@@ -248,13 +272,33 @@ def _episode_length(episode: Episode, actions: Mapping[str, KeyInfo | None]) -> 
     return length
 
 
+def _repaired(key: str, column: Column | Problem | str, length: int) -> Column | Problem | str:
+    """An outcome or a camera that does not quite fit an episode of this length, made to."""
+    if not isinstance(column, Column) or column.length == length:
+        return column
+    if SUCCESS.fullmatch(key) and column.length in (1, length + 1):  # the last row tells how the episode ended
+        return column.take(np.arange(1, length + 1).clip(max=column.length - 1))
+    lacking = length - column.length
+    if (
+        column.info.kind not in CAMERA_KINDS
+        or lacking == -1
+        or abs(lacking) > min(camera_slack(length), column.length - 1)
+    ):
+        return column
+    remedy = "the last is repeated" if lacking > 0 else "the excess is trimmed"
+    cause = Cause.SHORT_VIDEO if lacking > 1 else Cause.LENGTH
+    problem = column.problem or Problem(f"It has {column.length} frames for {length} actions, so {remedy}.", cause)
+    return replace(column.take(np.arange(length).clip(max=column.length - 1)), problem=problem)
+
+
 def _checked(column: Column | Problem | str, length: int, usual: KeyInfo | None) -> Column | Problem:
     """The column, if it fits an episode of this length and the key's usual shape."""
     if not isinstance(column, Column):
         return as_problem(column)
     rows = f"It has {column.length} rows for {length} actions"
     if usual is None or column.length not in (length, length + 1):
-        return Problem(f"{rows}: store one row per action.", Cause.LENGTH)
+        is_sensor = column.length > 1 and (column.info.kind in CAMERA_KINDS or length / 2 < column.length < 2 * length)
+        return Problem(f"{rows}: store one row per action.", Cause.MISALIGNED if is_sensor else Cause.LENGTH)
     if _signature(column.info) != _signature(usual):
         return Problem(
             f"It is {column.info.dtype} of shape {column.info.shape} where most episodes have {usual.dtype} of "

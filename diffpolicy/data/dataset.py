@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,10 +17,20 @@ from diffpolicy.data.aliases import AliasedSource, with_kinds
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.cache.housekeeping import outside
 from diffpolicy.data.column_order import ColumnNames, in_policy_order
+from diffpolicy.data.copies import describe_copies, find_copies, true_copies
 from diffpolicy.data.fingerprints import Summary, summarise
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.noise import Noise, drifting_columns, noise_columns
+from diffpolicy.data.problems import Conflict, Problem
 from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
+from diffpolicy.data.screening import (
+    SensorCheck,
+    declared_spoilt,
+    mostly_spoilt,
+    report,
+    sound_episodes,
+    stuck_episodes,
+)
 from diffpolicy.data.selection import (
     ACTION_NAMES,
     OBJECT_STATE_REASON,
@@ -41,7 +51,7 @@ from diffpolicy.data.split import (
     subsample,
 )
 from diffpolicy.data.units import Ranges
-from diffpolicy.data.value_checks import check_values
+from diffpolicy.data.value_checks import check_pairing, check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
 from diffpolicy.data.waits import Pixels, Waits, find_waits
 from diffpolicy.utils.console import log
@@ -93,6 +103,10 @@ class _Share:
     training: set[int]
     validation: set[int] | None
 
+    @property
+    def episodes(self) -> set[int]:
+        return self.training | (self.validation or set())
+
 
 def open_dataset(
     data: DataSettings,
@@ -103,34 +117,55 @@ def open_dataset(
     only: Collection[str] | None = None,
     resumes: bool = False,
     complete: Callable[[EpisodeSource], EpisodeSource] = View,
+    check_sensors: SensorCheck = lambda source, keys, episodes: {},
 ) -> Dataset:
     """`first` stands for `data.path`. Detection leaves `labels` out of the observations.
 
     Named columns are put in the `order` of a policy. `only` picks episodes by fingerprint. A run that `resumes` keeps
     its split, whatever is wrong with it. `complete` lets a simulator add to each dataset.
     """
-    sources = _open_sources(data, first, complete)
-    source = _join(sources) if data.more_paths else sources[0]
+    sources, simulated = _open_sources(data, first, complete)
+    source = _join(sources, data.screen) if data.more_paths else sources[0]
     action_keys = choose_action_keys(source, data.action_keys)
-    source = in_policy_order(source, order, action_keys) if order else source
+    if order:
+        source = in_policy_order(source, order, action_keys)
+        report(source.problems, data.screen)
     numbers = episode_numbers(source)
     wanted = set(choose_episodes(numbers, data.episodes)) - set(positions_of(numbers, data.exclude, "data.exclude"))
     if only is not None:
         wanted = _known_episodes(source, [*action_keys, *_vectors(source, data.obs_keys or ())], only)
     shares = _shares(data, sources, wanted)
-    chosen = sorted(episode for share in shares for episode in share.training | (share.validation or set()))
+    chosen = sorted(episode for share in shares for episode in share.episodes)
     require(chosen, "No episode is left by data.episodes, data.exclude and the masks together. Loosen one of them.")
     obs_keys, skipped = _observations(data, source, action_keys, chosen)
+    spoilt = declared_spoilt(source, [*action_keys, *obs_keys])
+    if data.screen:
+        for key, found in check_sensors(source, [key for key in obs_keys if key not in simulated], chosen).items():
+            spoilt[key] |= found
+        if data.obs_keys is None:
+            skipped |= mostly_spoilt(source, spoilt, obs_keys, set(chosen))
+            obs_keys = [key for key in obs_keys if key not in skipped]
     read_keys = [*action_keys, *obs_keys]
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
     usable = _usable(source, read_keys, chosen)
     recorded, source = source, source if data.stride == 1 else StridedSource(source, data.stride)
     _check_size(source, read_keys, usable)
     summary = summarise(recorded, [*action_keys, *_vectors(source, obs_keys)], sorted(usable))
-    _warn_of_values(source, summary, shares, obs_keys, action_keys)
+    if data.screen:
+        # A reader may have found more as it read.
+        report((problem for each in sources for problem in each.problems if isinstance(problem, Conflict)), stops=True)
+        stuck = stuck_episodes(summary.ranges, obs_keys, action_keys)
+        spoilt = {key: found for key, found in spoilt.items() if key not in skipped}
+        usable = sound_episodes(source, [share.episodes & usable for share in shares], spoilt, stuck)
+        summary = summary.of(usable)
+    report(_check_values(source, summary, shares, obs_keys, action_keys), data.screen)
 
     training, validation = _split(data, shares, usable, numbers)
-    training, validation = hold_out_duplicates(source, training, validation, summary.fingerprints, may_move=not resumes)
+    copies = find_copies(summary.row_hashes)
+    if duplicates := true_copies(recorded, copies, [key for key in read_keys if key not in simulated]):
+        log.warning(describe_copies(source, duplicates))
+    originals = {episode: summary.fingerprints[copies.get(episode, episode)] for episode in usable}
+    training, validation = hold_out_duplicates(source, training, validation, originals, may_move=not resumes)
     training = subsample(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
     if only is None:
@@ -150,7 +185,8 @@ def open_dataset(
 
 def _open_sources(
     data: DataSettings, first: str | Path | Episodes, complete: Callable[[EpisodeSource], EpisodeSource]
-) -> list[EpisodeSource]:
+) -> tuple[list[EpisodeSource], set[str]]:
+    """Each dataset, and the keys that `complete` added."""
     count = 1 + len(data.more_paths)
     require(
         data.weights is None or len(data.weights) == count,
@@ -158,6 +194,7 @@ def _open_sources(
         "Give one for data.path, then one for each of data.more_paths.",
     )
     sources: list[EpisodeSource] = []
+    simulated: set[str] = set()
     wanted = [*(data.obs_keys or ()), *(data.action_keys or ())]
     for location in (first, *data.more_paths):
         source: EpisodeSource = View(open_source(location))
@@ -167,10 +204,11 @@ def _open_sources(
         log.info(
             f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}"
         )
-        for problem in source.problems:
-            log.warning(str(problem))
+        report(source.problems, data.screen)
         source = AliasedSource(with_kinds(source, data.kinds), data.aliases)
-        source = with_kinds(complete(AliasedSource(source, _implicit_aliases(source, wanted))), data.kinds)
+        stored = AliasedSource(source, _implicit_aliases(source, wanted))
+        source = with_kinds(complete(stored), data.kinds)
+        simulated |= source.keys.keys() - stored.keys.keys()
         wanted += [name for name in ACTION_NAMES if name in source.keys]
         sources.append(source)
     if data.stride > 1:
@@ -178,7 +216,7 @@ def _open_sources(
         log.info(
             f"Stride    1 frame in {data.stride}: run the policy at {rate}. Actions must be targets, not increments"
         )
-    return sources
+    return sources, simulated
 
 
 def _implicit_aliases(source: EpisodeSource, wanted: Sequence[str]) -> dict[str, str]:
@@ -193,10 +231,9 @@ def _implicit_aliases(source: EpisodeSource, wanted: Sequence[str]) -> dict[str,
     return {name: keys[0] for name, keys in matches.items() if len(keys) == 1}
 
 
-def _join(sources: Sequence[EpisodeSource]) -> EpisodeSource:
+def _join(sources: Sequence[EpisodeSource], stops: bool) -> EpisodeSource:
     joined = JoinedSource(sources)
-    for problem in joined.problems:
-        log.warning(str(problem))
+    report(joined.problems, stops)
     for key, reason in joined.left_out.items():
         if key not in (*joined.not_observed, *ACTION_NAMES):
             log.info(f"Unshared  {key}: {reason}")
@@ -264,20 +301,21 @@ def _refuse_broken_sensors(source: EpisodeSource, obs_keys: Sequence[str]) -> No
             raise UserError(f"Cannot use '{key}'. {next(iter(gaps.values()))}\nTo train without it, add {setting}")
 
 
-def _warn_of_values(
+def _check_values(
     source: EpisodeSource,
     summary: Summary,
     shares: Sequence[_Share],
     obs_keys: Sequence[str],
     action_keys: Sequence[str],
-) -> None:
-    datasets = [(share.source.path, share.training | (share.validation or set())) for share in shares]
+) -> Iterator[Problem]:
+    datasets = [(share.source.path, share.episodes & summary.fingerprints.keys()) for share in shares]
     for key, ranges in summary.ranges.items():
-        for finding in check_values(source, key, ranges, datasets):
-            log.warning(finding)
+        yield from check_values(source, key, ranges, datasets)
+    if sum(bool(episodes) for _, episodes in datasets) > 1:
+        yield from check_pairing(source, obs_keys, action_keys, datasets)
     for key in _vectors(source, obs_keys):
         if copied := actions_copied_by(source, key, action_keys, list(summary.fingerprints)):
-            log.warning(
+            yield Problem(
                 f"'{key}' is observed, and {', '.join(copied)} is an exact copy of it. So the first action of each "
                 "chunk only repeats the state, and the robot lags a step. If you can, record the commands instead."
             )

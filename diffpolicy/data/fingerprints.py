@@ -1,12 +1,13 @@
 """Knows an episode by its actions and vectors, whatever its number, its file or its format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffpolicy.data.copies import row_hashes
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.units import Ranges
 from diffpolicy.utils.console import progress
@@ -21,6 +22,15 @@ class Summary(NamedTuple):
     fingerprints: dict[int, str]
     ranges: dict[str, dict[int, Ranges]]
     """Key -> episode, less those with a NaN or an infinity."""
+    row_hashes: dict[int, np.ndarray]
+
+    def of(self, episodes: Collection[int]) -> "Summary":
+        def only(values: dict[int, Any]) -> dict[int, Any]:
+            return {episode: value for episode, value in values.items() if episode in episodes}
+
+        return Summary(
+            only(self.fingerprints), {key: only(own) for key, own in self.ranges.items()}, only(self.row_hashes)
+        )
 
 
 class Split(NamedTuple):
@@ -31,16 +41,18 @@ class Split(NamedTuple):
 
 
 def summarise(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> Summary:
-    summary = Summary({}, {key: {} for key in keys})
+    summary = Summary({}, {key: {} for key in keys}, {})
     with progress("Reading vectors", len(episodes)) as advance, np.errstate(over="ignore"):
         for episode in episodes:
-            digest, length = sha256(), source.episode_lengths[episode]
+            digest, length, parts = sha256(), source.episode_lengths[episode], []
             for key in keys:
                 values = source.read(key, episode, 0, length).reshape(length, -1)
                 digest.update((rounded := values.astype("<f4")).tobytes())
+                parts.append(rounded)
                 if np.isfinite(rounded).all():
                     summary.ranges[key][episode] = Ranges.of(values.astype(float))
             summary.fingerprints[episode] = digest.hexdigest()[:16]
+            summary.row_hashes[episode] = row_hashes(np.hstack(parts))
             advance()
     return summary
 

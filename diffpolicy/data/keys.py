@@ -18,6 +18,8 @@ class KeyInfo:
     shape: tuple[int, ...]
     dtype: np.dtype
     declared_kind: str | None = field(default=None, repr=False)
+    metres: float | None = field(default=None, repr=False)
+    """In one unit of a depth image, where the data says."""
 
     @property
     def is_numeric(self) -> bool:

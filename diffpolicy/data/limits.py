@@ -39,9 +39,9 @@ def check_array(subject: object, episode_frames: int, info: KeyInfo) -> None:
         check_limit(subject, episode_frames * frame_bytes(info), BLOCK_BYTES, "bytes in one episode")
 
 
-def check_list_column(subject: object, values: int, stored_bytes: int) -> None:
+def check_list_column(subject: object, values: int, plausible: int) -> None:
     """Parquet declares no list's width, and stores a billion zeros in a few bytes."""
-    check_limit(subject, values, max(FRAME_BYTES // 8, MAX_VALUES_PER_BYTE * stored_bytes), "numbers in a row group")
+    check_limit(subject, values, max(FRAME_BYTES // 8, plausible), "numbers in a row group")
 
 
 def check_member(archive: Path, member: ZipInfo, fix: str) -> None:

@@ -1,6 +1,6 @@
 """Which numbers pass for a camera's pixels. Training and `inspect` go by the same rule."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -16,13 +16,15 @@ def pixel_scale(frames: Iterable[np.ndarray]) -> int:
 
 
 def probed_pixel_scale(source: EpisodeSource, key: str) -> int:
-    """The `pixel_scale` of a camera, from the middle frames of a few episodes."""
-    if source.keys[key].dtype.kind != "f":
-        return 255
+    return pixel_scale(probed_frames(source, key)) if source.keys[key].dtype.kind == "f" else 255
+
+
+def probed_frames(source: EpisodeSource, key: str) -> Iterator[np.ndarray]:
+    """The middle frames of a few episodes."""
     lengths, gaps = source.episode_lengths, source.gaps.get(key, {})
     readable = [episode for episode in range(len(lengths)) if episode not in gaps]
     probed = readable[:: max(1, len(readable) // PROBED_EPISODES)]
-    return pixel_scale(source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
+    return (source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
 
 
 def are_pixels(frames: np.ndarray, white: int) -> np.ndarray:

@@ -21,6 +21,7 @@ class Cause(Enum):
     TOO_LARGE = "a size is past its limit"
     NOT_RECORDED = "an episode has no such key"
     LENGTH = "a key has another length than the actions"
+    MISALIGNED = "a sensor was recorded throughout, but its frames cannot be paired with the actions"
     SHAPE = "a key has another shape or type than in most episodes"
     SHORT_VIDEO = "a video lacks frames"
     METADATA = "the metadata disagrees with the files"
@@ -40,6 +41,10 @@ class Problem:
 
 class Fault(Problem):
     """Casts doubt on the recording, as a short video does. A run that needs the key stops, and skips nothing."""
+
+
+class Conflict(Problem):
+    """Would teach the policy something wrong, as mixed units do. It stops a run, unless `data.screen` is off."""
 
 
 class DataError(UserError):

@@ -38,7 +38,7 @@ INSTRUCTION = re.compile(r"task|lang|instruct|prompt|text|descri|goal|command|ca
 OBJECT_STATE = re.compile(r"(.*[._/])?(obj|objects?|env(ironment)?_state)([._/-].*)?", re.IGNORECASE)
 STATE = re.compile(r"state|obs|qpos|joint|pos|proprio", re.IGNORECASE)
 COMMAND = re.compile(r"target|command|cmd|desired|goal|ctrl|leader|master", re.IGNORECASE)
-DOES_NOT_OPEN = (Cause.DAMAGED, Cause.LFS_POINTER, Cause.UNREADABLE)
+DOES_NOT_OPEN = (Cause.DAMAGED, Cause.LFS_POINTER, Cause.UNREADABLE, Cause.MISALIGNED)
 OBJECT_STATE_REASON = "a simulator's object state, which a robot lacks"
 SEGMENTATION = re.compile(r"(.*[._/])?(seg|segmentation|masks?)([._/].*)?", re.IGNORECASE)
 

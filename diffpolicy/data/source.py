@@ -41,6 +41,8 @@ class EpisodeSource(Protocol):
     """For keys that are made from others, the key and the columns of each part."""
     gaps: Mapping[str, Mapping[int, Problem]] = MappingProxyType({})
     """Key -> episode -> why `read` refuses it. A key that no episode has is here, and not in `keys`."""
+    spoilt: Mapping[str, Mapping[int, str]] = MappingProxyType({})
+    """Key -> episode -> why it should not be learnt from, though it reads. The key "" is the whole episode."""
     default_actions: Sequence[str] = ()
     """The action keys, where the format knows better than detection by name."""
     not_observed: Mapping[str, str] = MappingProxyType({})

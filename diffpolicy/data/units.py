@@ -6,9 +6,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from diffpolicy.data.problems import Conflict, Problem
 from diffpolicy.utils.text import listed
 
 MIN_FACTOR = 8
+MIN_DISTANCE, CLOSER = 0.08, 5  # between two columns' ranges, in their spans; and how much better another must fit
 UNITS = {
     180 / math.pi: ("degrees", "radians"),
     1000: ("millimetres", "metres"),
@@ -48,8 +50,8 @@ class Ranges(NamedTuple):
         return self.span > 1e-6 * self.magnitude
 
 
-def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode: bool = False) -> str:
-    """What sets our columns apart from theirs, to follow "compared with theirs, ". Empty if nothing does.
+def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode: bool = False) -> Problem | None:
+    """What sets our columns apart from theirs, to follow "compared with theirs, ", if anything does.
 
     One episode may differ from the rest by chance, so it takes more evidence.
     """
@@ -66,12 +68,30 @@ def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode:
         if columns.sum() < enough:  # a lone gripper must match a known factor closely
             columns &= is_known & (not is_one_episode)
         if columns.any():
-            return f"{_named(names, columns)}: {_scale(float(np.median(size[columns])))}"
+            return Conflict(f"{_named(names, columns)}: {_scale(float(np.median(size[columns])))}")
+    if not is_one_episode and (swapped := _swapped(ours, theirs, compared)).any():
+        return Conflict(f"{_named(names, swapped)}: each has the range of another, as if in another order")
     gap = np.maximum(ours.low - theirs.high, theirs.low - ours.high)
     is_apart = compared & (gap > is_one_episode * np.maximum(ours.span, theirs.span))
     if is_apart.sum() >= enough:
-        return f"{_named(names, is_apart)}: no value in common, as if in another order or from another zero"
-    return ""
+        return Problem(f"{_named(names, is_apart)}: no value in common, as if in another order or from another zero")
+    return None
+
+
+def _swapped(ours: Ranges, theirs: Ranges, compared: np.ndarray) -> np.ndarray:
+    """The columns that fit each other's places far better than their own, judged by how well the rest fit."""
+    swapped, columns = np.zeros_like(compared), np.flatnonzero(compared)
+    if len(columns) < 2:
+        return swapped
+    gaps = sum(np.abs(a[columns, None] - b[columns]) for a, b in ((ours.low, theirs.low), (ours.high, theirs.high)))
+    distances = gaps / (ours.span[columns, None] + theirs.span[columns])
+    own, nearest = distances.diagonal(), distances.min(1)
+    is_moved = own > np.maximum(MIN_DISTANCE, CLOSER * nearest)
+    scatter = np.median(np.where(is_moved, nearest, own))
+    is_moved &= own > CLOSER * scatter
+    # Columns with like ranges may have changed places unseen, so two that take part in the exchange are enough.
+    swapped[columns] = is_moved & is_moved[distances.argmin(1)]
+    return swapped & (swapped.sum() > 1)
 
 
 def _near(first: np.ndarray, second: np.ndarray | float, factor: float) -> np.ndarray:

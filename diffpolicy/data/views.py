@@ -1,6 +1,7 @@
 """Datasets made from others: every Nth frame of one, or several end to end."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,9 @@ from diffpolicy.core import resize
 from diffpolicy.data.column_order import ReorderedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
-from diffpolicy.data.pixels import probed_pixel_scale
-from diffpolicy.data.problems import Cause, Problem
-from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.data.pixels import probed_frames, probed_pixel_scale
+from diffpolicy.data.problems import Cause, Conflict, Problem
+from diffpolicy.data.source import EpisodeSource, View, rates_differ
 
 READ_BYTES = 16 << 20
 
@@ -43,6 +44,7 @@ class JoinedSource(EpisodeSource):
 
     `left_out` has the reason for each key that is not shared.
     A camera that differs only in size is resized to the first source's, and named columns are put in its order.
+    Depth is converted to its unit.
     """
 
     def __init__(self, sources: Sequence[EpisodeSource]) -> None:
@@ -58,7 +60,9 @@ class JoinedSource(EpisodeSource):
         self.problems: list[Problem] = [problem for source in self.sources for problem in source.problems]
         self.keys: dict[str, KeyInfo] = {}
         self.gaps: dict[str, dict[int, Problem]] = {}
+        self.spoilt: dict[str, dict[int, str]] = {}
         self.left_out: dict[str, str] = {}
+        self._scales: dict[tuple[str, EpisodeSource], float] = {}
         for key in dict.fromkeys(key for source in sources for key in source.keys):
             self._add_key(key)
 
@@ -66,20 +70,26 @@ class JoinedSource(EpisodeSource):
             for key, gaps in source.gaps.items():
                 if key in self.keys and index in gaps:
                     self.gaps.setdefault(key, {})[number] = gaps[index]
+            for key, spoilt in source.spoilt.items():
+                if index in spoilt:
+                    self.spoilt.setdefault(key, {})[number] = spoilt[index]
         self.gaps |= {key: dict.fromkeys(range(len(self._episodes)), Problem(r)) for key, r in self.left_out.items()}
         rates = sorted({source.fps for source in self.sources if source.fps})
-        if rates and rates[-1] > 1.01 * rates[0]:
+        if rates and rates_differ(rates[0], rates[-1]):
             found = " and ".join(f"{rate:g}" for rate in rates)
             message = f"The datasets were recorded at {found} frames a second, so their time steps differ."
-            self.problems.append(Problem(f"{message} Resample them to one rate."))
+            self.problems.append(Conflict(f"{message} Resample them to one rate."))
         else:
-            self.fps = rates[0] if rates else None
+            self.fps = first.fps or (rates[0] if rates else None)
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         source, index = self._episodes[episode]
         values, info = source.read(key, index, start, stop), self.keys[key]
         if info.kind == "vector":
             return values.reshape(-1, *info.shape).astype(info.dtype, copy=False)
+        if scale := self._scales.get((key, source)):
+            is_too_far = values == np.iinfo(np.uint16).max  # which only that type marks so
+            return np.where(is_too_far, 0, values * np.float32(scale)).astype(np.float32).reshape(-1, *info.shape)
         if source.keys[key].shape != info.shape:
             frames = torch.tensor(values).movedim(-1, 1)
             return resize(frames, (info.shape[0], info.shape[1])).movedim(1, -1).contiguous().numpy()
@@ -91,7 +101,8 @@ class JoinedSource(EpisodeSource):
 
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
         source, index = self._episodes[episode]
-        return source.origin(key, index)
+        files, location = source.origin(key, index)
+        return files, (location, self._scales[key, source]) if (key, source) in self._scales else location
 
     def _add_key(self, key: str) -> None:
         if lacking := [source for source in self.sources if key not in source.keys]:
@@ -102,6 +113,8 @@ class JoinedSource(EpisodeSource):
             self.keys[key] = KeyInfo(first.shape, np.result_type(*(info.dtype for info in infos)))
         elif first.kind == "image" and len({probed_pixel_scale(source, key) for source in self.sources}) > 1:
             self.left_out[key] = "Its pixels run to 1 in some datasets and to 255 in others."
+        elif all(info.kind == "depth" and info.image_shape == first.image_shape for info in infos):
+            self._add_depth(key)
         elif all(info == first for info in others):
             self.keys[key] = first
         elif all(info.kind == "image" and (info.dtype, info.shape[-1]) == (np.uint8, 3) for info in infos):
@@ -114,3 +127,32 @@ class JoinedSource(EpisodeSource):
                 f"It is {first.dtype} of shape {first.shape} in {self.path}, but {info.dtype} of shape {info.shape} "
                 f"in {source.path}."
             )
+
+    def _add_depth(self, key: str) -> None:
+        first = self.keys[key] = self.sources[0].keys[key]
+        scales = {(key, source): _depth_scale(source, self.sources[0], key) for source in self.sources}
+        for (_, source), scale in scales.items():
+            if scale != 1:
+                message = (
+                    f"'{key}' in {source.path} is in another unit than in {self.path}, and is multiplied by {scale:g}."
+                )
+                self.problems.append(Problem(message, Cause.METADATA))
+        stored = {(source.keys[key].shape, source.keys[key].dtype, scale) for (_, source), scale in scales.items()}
+        if len(stored) > 1:
+            self.keys[key] = replace(first, dtype=np.dtype(np.float32), declared_kind="depth")
+            self._scales |= scales
+
+
+def _depth_scale(source: EpisodeSource, first: EpisodeSource, key: str) -> float:
+    """What turns a source's depths into the first's unit. Undeclared, only millimetres and metres are told apart."""
+    if (ours := source.keys[key].metres) and (theirs := first.keys[key].metres):
+        return ours / theirs
+    ratio = _usual_depth(first, key) / _usual_depth(source, key)
+    return 1000 if ratio > 100 else 0.001 if ratio < 0.01 else 1
+
+
+def _usual_depth(source: EpisodeSource, key: str) -> float:
+    """NaN if none is measured."""
+    depths = np.concatenate([[], *(frame.ravel() for frame in probed_frames(source, key))])
+    depths = depths[np.isfinite(depths) & (depths > 0)]
+    return float(np.median(depths)) if depths.size else np.nan

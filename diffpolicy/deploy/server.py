@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import logging
 import signal
 import time
@@ -59,10 +58,6 @@ class Server:
             with suppress(RuntimeError):  # on Windows, or outside the main thread
                 asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
             async with self.listen(host, port) as chosen:
-                if not self._authorization and not _is_loopback(host):
-                    log.warning(
-                        f"Anyone who can reach this port can use the policy. Set {API_KEY_VARIABLE} to require a key."
-                    )
                 on_ready(self.metadata, chosen)
                 await stopped.wait()
 
@@ -167,10 +162,3 @@ def _blank_history(metadata: dict[str, Any]) -> dict[str, Any]:
             dtype = np.uint8 if seen["dtype"] == "uint8" else np.float64
             history[key] = np.zeros((metadata["n_obs_steps"], *seen["shape"]), dtype)
     return history
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diffpolicy.data.io.recorder import Recorder, Step
+from diffpolicy.data.io.recorder import Recorder, Recording
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.deploy.commands import SilentClient
 from diffpolicy.deploy.requests import RequestReader, read_reset
@@ -71,7 +71,7 @@ class Session:
             "controls": protocol.CONTROLS,
         }
         self._monitor, self._silent_client = Monitor(spec.metadata), SilentClient(spec.metadata)
-        self._steps: list[Step] = []
+        self._recording = recorder and Recording(recorder)
         self._controller: Controller
         self._reply: np.ndarray
         self._reset(seed)
@@ -81,7 +81,7 @@ class Session:
         rest = request.keys() - {protocol.RESET, protocol.SEED}
         if protocol.RECORD in rest or (rest <= set(protocol.MARKS) and (reset or rest)):
             self._without_observations(request, reset, seed)
-            return {}
+            return {protocol.ALERTS: lost} if (lost := self._recording_alerts()) else {}
         reader = self._reader
         observations, chunk_request = reader.observations(request), reader.chunk(request)
         marks = reader.marks(request) if self._recorder else {}
@@ -95,14 +95,18 @@ class Session:
         # An agent has a controller of its own, unless it asks to go on from its `previous_action`.
         joins = not is_agent or (self._policy.spec.takes_commands and PREVIOUS_ACTION in request)
         actions = self._act(observations, chunk_request, last_command, joins)
-        if self._recorder and not is_agent:
-            self._steps.append(reader.recorded(request, newest) | marks | {protocol.ACTION: actions[0]})
-        return {"actions": actions, protocol.ALERTS: [alert._asdict() for alert in alerts]}
+        if self._recording and not is_agent:
+            self._recording.extend([reader.recorded(request, newest) | marks | {protocol.ACTION: actions[0]}])
+        return {"actions": actions, protocol.ALERTS: [alert._asdict() for alert in alerts] + self._recording_alerts()}
 
     def end_episode(self) -> None:
-        if self._recorder and self._steps:
-            self._recorder.add(self._steps)
-        self._steps = []
+        if self._recording:
+            self._recording.end()
+
+    def _recording_alerts(self) -> list[dict[str, str]]:
+        """Never a refusal, since a full disk is no reason to stop the robot in mid-motion."""
+        failure = self._recorder and self._recorder.failure
+        return [Alert("recording", "", f"On the server: {failure}")._asdict()] if failure else []
 
     def _act(
         self, observations: list[Observations], request: ChunkRequest, last_command: np.ndarray | None, joins: bool
@@ -142,11 +146,12 @@ class Session:
         """Marks are for the last step so far, and steps to record come after any reset."""
         marks, steps = self._reader.marks(request), self._reader.steps_to_record(request)
         require(self._recorder or not steps, f"'{protocol.RECORD}' needs a server that was started with --record.")
-        if self._steps:
-            self._steps[-1] |= marks
+        if self._recording:
+            self._recording.mark(marks)
         if reset:
             self._reset(seed)
-        self._steps += steps
+        if self._recording:
+            self._recording.extend(steps)
         if request.get(protocol.END) is True:
             self.end_episode()
 

@@ -45,7 +45,7 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     # The dataset may have grown or been renumbered since, so the run's own episodes are found by their content.
     own = (split.held_out or split.trained) if split and is_held_out else None
     if own or not is_held_out:
-        settings |= dict.fromkeys(SELECTION) | {"val_fraction": 0}
+        settings |= dict.fromkeys(SELECTION) | {"val_fraction": 0, "screen": False}
     if own:
         settings |= {"weights": None, "exclude": []}
     if is_other:

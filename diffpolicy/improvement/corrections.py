@@ -13,6 +13,7 @@ from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.improvement.distillation import lowered_rates
 from diffpolicy.improvement.recordings import Recordings, data_settings
+from diffpolicy.inspection.screening import check_sensors
 from diffpolicy.policy import Policy
 from diffpolicy.policy.columns import describe_columns
 from diffpolicy.policy.datasets import check_readable, windows_for, without_waits
@@ -43,7 +44,9 @@ def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dic
     )
     data, spec = data_settings(policy, given), policy.spec
     first = dataset_for(data, spec.env)
-    dataset, _ = open_with_simulator(data, spec.env, first, spec.label_keys, order=column_order(spec), resumes=True)
+    dataset, _ = open_with_simulator(
+        data, spec.env, first, spec.label_keys, order=column_order(spec), resumes=True, check_sensors=check_sensors
+    )
     check_readable(spec, dataset)
     windows = windows_for(policy, dataset, dataset.training, dataset.cache_dir, data.pad_after, dataset.episode_weights)
     return without_waits(windows, dataset) if data.trim_idle else windows

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from diffpolicy.config.settings import DataSettings, RecordingSettings
+from diffpolicy.data.outcomes import flags_by_episode, success_key
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.data.split import positions_of
 from diffpolicy.data.windows import Observations, Windows
 from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.improvement.experience import Experience, experience_of
-from diffpolicy.inspection.trials import INTERVENTION, flags_by_episode, success_key
+from diffpolicy.inspection.trials import INTERVENTION
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import check_readable, windows_for
 from diffpolicy.policy.other_data import column_order, warn_of_other_data
@@ -31,7 +32,7 @@ def data_settings(policy: Policy, given: dict[str, object]) -> DataSettings:
 class Recordings:
     def __init__(self, given: RecordingSettings, policy: Policy) -> None:
         chosen = given.model_dump(exclude_none=True, exclude={"successes"})
-        data = data_settings(policy, chosen | {"val_fraction": 0, "train_mask": "all"})
+        data = data_settings(policy, chosen | {"val_fraction": 0, "train_mask": "all", "screen": False})
         spec = policy.spec
         dataset, _ = open_with_simulator(data, spec.env, str(data.path), order=column_order(spec), resumes=True)
         check_readable(policy.spec, dataset)

@@ -3,6 +3,7 @@
 A `path` is (frames, columns): the robot's state in one episode, with each column divided by its range.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,9 +12,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.inspection.footage import ABRUPT_CHANGE, Footage, Hold
 from diffpolicy.inspection.vector_stats import runs
 
+GOAL_IMAGE = re.compile(r"goal", re.IGNORECASE)
+ASSUMED_FPS = 20
 FREEZE_JUMP = 30  # grey levels
 FULL_PACE, PACE_HOLDS = 0.6, 8  # a change of this share of the largest among so many next to it is no fade
 MIN_SPEED = 0.05  # of a column's range in a second
@@ -23,6 +27,7 @@ IN_VIEW = 0.8  # of the best column's share of travel during which the image cha
 STALL_SECONDS, MIN_STALLED_SECONDS = 0.2, 0.5  # of one stall, and of an episode's together
 MIN_JUDGED = 0.1  # of an episode's frames, to tell a rate from
 SLOW_RATE = 2 / 3  # of the camera's usual rate
+SLOW_HOLD = 1.5  # times the usual time between a slow camera's images, up to which it is not frozen
 
 
 class CameraFault(NamedTuple):
@@ -44,6 +49,10 @@ class Camera:
     """The share of the frames that are new while the scene moves, in the median episode; None if few moved enough."""
 
 
+def frames_in_a_second(source: EpisodeSource) -> int:
+    return max(8, round(source.fps or ASSUMED_FPS))
+
+
 def check_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.ndarray], second: int) -> Camera:
     """`footage` and `path_of` go by episode. `second` is in frames."""
     in_view = _columns_in_view(footage, path_of, second)
@@ -55,14 +64,20 @@ def check_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.nda
     for episode, holds in judged.items():
         if (frames := sum(hold.frames for hold in holds)) >= max(second, MIN_JUDGED * len(moving[episode])):
             rates[episode] = len(holds) / frames
+        elif _is_slide_show(footage[episode].holds, moving[episode], second):
+            rates[episode] = 1 / max(hold.frames for hold in footage[episode].holds)
     usual_rate = median_high(rates.values()) if len(rates) > len(footage) / 2 else None
+
+    usual_frames = SLOW_HOLD / usual_rate if usual_rate else 0
 
     faults = []
     for episode, (holds, black) in footage.items():
         if black.any():
             faults.append(CameraFault(episode, "black", runs(black), black.sum() >= min(second, len(black) / 2)))
         freezes = _freezes(holds, path_of(episode)[:, in_view], moving[episode], second, too_long)
-        if frozen := [range(hold.start, hold.stop) for hold in freezes if not black[hold.start]]:
+        if frozen := [
+            range(hold.start, hold.stop) for hold in freezes if not black[hold.start] and hold.frames > usual_frames
+        ]:
             faults.append(CameraFault(episode, "frozen", frozen, True))
         repeats = [range(hold.start + 1, hold.stop) for hold in judged[episode] if hold.frames > 1]
         stalls = [span for span in repeats if len(span) >= max(2, STALL_SECONDS * second)]
@@ -105,6 +120,12 @@ def _judged_holds(footage: Footage, moving: np.ndarray, second: int) -> Iterator
         is_moving = moving[hold.start : max(hold.stop - 1, hold.start + 1)].mean() > 0.5
         if is_abrupt and is_moving and hold.frames < second and not footage.black[hold.start]:
             yield hold
+
+
+def _is_slide_show(holds: Sequence[Hold], moving: np.ndarray, second: int) -> bool:
+    """Whether a moving robot is shown by a new and quite different image only about once a second, or less."""
+    is_rare = 1 < len(holds) <= len(moving) / second + 2 and len(moving) > second
+    return is_rare and moving.mean() > 0.5 and median_high(hold.largest_change for hold in holds[1:]) > ABRUPT_CHANGE
 
 
 def _moving(path: np.ndarray, second: int) -> np.ndarray:

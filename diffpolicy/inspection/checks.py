@@ -5,12 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from diffpolicy.data.action_checks import check_actions
+from diffpolicy.data.copies import describe_copies
+from diffpolicy.data.outcomes import failed_episodes
 from diffpolicy.data.problems import group_by_cause
+from diffpolicy.inspection.motion import Motion
 from diffpolicy.inspection.scan import SHORT_EPISODE, Scan
 from diffpolicy.inspection.vector_stats import Anomaly
 from diffpolicy.utils.text import counted, listed, number
 
 MIN_CAMERA_RATE = 0.7  # of the dataset's
+MIN_IMAGES = 2  # in a second
 CAMERA_FAULTS = {"black": "is black", "frozen": "is frozen while the robot moves", "stalling": "stalls"}
 FAILED_RECORDINGS = {
     "cut off": "The recording was cut off after a few frames",
@@ -21,9 +26,21 @@ FAILED_RECORDINGS = {
 
 def find_problems(scan: Scan) -> list[str]:
     """The most serious first."""
-    serious = (_unreadable, _not_finite, _camera_faults, _dead_sensors, _failed_recordings)
+    serious = (_unreadable, _not_finite, _camera_faults, _dead_sensors, _failed_recordings, _failures)
     checks = (*serious, _slow_cameras, _timestamps, _jumps, _idle, _constant, _short)
     return [*map(str, scan.source.problems), *(problem for check in checks for problem in check(scan))]
+
+
+def motion_problems(scan: Scan, motion: Motion) -> Iterator[str]:
+    if motion.copies:
+        yield describe_copies(scan.source, motion.copies)
+    if motion.profile:
+        yield from check_actions(motion.profile)
+
+
+def _failures(scan: Scan) -> Iterator[str]:
+    if failed := failed_episodes(scan.source):
+        yield f"Marked as failed: {_episodes(scan, failed)}. Training leaves that out, and `improve` learns from it."
 
 
 def _unreadable(scan: Scan) -> Iterator[str]:
@@ -66,7 +83,12 @@ def _slow_cameras(scan: Scan) -> Iterator[str]:
             rate = f": about {camera.rate * fps:.2g} new images a second, at {fps:.4g} fps" if fps else ""
             yield (
                 f"'{key}' is slower than the recording, and {1 - camera.rate:.0%} of its frames repeat in a typical "
-                f"episode{rate}. Training works; run the policy with the camera set as it was."
+                f"episode{rate}. "
+                + (
+                    "Check the camera: a policy cannot react to what it shows."
+                    if camera.rate * scan.second < MIN_IMAGES
+                    else "Training works; run the policy with the camera set as it was."
+                )
             )
 
 

@@ -77,15 +77,15 @@ def shortlist(rows: Sequence[EpisodeRow]) -> tuple[list[EpisodeRow], str]:
 
 
 def _faults(scan: Scan, motion: Motion) -> Iterator[tuple[int, str]]:
-    """In the keys that training reads. A wrapping angle or a flipping rotation is no fault: training encodes it."""
-    encoded = _encoded_columns(scan, motion)
+    """In the keys that training reads."""
+    yield from ((copy, f"copy of {scan.source.label(original)}") for copy, original in motion.copies.items())
     for key in scan.used_keys:
         for episode, gap in scan.source.gaps.get(key, {}).items():
             yield episode, f"{key} {'unreadable' if isinstance(gap, Fault) else 'missing'}"
         yield from ((episode, f"{key} unreadable") for episode in scan.reader.failures.get(key, ()))
         if columns := scan.vectors.get(key):
             yield from ((episode, f"{key} not finite") for episode in columns.not_finite)
-            yield from ((jump.episode, f"{key} jumps") for jump in columns.jumps if (key, jump.column) not in encoded)
+            yield from ((jump.episode, f"{key} jumps") for jump in columns.jumps)
         for fault in scan.cameras[key].faults if key in scan.cameras else ():
             yield fault.episode, f"{key} {fault.kind} ({counted(fault.frames, 'frame')})"
     for (key, name), episodes in scan.dead_sensors.items():
@@ -94,13 +94,3 @@ def _faults(scan: Scan, motion: Motion) -> Iterator[tuple[int, str]]:
         yield from ((anomaly.episode, "uneven timestamps") for anomaly in anomalies)
     for failure, episodes in scan.failed_recordings.items():
         yield from ((episode, failure) for episode in episodes)
-
-
-def _encoded_columns(scan: Scan, motion: Motion) -> set[tuple[str, int]]:
-    if not (profile := motion.profile):
-        return set()
-    places = [(key, column) for key in scan.action_keys for column in range(len(scan.vectors[key].low))]
-    actions = [n for n, column in enumerate(profile.robot.columns) if column.wrap or column.kind == "rotation"]
-    states = [n for n, wrap in enumerate(profile.state_wraps) if wrap]
-    states += [n for rotation in profile.state_rotations for n in rotation.columns]
-    return {places[n] for n in actions} | {profile.state_columns[n] for n in states}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from diffpolicy.data.copies import find_copies, row_hashes, true_copies
 from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
 from diffpolicy.data.source import joined_width
 from diffpolicy.data.waits import find_waits
@@ -30,6 +31,8 @@ class Motion:
     """The mean absolute second difference of the actions, over the median episode's."""
     unusual: dict[int, float] = field(default_factory=dict)
     """The distance to the most similar episodes, over the median episode's."""
+    copies: dict[int, int] = field(default_factory=dict)
+    """The episode that it repeats."""
 
 
 def measure_motion(scan: Scan, obs_keys: Sequence[str]) -> Motion:
@@ -41,9 +44,10 @@ def measure_motion(scan: Scan, obs_keys: Sequence[str]) -> Motion:
         ranges = np.ptp(np.concatenate([_path(each, profile) for each in profile.trajectories]), axis=0)
         scales = np.where(ranges > NEGLIGIBLE, ranges, np.inf)
         continuous = profile.robot.of_kind("position", "increment", "velocity", "unknown")
-        active, roughness, outlines = {}, {}, {}
+        active, roughness, outlines, hashes = {}, {}, {}, {}
         for episode in episodes:
             trajectory = read_trajectory(source, profile.keys(), scan.action_keys, episode)
+            hashes[episode] = row_hashes(np.hstack(trajectory))
             active[episode] = find_waits(profile, [trajectory])[0].is_kept
             path = _path(profile.unwrapped(trajectory), profile) / scales
             steps = np.abs(np.diff(path[:, continuous], 2, axis=0))[active[episode][1:-1]]
@@ -52,7 +56,8 @@ def measure_motion(scan: Scan, obs_keys: Sequence[str]) -> Motion:
             if steps.size:
                 roughness[episode] = float(steps.mean())
             advance()
-    return Motion(profile, active, _over_median(roughness), _over_median(_distances(outlines)))
+    copies = true_copies(source, find_copies(hashes), [*scan.action_keys, *obs_keys])
+    return Motion(profile, active, _over_median(roughness), _over_median(_distances(outlines)), copies)
 
 
 def _measurable(scan: Scan, keys: Sequence[str]) -> list[int]:

@@ -10,8 +10,9 @@ import numpy as np
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.inspection.checks import find_problems
+from diffpolicy.inspection.checks import find_problems, motion_problems
 from diffpolicy.inspection.episodes import EpisodeRow, episode_rows
+from diffpolicy.inspection.jumps import drop_explained_jumps
 from diffpolicy.inspection.motion import Motion, measure_motion
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.inspection.tables import ActionRow, action_rows
@@ -65,8 +66,10 @@ def make_report(data: str | Path | Episodes, all_episodes: bool = False, succeed
     trials = read_trials(scan.source, succeeded)
     plan = plan_training(scan)
     errors = f"{plan.error}\n{scan.selection_error}".split("\n")
-    problems = list(dict.fromkeys(filter(None, [*errors, *find_problems(scan)])))
     motion = measure_motion(scan, plan.obs_keys or scan.obs_keys)
+    if motion.profile:
+        drop_explained_jumps(scan, motion.profile)
+    problems = list(dict.fromkeys(filter(None, [*errors, *find_problems(scan), *motion_problems(scan, motion)])))
     actions = action_rows(motion.profile) if motion.profile else []
     title = str(scan.source.path if scan.source.in_memory else data)
     commands = {} if scan.source.in_memory else train_commands(title, scan, plan)

@@ -12,7 +12,7 @@ import numpy as np
 from diffpolicy.data.problems import Fault, Problem
 from diffpolicy.data.selection import OBJECT_STATE_REASON, choose_action_keys, choose_obs_keys, object_state
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.inspection.cameras import Camera, check_camera
+from diffpolicy.inspection.cameras import GOAL_IMAGE, Camera, check_camera, frames_in_a_second
 from diffpolicy.inspection.footage import grey_images, read_footage, summarise
 from diffpolicy.inspection.sampling import SafeReader, Span, choose_spans, evenly_spaced
 from diffpolicy.inspection.vector_stats import CONSTANT_RANGE, IDLE_SHARE, Anomaly, VectorStats, idle_spans
@@ -22,10 +22,9 @@ from diffpolicy.utils.parallel import in_parallel
 from diffpolicy.utils.text import printable
 
 TIMESTAMP = re.compile(r"(.*[._/])?timestamps?", re.IGNORECASE)
-GOAL_IMAGE = re.compile(r"goal", re.IGNORECASE)
 MAX_INTERVAL = 1.75  # times the usual interval between frames
 PROBED_EPISODES = 6
-IDLE_FRAMES = 20  # stands for a second where the rate is unknown
+REPEATS = 6  # frames
 MAX_TEXTS = 1000
 SHORT_EPISODE = 16  # the default horizon
 CUT_OFF = 0.2  # of the median episode's length
@@ -57,7 +56,7 @@ class Scan:
 
         self.vectors = {key: VectorStats(math.prod(source.keys[key].shape)) for key in self.keys_of("vector")}
         self.texts: dict[str, Counter[str]] = {key: Counter() for key in self.keys_of("text")}
-        self.second = max(8, round(source.fps or IDLE_FRAMES))
+        self.second = frames_in_a_second(source)
         """In frames."""
         self.idle: list[Span] = []
         self.failed_recordings: dict[str, list[int]] = {
@@ -180,13 +179,21 @@ class Scan:
         is_constant = len(frames) == 3 and all(np.array_equal(frames[0], frame) for frame in frames[1:])
         if info.kind == "image":  # whether its frames may repeat takes the whole video to tell
             holds, black = summarise(grey_images(np.stack(frames), info))
-            if black.any() or len(holds) < len(frames):
+            if black.any() or len(holds) < len(frames) or self._repeats(key, episode):
                 self._suspects.add(key)
             is_blank, is_constant = is_blank and not black.any(), False
         if is_blank or is_constant:
             self.dead_sensors.setdefault((key, "has a blank frame" if is_blank else "never changes"), []).append(
                 episode
             )
+
+    def _repeats(self, key: str, episode: int) -> bool:
+        """Whether a few frames in the middle show one image, as a very slow camera's do."""
+        length = self.source.episode_lengths[episode]
+        frames = self.reader.frames(key, Span(episode, length // 2, min(length, length // 2 + REPEATS)))
+        return (
+            frames is not None and len(summarise(grey_images(frames, self.source.keys[key])).holds) <= len(frames) // 2
+        )
 
     def _watch(self, key: str) -> None:
         read = in_parallel(f"Watching {printable(key)}", partial(read_footage, self.reader, key), self.probed)

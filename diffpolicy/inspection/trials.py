@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from diffpolicy.data.outcomes import flags_by_episode, success_key
 from diffpolicy.data.source import EpisodeSource, episode_numbers
 from diffpolicy.data.split import positions_of
 from diffpolicy.evaluation.statistics import Difference, Estimate, success_rate
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.text import counted
 
-SUCCESS_KEYS, INTERVENTION = ("success", "next.success"), "intervention"
+INTERVENTION = "intervention"
 
 
 @dataclass(frozen=True)
@@ -77,17 +77,3 @@ def _fisher(first: Sequence[bool], second: Sequence[bool]) -> float:
     total = sum(first) + sum(second)
     ways = [math.comb(len(first), count) * math.comb(len(second), total - count) for count in range(total + 1)]
     return sum(each for each in ways if each <= ways[sum(first)]) / sum(ways)
-
-
-def success_key(source: EpisodeSource) -> str:
-    return next((key for key in SUCCESS_KEYS if key in source.keys), SUCCESS_KEYS[0])
-
-
-def flags_by_episode(source: EpisodeSource, key: str) -> dict[int, np.ndarray]:
-    """Of each episode that has it, and in which it can be read. The scan reports the rest."""
-    info, flags = source.keys.get(key), {}
-    if info and info.is_numeric and math.prod(info.shape) == 1:
-        for episode, length in enumerate(source.episode_lengths):
-            with suppress(UserError):
-                flags[episode] = source.read(key, episode, 0, length).ravel() > 0
-    return flags

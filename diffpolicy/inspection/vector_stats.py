@@ -32,7 +32,7 @@ class VectorStats:
         self.not_finite: dict[int, Anomaly] = {}
         """The first in each episode."""
         self.jumps: list[Anomaly] = []
-        """The largest in each span."""
+        """The largest of each column in each span."""
         self._path_length = np.zeros(width)
 
     def add(self, span: Span, values: np.ndarray) -> None:
@@ -78,7 +78,6 @@ class VectorStats:
             if largest[column] > JUMP_FACTOR * np.quantile(moves, USUAL_STEP, method="lower"):
                 frame = span.start + int(steps[:, column].argmax()) + 1
                 self.jumps.append(Anomaly(span.episode, frame, int(column), float(largest[column])))
-                return
 
 
 def idle_spans(span: Span, keys: Sequence[tuple[VectorStats, np.ndarray]], shortest: int) -> list[Span]:

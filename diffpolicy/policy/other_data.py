@@ -5,6 +5,7 @@ import numpy as np
 from diffpolicy.data.column_order import ColumnNames
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.profile import column_names
+from diffpolicy.data.screening import report
 from diffpolicy.data.source import rates_differ
 from diffpolicy.data.units import Ranges, mismatch
 from diffpolicy.policy.spec import PolicySpec
@@ -16,8 +17,8 @@ def column_order(spec: PolicySpec) -> ColumnNames:
     return ColumnNames(observations, spec.action_columns.names or () if spec.action_columns else ())
 
 
-def warn_of_other_data(spec: PolicySpec, dataset: Dataset) -> None:
-    """Of a rate or of units that are not those that a trained policy learnt from."""
+def warn_of_other_data(spec: PolicySpec, dataset: Dataset, stops: bool = False) -> None:
+    """Of a rate or of units that are not those that a trained policy learnt from. It `stops` at units or an order."""
     source = dataset.source
     if spec.fps and source.fps and rates_differ(spec.fps, source.fps):
         stride = round(source.fps / spec.fps)
@@ -33,4 +34,5 @@ def warn_of_other_data(spec: PolicySpec, dataset: Dataset) -> None:
             ours = Ranges(*np.hstack([dataset.ranges[key] for key in keys]))
             theirs = Ranges(*np.array([known.low, known.high, known.max_step]))
             if finding := mismatch(ours, theirs, column_names(source, keys)):
-                log.warning(f"'{', '.join(keys)}' in {source.path} is unlike what the policy learnt from: {finding}.")
+                message = f"'{', '.join(keys)}' in {source.path} is unlike what the policy learnt from: {finding}."
+                report([type(finding)(message)], stops)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from diffpolicy.config.settings import TrainConfig
+from diffpolicy.data.action_checks import check_actions
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.noise import say_noise, without_noise
@@ -14,6 +15,7 @@ from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.evaluation.report import check_env
+from diffpolicy.inspection.screening import check_sensors
 from diffpolicy.policy import Policy
 from diffpolicy.policy.calibration import calibrate
 from diffpolicy.policy.datasets import spec_for, windows_for, without_waits
@@ -50,13 +52,22 @@ def build_trainer(
     # With a simulator to judge by, every demonstration is better spent on training.
     data = given.data.model_copy(update={"val_fraction": 0} if given.env and given.data.val_fraction == AUTO else {})
     dataset, env = open_with_simulator(
-        data, given.env, first, given.label_keys, must_fit=True, order=order, resumes=bool(checkpoint)
+        data,
+        given.env,
+        first,
+        given.label_keys,
+        must_fit=True,
+        order=order,
+        resumes=bool(checkpoint),
+        check_sensors=check_sensors,
     )
     given, dataset = given.model_copy(update={"env": env}), replace(dataset, robot_settings=given.robot)
     if dataset.source.simulator and not env and not checkpoint:
         log.info(
             f"Tip       task={dataset.source.simulator} also rolls the policy out, in the simulator that recorded this"
         )
+    for finding in check_actions(dataset.profile):
+        log.warning(finding)
     config = resolve(given, dataset, device)
     config = config if earlier else with_wraps(config, dataset)
     distributed.check_batch(config.train.batch_size)
@@ -65,7 +76,7 @@ def build_trainer(
     if earlier:
         (check_same_policy if checkpoint else check_inputs)(spec, earlier)
     if pretrained:
-        warn_of_other_data(pretrained.spec, dataset)
+        warn_of_other_data(pretrained.spec, dataset, stops=data.screen)
     policy = _new_policy(spec, config.seed)
     describe_inputs(policy, dataset, device)
     if config.env and config.eval.episodes:

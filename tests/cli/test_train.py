@@ -159,7 +159,7 @@ def test_a_users_own_task_as_notepad_saves_it(tmp_path, capsys):
 
 @pytest.mark.parametrize("options", [[], ["image.shared_encoder=true", "image.resize=[32,32]", "image.letterbox=true"]])
 def test_cameras_of_different_sizes(train, tmp_path, options):
-    cameras = {"left/rgb": np.ones((20, 48, 64, 3), "u1"), "grey": np.ones((20, 72, 128, 1), "u1")}
+    cameras = {"left/rgb": np.full((20, 48, 64, 3), 90, "u1"), "grey": np.full((20, 72, 128, 1), 90, "u1")}
     path = write_zarr(tmp_path / "mixed.zarr", cameras | {"action": robot_data()["action"]}, [10, 20])
     policy = diffpolicy.load(train(f"data.path={path}", *options))
     assert policy.spec.cameras == {"grey": (72, 128, 1), "left/rgb": (48, 64, 3)}
@@ -167,7 +167,7 @@ def test_cameras_of_different_sizes(train, tmp_path, options):
 
 
 def test_a_tiny_crop_is_warned_about_unless_a_resize_comes_first(tmp_path, capsys):
-    path = write_zarr(tmp_path / "d.zarr", {"camera": np.ones((2, 480, 640, 3), "u1"), "action": np.eye(2)}, [2])
+    path = write_zarr(tmp_path / "d.zarr", {"camera": np.full((2, 480, 640, 3), 90, "u1"), "action": np.eye(2)}, [2])
     make_policy(path, "image.crop=[84,84]")
     assert "keeps about 2%" in capsys.readouterr().out
     make_policy(path, "image.crop=[84,84]", "image.resize=[96,96]")

@@ -70,7 +70,7 @@ def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 before = peak()
 windows = make_trainer(sys.argv[1], "data.cache_dir=null").windows
 for _ in range(10):
-    assert (windows.batch(torch.randint(len(windows), (8,))).frames["camera"] == 7).all()
+    assert (windows.batch(torch.randint(len(windows), (8,))).frames["camera"] == 70).all()
 print(peak() - before)
 """
 
@@ -79,7 +79,7 @@ print(peak() - before)
 def test_a_dataset_of_gigabytes_stays_out_of_memory(tmp_path):
     path = write_zarr(tmp_path / "big.zarr", {"action": np.random.rand(20_000, 2)}, range(200, 20_001, 200))
     zarr.open_group(path).create_array(
-        "data/camera", shape=(20_000, 240, 320, 3), chunks=(10, 240, 320, 3), dtype="u1", fill_value=7
+        "data/camera", shape=(20_000, 240, 320, 3), chunks=(10, 240, 320, 3), dtype="u1", fill_value=70
     )
     output = subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, path], cwd=ROOT, text=True)
     assert float(output.split()[-1]) < 500

@@ -76,7 +76,7 @@ def test_a_cut_blosc_chunk_is_refused(tmp_path, kept):
     path = writers.write_buffer(tmp_path / "d.zarr", EPISODES)
     chunk = path / "data/state/0.0"
     chunk.write_bytes(chunk.read_bytes()[:kept])
-    with pytest.raises(UserError, match=r"state/0\.0 is cut short"):
+    with pytest.raises(UserError, match=r"'state' of episode 0.*a chunk is cut short"):
         whole(open_source(path), "state", 0)
 
 

@@ -118,7 +118,7 @@ def test_isaac_lab_extras_are_understood(tmp_path):
     assert (found.training, found.source.fps) == ([0, 2], 20)
     assert whole(found.source, "task", 2).tolist() == ["stack demo_2"] * 5
     assert torch.from_numpy(whole(found.source, "obs/depth", 0)).eq(1).all()
-    assert problem_with(found.source, "failed", "demo_1")
+    assert dataset(path, val_fraction=0).training == [0, 2]
 
 
 def test_aloha_jpegs_come_out_as_opencv_decodes_them(tmp_path):

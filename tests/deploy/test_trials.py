@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -79,14 +80,15 @@ def test_a_plain_clients_requests_are_recorded_while_the_disk_is_stuck(seeing, r
     same([recorded("trials", key, 0) for key in ("intervention", "success")], [[0, 1, 0], [0, 0, 1]])
 
 
-def test_a_failed_write_loses_only_its_own_episode_and_a_later_run_adds_to_the_rest(tmp_path, capsys):
+def test_a_failed_write_loses_only_its_own_episode_and_a_later_run_adds_to_the_rest(tmp_path):
     step = {"state": HOME, "action": HOME}
-    for episodes in ([[step], [step | {"state": object()}]], [[step] * 2]):
-        recorder = Recorder(tmp_path / "trials", 30, {})
-        for steps in episodes:
-            recorder.add(steps)
+    recorder = Recorder(tmp_path / "trials", 30, {})
+    recorder.add([step])
+    recorder.add([step | {"state": object()}])
+    with pytest.raises(diffpolicy.UserError, match="Not all was recorded"):
         recorder.close()
-    assert "An episode was not recorded" in capsys.readouterr().out
+    with closing(Recorder(tmp_path / "trials", 30, {})) as recorder:
+        recorder.add([step] * 2)
     assert open_source("trials").episode_lengths == [1, 2]
     for folder, cause in (("trials", "another rate"), (".", "is in use")):
         with pytest.raises(diffpolicy.UserError, match=cause):

@@ -4,10 +4,12 @@ import re
 import shlex
 
 import numpy as np
+import pytest
 
+from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from tests.data import writers
-from tests.helpers import TINY
+from tests.helpers import TINY, make_trainer
 
 JOINTS = ["pan", "lift", "elbow", "flex", "roll", "gripper"]
 STATE = "observation.state"
@@ -39,6 +41,13 @@ def write_arm(root, episodes, names=JOINTS, fps=30):
 
 def train(path, *overrides, name="run"):
     assert main(["train", "task=custom", f"data.path={path}", f"run_dir={name}", *SMALL, *overrides]) == 0
+
+
+def refusal(path, *overrides):
+    """Of a run that must stop before it trains."""
+    with pytest.raises(UserError) as error:
+        make_trainer(path, *SMALL, *overrides)
+    return str(error.value)
 
 
 def warnings(capsys):

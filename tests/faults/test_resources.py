@@ -5,15 +5,18 @@ import os
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import h5py
+import imagecodecs
 import numcodecs
 import numpy as np
 import pyarrow as pa
 import pytest
 import zarr
 
+from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.data.formats import open_source
 from tests.data import writers
@@ -58,6 +61,48 @@ def test_a_zarr_chunk_that_expands_far_past_its_size_is_refused(tmp_path, monkey
     np.testing.assert_array_equal(open_source(path).read("state", 0, 0, 4), np.eye(4))
     (path / "data/state/0.0").write_bytes(codec.encode(bytes(1 << 20)))
     assert "bytes once expanded, past the limit" in refused("train", "task=custom", f"data.path={path}", *SMALL)
+
+
+@pytest.mark.parametrize("shards", [None, (4, 4)])
+@pytest.mark.parametrize("codec", [zarr.codecs.ZstdCodec(), zarr.codecs.GzipCodec(), zarr.codecs.BloscCodec()])
+def test_nor_does_a_shard_or_a_checksum_hide_such_a_chunk(tmp_path, monkeypatch, shards, codec):
+    monkeypatch.setattr("diffpolicy.data.limits.LARGE_MEMBER_BYTES", 1 << 16)
+    path, layout = (
+        write_zarr(tmp_path / "d.zarr", {"action": np.ones((4, 2))}, [4], 3),
+        {"compressors": [codec, zarr.codecs.Crc32cCodec()]},
+    )
+    group, wide = zarr.open_group(path), 1 << 15
+    group.create_array("data/state", data=np.eye(4), chunks=(2, 4), shards=shards, **layout)
+    np.testing.assert_array_equal(open_source(path).read("state", 0, 0, 4), np.eye(4))
+    zarr.create_array(
+        tmp_path / "large", data=np.ones((4, wide)), chunks=(2, wide), shards=shards and (4, wide), **layout
+    )
+    shutil.copy(tmp_path / "large/c/0/0", path / "data/state/c/0/0")
+    with pytest.raises(UserError, match="bytes once expanded, past the limit"):
+        open_source(path).read("state", 0, 0, 4)
+
+
+@pytest.mark.parametrize("codec", ["jpegxl", "jpeg2k"])
+def test_an_image_far_larger_than_its_zarr_chunk_is_not_decoded(tmp_path, codec):
+    shutil.unpack_archive(writers.write_umi(tmp_path / "d.zarr.zip", writers.make_episodes([2]), codec), "d.zarr")
+    large = getattr(imagecodecs, f"{codec}_encode")(np.zeros((1000, 1000, 3), np.uint8))
+    Path("d.zarr/data/camera0_rgb/0.0.0.0").write_bytes(large)
+    source = open_source("d.zarr")
+    tracemalloc.start()
+    with pytest.raises(UserError, match="camera0_rgb"):
+        source.read("camera0_rgb", 0, 0, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e6
+
+
+def test_a_wide_parquet_row_is_not_hidden_by_the_bytes_of_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr("diffpolicy.data.limits.FRAME_BYTES", 1 << 20)
+    values = np.concatenate([np.random.default_rng(0).random(5000, "f4"), np.zeros(1 << 21, "f4")])
+    table = pa.table({"action": pa.ListArray.from_arrays(np.array([*range(5001), len(values)], "i4"), values)})
+    writers.write_table(tmp_path / "d/data/chunk-000/episode_000000.parquet", table)
+    with pytest.raises(UserError, match="numbers in a row group, past the limit"):
+        open_source("d")
 
 
 def test_an_hdf5_chunk_that_is_far_larger_than_it_declares_is_refused(tmp_path, refused):

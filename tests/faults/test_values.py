@@ -10,7 +10,7 @@ import torch
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from tests.faults.arm import JOINTS, SMALL, STATE, arm, one_with, train, warnings, write_arm
+from tests.faults.arm import JOINTS, SMALL, STATE, arm, one_with, refusal, train, warnings, write_arm
 from tests.helpers import make_trainer, newest_checkpoint
 
 RADIANS = math.pi / 180
@@ -82,18 +82,19 @@ def test_an_ignored_column_counts_once_fine_tuning_moves_it(tmp_path):
 
 
 @pytest.mark.parametrize(("scale", "units"), [(RADIANS, "radians instead of degrees"), (1000, "millimetres")])
-def test_datasets_in_different_units_are_named(tmp_path, capsys, scale, units):
+def test_datasets_in_different_units_stop_the_run_unless_it_is_told_to_go_on(tmp_path, capsys, scale, units):
     other = write_arm(tmp_path / "b", arm(seed=1, scale=scale))
-    train(write_arm(tmp_path / "a", arm()), f"data.more_paths=[{other}]")
+    assert units in refusal(write_arm(tmp_path / "a", arm()), f"data.more_paths=[{other}]")
+    train("a", f"data.more_paths=[{other}]", "data.screen=false")
     found = warnings(capsys)
     assert len(found) == 2
     assert all(one_with(found, f"'{key}'", "pan, lift", units) for key in (STATE, "action"))
 
 
-def test_a_lone_gripper_in_other_units_is_named(tmp_path, capsys):
+def test_a_lone_gripper_in_other_units_is_named(tmp_path):
     other = write_arm(tmp_path / "b", arm(seed=1, scale=np.array([1, 1, 1, 1, 1, 0.01])))
-    train(write_arm(tmp_path / "a", arm()), f"data.more_paths=[{other}]")
-    assert one_with(warnings(capsys), "'action'", ": gripper: about 100 times smaller")
+    message = refusal(write_arm(tmp_path / "a", arm()), f"data.more_paths=[{other}]")
+    assert one_with([message], "'action'", ": gripper: about 100 times smaller")
 
 
 def test_another_day_with_an_arm_parked_raises_nothing(tmp_path, capsys):
@@ -107,11 +108,12 @@ def test_another_day_with_an_arm_parked_raises_nothing(tmp_path, capsys):
 def test_episodes_in_other_units_or_at_another_rate_or_with_a_wild_value_are_named(tmp_path, capsys):
     episodes = arm() + arm(2, seed=1, scale=RADIANS)
     episodes[1]["times"], episodes[2]["state"][30, 2] = np.arange(60) / 15, 1e9
-    train(write_arm(tmp_path / "d", episodes))
-    found = warnings(capsys)
-    assert one_with(found, "'action' in episodes 6, 7", "radians instead of degrees")
-    assert one_with(found, "episode 1 runs at 15 Hz")
-    assert one_with(found, "episode 2", "elbow leaps to 1000000000")
+    path = write_arm(tmp_path / "d", episodes)
+    assert one_with([refusal(path)], "'action' in episodes 6, 7", "radians instead of degrees", "6, 7 to data.exclude")
+    assert one_with([refusal(path, "data.exclude=[6,7]")], "episode 2", "elbow leaps to 1000000000")
+    capsys.readouterr()
+    assert len(make_trainer(path, *SMALL, "data.exclude=[2,6,7]", "data.val_fraction=0").windows.episodes) == 4
+    assert one_with(warnings(capsys), "episode 1 runs at 15 Hz")
 
 
 @pytest.fixture(scope="module")
@@ -127,14 +129,22 @@ def test_a_fine_tune_on_like_data_raises_nothing(in_degrees, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("is_older", [False, True])
-def test_a_degrees_policy_fine_tuned_on_radians_warns(in_degrees, tmp_path, capsys, is_older):
+def test_a_degrees_policy_fine_tuned_on_radians_is_told_so(in_degrees, tmp_path, capsys, is_older):
     policy = newest_checkpoint(in_degrees) / "policy"
     if is_older:
         config = json.loads((policy / "config.json").read_text())
         Path("model.safetensors").write_bytes((policy / "model.safetensors").read_bytes())
         Path("config.json").write_text(json.dumps({k: v for k, v in config.items() if "columns" not in k}))
-    train(write_arm(tmp_path / "d", arm(seed=1, scale=RADIANS)), f"init_from={tmp_path if is_older else policy}")
-    assert one_with(warnings(capsys), "action", "column 0" if is_older else "pan, lift", "radians instead of degrees")
+    path = write_arm(tmp_path / "d", arm(seed=1, scale=RADIANS))
+    if is_older:  # it has no ranges, and its normaliser is weaker evidence
+        train(path, f"init_from={tmp_path}")
+    found = warnings(capsys) if is_older else [refusal(path, f"init_from={policy}")]
+    assert one_with(
+        found,
+        STATE if not is_older else "action",
+        "column 0" if is_older else "pan, lift",
+        "radians instead of degrees",
+    )
 
 
 def test_a_fine_tune_reorders_named_joints_and_resumes_and_is_scored_so(in_degrees, tmp_path, capsys):
@@ -148,13 +158,13 @@ def test_a_fine_tune_reorders_named_joints_and_resumes_and_is_scored_so(in_degre
     assert diffpolicy.evaluate("run")["action_error"] == diffpolicy.evaluate("same")["action_error"]
 
 
-def test_a_fine_tune_on_partly_other_joints_warns(in_degrees, tmp_path, capsys):
-    train(write_arm(tmp_path / "d", arm(seed=1), [*JOINTS[1:], "rail"]), f"init_from={in_degrees}")
-    assert one_with(warnings(capsys), "'action'", "by position", "lift for pan")
+def test_a_fine_tune_on_partly_other_joints_stops(in_degrees, tmp_path):
+    message = refusal(write_arm(tmp_path / "d", arm(seed=1), [*JOINTS[1:], "rail"]), f"init_from={in_degrees}")
+    assert one_with([message], "by position", "lift for pan")
 
 
 def test_a_fine_tune_at_another_rate_warns_and_the_advice_ends_that(in_degrees, tmp_path, capsys):
-    path = write_arm(tmp_path / "d", arm(seed=1), fps=60)
+    path = write_arm(tmp_path / "d", [e | {"action": e["action"] + 0.01} for e in arm(seed=1)], fps=60)
     train(path, f"init_from={in_degrees}")
     assert one_with(warnings(capsys), "30 Hz", "60 Hz", "data.stride 2 times")
     train(path, f"init_from={in_degrees}", "data.stride=2", name="matched")
@@ -183,8 +193,8 @@ def test_relative_actions_take_a_wrist_the_short_way_round(tmp_path, turn, swing
 
 def test_motion_that_float32_loses_is_reported(tmp_path, capsys):
     episodes = with_column(arm(), lambda number, episode: 5_400_000 + np.linspace(0, 0.5, 60), ("action",))
-    train(write_arm(tmp_path / "d", episodes, names=None))
-    assert one_with(warnings(capsys), "action[6]", "0.5 around 5400000", "float32")
+    message = refusal(write_arm(tmp_path / "d", episodes, names=None))
+    assert one_with([message], "action[6]", "0.5 around 5400000", "float32")
 
 
 def test_a_state_that_the_action_copies_is_kept_with_a_warning(tmp_path, capsys):

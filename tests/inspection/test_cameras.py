@@ -88,9 +88,9 @@ def test_an_arm_that_starts_and_ends_out_of_view_is_no_fault():
 
 def test_fingers_that_move_unseen_before_the_arm_sets_off_gently_are_no_fault():
     episodes = recording()
-    for episode in episodes:
+    for number, episode in enumerate(episodes):
         arm = np.stack([(FRAMES.clip(30) - 30) / 150, np.zeros(120)], axis=1)
-        path = np.c_[arm, np.sin(FRAMES / 12)]
+        path = np.c_[arm, np.sin(FRAMES / 12 + number / 100)]
         episode |= {"action": path + 0.1, "state": path, "camera": filmed(arm)}
     assert verdict(episodes) == ([[]] * 3, [])
 

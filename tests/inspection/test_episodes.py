@@ -75,7 +75,7 @@ def test_actions_are_paired_with_the_state_in_another_order_and_unit():
 
 @pytest.mark.parametrize("count", [8, 31])
 def test_the_terminal_lists_a_small_set_whole_and_says_when_it_selects(count, capsys, tmp_path):
-    episodes = blind(1) * count
+    episodes = [each | {"action": each["action"] + 1e-7 * n} for n, each in enumerate(blind(1) * count)]
     episodes[5] = episodes[5] | {"state": np.full((120, 2), np.nan)}
     for n, episode in enumerate(episodes):
         np.savez(tmp_path / f"episode_{n}.npz", **episode)

@@ -118,7 +118,7 @@ def test_quantiles_ignore_outliers_and_keep_a_gripper_that_seldom_moves():
 
 
 def test_sizes_follow_the_data_and_are_saved(train, tmp_path):
-    arrays = {"action": np.random.default_rng(0).normal(size=(4, 44)), "top": np.zeros((4, 480, 640, 3), np.uint8)}
+    arrays = {"action": np.random.default_rng(0).normal(size=(4, 44)), "top": np.full((4, 480, 640, 3), 90, "u1")}
     path = write_zarr(tmp_path / "humanoid.zarr", arrays, [4])
     saved = yaml.safe_load((train(f"data.path={path}", "denoiser=unet") / "config.yaml").read_text())
     assert saved["image"]["resize"] == [96, 128]

@@ -149,7 +149,7 @@ def test_angles_that_wrap_and_quaternions_that_flip_are_made_continuous():
 def test_a_simulators_object_state_is_hidden_only_beside_a_camera():
     episodes = [each | {"obs/object": each["state"] ** 2} for each in arm_episodes(3, 30)]
     assert auto_trainer(episodes).config.data.obs_keys == ["obs/object", "state"]
-    seeing = auto_trainer([each | {"camera": np.zeros((30, 48, 48, 3), np.uint8)} for each in episodes]).config
+    seeing = auto_trainer([each | {"camera": np.full((30, 48, 48, 3), 90, "u1")} for each in episodes]).config
     assert seeing.data.obs_keys == ["camera", "state"]
     assert seeing.image.shift > 0 < seeing.image.colour_jitter
 

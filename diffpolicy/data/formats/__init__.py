@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from diffpolicy.data.arrays import Episodes, open_arrays
+from diffpolicy.data.clocks import follow_timestamps
 from diffpolicy.data.io.read_errors import check_file
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.utils.errors import UserError, require
@@ -25,9 +26,15 @@ MAX_ENTRIES_SEARCHED = 2_000
 
 def open_source(data: str | Path | Episodes) -> EpisodeSource:
     """Open a folder, a file or `hf://owner/name[@revision]` in whichever format it is, or a list of episodes."""
-    if not isinstance(data, str | Path):
-        return open_arrays(data)
-    path = download_dataset(data) if is_address(data) else Path(data).expanduser()
+    if isinstance(data, str | Path):
+        source = _open_path(download_dataset(data) if is_address(data) else Path(data).expanduser())
+    else:
+        source = open_arrays(data)
+    follow_timestamps(source)
+    return source
+
+
+def _open_path(path: Path) -> EpisodeSource:
     try:
         require(path.exists() or path.is_symlink(), f"{path} does not exist. Give a folder, a file or hf://owner/name.")
         if not path.is_dir():
@@ -35,7 +42,7 @@ def open_source(data: str | Path | Episodes) -> EpisodeSource:
         if module := _format_of(path):
             source = module.open_source(path)
             return source if EpisodeSource in type(source).__mro__ else View(source)  # a plugin may not subclass it
-        return open_source(_only_dataset_in(path))
+        return _open_path(_only_dataset_in(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from diffpolicy.data.clocks import set_rate
 from diffpolicy.data.columns import Column, ColumnSource
 from diffpolicy.data.formats import minari
 from diffpolicy.data.io import hdf5
@@ -43,8 +44,8 @@ def open_source(path: Path) -> EpisodeSource:
         return "" if is_observed else "not under observations/"
 
     source = ColumnSource(path, "aloha", episodes, unread, skip_reason)
-    source.fps = next(iter(rates.values())) if len(set(rates.values())) == 1 else None
-    source.check_rates({name: rates[name] for name in sorted(rates, key=natural_order)})
+    stated = {e: rates.get(f"episode_{source.label(e)}") for e in range(len(source.episode_lengths))}
+    set_rate(source, {episode: rate for episode, rate in stated.items() if rate})
     if source.default_actions and BASE_ACTION in source.keys and BASE_ACTION not in source.gaps:
         source.default_actions.append(BASE_ACTION)
     return source

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from diffpolicy.data.columns import Column, ColumnSource
 from diffpolicy.data.io import hdf5
@@ -65,8 +66,9 @@ def _columns(label: str, group: Any) -> dict[str, Column | Problem]:
     steps = _count_steps(stored)
     columns = {}
     for key, column in stored.items():
-        if isinstance(column, Column) and column.length == steps + 1:  # what followed the last action
-            column = replace(column, length=steps)
+        if isinstance(column, Column) and column.length == steps + 1:
+            # Observations end with what followed the last action. Infos tell what each action led to, after a reset's.
+            column = column.take(np.arange(steps) + key.startswith("infos/"))
         columns[_gymnasium_name(key, column)] = column
     return columns
 

@@ -43,7 +43,6 @@ def open_source(path: Path) -> EpisodeSource:
         episodes.append(Episode(str(episode), columns))
     source = ColumnSource(path, "real_robot", episodes, {})
     source.fps = fps
-    source.check_rates({str(episode): rate for episode, rate in enumerate(rates)})
     buffer.problems += source.problems
     source.problems = buffer.problems  # the same list, since the buffer adds to it later
     if not cameras and all(info.kind != "image" for info in buffer.keys.values()):

@@ -7,9 +7,10 @@ from typing import Any
 from diffpolicy.data import limits
 from diffpolicy.data.columns import Column, ColumnSource, text_of
 from diffpolicy.data.io import hdf5
+from diffpolicy.data.outcomes import failed_episodes
 from diffpolicy.data.problems import Problem, attempt
 from diffpolicy.data.source import EpisodeSource, frame_rate
-from diffpolicy.utils.text import episodes_named, listed
+from diffpolicy.utils.text import listed
 
 SUCCESSFUL = "successful"
 ROBOSUITE = 1  # the `type` in its `env_args`
@@ -21,14 +22,9 @@ def recognises(path: Path) -> bool:
 
 
 def open_source(path: Path) -> EpisodeSource:
-    failed: list[str] = []
-
     def columns_in(label: str, demo: Any) -> dict[str, Column | Problem]:
-        own = hdf5.attributes(demo, "ep_meta", "success")
-        columns = hdf5.columns_of(demo, text_of(_json(own.get("ep_meta")).get("lang") or sentence))
-        if not own.get("success", True):
-            failed.append(label)
-        return columns
+        own = _json(hdf5.attributes(demo, "ep_meta").get("ep_meta"))
+        return hdf5.columns_of(demo, text_of(own.get("lang") or sentence))
 
     with hdf5.opened(path) as file:
         stated = hdf5.attributes(file["data"], "env_args", "problem_info")
@@ -45,11 +41,8 @@ def open_source(path: Path) -> EpisodeSource:
         source.add_mask(mask, members)
         if unknown := [member for member in members if member not in labels and member not in unread]:
             source.report(f"mask/{mask} names {listed(unknown)}, which the file lacks. The rest of it is used.")
-    if failed:
-        source.add_mask(SUCCESSFUL, labels - set(failed))
-        source.report(
-            f"Marked as failed: {episodes_named(failed)}. To leave those out, set data.train_mask={SUCCESSFUL}."
-        )
+    if failed := failed_episodes(source):
+        source.add_mask(SUCCESSFUL, labels - set(map(source.label, failed)))
     if not any(key.startswith("obs") for key in source.keys):
         fix = (
             "With task=robomimic or task=robomimic_image, observations are drawn from its states."

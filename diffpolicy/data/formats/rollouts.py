@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
-from diffpolicy.data.formats import npz
-from diffpolicy.data.io.recorder import DESCRIPTION, EPISODES, FORMAT_VERSION
-from diffpolicy.data.source import EpisodeSource, View, fitting_names, frame_rate
+from diffpolicy.data.columns import Column, ColumnSource, end_to_end
+from diffpolicy.data.io import npz
+from diffpolicy.data.io.episode_files import open_episodes
+from diffpolicy.data.io.recorder import DESCRIPTION, EPISODES, FORMAT_VERSION, PARTS
+from diffpolicy.data.problems import Problem
+from diffpolicy.data.source import EpisodeSource, fitting_names, frame_rate
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import check_version, read_json
 
@@ -16,10 +19,24 @@ def recognises(path: Path) -> bool:
 def open_source(path: Path) -> EpisodeSource:
     description = read_json(path / DESCRIPTION)
     check_version(path / DESCRIPTION, description.get("format_version"), FORMAT_VERSION)
-    require(npz.recognises(path / EPISODES), f"{path} has no episode yet. One is written when it ends.")
+    # A whole file takes the place of the parts that it was joined from.
+    found = [
+        *{part.parent for part in path.glob(f"{EPISODES}/[!.]*{PARTS}/*.npz")},
+        *path.glob(f"{EPISODES}/[!.]*.npz"),
+    ]
+    require(files := list({file.stem: file for file in found}.values()), f"{path} has no episode yet.")
     columns = description.get("columns")
     require(isinstance(columns, dict), f"{path / DESCRIPTION} has lost its columns. Restore it from a copy.")
-    source = View(npz.open_source(path / EPISODES))
-    source.path, source.format, source.fps = path, "rollouts", frame_rate(description.get("fps"))
+    source = ColumnSource(path, "rollouts", *open_episodes(path / EPISODES, files, _columns_in))
+    source.fps = frame_rate(description.get("fps"))
     source.columns = fitting_names(columns, source.keys)
     return source
+
+
+def _columns_in(path: Path) -> dict[str, Column | Problem]:
+    """Of an episode that has not ended, what has been written so far."""
+    if not path.is_dir():
+        return npz.columns_in(path)
+    parts = [npz.columns_in(part) for part in sorted(path.glob("*.npz"))]
+    columns = {key: [column for part in parts if isinstance(column := part.get(key), Column)] for key in parts[0]}
+    return {key: end_to_end(own) for key, own in columns.items() if len(own) == len(parts)}

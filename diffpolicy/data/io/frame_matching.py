@@ -2,14 +2,11 @@
 
 import numpy as np
 
-from diffpolicy.data.columns import Column
+from diffpolicy.data.columns import Column, camera_slack
 from diffpolicy.data.io.video import Video, nearest
 from diffpolicy.data.problems import Cause, Fault, Problem
 from diffpolicy.data.source import rates_differ
 from diffpolicy.utils.text import counted
-
-MIN_SLACK, MAX_SLACK = 2, 10
-"""Rows by which a recorder may start or stop a camera early or late. In between, a quarter of the episode."""
 
 
 def match_frames(video: Video, span: range, times: np.ndarray) -> Column:
@@ -26,7 +23,7 @@ def match_frames(video: Video, span: range, times: np.ndarray) -> Column:
     shown = video.times[span] - video.times[span.start]
     if times[0] > shown[-1]:  # a wall clock
         times = times - times[0]
-    slack = min(max(MIN_SLACK, rows // 4), MAX_SLACK)
+    slack = camera_slack(rows)
     if abs(count - rows) <= min(slack, abs(shown[-1] - times[-1]) / video.interval + 0.5):
         frames, is_missing = np.arange(rows).clip(max=count - 1), np.arange(rows) >= count
         spare, clocks = count - rows, _clocks(video, times)

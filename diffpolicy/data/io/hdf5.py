@@ -11,12 +11,22 @@ from typing import Any
 import numpy as np
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import SINGLE_VALUE, Column, Episode, as_described, describe, sentence_column, text_of
+from diffpolicy.data.columns import (
+    SINGLE_VALUE,
+    Column,
+    Episode,
+    array_column,
+    as_described,
+    describe,
+    sentence_column,
+    text_of,
+)
 from diffpolicy.data.io.episode_files import natural_order
 from diffpolicy.data.io.hdf5_heap import HeapCheckingFile
 from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
 from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import TEXT, KeyInfo
+from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Cause, DataError, Problem, attempt
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy.utils.files import starts_with
@@ -94,6 +104,8 @@ def columns_of(group: Any, sentence: str = "", opencv_order: bool = False) -> di
     """
     columns: dict[str, Column | Problem] = {}
     sentences = [sentence, *map(text_of, attributes(group, *LANGUAGE).values())]
+    for key, outcome in attributes(group, "success").items():
+        columns[key] = array_column(np.ravel(outcome))
     for count, (key, array) in enumerate(_arrays_in(group), 1):
         limits.check_limit(f"{group.name} in {group.file.filename}", count, limits.MAX_KEYS, "arrays and groups")
         if array is not None and not isinstance(array, h5py().Dataset):
@@ -115,6 +127,8 @@ def _open_array(array: Any, key: str, file: str, opencv_order: bool) -> Column |
         _check(array)
         if key in (*LANGUAGE, "task") and array.size == 1 and h5py().check_string_dtype(array.dtype):
             return text_of(values_of(array))
+        if SUCCESS.fullmatch(key) and array.shape == ():
+            return array_column(np.ravel(values_of(array)))
         return _column(array, opencv_order) if array.shape else SINGLE_VALUE
 
 

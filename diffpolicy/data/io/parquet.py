@@ -20,7 +20,6 @@ from diffpolicy.utils.parallel import THREADS
 
 BATCH_BYTES = 4 << 20
 PROBED_ROWS = 4
-MAX_SCANNED_BYTES = 256 << 20
 OPAQUE = KeyInfo((), np.dtype(object))
 
 
@@ -88,7 +87,9 @@ class Table:
 
     def _describe(self, file: Any, name: str) -> KeyInfo:
         with reading(subject := f"'{name}' in {self.path}"):
-            self._check_lists(file, name, subject)
+            lists = self._list_sizes(file, name)
+            for _, count, stored_bytes in lists:
+                limits.check_list_column(subject, count, limits.MAX_VALUES_PER_BYTE * stored_bytes)
             head = next(file.iter_batches(PROBED_ROWS, columns=[name], use_threads=False)).column(name)
             first = head.drop_null()[:1] if head.null_count < len(head) else head[:1]
             if first.type.num_fields and not hasattr(first.type, "value_type"):  # a struct or a map
@@ -96,6 +97,8 @@ class Table:
                     return OPAQUE
             elif "binary" not in str(first.type) or not _is_image(first[0].as_py()):
                 values = _to_numpy(first, subject)
+                for rows, count, _ in lists:  # in a large row group, the other rows' bytes would hide a very wide one
+                    limits.check_list_column(subject, count, 2 * rows * values.size)
                 return describe(values.shape, values.dtype)
             self._image_columns.add(name)
             info = describe_image(self._image_bytes(cell := first[0].as_py()), self.path)
@@ -103,14 +106,18 @@ class Table:
                 self._linked_folders[name] = self._root / PurePosixPath(cell["path"]).parts[0]
             return info
 
-    def _check_lists(self, file: Any, name: str, subject: str) -> None:
+    def _list_sizes(self, file: Any, name: str) -> list[tuple[int, int, int]]:
+        """The rows, the values and the stored bytes of a column of lists, in each row group."""
         leaves = [n for n, leaf in enumerate(file.schema) if leaf.max_repetition_level and _is_under(leaf.path, name)]
-        if not leaves or self.path.stat().st_size > MAX_SCANNED_BYTES:
-            return
+        if not leaves:
+            return []
         file.scan_contents([name])  # raises on damaged metadata, for which `column` would abort the process
-        for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
-            for chunk in map(group.column, leaves):
-                limits.check_list_column(subject, chunk.num_values, chunk.total_compressed_size)
+        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        return [
+            (g.num_rows, chunk.num_values, chunk.total_compressed_size)
+            for g in groups
+            for chunk in map(g.column, leaves)
+        ]
 
     def _image_bytes(self, cell: bytes | dict[str, Any] | None) -> bytes:
         fields: dict[str, Any] = cell if isinstance(cell, dict) else {"bytes": cell}

@@ -2,12 +2,17 @@
 
 import bz2
 import lzma
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from zarr.abc.store import Store
-from zarr.storage import WrapperStore
+import numpy as np
+import zarr
+from numcodecs.abc import Codec
+from zarr.abc.codec import BytesBytesCodec
+from zarr.codecs import ShardingCodec
 
 from diffpolicy.data import limits
 
@@ -18,37 +23,90 @@ STREAMS: dict[str, Callable[[], Any]] = {
     "bz2": bz2.BZ2Decompressor,
     "lzma": lzma.LZMADecompressor,
 }
+CHECKED = ("blosc", "lz4", "zstd", *STREAMS)
 
 
-class CheckedStore(WrapperStore[Store]):
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self._arrays: dict[str, tuple[str, int]] = {}
-
-    def watch(self, array_path: str, codec: object, chunk_bytes: int) -> None:
-        """Check this array's chunks from now on. Strings declare no size, so any chunk may be fairly large."""
-        name = type(codec).__name__.lower().removesuffix("codec")
-        self._arrays = self._arrays | {f"{array_path}/": (name, max(2 * chunk_bytes, limits.LARGE_MEMBER_BYTES))}
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        chunk = await super().get(key, prototype, byte_range)
-        for prefix, (codec, limit) in self._arrays.items():
-            if chunk is not None and key.startswith(prefix):
-                size = _expanded_size(key, codec, chunk.as_numpy_array().data, limit)
-                limits.check_limit(f"{key} in {self._store}", size, limit, "bytes once expanded")
-        return chunk
+def with_checks(array: zarr.Array, subject: str) -> zarr.Array:
+    """The same array, read through a check before each of its decompressors."""
+    stored: Any = array.metadata
+    check = _Check(subject, math.prod(array.chunks) * array.dtype.itemsize)
+    if stored.zarr_format == 2:
+        filters = [_Checked(codec, check) for codec in stored.filters] if stored.filters else None
+        metadata = replace(stored, filters=filters, compressor=stored.compressor and _Checked(stored.compressor, check))
+    else:
+        metadata = replace(stored, codecs=_with_guards(stored.codecs, check))
+    return zarr.Array(zarr.AsyncArray(metadata, array.store_path))
 
 
-def _expanded_size(key: str, codec: str, chunk: memoryview, limit: int) -> int:
-    """By its header, or by decompressing it as far as `limit`. 0 if the codec offers neither."""
+@dataclass(frozen=True)
+class _Check:
+    subject: str
+    chunk_bytes: int
+
+    def __call__(self, codec: object, chunk: Any) -> None:
+        """Strings declare no size, so any chunk may be fairly large."""
+        name, limit = (
+            type(codec).__name__.lower().removesuffix("codec"),
+            max(2 * self.chunk_bytes, limits.LARGE_MEMBER_BYTES),
+        )
+        size = _expanded_size(name, memoryview(chunk).cast("B"), limit) if name in CHECKED else 0
+        limits.check_limit(f"A chunk of {self.subject}", size, limit, "bytes once expanded")
+
+
+class _Checked(Codec):
+    """Stands for a codec of zarr format 2."""
+
+    codec_id = "checked"
+
+    def __init__(self, codec: Any, check: _Check) -> None:
+        self.codec, self.check = codec, check
+
+    def decode(self, buf: Any, out: Any = None) -> Any:
+        if self.codec.codec_id.startswith("imagecodecs_"):  # it refuses an image that does not fit into `out`
+            return self.codec.decode(buf, out=np.empty(self.check.chunk_bytes, np.uint8).data)
+        self.check(self.codec, buf)
+        return self.codec.decode(buf)
+
+    def encode(self, buf: Any) -> Any:
+        return self.codec.encode(buf)
+
+
+@dataclass(frozen=True)
+class _Guard(BytesBytesCodec):
+    """Follows a codec of zarr format 3, so that in decoding it sees each chunk first, even inside a shard."""
+
+    codec: BytesBytesCodec
+    check: _Check
+    is_fixed_size = True
+
+    async def _decode_single(self, chunk_data: Any, chunk_spec: Any) -> Any:
+        self.check(self.codec, chunk_data.as_numpy_array())
+        return chunk_data
+
+    def compute_encoded_size(self, input_byte_length: int, chunk_spec: Any) -> int:
+        return input_byte_length
+
+
+def _with_guards(codecs: Sequence[Any], check: _Check) -> list[Any]:
+    guarded = []
+    for codec in codecs:
+        is_sharding = isinstance(codec, ShardingCodec)
+        guarded.append(replace(codec, codecs=_with_guards(codec.codecs, check)) if is_sharding else codec)
+        if isinstance(codec, BytesBytesCodec):
+            guarded.append(_Guard(codec, check))
+    return guarded
+
+
+def _expanded_size(codec: str, chunk: memoryview, limit: int) -> int:
+    """By its header, or by decompressing it as far as `limit`."""
     if codec == "blosc":  # it would decode whatever lies in memory past a cut chunk
         if len(chunk) < BLOSC_HEADER_BYTES or int.from_bytes(chunk[12:16], "little") > len(chunk):
-            raise ValueError(f"{key} is cut short")
+            raise ValueError("a chunk is cut short")
         return int.from_bytes(chunk[4:8], "little")
     if codec == "lz4":
         return int.from_bytes(chunk[:4], "little")
-    if codec == "zstd" and len(chunk) > 4:  # RFC 8878, section 3.1.1.1
+    if codec == "zstd":  # RFC 8878, section 3.1.1.1
         flags = chunk[4]
         start = 5 + (not flags & 0x20) + (0, 1, 2, 4)[flags & 3]
         return int.from_bytes(chunk[start : start + (0, 2, 4, 8)[flags >> 6]], "little")
-    return len(STREAMS[codec]().decompress(chunk, limit + 1)) if codec in STREAMS else 0
+    return len(STREAMS[codec]().decompress(chunk, limit + 1))

@@ -18,9 +18,10 @@ from zarr.storage import LocalStore, ZipStore
 from diffpolicy.data import limits
 from diffpolicy.data.columns import as_described, describe
 from diffpolicy.data.io.read_errors import check_file, reading
-from diffpolicy.data.io.zarr_chunks import CheckedStore
+from diffpolicy.data.io.zarr_chunks import with_checks
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.problems import Cause, Problem
+from diffpolicy.data.problems import Cause, Conflict, Problem
+from diffpolicy.data.selection import ACTION_NAMES, STATE
 from diffpolicy.data.source import EpisodeSource, fitting_names, frame_rate
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, import_extra, require
@@ -30,6 +31,7 @@ GROUP_MARKERS = (".zgroup", "zarr.json")
 IMAGE_CODEC = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpegls|jpegxr|jpeg|png|webp|avif|qoi|tiff)\b")
 COPY_AGAIN = "copy the dataset again, hidden files included"
 SMALL_ARRAY_BYTES = 32 << 20
+HOLE_ROWS = 16
 
 
 class ZarrSource(EpisodeSource):
@@ -42,8 +44,7 @@ class ZarrSource(EpisodeSource):
         self.problems: list[Problem] = []  # grows as keys are read: counting the chunks of all of them takes long
         with self._reading("its layout"):
             store, group = _open_store(path, self.problems)
-            self._store = CheckedStore(store)
-            root = zarr.open_group(self._store, path=group, mode="r", use_consolidated=False)
+            root = zarr.open_group(store, path=group, mode="r", use_consolidated=False)
             for required in ("data", "meta/episode_ends"):
                 require(required in root, f"{path} has no '{required}'. If it is a replay buffer, {COPY_AGAIN}.")
             members = dict(_members(root.require_group("data"), path, []))
@@ -61,7 +62,6 @@ class ZarrSource(EpisodeSource):
             self.columns = fitting_names(root.attrs.get("columns"), self.keys)
         self._folder = path / "data" if path.is_dir() else None
         self._starts = [0, *ends[:-1]]
-        self._counted: set[str] = set()
         self._blocks: dict[str, _Blocks] = {}
         self.episode_lengths = [end - start for start, end in zip(self._starts, ends, strict=True)]
         limits.check_limit(path, ends[-1], limits.MAX_FRAMES, "frames")
@@ -75,18 +75,21 @@ class ZarrSource(EpisodeSource):
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         rows = slice(self._starts[episode] + start, self._starts[episode] + stop)
         with self._reading(f"'{key}' of episode {episode}"):
-            array = self._safe(key, self._arrays[key])
-            if key not in self._counted:
-                self._counted.add(key)
+            if key not in self._blocks:
+                array = self._safe(key, self._arrays[key])
+                self._blocks[key] = _Blocks(array, array.shape[0] // len(self._starts))
                 if absent := array.nchunks - array.nchunks_initialized:  # zarr may leave out chunks of zeros
                     message = (
                         f"{absent} of the {array.nchunks} chunks of '{key}' are not in {self.path}, and read as "
                         f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
                     )
-                    self.problems.append(Problem(message, Cause.MISSING))
+                    # A robot's joints are not all exactly zero for a whole chunk, and then something else.
+                    is_motion = (key in ACTION_NAMES or STATE.search(key)) and self.keys[key].kind == "vector"
+                    is_hole = (
+                        absent < array.nchunks and array.chunks[0] >= HOLE_ROWS and array.chunks[1:] == array.shape[1:]
+                    )
+                    self.problems.append((Conflict if is_motion and is_hole else Problem)(message, Cause.MISSING))
                     log.warning(message)
-            if key not in self._blocks:
-                self._blocks[key] = _Blocks(array, array.shape[0] // len(self._starts))
             values = self._blocks[key].read(rows.start, rows.stop)
         return as_described(values, self.keys[key])
 
@@ -110,9 +113,12 @@ class ZarrSource(EpisodeSource):
         codecs = [*array.filters, *array.compressors]
         is_pickled = any("pickle" in type(codec).__name__.lower() for codec in codecs)
         require(not is_pickled, f"'{key}' in {self.path} is pickled, and reading it could run code. Store numbers.")
-        if codecs and not array.shards:
-            self._store.watch(array.path, codecs[-1], chunk_bytes)
-        return array
+        if array.shards:  # its index has an entry for each chunk, even past the array's end
+            chunks = math.prod(array.shards) // math.prod(array.chunks)
+            limits.check_limit(
+                f"'{key}' in {self.path}", 16 * chunks, limits.METADATA_BYTES, "bytes in a shard's index"
+            )
+        return with_checks(array, f"'{key}' in {self.path}")
 
     def _reading(self, what: str) -> AbstractContextManager[None]:
         advice = "It is damaged or needs a missing codec. Copy it again (after a git clone, run `git lfs pull`)."

@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from diffpolicy.data.columns import NOT_RECORDED, Column, ColumnSource, Episode, sentence_column
 from diffpolicy.data.formats.lerobot.cameras import video_columns
+from diffpolicy.data.formats.lerobot.depth_codes import metres_per_unit
 from diffpolicy.data.formats.lerobot.metadata import Metadata, as_int
-from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes, scalars_of, timestamps_of
+from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes, scalars_of
 from diffpolicy.data.io.parquet import pyarrow
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.problems import Cause, Problem
@@ -58,7 +60,9 @@ def open_source(path: Path) -> EpisodeSource:
         for key, info in source.keys.items()
         if info.kind == "vector" and len(names := meta.names(key)) == math.prod(info.shape)
     }
-    source.check_rates({str(number): _rate(rows[number]) for number in numbers})
+    for key, info in source.keys.items():
+        if info.kind == "depth":
+            source.keys[key] = replace(info, metres=metres_per_unit(meta.video_settings(key)))
     for message in (*meta.warnings, *_disagreements(meta, source, rows)):
         source.report(message, Cause.METADATA)
     return source
@@ -99,11 +103,6 @@ def _task(meta: Metadata, number: int, parts: Sequence[Rows], beside: Mapping[st
         case [str(sentence), *_] | str(sentence):
             return sentence_column(sentence, beside)
     return UNKNOWN_TASK if meta.tasks else None
-
-
-def _rate(parts: Sequence[Rows]) -> float | None:
-    times = timestamps_of(parts)
-    return float(1 / np.median(np.diff(times))) if times is not None and len(times) > 1 else None
 
 
 def _disagreements(meta: Metadata, source: ColumnSource, rows: Mapping[int, Sequence[Rows]]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diffpolicy.data.io.frame_matching import MAX_SLACK, MIN_SLACK
+from diffpolicy.data.columns import MAX_SLACK, MIN_SLACK
 from diffpolicy.data.io.video import Video
 from diffpolicy.data.problems import Cause, Fault, Problem, attempt
 from diffpolicy.utils.text import counted, listed

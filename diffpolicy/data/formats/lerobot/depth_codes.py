@@ -16,6 +16,11 @@ CODES = 4096
 NO_SCALE = "Its depth_min, depth_max, shift and use_log in meta/info.json give no scale. Restore them."
 
 
+def metres_per_unit(settings: Mapping[str, Any]) -> float | None:
+    unit = settings.get("depth_unit", "mm" if "depth_min" in settings else None)
+    return {"m": 1.0, "mm": 0.001}.get(str(unit))
+
+
 def in_depth_units(camera: dict[int, Column | Problem], settings: Mapping[str, Any]) -> dict[int, Column | Problem]:
     """In millimetres, or in metres if `depth_unit` says so. A camera without a scale stays as it is stored."""
     if "depth_min" not in settings:

@@ -3,14 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import NOT_RECORDED, Column
+from diffpolicy.data.columns import NOT_RECORDED, Column, end_to_end
 from diffpolicy.data.formats.lerobot.metadata import Metadata
 from diffpolicy.data.io.episode_files import open_all
 from diffpolicy.data.io.parquet import Table
@@ -81,9 +80,7 @@ def column_of(parts: Sequence[Rows], name: str) -> Column | Problem:
         return columns[0]
     if len(readable) < len(parts) or len({column.info for column in readable}) > 1:
         return Problem(f"It differs between {parts[0].table.path} and the next file of its episode.", Cause.SHAPE)
-    files, locations = [part.table.path for part in parts], [column.location for column in readable]
-    length = sum(column.length for column in readable)
-    return replace(readable[0], length=length, read=partial(_read_across, readable), files=files, location=locations)
+    return end_to_end(readable)
 
 
 def scalars_of(parts: Sequence[Rows], name: str) -> np.ndarray | Problem | None:
@@ -99,16 +96,6 @@ def timestamps_of(parts: Sequence[Rows]) -> np.ndarray | None:
     times = scalars_of(parts, "timestamp")
     is_usable = isinstance(times, np.ndarray) and np.isfinite(times).all() and (np.diff(times.astype(float)) > 0).all()
     return np.asarray(times, float) if is_usable else None
-
-
-def _read_across(columns: Sequence[Column], start: int, stop: int) -> np.ndarray:
-    pieces = []
-    for column in columns:
-        if start < column.length and stop > 0:
-            pieces.append(column.read(max(start, 0), min(stop, column.length)))
-        start, stop = start - column.length, stop - column.length
-    require(len({piece.shape[1:] for piece in pieces}) == 1, "Its rows differ in width. Store one width throughout.")
-    return np.concatenate(pieces)
 
 
 def _split(table: Table) -> Iterator[tuple[int, Rows]]:

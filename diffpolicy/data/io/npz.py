@@ -1,0 +1,52 @@
+"""The arrays of an `.npz` file, as columns. `np.savez` and `np.savez_compressed` write them."""
+
+import math
+from pathlib import Path
+from zipfile import ZIP_STORED, ZipFile, ZipInfo
+
+import numpy as np
+from numpy.lib import format as npy
+
+from diffpolicy.data import limits
+from diffpolicy.data.columns import SINGLE_VALUE, Column, as_described, describe, sentence_column, text_of
+from diffpolicy.data.io.read_errors import check_file, reading
+from diffpolicy.data.outcomes import SUCCESS
+from diffpolicy.data.problems import Problem, attempt
+from diffpolicy.utils.errors import require
+
+
+def columns_in(path: Path) -> dict[str, Column | Problem]:
+    check_file(path)
+    with reading(path), ZipFile(path) as archive:
+        limits.check_limit(path, len(archive.filelist), limits.MAX_KEYS, "keys")
+        found = {m.filename.removesuffix(".npy"): attempt(_open_array, path, archive, m) for m in archive.filelist}
+    return {key: sentence_column(v, found) if isinstance(v, str) else v for key, v in sorted(found.items())}
+
+
+def _open_array(path: Path, archive: ZipFile, member: ZipInfo) -> Column | Problem | str:
+    """Reads only the header; a single string is returned as it is."""
+    subject = f"{member.filename} in {path}"
+    if member.compress_type != ZIP_STORED:
+        limits.check_member(path, member, "Save it with np.savez, uncompressed.")
+    with reading(subject), archive.open(member) as file:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        require(not dtype.hasobject, f"{subject} is pickled, and reading it could run code. Store plain numbers.")
+        offset, frame_bytes, info = file.tell(), math.prod(shape[1:]) * dtype.itemsize, describe(shape, dtype)
+        limits.check_limit(subject, frame_bytes, limits.FRAME_BYTES, "bytes in one frame")
+        if not shape and SUCCESS.fullmatch(member.filename.removesuffix(".npy")):
+            shape = (1,)
+        if not shape:
+            return text_of(np.frombuffer(file.read(frame_bytes), dtype)) if dtype.kind in "SU" else SINGLE_VALUE
+    if is_fortran:  # its frames are interleaved, so each read takes all of it
+        limits.check_limit(subject, shape[0] * frame_bytes, limits.BLOCK_BYTES, "bytes in Fortran order")
+
+    def read(start: int, stop: int) -> np.ndarray:
+        with reading(subject), ZipFile(path) as archive, archive.open(member) as file:
+            if is_fortran:
+                return as_described(npy.read_array(file, allow_pickle=False)[start:stop].copy(), info)
+            file.seek(offset + start * frame_bytes)
+            values = np.frombuffer(bytearray(file.read((stop - start) * frame_bytes)), dtype)
+            return as_described(values.reshape(stop - start, *shape[1:]), info)
+
+    return Column(info, shape[0], read, [path], member.filename)

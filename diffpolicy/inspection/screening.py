@@ -1,0 +1,59 @@
+"""The check of the cameras before training. It reads three frames an episode, and whole videos only where in doubt."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from diffpolicy.data.profile import read_trajectory
+from diffpolicy.data.screening import Spoilt
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.inspection.cameras import GOAL_IMAGE, check_camera, frames_in_a_second
+from diffpolicy.inspection.footage import grey_images, read_footage, summarise
+from diffpolicy.inspection.sampling import SafeReader, Span, evenly_spaced
+from diffpolicy.utils.parallel import in_parallel
+from diffpolicy.utils.text import printable
+
+SOUND_EPISODES = 6  # that are watched beside the suspects, to show what is usual
+SUSPECT = "suspect"
+
+
+def check_sensors(source: EpisodeSource, obs_keys: Sequence[str], episodes: Sequence[int]) -> Spoilt:
+    reader, spoilt = SafeReader(source), {}
+    vectors = [key for key in obs_keys if source.keys[key].kind == "vector"]
+    for key in obs_keys:
+        if source.keys[key].kind not in ("image", "depth", "point_cloud") or GOAL_IMAGE.search(key):
+            continue
+        verdicts = in_parallel(f"Checking {printable(key)}", partial(_probe, reader, key), episodes)
+        found = dict(zip(episodes, verdicts, strict=True))
+        spoilt[key] = {episode: verdict for episode, verdict in found.items() if verdict not in ("", SUSPECT)}
+        suspects, sound = ([e for e in episodes if found[e] == verdict] for verdict in (SUSPECT, ""))
+        if 0 < len(suspects) <= len(sound):  # what most episodes show is how this camera sees this task
+            spoilt[key] |= _watch(reader, key, vectors, suspects, evenly_spaced(sound, SOUND_EPISODES))
+    return spoilt
+
+
+def _probe(reader: SafeReader, key: str, episode: int) -> str:
+    """A camera that fails seldom recovers, so the last frame is among those read."""
+    length, info = reader.source.episode_lengths[episode], reader.source.keys[key]
+    read = [reader.frames(key, Span(episode, n, n + 1)) for n in sorted({length // 4, length // 2, length - 1})]
+    if len(readable := [frame for frame in read if frame is not None]) < len(read):
+        return ""  # training will say what is wrong
+    frames = np.concatenate(readable)
+    if info.kind != "image":
+        return "" if np.nan_to_num(frames, posinf=0, neginf=0).any() else "blank"
+    holds, black = summarise(grey_images(frames, info))
+    return "black" if black.all() else SUSPECT if black.any() or len(holds) < len(frames) else ""
+
+
+def _watch(
+    reader: SafeReader, key: str, vectors: Sequence[str], suspects: list[int], sound: list[int]
+) -> dict[int, str]:
+    source, episodes = reader.source, [*suspects, *sound]
+    read = in_parallel(f"Watching {printable(key)}", partial(read_footage, reader, key), episodes)
+    if not (footage := {episode: each for episode, each in zip(episodes, read, strict=True) if each}):
+        return {}
+    paths = {e: np.nan_to_num(read_trajectory(source, vectors, (), e).states) for e in footage}
+    ranges = np.ptp(np.concatenate(list(paths.values())), axis=0)
+    camera = check_camera(footage, lambda e: paths[e][:, ranges > 0] / ranges[ranges > 0], frames_in_a_second(source))
+    return {fault.episode: fault.kind for fault in camera.faults if fault.is_serious and fault.episode in suspects}
