@@ -23,6 +23,7 @@ NO_DATASET: dict[str, object] = {
     "episodes": 0,
     "frames": 0,
     "keys": {},
+    "topics": [],
     "actions": [],
     "episode_table": [],
     "exclude": [],

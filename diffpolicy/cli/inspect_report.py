@@ -20,6 +20,13 @@ def show(report: Report) -> None:
     for name, fact in ({"Dataset": report.title} | overview(report)).items():
         say(printable(f"{name:<10}{fact}"))
 
+    if topics := scan.source.topics:
+        cells = [
+            (row.topic, row.type, f"{row.messages:,}", f"{row.rate:g}" if row.rate else "-", row.use) for row in topics
+        ]
+        _table(
+            tables.TOPIC_HEADINGS, cells, ["dim" if row.use.startswith("no") else None for row in topics], range(2, 4)
+        )
     keys = key_rows(scan)
     _table(tables.KEY_HEADINGS, keys, ["dim" if row.use.startswith("no") else None for row in keys])
     actions, note = tables.action_cells(report.actions)

@@ -52,13 +52,14 @@ class DataSettings(Settings):
     path: Location | None = None  # a dataset in any supported format: a folder, a file, or hf://owner/name
     more_paths: list[Location] = []  # further datasets with the same keys
     weights: list[PositiveFloat] | None = None  # each dataset's share of the samples, path first; null: by size
-    fps: PositiveFloat | None = None  # the recording's frame rate, where its files do not say
+    fps: PositiveFloat | None = None  # the recording's frame rate, where its files do not say; bags are resampled to it
     stride: PositiveInt = 1  # use every Nth frame; the robot then runs at 1/N of the recorded rate
     train_mask: str | None = None  # a named set of episodes that the dataset defines, such as robomimic's train
     val_mask: str | None = None  # a named set of episodes to hold out; null: draw val_fraction
     demos: Annotated[int, Field(ge=1, le=50_000)] | None = None  # without a path: scripted demonstrations to record
     obs_keys: list[str] | None = None  # the keys to observe; null: detected
     action_keys: list[str] | None = None  # the keys of the action, concatenated in order; null: detected
+    action_from: list[str] | None = None  # without recorded actions: the keys whose next values are the action
     aliases: ByKey = {}  # further names for keys or their columns, such as agent_pos: state[:2]
     kinds: ByKey = {}  # overrides the guess of a key's kind: vector, image, depth, point_cloud or text
     episodes: list[int] | int | None = None  # null: all. Or a list of episode numbers, or N for the first N

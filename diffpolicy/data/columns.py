@@ -122,7 +122,8 @@ class ColumnSource(EpisodeSource):
     """The actions decide which episodes exist and how long they are.
 
     `unread` gives the reason for each episode or file that could not be opened. Episodes without usable actions join
-    it. `skip_reason(key)` says why the format does not observe a key, or is empty.
+    it. `skip_reason(key)` says why the format does not observe a key, or is empty. Without `actions`, they are
+    found by name.
     """
 
     def __init__(
@@ -132,11 +133,12 @@ class ColumnSource(EpisodeSource):
         episodes: Sequence[Episode],
         unread: Mapping[str, Problem | str],
         skip_reason: Callable[[str], str] = lambda key: "",
+        actions: Sequence[str] = (),
     ) -> None:
         self.path, self.format, self.unread = path, format, dict(unread)
         self.problems: list[Problem] = []
         self.masks: dict[str, list[int]] = {}
-        self.default_actions: list[str] = _action_keys(episodes)
+        self.default_actions: list[str] = list(actions) or _action_keys(episodes)
         self._episodes, self.episode_lengths = self._with_actions(episodes)
         limits.check_limit(path, sum(self.episode_lengths), limits.MAX_FRAMES, "frames")
 

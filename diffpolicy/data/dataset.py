@@ -20,6 +20,7 @@ from diffpolicy.data.column_order import ColumnNames, in_policy_order
 from diffpolicy.data.copies import describe_copies, find_copies, true_copies
 from diffpolicy.data.fingerprints import Summary, summarise
 from diffpolicy.data.formats import open_source
+from diffpolicy.data.next_state import NextStateSource
 from diffpolicy.data.noise import Noise, drifting_columns, noise_columns
 from diffpolicy.data.problems import Conflict, Problem
 from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
@@ -145,6 +146,11 @@ def open_dataset(
         if data.obs_keys is None:
             skipped |= mostly_spoilt(source, spoilt, obs_keys, set(chosen))
             obs_keys = [key for key in obs_keys if key not in skipped]
+    if data.obs_keys is None and any(key in skipped for each in sources for key in each.timed_by):
+        # A resume will name only these keys, and must get the same steps.
+        _log_ignored(source, skipped)
+        named = data.model_copy(update={"obs_keys": [key for key in obs_keys if key not in labels]})
+        return open_dataset(named, first, labels, order=order, complete=complete, check_sensors=check_sensors)
     read_keys = [*action_keys, *obs_keys]
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
     usable = _usable(source, read_keys, chosen)
@@ -195,9 +201,9 @@ def _open_sources(
     )
     sources: list[EpisodeSource] = []
     simulated: set[str] = set()
-    wanted = [*(data.obs_keys or ()), *(data.action_keys or ())]
+    wanted = [*(data.obs_keys or ()), *(data.action_keys or ()), *(data.action_from or ())]
     for location in (first, *data.more_paths):
-        source: EpisodeSource = View(open_source(location))
+        source: EpisodeSource = View(open_source(location, data))
         source.fps = data.fps or source.fps
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
         log.info(f"Data      {source.path}")
@@ -209,6 +215,8 @@ def _open_sources(
         stored = AliasedSource(source, _implicit_aliases(source, wanted))
         source = with_kinds(complete(stored), data.kinds)
         simulated |= source.keys.keys() - stored.keys.keys()
+        if data.action_from:
+            source = NextStateSource(source, data.action_from, data.stride)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
         sources.append(source)
     if data.stride > 1:

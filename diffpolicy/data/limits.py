@@ -12,6 +12,7 @@ MAX_FRAMES = 50_000_000
 MAX_EPISODE_FRAMES = 5_000_000
 MAX_TABLE_ROWS = 20_000_000
 MAX_KEYS = 2_000
+MAX_COLUMNS = 100_000  # of a message
 FRAME_BYTES = 256 << 20
 BLOCK_BYTES = 2 << 30
 """Whatever is decompressed in one piece: a chunk, a zip member, one episode of a vector."""
@@ -45,6 +46,10 @@ def check_list_column(subject: object, values: int, plausible: int) -> None:
 
 
 def check_member(archive: Path, member: ZipInfo, fix: str) -> None:
-    """A small zip member may expand any amount; a large one, as much as real data does."""
-    limit = min(BLOCK_BYTES, max(LARGE_MEMBER_BYTES, MAX_EXPANSION * member.compress_size))
-    check_limit(f"{member.filename} in {archive}", member.file_size, limit, "bytes once expanded", fix)
+    check_expansion(f"{member.filename} in {archive}", member.file_size, member.compress_size, fix)
+
+
+def check_expansion(subject: object, size: int, stored_bytes: int, fix: str) -> None:
+    """A small block may expand any amount; a large one, as much as real data does."""
+    limit = min(BLOCK_BYTES, max(LARGE_MEMBER_BYTES, MAX_EXPANSION * stored_bytes))
+    check_limit(subject, size, limit, "bytes once expanded", fix)

@@ -55,10 +55,10 @@ def choose_action_keys(source: EpisodeSource, requested: Sequence[str] | None) -
     keys = list(requested or source.default_actions or named or unusable)
     require(
         keys,
-        f"{source.path} has no key named 'action'. Say which with data.action_keys=[KEY]; "
-        f"its keys are {', '.join(source.keys)}.",
+        f"{source.path} has no key named 'action'. Say which with data.action_keys=[KEY], or take the next state with "
+        f"data.action_from=[KEY]. Its keys are {', '.join(source.keys)}.",
     )
-    _check_keys(source, keys, "data.action_keys", ("vector",))
+    check_keys(source, keys, "data.action_keys", ("vector",))
     return keys
 
 
@@ -71,7 +71,7 @@ def choose_obs_keys(
     """The observation keys for `episodes` (by default, all), and for each key that detection left out, the reason."""
     if requested is not None:
         require(requested, "data.obs_keys is empty. Name at least one key, or use null to detect them.")
-        _check_keys(source, requested, "data.obs_keys", MODALITIES.names())
+        check_keys(source, requested, "data.obs_keys", MODALITIES.names())
         return list(requested), {}
     episodes = range(len(source.episode_lengths)) if episodes is None else episodes
     reasons = {key: _reason_to_skip(source, key, episodes) for key in source.keys if key not in action_keys}
@@ -192,7 +192,7 @@ def _reason_to_skip(source: EpisodeSource, key: str, episodes: Sequence[int]) ->
     return ""
 
 
-def _check_keys(source: EpisodeSource, keys: Sequence[str], setting: str, kinds: Sequence[str]) -> None:
+def check_keys(source: EpisodeSource, keys: Sequence[str], setting: str, kinds: Sequence[str]) -> None:
     require(len(set(keys)) == len(keys), f"{setting} names a key twice: {list(keys)}.")
     for key in keys:
         if key not in source.keys and (gaps := source.gaps.get(key)):

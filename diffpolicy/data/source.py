@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from diffpolicy.data.problems import Problem
 
 INTACT = "intact"
 """The mask of the episodes that have no `Fault`, nor a short video unless all of those do."""
+
+
+class TopicRow(NamedTuple):
+    topic: str
+    type: str
+    messages: int
+    rate: float | None
+    use: str
 
 
 class EpisodeSource(Protocol):
@@ -47,6 +55,10 @@ class EpisodeSource(Protocol):
     """The action keys, where the format knows better than detection by name."""
     not_observed: Mapping[str, str] = MappingProxyType({})
     """Keys that the format knows to be no observations, each with the reason."""
+    topics: Sequence[TopicRow] = ()
+    """What the keys were resampled from, if they were."""
+    timed_by: Sequence[str] = ()
+    """Then, the observations on which its steps depend."""
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         """Frames `start` to `stop` of an episode: (stop - start, *shape). Safe to call from several threads."""

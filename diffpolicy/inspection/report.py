@@ -53,6 +53,7 @@ class Report:
                 key: {"shape": [int(side) for side in info.shape], "dtype": _dtype(info), "kind": info.kind}
                 for key, info in source.keys.items()
             },
+            "topics": [row._asdict() for row in source.topics],
             "problems": self.problems,
             "actions": [row._asdict() for row in self.actions],
             "episode_table": [row._asdict() for row in self.episodes],

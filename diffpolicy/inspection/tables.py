@@ -8,6 +8,7 @@ from diffpolicy.inspection.episodes import EpisodeRow
 from diffpolicy.robot.detection import MIN_CORRELATION
 from diffpolicy.utils.text import counted
 
+TOPIC_HEADINGS = ("Topic", "Type", "Messages", "Hz", "Proposed as")
 KEY_HEADINGS = ("Key", "Kind", "Shape", "Type", "Range", "Used in training")
 EPISODE_HEADINGS = ("Episode", "Frames", "Idle", "Roughness", "Unusual", "Faults")
 EPISODE_LEGEND = "Roughness and unusual are multiples of the median episode's."

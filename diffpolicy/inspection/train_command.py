@@ -30,8 +30,7 @@ class TrainingPlan:
 def plan_training(scan: Scan) -> TrainingPlan:
     """Leaves out an observation that is broken in most episodes, and otherwise the episodes that are broken."""
     if scan.selection_error:
-        usable = [*scan.vectors, *scan.sensor_keys]
-        action_can_be_named = not scan.action_keys and scan.vectors and len(usable) > 1
+        action_can_be_named = not scan.action_keys and scan.vectors
         return TrainingPlan(error="" if action_can_be_named else scan.selection_error)
     count, gaps = len(scan.source.episode_lengths), scan.source.gaps
     usable_keys = [key for key in scan.obs_keys if not _is_mostly_broken(scan, key)]
@@ -74,7 +73,8 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
         return rollouts
     if not scan.action_keys:
         return {
-            "To train on it, with the action's key for KEY": _shell_command(settings | {"data.action_keys": "[KEY]"})
+            "To train on it, with the action's key for KEY": _shell_command(settings | {"data.action_keys": "[KEY]"}),
+            "Or, to take a key's next value as the action": _shell_command(settings | {"data.action_from": "[KEY]"}),
         }
     keys = {"data.obs_keys": _key_list(plan.obs_keys), "data.action_keys": _key_list(scan.action_keys)}
     left_out = [f"'{printable(key)}'" for key in scan.obs_keys if key not in plan.obs_keys]

@@ -1,5 +1,6 @@
 """One module per dataset format. Each has `recognises(path) -> bool` and `open_source(path) -> EpisodeSource`.
 
+One that sets `TAKES_SETTINGS` is given the `DataSettings` as well.
 Another package adds one by naming its module in the entry point group `diffpolicy.formats`.
 """
 
@@ -10,6 +11,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
+from diffpolicy.config.settings import DataSettings
 from diffpolicy.data.arrays import Episodes, open_arrays
 from diffpolicy.data.clocks import follow_timestamps
 from diffpolicy.data.io.read_errors import check_file
@@ -18,31 +20,34 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.hub import download_dataset, is_address
 from diffpolicy.utils.text import listed
 
-SUPPORTED = "a LeRobot or Minari folder, robomimic or ALOHA HDF5 files, a folder of .npz files, a .zarr or a .zarr.zip"
+SUPPORTED = "a LeRobot, Minari or RLDS folder, ROS bags, HDF5 or .npz files, a .zarr or a .zarr.zip"
 ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".zst", ".7z", ".rar")
 LEVELS_SEARCHED = 3
 MAX_ENTRIES_SEARCHED = 2_000
 
 
-def open_source(data: str | Path | Episodes) -> EpisodeSource:
+def open_source(data: str | Path | Episodes, settings: DataSettings | None = None) -> EpisodeSource:
     """Open a folder, a file or `hf://owner/name[@revision]` in whichever format it is, or a list of episodes."""
     if isinstance(data, str | Path):
-        source = _open_path(download_dataset(data) if is_address(data) else Path(data).expanduser())
+        source = _open_path(
+            download_dataset(data) if is_address(data) else Path(data).expanduser(), settings or DataSettings()
+        )
     else:
         source = open_arrays(data)
     follow_timestamps(source)
     return source
 
 
-def _open_path(path: Path) -> EpisodeSource:
+def _open_path(path: Path, settings: DataSettings) -> EpisodeSource:
     try:
         require(path.exists() or path.is_symlink(), f"{path} does not exist. Give a folder, a file or hf://owner/name.")
         if not path.is_dir():
             check_file(path)
         if module := _format_of(path):
-            source = module.open_source(path)
+            takes_settings = getattr(module, "TAKES_SETTINGS", False)
+            source = module.open_source(path, settings) if takes_settings else module.open_source(path)
             return source if EpisodeSource in type(source).__mro__ else View(source)  # a plugin may not subclass it
-        return _open_path(_only_dataset_in(path))
+        return _open_path(_only_dataset_in(path), settings)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
 

@@ -18,6 +18,11 @@ def natural_order(name: object) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(name))]
 
 
+def holds_other_format(folder: Path, *patterns: str) -> bool:
+    """Beside a whole dataset, loose files hold statistics or the raw recordings."""
+    return any(any(folder.glob(pattern)) for pattern in ("meta/info.json", "*/meta", "*.zarr", "*.zarr.zip", *patterns))
+
+
 def open_all(title: str, open_file: Callable[[Path], Result], paths: Sequence[Path]) -> dict[Path, Result | Problem]:
     return dict(zip(paths, in_parallel(title, partial(attempt, open_file), paths), strict=True))
 

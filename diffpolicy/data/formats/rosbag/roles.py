@@ -1,0 +1,103 @@
+"""What each topic is for, going by its name and type, and the columns and rate that all bags are brought to."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+
+from diffpolicy.config.settings import DataSettings
+from diffpolicy.data.formats.rosbag.bags import Bag
+from diffpolicy.data.formats.rosbag.messages import kind_of
+from diffpolicy.data.io.episode_files import natural_order
+from diffpolicy.data.outcomes import SUCCESS
+from diffpolicy.utils.text import split_columns
+
+
+def _words(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|[/_])({words})s?\d*($|[/_])", re.IGNORECASE)
+
+
+COMMAND = _words("command|commanded|cmd|action|target|desired|setpoint|joint_trajectory")
+LEADER = _words("leader|master|teleop|gello")
+FEEDBACK = _words("_action|status|feedback|result")
+MARKER = _words("episode|marker|recording")
+INSTRUCTION = _words("task|instruction|language|prompt")
+MAX_RATE, USUAL_RATE = 60, 50  # of a control loop; a faster topic is a servo's
+MIN_STEADY_RATE = 2
+
+
+class Roles:
+    """Each list holds keys. The settings override the proposal."""
+
+    def __init__(self, bags: Sequence[Bag], data: DataSettings) -> None:
+        self.kinds = {key: kind_of(topic.channel) for bag in bags for key, topic in bag.topic_of.items()}
+        self.kinds = dict(sorted(self.kinds.items(), key=lambda item: natural_order(item[0])))
+        self.columns = {key: _column_order(bags, key) for key in self.kinds}
+        topics = {key: topic.channel.topic.strip("/") for bag in bags for key, topic in bag.topic_of.items()}
+        signs = [key for key, kind in self.kinds.items() if kind in ("scalar", "text", "event")]
+        self.instructions = [key for key in signs if self.kinds[key] == "text" and INSTRUCTION.search(key)]
+        self.outcomes = [key for key in signs if self.kinds[key] == "scalar" and SUCCESS.fullmatch(key.split("/")[-1])]
+        self.markers = [key for key in signs if MARKER.search(key) and key not in self.instructions + self.outcomes][:1]
+        self.signals = [
+            k for k in self.kinds if self.kinds[k] not in ("text", "event") and k not in self.markers + self.outcomes
+        ]
+
+        # A topic's positions stand for it. Its velocities do only if it has none.
+        main = {topics[key]: key for key in reversed(self.signals)}
+        self.skipped = {
+            key: f"{main[topics[key]]} stands for its topic" for key in self.signals if key not in main.values()
+        }
+        vectors = [key for key in self.signals if key not in self.skipped and self.kinds[key] != "camera"]
+        commands = [key for key in vectors if COMMAND.search(key) or self.kinds[key] == "trajectory"]
+        leaders = [key for key in vectors if LEADER.search(key) and key not in commands]
+        self.skipped |= dict.fromkeys(commands + leaders, "a command, by its name or type")
+        self.skipped |= {
+            key: "the same camera, compressed"
+            for key in self.signals
+            if re.sub(r"/compressed(Depth)?$", "", key) in set(self.signals) - {key}
+        }
+        # A leader arm is the action only where what was sent to the follower, less a gripper, is not recorded.
+        widest = max((len(self.columns[key]) for key in commands), default=-1)
+        proposed = commands + [key for key in leaders if len(self.columns[key]) > widest + 1]
+
+        self.actions = [] if data.action_from else self._named(data.action_keys or (), data.aliases) or proposed
+        usual = [key for key in self.signals if key not in self.skipped and key not in self.actions]
+        self.observed = self._named([*(data.obs_keys or usual), *(data.action_from or ())], data.aliases) or usual
+
+    def _named(self, names: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
+        parts = [split_columns(part.strip())[0] for name in names for part in aliases.get(name, name).split("+")]
+        return [key for key in self.signals if any(key == part or key.endswith(f"/{part}") for part in parts)]
+
+    def rate(self, bags: Sequence[Bag]) -> float | None:
+        """That of the commands, unless no observation is as fast. A servo's gives way to the cameras'."""
+        measured = defaultdict(list)
+        for bag in bags:
+            for key, signal in bag.signals().items():
+                measured[key].append(signal.rate)
+        rates = {key: rate for key, own in measured.items() if (rate := median(own)) >= MIN_STEADY_RATE}
+        widest = sorted((key for key in self.actions if key in rates), key=lambda key: -len(self.columns[key]))[:1]
+        fastest = sorted((key for key in self.observed if key in rates), key=lambda key: -rates[key])
+        if not (rate := min((rates[key] for key in widest + fastest[:1]), default=None)):
+            return None
+        if rate > 1.02 * MAX_RATE:
+            cameras = [rates[key] for key in fastest if self.kinds[key] == "camera" and 10 <= rates[key] < rate]
+            rate = min(cameras[0], MAX_RATE) if cameras else USUAL_RATE
+        return float(round(rate)) if abs(round(rate) - rate) < 0.02 * rate else round(rate, 1)
+
+
+def is_command(topic: str) -> bool:
+    return bool(COMMAND.search(topic) and not FEEDBACK.search(topic))
+
+
+def _column_order(bags: Sequence[Bag], key: str) -> list[str]:
+    """The columns that most bags have, in the messages' order if they all agree on one, and else by name."""
+    having = [list(bag.streams[key].values()) for bag in bags if key in bag.streams]
+    counts = Counter(name for streams in having for name in {name for stream in streams for name in stream.names})
+    orders = sorted(
+        {tuple(stream.names) for streams in having for stream in streams}, key=lambda names: (-len(names), names)
+    )
+    agree = len(orders) == len(set(map(frozenset, orders))) and not any(s.is_shuffled for own in having for s in own)
+    names = (
+        list(dict.fromkeys(name for order in orders for name in order)) if agree else sorted(counts, key=natural_order)
+    )
+    return [name for name in names if 2 * counts[name] > len(having)] or names

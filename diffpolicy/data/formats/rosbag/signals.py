@@ -1,0 +1,99 @@
+"""The numbers of one key in one bag, over time. They wait in a temporary file until the steps are known."""
+
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from diffpolicy.data.clocks import clock_rate
+
+BLOCK_VALUES = 1 << 15
+MAX_SYNCHRONISED_SKEW = 0.05  # seconds
+
+
+class Stream:
+    """The messages that name one set of columns. A row is an arrival, a stamp or NaN, and the values."""
+
+    def __init__(self, names: Sequence[str], spool: IO[bytes]) -> None:
+        self.names, self.is_shuffled = list(names), False
+        self._spool, self._rows = spool, array("d")
+        self._blocks: list[tuple[int, int]] = []
+
+    def append(self, arrival: float, stamp: float, names: Sequence[str], values: Sequence[float]) -> None:
+        if list(names) != self.names:
+            by_name, self.is_shuffled = dict(zip(names, values, strict=True)), True
+            values = [by_name[name] for name in self.names]
+        self._rows.extend((arrival, stamp, *values))
+        if len(self._rows) > BLOCK_VALUES:
+            self.flush()
+
+    def flush(self) -> None:
+        self._blocks.append((self._spool.seek(0, os.SEEK_END), self._spool.write(self._rows)))
+        self._rows = array("d")
+
+    def times(self) -> np.ndarray:
+        """(rows, 2)."""
+        return np.concatenate([block[:, :2].copy() for block in self._read()])
+
+    def values(self, rows: np.ndarray) -> np.ndarray:
+        values, first = np.empty((len(rows), len(self.names))), 0
+        for block in self._read():
+            here = (first <= rows) & (rows < first + len(block))
+            values[here], first = block[rows[here] - first, 2:], first + len(block)
+        return values
+
+    def _read(self) -> Iterator[np.ndarray]:
+        for offset, size in self._blocks:
+            self._spool.seek(offset)
+            yield np.frombuffer(self._spool.read(size)).reshape(-1, 2 + len(self.names))
+
+
+class Signal:
+    """All of a key's streams, as when an arm and its gripper each publish their own joints. Times are in seconds."""
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self._streams = streams
+        times = [stream.times() for stream in streams]
+        order = np.argsort(np.concatenate(times)[:, 0], kind="stable")
+        self.arrivals, self.stamps = np.concatenate(times)[order].T
+        self._owners = np.repeat(np.arange(len(streams)), [len(each) for each in times])[order]
+        self._rows = np.concatenate([np.arange(len(each)) for each in times])[order]
+        self.names = {name for stream in streams for name in stream.names}
+        firsts = [(stream.names, each[:, 0].min()) for stream, each in zip(streams, times, strict=True)]
+        self.start = max(min(time for names, time in firsts if name in names) for name in self.names)
+        """When every column has a value."""
+        main = max(zip(streams, times, strict=True), key=lambda pair: len(pair[0].names) * len(pair[1]))
+        self.beats = np.sort(main[1][:, 0])
+        """The arrivals of the stream that carries most."""
+        self.rate = clock_rate(self.beats) or 0.0
+        delays = (self.arrivals - self.stamps)[np.isfinite(self.stamps)]
+        self.skew = float(np.median(delays)) if len(delays) else 0.0
+        """How long after their stamps the messages arrive."""
+
+    @property
+    def trusted_stamps(self) -> np.ndarray:
+        """NaN, unless they are on the recorder's clock."""
+        return self.stamps if abs(self.skew) < MAX_SYNCHRONISED_SKEW else np.full_like(self.stamps, np.nan)
+
+    def latest(self, arrived_by: np.ndarray, stamped_by: np.ndarray | float = np.inf) -> np.ndarray:
+        """For each moment, the number of the newest message, or -1."""
+        stamps = np.maximum.accumulate(np.nan_to_num(self.trusted_stamps, nan=-np.inf))
+        counts = np.searchsorted(self.arrivals, arrived_by, "right"), np.searchsorted(stamps, stamped_by, "right")
+        return np.minimum(*counts) - 1
+
+    def is_known(self, messages: np.ndarray) -> np.ndarray:
+        return (messages >= 0) & (self.arrivals[messages] >= self.start)
+
+    def values(self, messages: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """(len(messages), len(names)): each column as it stood once that message had arrived."""
+        values, newest = np.full((len(messages), len(names)), np.nan), np.full((len(messages), len(names)), -1)
+        for number, stream in enumerate(self._streams):
+            own = np.flatnonzero(self._owners == number)
+            found = np.append(own, -1)[np.searchsorted(own, messages, "right") - 1]
+            for name, column in zip(stream.names, stream.values(self._rows[found]).T, strict=True):
+                if name in names:
+                    is_newer = found > newest[:, (n := names.index(name))]
+                    values[is_newer, n], newest[is_newer, n] = column[is_newer], found[is_newer]
+        return values

@@ -1,0 +1,134 @@
+"""Cuts a bag into episodes, and picks the message of each topic for each step. Times are in seconds.
+
+Everything goes by when the recorder received it, which is one clock for all topics, and is also what a policy on
+the robot would have had. Stamps that agree with that clock can only make an observation older.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from diffpolicy.data import limits
+from diffpolicy.data.formats.rosbag.roles import MIN_STEADY_RATE, Roles
+from diffpolicy.data.formats.rosbag.signals import Signal
+from diffpolicy.data.source import rates_differ
+
+MAX_GAP, MAX_GAP_PERIODS = 0.5, 5  # of an observation: whichever is longer
+MAX_SILENCE = 2.0  # of the commands; until then, the last one holds
+MAX_BRIDGED = 3.5  # steps between two commands
+MIN_STEADY_MESSAGES = 5
+ENDS = re.compile(r"stop|end|finish|done|idle|reset|succe|fail|abort|discard|^$", re.IGNORECASE)
+FAILS = re.compile(r"fail|abort|discard|unsucce", re.IGNORECASE)
+
+Span = tuple[float, float]
+
+
+class Timeline:
+    def __init__(self, signals: Mapping[str, Signal], roles: Roles, fps: float) -> None:
+        self._signals, self._roles, self._period = signals, roles, 1 / fps
+        self.actions, self.observed = ([k for k in keys if k in signals] for keys in (roles.actions, roles.observed))
+        self.steady = [key for key in self.actions + self.observed if self._is_steady(key)]
+        self.lead = min(
+            self.actions + self.observed,
+            key=lambda key: (
+                key not in self.steady,
+                key not in self.actions,
+                roles.kinds[key] == "camera",
+                -len(roles.columns[key]),
+            ),
+        )
+        """The key whose messages the steps follow."""
+
+    def gaps(self) -> Iterator[tuple[str, Span]]:
+        """Where a topic that publishes steadily fell silent, and then came back."""
+        for key in set(self.steady) - set(self.actions):
+            times, period = self._signals[key].arrivals, 1 / self._signals[key].rate
+            for n in np.flatnonzero(np.diff(times) > max(MAX_GAP, MAX_GAP_PERIODS * period)):
+                yield key, (times[n] + 1.5 * period, times[n + 1])
+        if self.lead in self.actions and self.lead in self.steady:
+            times = np.sort(np.concatenate([self._signals[key].arrivals for key in self.actions]))
+            for n in np.flatnonzero(np.diff(times) > MAX_SILENCE):
+                yield self.lead, (times[n] + self._period / 2, times[n + 1])
+
+    def spans(self, marked: Sequence[Span]) -> Iterator[Span]:
+        """The parts of the `marked` spans in which every topic is there."""
+        used = [self._signals[key] for key in self.actions + self.observed]
+        ends = [
+            self._signals[key].arrivals[-1] + 1.5 / self._signals[key].rate
+            for key in self.steady
+            if key not in self.actions
+        ]
+        if self.lead in self.actions or not ends:
+            ends.append(max(self._signals[key].arrivals[-1] for key in self.actions or self.observed) + 1e-6)
+        first, last = self._signals[self.lead].start, min(ends)
+        if self.lead not in self.steady:
+            first = max(signal.start for signal in used)
+        gaps = sorted(gap for _, gap in self.gaps())
+        for start, stop in marked:
+            start, stop = max(start, first), min(stop, last)
+            for low, high in [*(gap for gap in gaps if gap[0] < stop), (stop, stop)]:
+                if start < low:
+                    yield start, low
+                start = max(start, high)
+
+    def messages(self, span: Span) -> dict[str, np.ndarray]:
+        """Key -> for each step, the number of its message. No observation is newer than the step's action."""
+        ticks, period = self._ticks(*span), self._period
+        chosen, arrived_by, stamped_by = {}, ticks, np.full(len(ticks), np.inf)
+        for key in self.actions:
+            signal = self._signals[key]
+            chosen[key] = found = signal.latest(ticks + period / 2)  # the same turn of the loop may send it later
+            if key == self.lead and signal.rate * period > 0.9:
+                following = signal.beats[np.searchsorted(signal.beats, ticks).clip(max=len(signal.beats) - 1)]
+                # After a dropped command or two comes the next. In a longer pause, the last one holds.
+                is_due = following - signal.arrivals[signal.latest(ticks)] < MAX_BRIDGED * period
+                chosen[key] = found = np.where(is_due, signal.latest(np.maximum(following, ticks)), found)
+            is_fresh = signal.arrivals[found] > ticks - period / 2  # an older command is one that still holds
+            arrived_by = np.where(is_fresh, np.minimum(arrived_by, signal.arrivals[found]), arrived_by)
+            stamped_by = np.where(is_fresh, np.fmin(stamped_by, signal.trusted_stamps[found]), stamped_by)
+        for key in self._signals.keys() & set(self._roles.signals) - chosen.keys():
+            chosen[key] = self._signals[key].latest(arrived_by, stamped_by)
+        is_whole = np.all([self._signals[key].is_known(chosen[key]) for key in self.actions + self.observed], axis=0)
+        return {key: found[is_whole] for key, found in chosen.items()}
+
+    def _is_steady(self, key: str) -> bool:
+        """A single number, such as a gripper's command, is often sent only when it changes."""
+        signal, kind = self._signals[key], self._roles.kinds[key]
+        is_fast = signal.rate >= MIN_STEADY_RATE and len(signal.beats) >= MIN_STEADY_MESSAGES
+        return signal.rate > 0 if kind == "camera" else is_fast and kind != "scalar"
+
+    def _ticks(self, start: float, stop: float) -> np.ndarray:
+        """At the lead's own rate, each of its messages is a step, so that jitter neither repeats nor skips one."""
+        lead, period = self._signals[self.lead], self._period
+        limits.check_limit("An episode of the bag", int((stop - start) / period), limits.MAX_EPISODE_FRAMES, "frames")
+        beats = lead.beats[(start <= lead.beats) & (lead.beats < stop)]
+        if self.lead not in self.steady or rates_differ(lead.rate, 1 / period) or not len(beats):
+            return np.arange(start, stop, period)
+        counts = np.maximum(1, np.diff(beats, append=stop) / period + 0.25).astype(int)
+        return np.repeat(beats, counts) + period * (
+            np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        )
+
+
+def marked_spans(marker: Signal, texts: Sequence[str] | None, is_flag: bool) -> list[tuple[Span, bool]]:
+    """The episodes that a marker topic gives, each with whether it was called a failure. `texts` are by number."""
+    values = marker.values(np.arange(len(marker.arrivals)), list(marker.names))[:, 0]
+    words = [texts[int(value)] if texts else "" for value in values]
+    if texts:
+        opens = [not ENDS.search(word) or not any(words) for word in words]
+    else:
+        opens = list(values > 0 if is_flag else values >= 0)
+    # A state that is published over and over counts when it changes. One value, sent now and then, is an event.
+    is_event = len(set(values)) == 1 and marker.rate < MIN_STEADY_RATE
+    changes = [n for n in range(len(values)) if not n or is_event or values[n] != values[n - 1]]
+    times, words = [*marker.arrivals, np.inf], [*words, ""]
+    if not any(opens):  # it marks only the ends
+        return [
+            ((times[a] if a >= 0 else -np.inf, times[b]), bool(FAILS.search(words[b])))
+            for a, b in pairwise([-1, *changes])
+        ]
+    return [
+        ((times[a], times[b]), bool(FAILS.search(words[b]))) for a, b in pairwise([*changes, len(values)]) if opens[a]
+    ]
