@@ -60,6 +60,7 @@ class DataSettings(Settings):
     obs_keys: list[str] | None = None  # the keys to observe; null: detected
     action_keys: list[str] | None = None  # the keys of the action, concatenated in order; null: detected
     action_from: list[str] | None = None  # without recorded actions: the keys whose next values are the action
+    joints: list[str] | None = None  # of ROS bags: the joints to use, in order; null: as the messages agree, or sorted
     aliases: ByKey = {}  # further names for keys or their columns, such as agent_pos: state[:2]
     kinds: ByKey = {}  # overrides the guess of a key's kind: vector, image, depth, point_cloud or text
     episodes: list[int] | int | None = None  # null: all. Or a list of episode numbers, or N for the first N

@@ -104,6 +104,16 @@ def test_no_observation_is_newer_than_its_action_whatever_the_rates_jitter_and_o
     assert not source.problems
 
 
+def test_one_setting_chooses_the_joints_and_their_order():
+    recording = timed(STATE, clock(50), np.random.default_rng(0)) + timed(COMMAND, clock(20))
+    source = opened(recording, joints=["lift", "pan"])
+    assert [(whole(source, key, 0)[0].tolist(), source.columns[key]) for key in (STATE, COMMAND)] == [
+        ([200, 100], ["lift", "pan"])
+    ] * 2
+    with pytest.raises(UserError, match="Did you mean 'lift'"):
+        opened(recording, joints=["lfit"])
+
+
 def test_a_camera_on_another_clock_is_placed_by_arrival_and_reported():
     times = clock(20)
     frames = bags.camera(f"/{CAMERA}", times - 7, numbered_frames(range(40)), delay=7)

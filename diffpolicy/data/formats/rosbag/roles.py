@@ -10,6 +10,7 @@ from diffpolicy.data.formats.rosbag.bags import Bag
 from diffpolicy.data.formats.rosbag.messages import kind_of
 from diffpolicy.data.io.episode_files import natural_order
 from diffpolicy.data.outcomes import SUCCESS
+from diffpolicy.utils.errors import require, suggest
 from diffpolicy.utils.text import split_columns
 
 
@@ -33,6 +34,11 @@ class Roles:
         self.kinds = {key: kind_of(topic.channel) for bag in bags for key, topic in bag.topic_of.items()}
         self.kinds = dict(sorted(self.kinds.items(), key=lambda item: natural_order(item[0])))
         self.columns = {key: _column_order(bags, key) for key in self.kinds}
+        known = {name for names in self.columns.values() for name in names}
+        for joint in data.joints or ():
+            require(joint in known, f"data.joints names '{joint}', which the bags lack. {suggest(joint, known)}")
+        for key, names in self.columns.items():
+            self.columns[key] = [joint for joint in dict.fromkeys(data.joints or ()) if joint in names] or names
         topics = {key: topic.channel.topic.strip("/") for bag in bags for key, topic in bag.topic_of.items()}
         signs = [key for key, kind in self.kinds.items() if kind in ("scalar", "text", "event")]
         self.instructions = [key for key in signs if self.kinds[key] == "text" and INSTRUCTION.search(key)]
