@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chunk, data_scale, padding, releases, rollouts, serving, streaming, training
+from benchmarks import bags, chunk, data_scale, padding, releases, rollouts, serving, streaming, training
 from benchmarks.timing import Bench
 from diffpolicy.utils.device import choose_device
 
@@ -33,6 +33,7 @@ CASES = {
     "padding": padding.run,
     "streaming": streaming.run,
     "data_scale": data_scale.run,
+    "bags": bags.run,
     "serving": serving.run,
     "soak": serving.run_soak,
 }

@@ -16,9 +16,9 @@ MIN_RATE, MAX_RATE = 2, 2000  # outside these, a key counts frames or is not in 
 FAR_OFF = 1.25  # times the dataset's rate, either way
 
 
-def clock_rate(times: np.ndarray) -> float | None:
+def clock_rate(times: np.ndarray, steps: int = AVERAGED_STEPS) -> float | None:
     """From the median time that several steps take, which jitter and a few dropped frames hardly change."""
-    steps = min(AVERAGED_STEPS, max(1, len(times) // 4))
+    steps = min(steps, max(1, len(times) // 4))
     seconds = float(np.median(times[steps:] - times[:-steps])) if len(times) > 1 else 0
     return steps / seconds if 0 < seconds < np.inf else None
 

@@ -54,7 +54,7 @@ class DataError(UserError):
 
 
 class ReaderError(UserError):
-    """A failure that says nothing about the file. It stops the run, and no key or episode is left out for it."""
+    """A failure that is the reader's and not the file's. It stops the run, and no key or episode is left out for it."""
 
 
 def as_problem(reason: Problem | UserError | str) -> Problem:

@@ -51,7 +51,10 @@ def write(tmp_path, monkeypatch):
                 rewards=list(np.arange(length, dtype=float)),
                 terminations=[False] * length,
                 truncations=[False] * length,
-                infos={"height": np.ones((length + 1, 1)), "success": np.arange(length + 1) == length + length % 2},
+                infos={
+                    "height": np.ones((length + 1, 1)),
+                    "success": np.arange(length + 1)[:, None] == length + length % 2,
+                },
             )
             for length in lengths
         ]
@@ -140,5 +143,5 @@ def test_the_kitchen_task_takes_the_positions_from_its_dataset(write):
 
 def test_a_success_in_the_last_row_of_the_infos_counts(write):
     folder, _ = write(box(4), lengths=(4, 5, 6))
-    assert whole(open_source(folder), "infos/success", 0).tolist() == [False, False, False, True]
+    assert whole(open_source(folder), "infos/success", 0).ravel().tolist() == [False, False, False, True]
     assert diffpolicy.inspect(folder)["trials"]["successes"] == 2

@@ -122,6 +122,17 @@ def test_a_camera_on_another_clock_is_placed_by_arrival_and_reported():
     assert problem_with(source, CAMERA, "7 s off")
 
 
+def test_messages_that_arrive_in_bursts_are_neither_lost_nor_repeated():
+    times = clock(200)
+    held_back = [
+        (np.ceil(time / 0.04) * 0.04 + 1e-4 * time, *rest)
+        for time, (_, *rest) in zip(times, timed(STATE, times), strict=True)
+    ]
+    source = opened(held_back, action_from=[STATE])
+    np.testing.assert_allclose(np.diff(sent_at(source, STATE)), 0.02, atol=0.0051)
+    assert not source.problems
+
+
 def test_dropped_frames_are_counted_and_a_gap_ends_the_episode():
     times = np.delete(clock(20, 0, 4), [10, 20, 21, *range(40, 60)])
     source = opened(demo(0, 4) + filmed(times))

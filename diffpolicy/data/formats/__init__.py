@@ -1,6 +1,6 @@
 """One module per dataset format. Each has `recognises(path) -> bool` and `open_source(path) -> EpisodeSource`.
 
-One that sets `TAKES_SETTINGS` is given the `DataSettings` as well.
+One that sets `TAKES_SETTINGS` is given the `DataSettings` as well, and one that sets `IS_LAST_RESORT` is asked last.
 Another package adds one by naming its module in the entry point group `diffpolicy.formats`.
 """
 
@@ -55,7 +55,8 @@ def _open_path(path: Path, settings: DataSettings) -> EpisodeSource:
 @cache
 def _formats() -> list[ModuleType]:
     plugins = [plugin.load() for plugin in entry_points(group="diffpolicy.formats")]
-    return plugins + [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    own = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    return sorted(plugins + own, key=lambda module: getattr(module, "IS_LAST_RESORT", False))
 
 
 def _format_of(path: Path) -> ModuleType | None:
@@ -68,7 +69,7 @@ def _only_dataset_in(path: Path) -> Path:
     for _ in range(LEVELS_SEARCHED):
         level = [entry for folder in level if folder.is_dir() for entry in sorted(folder.glob("[!._]*"))]
         del level[MAX_ENTRIES_SEARCHED:]
-        if found := [entry for entry in level if _is_dataset(entry)]:
+        if found := [entry for entry in level if entry.suffix != ".npz" and _is_dataset(entry)]:
             require(
                 len(found) == 1,
                 f"{path} holds {len(found)} datasets: {listed(found)}. "

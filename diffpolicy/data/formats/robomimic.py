@@ -1,11 +1,12 @@
 """robomimic's HDF5 layout, which Isaac Lab, MimicGen, RoboCasa and LIBERO write too: `data/demo_<n>/...`."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import Column, ColumnSource, text_of
+from diffpolicy.data.columns import Column, ColumnSource, Episode, text_of
 from diffpolicy.data.io import hdf5
 from diffpolicy.data.outcomes import failed_episodes
 from diffpolicy.data.problems import Problem, attempt
@@ -14,6 +15,14 @@ from diffpolicy.utils.text import listed
 
 SUCCESSFUL = "successful"
 ROBOSUITE = 1  # the `type` in its `env_args`
+LIBERO_NAME = re.compile(r"([A-Z_]+SCENE\d+_)?(?P<instruction>\w+)_demo")
+
+
+class Demos(NamedTuple):
+    episodes: list[Episode]
+    unread: dict[str, Problem]
+    environment: dict[str, Any]
+    masks: dict[str, list[str]]
 
 
 def recognises(path: Path) -> bool:
@@ -21,7 +30,18 @@ def recognises(path: Path) -> bool:
     return hdf5.is_hdf5(path) and attempt(hdf5.holds_demos, path) is not False
 
 
-def open_source(path: Path) -> EpisodeSource:
+def is_libero(path: Path) -> bool:
+    """Files that others regenerated have lost LIBERO's attributes, and keep its names."""
+    if not hdf5.holds_demos(path):
+        return False
+    with hdf5.opened(path) as file:
+        data = file["data"]
+        return "bddl_file_name" in data.attrs or bool(
+            LIBERO_NAME.fullmatch(path.stem) and "demo_0/obs/agentview_rgb" in data
+        )
+
+
+def read_demos(path: Path) -> Demos:
     def columns_in(label: str, demo: Any) -> dict[str, Column | Problem]:
         own = _json(hdf5.attributes(demo, "ep_meta").get("ep_meta"))
         return hdf5.columns_of(demo, text_of(own.get("lang") or sentence))
@@ -29,13 +49,16 @@ def open_source(path: Path) -> EpisodeSource:
     with hdf5.opened(path) as file:
         stated = hdf5.attributes(file["data"], "env_args", "problem_info")
         environment = _json(stated.get("env_args"))
-        sentence = _json(stated.get("problem_info")).get("language_instruction") or environment.get("lang")
-        episodes, unread = hdf5.open_episodes(file["data"], columns_in)
-        masks = _masks(file)
+        sentence = _libero_instruction(path, _json(stated.get("problem_info"))) or environment.get("lang")
+        return Demos(*hdf5.open_episodes(file["data"], columns_in), environment, _masks(file))
 
-    source = ColumnSource(path, "robomimic", episodes, unread, _skip_reason)
-    source.fps = _control_rate(environment)
-    source.simulator = "robomimic" if _is_robosuite(environment) else ""
+
+def open_source(path: Path) -> EpisodeSource:
+    episodes, unread, environment, masks = read_demos(path)
+    source = ColumnSource(path, "libero" if is_libero(path) else "robomimic", episodes, unread, skip_reason)
+    source.fps = control_rate(environment)
+    # LIBERO's tasks are built on robosuite, which does not have them.
+    source.simulator = "robomimic" if _is_robosuite(environment) and source.format == "robomimic" else ""
     labels = {episode.label for episode in episodes}
     for mask, members in masks.items():
         source.add_mask(mask, members)
@@ -64,6 +87,15 @@ def model_file(path: Path, demo: str) -> str:
         return text_of(hdf5.attributes(file["data"][demo], "model_file").get("model_file"))
 
 
+def _libero_instruction(path: Path, problem_info: dict[str, Any]) -> str:
+    """It is stored in quotes, and sometimes in pieces. Without it, the file is named after it."""
+    stated = problem_info.get("language_instruction")
+    if sentence := "".join(map(text_of, stated if isinstance(stated, list) else [stated])).strip('"'):
+        return sentence
+    named = LIBERO_NAME.fullmatch(path.stem)
+    return named["instruction"].replace("_", " ") if named and is_libero(path) else ""
+
+
 def _is_robosuite(environment: dict[str, Any]) -> bool:
     match environment:
         case {"env_name": str(), "env_kwargs": {"robots": _}}:
@@ -71,7 +103,7 @@ def _is_robosuite(environment: dict[str, Any]) -> bool:
     return False
 
 
-def _skip_reason(key: str) -> str:
+def skip_reason(key: str) -> str:
     if key.startswith("obs/datagen_info/"):
         return "an annotation for generating data"
     return "" if key.split("/")[0] in ("obs", "observation", "observations", "task") else "not under obs/"
@@ -94,7 +126,7 @@ def _json(attribute: object) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _control_rate(environment: dict[str, Any]) -> float | None:
+def control_rate(environment: dict[str, Any]) -> float | None:
     match environment:
         case {"env_kwargs": {"control_freq": rate}}:
             return frame_rate(rate)

@@ -27,14 +27,20 @@ def open_all(title: str, open_file: Callable[[Path], Result], paths: Sequence[Pa
     return dict(zip(paths, in_parallel(title, partial(attempt, open_file), paths), strict=True))
 
 
+def episode_labels(folder: Path, files: Sequence[Path]) -> dict[Path, str]:
+    """`episode_7` is labelled 7 if all names go like that."""
+    labels = {file: match[1] for file in files if (match := NUMBERED.fullmatch(file.stem))}
+    if len(set(labels.values())) == len(files):
+        return labels
+    return {file: (file if file.is_dir() else file.with_suffix("")).relative_to(folder).as_posix() for file in files}
+
+
 def open_episodes(
     folder: Path, files: Sequence[Path], columns_in: Callable[[Path], Mapping[str, Column | Problem]]
 ) -> tuple[list[Episode], dict[str, Problem]]:
-    """An episode per file, and those that do not open. `episode_7` is labelled 7 if all names go like that."""
+    """An episode per file, and those that do not open."""
     limits.check_limit(folder, len(files), limits.MAX_EPISODES, "episodes")
-    labels = {file: match[1] for file in files if (match := NUMBERED.fullmatch(file.stem))}
-    if len(set(labels.values())) < len(files):
-        labels = {file: file.relative_to(folder).with_suffix("").as_posix() for file in files}
+    labels = episode_labels(folder, files)
     opened = open_all("Opening episodes", columns_in, sorted(files, key=natural_order)).items()
     episodes = [Episode(labels[file], columns) for file, columns in opened if not isinstance(columns, Problem)]
     return episodes, {labels[file]: problem for file, problem in opened if isinstance(problem, Problem)}

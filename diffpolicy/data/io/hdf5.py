@@ -1,7 +1,7 @@
 """The arrays of an HDF5 group, as columns."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib import import_module
@@ -28,6 +28,7 @@ from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Cause, DataError, Problem, attempt
+from diffpolicy.data.selection import ACTION_NAMES
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy.utils.files import starts_with
 
@@ -75,15 +76,20 @@ def values_of(array: Any, rows: object = ()) -> Any:
 
 
 def holds_demos(path: Path) -> bool:
-    """Whether the file is robomimic's kind, with many episodes under `data`, and not one episode."""
+    """Whether the file is robomimic's kind, with its demos under `data`."""
     with opened(path) as file:
-        return isinstance(file.get("data"), h5py().Group) and not any(name in file for name in ("action", "actions"))
+        if not isinstance(data := file.get("data"), h5py().Group) or any(name in file for name in ACTION_NAMES):
+            return False
+        return "env_args" in data.attrs or not len(data) or any(name.startswith("demo_") for name in map(text_of, data))
 
 
 def open_episodes(
-    parent: Any, columns_in: Callable[[str, Any], dict[str, Column | Problem]]
+    parent: Any, columns_in: Callable[[str, Any], dict[str, Column | Problem]], names: Sequence[str] = ()
 ) -> tuple[list[Episode], dict[str, Problem]]:
-    """An episode per group in `parent`, and those that do not open. `columns_in` takes a label and its group."""
+    """An episode per group in `parent`, or in `names`, and those that do not open.
+
+    `columns_in` takes a label and its group.
+    """
     limits.check_limit(parent.file.filename, len(parent), limits.MAX_EPISODES, "episodes")
 
     def open_group(name: str) -> dict[str, Column | Problem]:
@@ -92,7 +98,7 @@ def open_episodes(
             require(isinstance(group := parent[name], h5py().Group), f"{where} is no group of arrays.")
             return columns_in(text_of(name), group)
 
-    found = {text_of(name): attempt(open_group, name) for name in sorted(parent, key=natural_order)}
+    found = {text_of(name): attempt(open_group, name) for name in names or sorted(parent, key=natural_order)}
     episodes = [Episode(label, columns) for label, columns in found.items() if not isinstance(columns, Problem)]
     return episodes, {label: problem for label, problem in found.items() if isinstance(problem, Problem)}
 

@@ -41,6 +41,12 @@ def decode_images(contents: Sequence[bytes], where: object) -> np.ndarray:
     return np.stack(frames)
 
 
+def decode_float_images(contents: Sequence[bytes], where: object) -> np.ndarray:
+    """(N,H,W,1) float32, which TensorFlow Datasets keeps in the four channels of a PNG."""
+    with reading(f"an image in {where}"):
+        return np.stack([np.asarray(_open(content, where)) for content in contents]).view("<f4")
+
+
 def _open(content: bytes, where: object) -> Image.Image:
     image = Image.open(BytesIO(content), formats=["JPEG", "PNG", "WEBP", "TIFF"])
     limits.check_array(f"An image in {where}", 1, _info(image))

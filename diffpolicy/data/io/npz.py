@@ -1,7 +1,10 @@
 """The arrays of an `.npz` file, as columns. `np.savez` and `np.savez_compressed` write them."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import IO
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 import numpy as np
@@ -16,25 +19,38 @@ from diffpolicy.utils.errors import require
 
 
 def columns_in(path: Path) -> dict[str, Column | Problem]:
+    """Of an `.npy` file, its one array."""
     check_file(path)
-    with reading(path), ZipFile(path) as archive:
-        limits.check_limit(path, len(archive.filelist), limits.MAX_KEYS, "keys")
-        found = {m.filename.removesuffix(".npy"): attempt(_open_array, path, archive, m) for m in archive.filelist}
+    if path.suffix == ".npy":
+        found = {path.stem: attempt(_open_array, path, path.name, partial(path.open, "rb"))}
+    else:
+        with reading(path), ZipFile(path) as archive:
+            limits.check_limit(path, len(archive.filelist), limits.MAX_KEYS, "keys")
+        found = {m.filename.removesuffix(".npy"): attempt(_open_member, path, m) for m in archive.filelist}
     return {key: sentence_column(v, found) if isinstance(v, str) else v for key, v in sorted(found.items())}
 
 
-def _open_array(path: Path, archive: ZipFile, member: ZipInfo) -> Column | Problem | str:
-    """Reads only the header; a single string is returned as it is."""
-    subject = f"{member.filename} in {path}"
+def _open_member(path: Path, member: ZipInfo) -> Column | Problem | str:
     if member.compress_type != ZIP_STORED:
         limits.check_member(path, member, "Save it with np.savez, uncompressed.")
-    with reading(subject), archive.open(member) as file:
+
+    def open_file() -> IO[bytes]:
+        with ZipFile(path) as archive:  # the member keeps the file open
+            return archive.open(member)
+
+    return _open_array(path, member.filename, open_file)
+
+
+def _open_array(path: Path, name: str, open_file: Callable[[], IO[bytes]]) -> Column | Problem | str:
+    """Reads only the header; a single string is returned as it is."""
+    subject = f"{name} in {path}"
+    with reading(subject), open_file() as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, is_fortran, dtype = read_header(file)
         require(not dtype.hasobject, f"{subject} is pickled, and reading it could run code. Store plain numbers.")
         offset, frame_bytes, info = file.tell(), math.prod(shape[1:]) * dtype.itemsize, describe(shape, dtype)
         limits.check_limit(subject, frame_bytes, limits.FRAME_BYTES, "bytes in one frame")
-        if not shape and SUCCESS.fullmatch(member.filename.removesuffix(".npy")):
+        if not shape and SUCCESS.fullmatch(name.removesuffix(".npy")):
             shape = (1,)
         if not shape:
             return text_of(np.frombuffer(file.read(frame_bytes), dtype)) if dtype.kind in "SU" else SINGLE_VALUE
@@ -42,11 +58,11 @@ def _open_array(path: Path, archive: ZipFile, member: ZipInfo) -> Column | Probl
         limits.check_limit(subject, shape[0] * frame_bytes, limits.BLOCK_BYTES, "bytes in Fortran order")
 
     def read(start: int, stop: int) -> np.ndarray:
-        with reading(subject), ZipFile(path) as archive, archive.open(member) as file:
+        with reading(subject), open_file() as file:
             if is_fortran:
                 return as_described(npy.read_array(file, allow_pickle=False)[start:stop].copy(), info)
             file.seek(offset + start * frame_bytes)
             values = np.frombuffer(bytearray(file.read((stop - start) * frame_bytes)), dtype)
             return as_described(values.reshape(stop - start, *shape[1:]), info)
 
-    return Column(info, shape[0], read, [path], member.filename)
+    return Column(info, shape[0], read, [path], name)

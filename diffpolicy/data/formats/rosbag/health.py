@@ -7,7 +7,7 @@ import numpy as np
 
 from diffpolicy.data.formats.rosbag.bags import Bag
 from diffpolicy.data.formats.rosbag.signals import Signal
-from diffpolicy.data.formats.rosbag.timeline import MAX_GAP, Timeline
+from diffpolicy.data.formats.rosbag.timeline import MAX_GAP, MAX_GAP_PERIODS, Timeline
 from diffpolicy.data.problems import Cause, Conflict, Problem
 from diffpolicy.utils.text import counted, listed
 
@@ -67,8 +67,12 @@ class Health:
             yield (Conflict if kind == "unsent" else Problem)(message)
 
     def _dropped(self, signal: Signal) -> int:
-        """Those that a step would have used. A message that is merely late is followed by an early one."""
+        """Those that a step would have used. Messages that are merely late are followed by early ones."""
         periods = np.diff(signal.beats) * signal.rate
-        is_hole = (periods > LATE * max(1, signal.rate / self._fps)) & (periods < max(MAX_GAP * signal.rate, 5))
-        around = np.convolve(periods - 1, np.ones(3))[1:-1]
-        return int(np.round(around[is_hole]).clip(0, np.round(periods[is_hole]) - 1).sum())
+        is_hole = (periods > LATE * max(1, signal.rate / self._fps)) & (
+            periods < max(MAX_GAP * signal.rate, MAX_GAP_PERIODS)
+        )
+        holes, behind = np.flatnonzero(is_hole), np.cumsum([0, *(periods - 1)])
+        missing = np.round(periods[holes]).astype(int) - 1
+        lasting = behind[np.minimum(holes + 1 + missing, len(periods))] - behind[np.maximum(holes - 1, 0)]
+        return int(np.round(lasting).clip(0, missing).sum())

@@ -7,10 +7,11 @@ from typing import IO
 
 import numpy as np
 
-from diffpolicy.data.clocks import clock_rate
+from diffpolicy.data.clocks import AVERAGED_STEPS, clock_rate
 
 BLOCK_VALUES = 1 << 15
 MAX_SYNCHRONISED_SKEW = 0.05  # seconds
+MAX_BURST_SECONDS, BURST_SHARE = 0.25, 0.2  # of a topic's messages, which arrive right behind another
 
 
 class Stream:
@@ -55,7 +56,7 @@ class Signal:
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         self._streams = streams
-        times = [stream.times() for stream in streams]
+        times = [_without_bursts(stream.times()) for stream in streams]
         order = np.argsort(np.concatenate(times)[:, 0], kind="stable")
         self.arrivals, self.stamps = np.concatenate(times)[order].T
         self._owners = np.repeat(np.arange(len(streams)), [len(each) for each in times])[order]
@@ -67,7 +68,8 @@ class Signal:
         main = max(zip(streams, times, strict=True), key=lambda pair: len(pair[0].names) * len(pair[1]))
         self.beats = np.sort(main[1][:, 0])
         """The arrivals of the stream that carries most."""
-        self.rate = clock_rate(self.beats) or 0.0
+        in_half_a_second = int(np.median(np.searchsorted(self.beats, self.beats + 0.5) - np.arange(len(self.beats))))
+        self.rate = clock_rate(self.beats, max(AVERAGED_STEPS, in_half_a_second)) or 0.0
         delays = (self.arrivals - self.stamps)[np.isfinite(self.stamps)]
         self.skew = float(np.median(delays)) if len(delays) else 0.0
         """How long after their stamps the messages arrive."""
@@ -97,3 +99,12 @@ class Signal:
                     is_newer = found > newest[:, (n := names.index(name))]
                     values[is_newer, n], newest[is_newer, n] = column[is_newer], found[is_newer]
         return values
+
+
+def _without_bursts(times: np.ndarray) -> np.ndarray:
+    """TCP often holds small messages back and delivers several at once. Then each gets their usual delay."""
+    arrivals, stamps = times.T
+    if len(times) > 1 and (np.diff(stamps) > 0).all() and np.ptp(arrivals - stamps) < MAX_BURST_SECONDS:
+        is_bursty = np.mean(np.diff(arrivals) < 0.1 * np.diff(stamps)) > BURST_SHARE
+        return np.column_stack([stamps + np.median(arrivals - stamps), stamps]) if is_bursty else times
+    return times
