@@ -11,6 +11,7 @@ from diffpolicy.utils.text import listed
 
 MIN_FACTOR = 8
 MIN_DISTANCE, CLOSER = 0.08, 5  # between two columns' ranges, in their spans; and how much better another must fit
+OTHER_UNITS = "other units"
 UNITS = {
     180 / math.pi: ("degrees", "radians"),
     1000: ("millimetres", "metres"),
@@ -68,7 +69,13 @@ def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode:
         if columns.sum() < enough:  # a lone gripper must match a known factor closely
             columns &= is_known & (not is_one_episode)
         if columns.any():
-            return Conflict(f"{_named(names, columns)}: {_scale(float(np.median(size[columns])))}")
+            # A force or a velocity may well be far larger in one episode than its noise is in the others.
+            scale, is_smooth = (
+                _scale(float(np.median(size[columns]))),
+                (theirs.max_step < theirs.span / 3)[columns].all(),
+            )
+            is_sure = not is_one_episode or (is_smooth and not scale.endswith(OTHER_UNITS))
+            return (Conflict if is_sure else Problem)(f"{_named(names, columns)}: {scale}")
     if not is_one_episode and (swapped := _swapped(ours, theirs, compared)).any():
         return Conflict(f"{_named(names, swapped)}: each has the range of another, as if in another order")
     gap = np.maximum(ours.low - theirs.high, theirs.low - ours.high)
@@ -105,5 +112,5 @@ def _named(names: Sequence[str], columns: np.ndarray) -> str:
 def _scale(ratio: float) -> str:
     factor = max(ratio, 1 / ratio)
     units = next((units for known, units in UNITS.items() if known / 1.6 < factor < known * 1.6), None)
-    guess = " instead of ".join(units if ratio > 1 else units[::-1]) if units else "other units"
+    guess = " instead of ".join(units if ratio > 1 else units[::-1]) if units else OTHER_UNITS
     return f"about {float(f'{factor:.2g}'):,.0f} times {'larger' if ratio > 1 else 'smaller'}, as if in {guess}"

@@ -96,8 +96,13 @@ def _odd_episodes(ranges: EpisodeRanges, names: Sequence[str]) -> list[tuple[lis
             column = int(wild.argmax())
             leap = f"{names[column]} leaps to {number(own.magnitude[column])}, beside which the rest is scaled to 0"
             found["wild"].append((episode, Conflict(leap)))
+    if apart := {episode for episode, _ in found[Problem]}:  # short episodes of several tasks have little in common
+        rest = Ranges.over([own for episode, own in ranges.items() if episode not in apart] or [usual])
+        found[Problem] = [
+            each for each in found[Problem] if mismatch(ranges[each[0]], rest, names, is_one_episode=True)
+        ]
     # Where most episodes differ from the usual one, there is no usual one.
-    return [([e for e, _ in odd], odd[0][1]) for odd in found.values() if len(odd) <= len(ranges) / 2]
+    return [([e for e, _ in odd], odd[0][1]) for odd in found.values() if 0 < len(odd) <= len(ranges) / 2]
 
 
 def _lost_in_float32(key: str, ranges: Ranges, names: Sequence[str]) -> Iterator[Problem]:

@@ -227,6 +227,13 @@ def test_twists_poses_wrenches_and_arrays(format):
     assert rows == [[3, 4], [1, 0, 0, 0, 0, 2], [0, 0, 6, 7, 0, 0], [0, 8, 0, 0, 0, 0], [0, 5, 0, 0, 0, 0, 1]]
 
 
+def test_velocities_and_efforts_are_read_when_asked_for():
+    fields = {"name": ["b", "a"], "position": [1, 2], "velocity": [3, 4], "effort": [5, 6]}
+    recording = timed(COMMAND, clock(20)) + [(time, f"/{STATE}", bags.JOINT_STATE, fields) for time in clock(20)]
+    assert list(opened(recording).keys) == [COMMAND, STATE]
+    assert whole(opened(recording, obs_keys=[STATE, f"{STATE}/effort"]), f"{STATE}/effort", 0)[0].tolist() == [5, 6]
+
+
 def test_raw_compressed_and_depth_images():
     colour = np.broadcast_to(np.uint8([200, 90, 20]), (40, 48, 3))
     depth = np.arange(1000, 1000 + 40 * 48, dtype=np.uint16).reshape(40, 48)

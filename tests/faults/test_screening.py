@@ -278,6 +278,12 @@ def test_unnamed_columns_in_another_order_stop_the_run(format, keys, centre):
         dataset(first, more_paths=[str(swapped)])
 
 
+def test_an_episode_with_a_contact_is_not_taken_for_one_in_other_units():
+    noise = np.random.default_rng(0).normal(size=(8, 60, 3))
+    episodes = [each | {"force": noise[n] * (100 if n == 2 else 1)} for n, each in enumerate(ARM)]
+    assert len(dataset(episodes, val_fraction=0).training) == 8
+
+
 def test_a_hole_in_a_zarrs_actions_stops_the_run():
     path = stored("zarr", ARM)
     actions = everything(open_source(path), "action")

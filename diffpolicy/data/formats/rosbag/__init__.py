@@ -74,7 +74,7 @@ def open_source(path: Path, data: DataSettings) -> EpisodeSource:
 
 
 def _episodes(bag: Bag, roles: Roles, fps: float, health: Health) -> Iterator[dict[str, Column | Problem]]:
-    signals, texts = bag.signals(), list(bag.texts)
+    signals, texts = bag.signals(roles.signals + roles.markers + roles.outcomes + roles.instructions), list(bag.texts)
     if signals.keys().isdisjoint(roles.actions + roles.observed):
         return
     timeline, marked = Timeline(signals, roles, fps), {(-np.inf, np.inf): False}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,8 +73,8 @@ class Bag:
         first, end = attempt(_first_arrival, path), max(topic.last for topic in self.topics.values())
         return isinstance(first, Problem) or abs(self._seconds(first) - end) < MAX_SEAM_SECONDS
 
-    def signals(self) -> dict[str, Signal]:
-        return {key: Signal(list(streams.values())) for key, streams in self.streams.items()}
+    def signals(self, keys: Collection[str]) -> dict[str, Signal]:
+        return {key: Signal(list(streams.values())) for key, streams in self.streams.items() if key in keys}
 
     def _seconds(self, nanoseconds: int) -> float:
         self._origin = nanoseconds if self._origin is None else self._origin

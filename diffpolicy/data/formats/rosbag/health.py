@@ -72,7 +72,7 @@ class Health:
         is_hole = (periods > LATE * max(1, signal.rate / self._fps)) & (
             periods < max(MAX_GAP * signal.rate, MAX_GAP_PERIODS)
         )
-        holes, behind = np.flatnonzero(is_hole), np.cumsum([0, *(periods - 1)])
+        holes, behind = np.flatnonzero(is_hole), np.append(0, np.cumsum(periods - 1))
         missing = np.round(periods[holes]).astype(int) - 1
         lasting = behind[np.minimum(holes + 1 + missing, len(periods))] - behind[np.maximum(holes - 1, 0)]
         return int(np.round(lasting).clip(0, missing).sum())

@@ -69,6 +69,8 @@ class Roles:
         self.actions = [] if data.action_from else self._named(data.action_keys or (), data.aliases) or proposed
         usual = [key for key in self.signals if key not in self.skipped and key not in self.actions]
         self.observed = self._named([*(data.obs_keys or usual), *(data.action_from or ())], data.aliases) or usual
+        # Velocities and efforts would triple what is held, so they are keys only when asked for.
+        self.signals = [key for key in self.signals if key in (*main.values(), *self.actions, *self.observed)]
 
     def _named(self, names: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
         parts = [split_columns(part.strip())[0] for name in names for part in aliases.get(name, name).split("+")]
@@ -78,7 +80,7 @@ class Roles:
         """That of the commands, unless no observation is as fast. A servo's gives way to the cameras'."""
         measured = defaultdict(list)
         for bag in bags:
-            for key, signal in bag.signals().items():
+            for key, signal in bag.signals(self.actions + self.observed).items():
                 measured[key].append(signal.rate)
         rates = {key: rate for key, own in measured.items() if (rate := median(own)) >= MIN_STEADY_RATE}
         widest = sorted((key for key in self.actions if key in rates), key=lambda key: -len(self.columns[key]))[:1]

@@ -10,6 +10,7 @@ import numpy as np
 from diffpolicy.data.clocks import AVERAGED_STEPS, clock_rate
 
 BLOCK_VALUES = 1 << 15
+MAX_TIMED = 10_000  # messages
 MAX_SYNCHRONISED_SKEW = 0.05  # seconds
 MAX_BURST_SECONDS, BURST_SHARE = 0.25, 0.2  # of a topic's messages, which arrive right behind another
 
@@ -57,21 +58,21 @@ class Signal:
     def __init__(self, streams: Sequence[Stream]) -> None:
         self._streams = streams
         times = [_without_bursts(stream.times()) for stream in streams]
-        order = np.argsort(np.concatenate(times)[:, 0], kind="stable")
-        self.arrivals, self.stamps = np.concatenate(times)[order].T
-        self._owners = np.repeat(np.arange(len(streams)), [len(each) for each in times])[order]
-        self._rows = np.concatenate([np.arange(len(each)) for each in times])[order]
         self.names = {name for stream in streams for name in stream.names}
         firsts = [(stream.names, each[:, 0].min()) for stream, each in zip(streams, times, strict=True)]
         self.start = max(min(time for names, time in firsts if name in names) for name in self.names)
         """When every column has a value."""
-        main = max(zip(streams, times, strict=True), key=lambda pair: len(pair[0].names) * len(pair[1]))
-        self.beats = np.sort(main[1][:, 0])
+        main = max(range(len(streams)), key=lambda n: len(streams[n].names) * len(times[n]))
+        self._firsts, merged = np.cumsum([0, *map(len, times)]), np.concatenate(times)
+        del times  # a fast topic has millions of messages
+        self._order = np.argsort(merged[:, 0], kind="stable").astype(np.int32)
+        self.arrivals, self.stamps = merged[self._order, 0], merged[self._order, 1]
+        del merged
+        self.beats = self.arrivals[self._sent_by(main)] if len(streams) > 1 else self.arrivals
         """The arrivals of the stream that carries most."""
-        in_half_a_second = int(np.median(np.searchsorted(self.beats, self.beats + 0.5) - np.arange(len(self.beats))))
-        self.rate = clock_rate(self.beats, max(AVERAGED_STEPS, in_half_a_second)) or 0.0
+        self.rate = _rate(self.beats)
         delays = (self.arrivals - self.stamps)[np.isfinite(self.stamps)]
-        self.skew = float(np.median(delays)) if len(delays) else 0.0
+        self.skew = float(np.median(delays, overwrite_input=True)) if len(delays) else 0.0
         """How long after their stamps the messages arrive."""
 
     @property
@@ -92,13 +93,27 @@ class Signal:
         """(len(messages), len(names)): each column as it stood once that message had arrived."""
         values, newest = np.full((len(messages), len(names)), np.nan), np.full((len(messages), len(names)), -1)
         for number, stream in enumerate(self._streams):
-            own = np.flatnonzero(self._owners == number)
-            found = np.append(own, -1)[np.searchsorted(own, messages, "right") - 1]
-            for name, column in zip(stream.names, stream.values(self._rows[found]).T, strict=True):
+            own = self._sent_by(number)
+            before = np.searchsorted(own, messages, "right") - 1
+            found, rows = np.where(before < 0, -1, own[before]), self._order[own[before]] - self._firsts[number]
+            for name, column in zip(stream.names, stream.values(rows).T, strict=True):
                 if name in names:
                     is_newer = found > newest[:, (n := names.index(name))]
                     values[is_newer, n], newest[is_newer, n] = column[is_newer], found[is_newer]
         return values
+
+    def _sent_by(self, stream: int) -> np.ndarray:
+        return np.flatnonzero((self._firsts[stream] <= self._order) & (self._order < self._firsts[stream + 1]))
+
+
+def _rate(times: np.ndarray) -> float:
+    """Where most intervals are alike, the others are drops. Where they are not, each late message makes one early."""
+    intervals = np.diff(times[:MAX_TIMED])
+    if not len(intervals) or not (usual := np.median(intervals)):
+        return clock_rate(times, len(times)) or 0.0
+    if np.mean(np.abs(intervals - usual) < usual / 4) > 0.75:
+        return float(1 / intervals[np.abs(intervals - usual) < usual / 2].mean())
+    return clock_rate(times, max(AVERAGED_STEPS, int(0.5 / intervals.mean().clip(1e-3)))) or 0.0
 
 
 def _without_bursts(times: np.ndarray) -> np.ndarray:
