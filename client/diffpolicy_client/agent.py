@@ -14,6 +14,7 @@ from diffpolicy_client.controller import Controller, Join
 from diffpolicy_client.inputs import checked_action, copied, missing_reading, shrunk, stacked
 from diffpolicy_client.keys import named
 from diffpolicy_client.limits import Limits
+from diffpolicy_client.origins import absolute, relative
 from diffpolicy_client.step_log import StepLog
 
 
@@ -35,7 +36,7 @@ class ChunkAgent:
         if about.get("format_version") != protocol.FORMAT_VERSION or "robot" not in about:
             raise ValueError("An agent needs `diffpolicy serve` of this client's version. For other servers use infer.")
         self._planner, self._seed, self._latency, self._join = planner, seed, latency, join
-        self._limits = Limits(**about["limits"])
+        self._limits = Limits(**about["limits"]).relative_to(about)
         self._monitor, self._alert_log = Monitor(about), AlertLog(about.get("strict", False))
         self._server_alerts: list[Alert] = []
         self._server_log = AlertLog()  # they say nothing about the observation, so they are never refusals
@@ -56,7 +57,7 @@ class ChunkAgent:
         self._controller = Controller(self.metadata, self._latency, self._join, self._limits)
         self._reply, self._was_paused = None, False
         if last_action is not None:
-            self._controller.last_command[:] = last_action
+            self._controller.last_command[:] = relative(protocol.ACTION, last_action, self.metadata)
         self._reset_fields = {protocol.RESET: True, protocol.SEED: self._seed if seed is None else seed}
         self._monitor.reset()
         self._rate = RateMonitor(self.metadata.get("fps") if self._latency is None else None)
@@ -78,7 +79,7 @@ class ChunkAgent:
             self._take_reply()
         action = self._controller.next_command()
         self._step_log.add(observed, action, observation)
-        return action.copy()
+        return absolute(protocol.ACTION, action.copy(), self.metadata)
 
     def intervene(self, observation: Mapping[str, Any], action: Any) -> None:
         """In place of `act`, at each step for which a person gives the action. The policy then goes on from there."""

@@ -9,6 +9,8 @@ import numpy as np
 
 from diffpolicy_client.frames import shrink
 from diffpolicy_client.keys import gather
+from diffpolicy_client.origins import relative
+from diffpolicy_client.protocol import ACTION
 
 MAX_READING = 1e30  # drivers give float32's largest value for "no reading"
 NO_READING = "holds a NaN, an infinity or a number too large to be a reading."
@@ -31,7 +33,7 @@ def copied(observation: Mapping[str, Any], about: Mapping[str, Any]) -> dict[str
         kinds = "U" if is_text else "biuf"
         if values.dtype.kind not in kinds or (description["kind"] == "image" and values.dtype != np.uint8):
             raise ValueError(f"'{key}' is {values.dtype}; give it as {description['dtype']}.")
-        copies[key] = values.item() if is_text else values
+        copies[key] = values.item() if is_text else relative(key, values, about)
     return copies
 
 
@@ -54,7 +56,7 @@ def checked_action(name: str, action: Any, about: Mapping[str, Any]) -> np.ndarr
         if not names or not action.keys() >= set(names):
             raise ValueError(f"'{name}' must be an array, or give each of the action's named columns: {names}.")
         action = [action[column] for column in names]
-    values = np.array(action, np.float32)
+    values = np.array(relative(ACTION, action, about), np.float32)
     if values.shape != (about["action_dim"],) or np.isinf(values).any():
         raise ValueError(f"'{name}' must be {about['action_dim']} finite numbers, and has shape {values.shape}.")
     return values

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from diffpolicy_client.protocol import ACTION
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -20,6 +23,11 @@ class Limits:
     def describe(self) -> dict[str, list[float]]:
         """The arguments that make these limits."""
         return {"low": self.low.tolist(), "high": self.high.tolist(), "max_step": self.max_step.tolist()}
+
+    def relative_to(self, about: Mapping[str, Any]) -> Limits:
+        """For the commands of a policy with this metadata, before its origin is added."""
+        origin = np.array(about.get("origins", {}).get(ACTION, 0))
+        return Limits(self.low - origin, self.high - origin, self.max_step)
 
     def check(self, action_dim: int) -> None:
         for name, values in self.describe().items():

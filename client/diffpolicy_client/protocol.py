@@ -28,7 +28,8 @@ CONTROLS = {
     COMMITTED: "(steps, action_dim): actions already queued, from this observation's step on, to continue smoothly",
     LATENCY: "how many of the committed actions will have run when the reply arrives: all, by default",
     LAST_ACTION: "(action_dim,): the last command that was sent, which the reply goes on from",
-    AGENT: "true: the client sees every step, so it joins chunks, checks for alerts and sends what is to be recorded",
+    AGENT: "true: the client sees every step, so it joins chunks, checks for alerts and sends what is to be recorded. "
+    "Its values and the reply's are relative to the metadata's origins",
     RECORD: "without observations: a list of steps to record, each a map of observations, `action` and any marks",
     END: "with those: true if they end the episode",
 }

@@ -9,7 +9,7 @@ from shlex import quote
 from diffpolicy.cli.output import say
 from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import log
-from diffpolicy.utils.errors import import_extra
+from diffpolicy.utils.errors import import_extra, require
 
 DEFAULT_OUTPUTS = {"onnx": "policy.onnx", "lerobot": "lerobot_policy"}
 MIN_REPORTED = 1e-6  # the check does not count the actions' own rounding
@@ -30,6 +30,10 @@ def run(arguments: Sequence[str]) -> None:
     add("--dataset-keys", action="store_true", help="take the dataset's own keys, and apply data.aliases in the graph")
     options = parser.parse_args(arguments)
     output = Path(options.output or DEFAULT_OUTPUTS[options.format]).expanduser()
+    from diffpolicy.policy.io.storage import find_policy, read_spec
+
+    origins = list(read_spec(find_policy(options.path)).origins)
+    require(not origins, f"An export works in float32, which loses the motion of {origins}. Use `diffpolicy serve`.")
     (_to_onnx if options.format == "onnx" else _to_lerobot)(options, output)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ class ColumnNames(NamedTuple):
 
     observations: Mapping[str, Sequence[str]]
     actions: Sequence[str]
+    origins: Mapping[str, Sequence[float]] = MappingProxyType({})
 
 
 class ReorderedSource(View):

@@ -22,6 +22,7 @@ from diffpolicy.data.fingerprints import Summary, summarise
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.next_state import NextStateSource
 from diffpolicy.data.noise import Noise, drifting_columns, noise_columns
+from diffpolicy.data.origins import Origins, ShiftedSource, choose_origins
 from diffpolicy.data.problems import Conflict, Problem
 from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
 from diffpolicy.data.screening import (
@@ -75,6 +76,8 @@ class Dataset:
     fingerprints: Mapping[int, str] = field(default_factory=dict)
     ranges: Mapping[str, Ranges] = field(default_factory=dict)
     """Of each action key and observed vector, before any stride."""
+    origins: Origins = field(default_factory=dict)
+    """Already subtracted from what `source` gives."""
     robot_settings: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -131,6 +134,7 @@ def open_dataset(
     if order:
         source = in_policy_order(source, order, action_keys)
         report(source.problems, data.screen)
+        source = ShiftedSource(source, order.origins, action_keys)
     numbers = episode_numbers(source)
     wanted = set(choose_episodes(numbers, data.episodes)) - set(positions_of(numbers, data.exclude, "data.exclude"))
     if only is not None:
@@ -154,9 +158,16 @@ def open_dataset(
     read_keys = [*action_keys, *obs_keys]
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
     usable = _usable(source, read_keys, chosen)
+    _check_size(source, read_keys, usable, data.stride)
+    vectors = [*action_keys, *_vectors(source, obs_keys)]
+    summary, origins = summarise(source, vectors, sorted(usable)), order.origins if order else {}
+    if data.screen and not order and (origins := choose_origins(summary.ranges, action_keys)):
+        log.info(
+            f"Shifts    {listed(list(origins))}: measured from a fixed origin, since float32 would lose the motion"
+        )
+        source = ShiftedSource(source, origins, action_keys)
+        summary = summarise(source, vectors, sorted(usable))
     recorded, source = source, source if data.stride == 1 else StridedSource(source, data.stride)
-    _check_size(source, read_keys, usable)
-    summary = summarise(recorded, [*action_keys, *_vectors(source, obs_keys)], sorted(usable))
     if data.screen:
         # A reader may have found more as it read.
         report((problem for each in sources for problem in each.problems if isinstance(problem, Conflict)), stops=True)
@@ -185,7 +196,16 @@ def open_dataset(
     cache_dir = outside(data.cache_dir, [each.path for each in sources])
     ranges = {key: Ranges.over(list(own.values())) for key, own in summary.ranges.items() if own}
     return Dataset(
-        source, obs_keys, action_keys, training, validation, episode_weights, cache_dir, summary.fingerprints, ranges
+        source,
+        obs_keys,
+        action_keys,
+        training,
+        validation,
+        episode_weights,
+        cache_dir,
+        summary.fingerprints,
+        ranges,
+        origins,
     )
 
 
@@ -361,9 +381,9 @@ def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[in
     return shares
 
 
-def _check_size(source: EpisodeSource, keys: Sequence[str], episodes: set[int]) -> None:
+def _check_size(source: EpisodeSource, keys: Sequence[str], episodes: set[int], stride: int) -> None:
     width = sum(math.prod(source.keys[key].shape) for key in keys if source.keys[key].kind == "vector")
-    size = 4 * width * sum(source.episode_lengths[episode] for episode in episodes)
+    size = 4 * width * sum(source.episode_lengths[episode] for episode in episodes) // stride
     fix = "They are held in memory: use fewer with data.episodes, data.stride or data.obs_keys."
     limits.check_limit("This run", size, limits.VECTOR_BYTES, "bytes of vectors", fix)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from diffpolicy.data.origins import lost_in_float32
 from diffpolicy.data.problems import Conflict, Problem
 from diffpolicy.data.profile import Profile, column_names, profile_actions
 from diffpolicy.data.source import EpisodeSource, episode_numbers
@@ -14,9 +15,6 @@ from diffpolicy.robot.detection import correlations
 from diffpolicy.utils.text import episodes_named, listed, number
 
 WILD = 1000  # times the usual episode's largest value
-FLOAT32_STEP = float(np.finfo(np.float32).eps)
-MIN_LEVELS = 20  # that float32 must tell apart in a column
-MIN_REAL_SPAN = 1e-3  # below this, a column that float32 flattens holds a simulator's rounding
 SURE_PAIR, CLEAR_MARGIN = 0.9, 0.2  # a correlation, and a difference of two
 
 EpisodeRanges = Mapping[int, Ranges]
@@ -106,8 +104,7 @@ def _odd_episodes(ranges: EpisodeRanges, names: Sequence[str]) -> list[tuple[lis
 
 
 def _lost_in_float32(key: str, ranges: Ranges, names: Sequence[str]) -> Iterator[Problem]:
-    is_lost = (ranges.span > MIN_REAL_SPAN) & (ranges.span < MIN_LEVELS * FLOAT32_STEP * ranges.magnitude / 2)
-    if columns := np.flatnonzero(is_lost).tolist():
+    if columns := np.flatnonzero(lost_in_float32(ranges)).tolist():
         yield Conflict(
             f"'{key}' moves by {number(ranges.span[columns[0]])} around {number(ranges.high[columns[0]])} in "
             f"{listed([names[column] for column in columns])}, which is lost in float32. Subtract a fixed origin, "

@@ -16,6 +16,7 @@ from diffpolicy.utils.errors import UserError, as_user_errors, require, suggest
 from diffpolicy_client import protocol
 from diffpolicy_client.controller import ChunkRequest
 from diffpolicy_client.keys import flatten, gather
+from diffpolicy_client.origins import relative
 
 SEEDS = range(2**63)
 
@@ -42,7 +43,8 @@ class RequestReader:
             key: spec.observations[key] | {"shape": (*size, spec.cameras[key][2])}
             for key, size in self.frame_sizes.items()
         }
-        self._spec = spec.replace(observations=spec.observations | shrunk, scenes={}, aliases={}) if shrunk else spec
+        changes = {"observations": spec.observations | shrunk, "scenes": {}, "aliases": {}, "origins": {}}
+        self._spec = spec.replace(**changes) if shrunk or spec.origins else spec
         self._strings = [key for key, each in spec.metadata["observations"].items() if each["dtype"] == "str"]
         known = {*spec.modalities, *(part.key for parts in spec.aliases.values() for part in parts)}
         known |= {name for columns in spec.columns.values() for name in columns.names or ()}
@@ -58,6 +60,7 @@ class RequestReader:
                 recorded, (height, width, _) = self._policy.spec.cameras[key], spec.cameras[key]
                 given[key] = fitted_frames(key, given[key], recorded, (height, width))
         shapes = {key: _shape(key, values) for key, values in given.items()}
+        given = {key: self._relative(request, key, values) for key, values in given.items()}
         single = {key: spec.modalities[key].accepted_shapes for key in given}
         stacked = [
             key
@@ -81,7 +84,7 @@ class RequestReader:
     def chunk(self, request: Mapping[str, Any]) -> ChunkRequest:
         policy, most = self._policy, self._policy.spec.policy.max_action_steps
         steps = _whole_number(request, protocol.STEPS, range(1, most + 1), policy.n_action_steps)
-        committed = _actions(request, protocol.COMMITTED, (None, policy.spec.action_dim))
+        committed = self._actions(request, protocol.COMMITTED, (None, policy.spec.action_dim))
         count = 0 if committed is None else len(committed)
         require(count <= most, f"'{protocol.COMMITTED}' holds {count} actions; this policy plans {most} at most.")
         latency = _whole_number(request, protocol.LATENCY, range(count + 1), count)
@@ -90,8 +93,9 @@ class RequestReader:
     def last_command(self, request: Mapping[str, Any]) -> np.ndarray | None:
         """(A,), or None if the client does not say. It may give one for each of the history's observations."""
         if not self._spec.takes_commands or (given := request.get(PREVIOUS_ACTION)) is None:
-            return _actions(request, protocol.LAST_ACTION, (self._spec.action_dim,))
+            return self._actions(request, protocol.LAST_ACTION, (self._spec.action_dim,))
         history = (self._policy.n_obs_steps,) if len(_shape(PREVIOUS_ACTION, given)) > 1 else ()
+        given = self._relative(request, protocol.ACTION, given)
         return checked_commands(given, (*history, self._spec.action_dim)).reshape(-1, self._spec.action_dim)[-1]
 
     def marks(self, request: Mapping[str, Any]) -> Step:
@@ -109,11 +113,29 @@ class RequestReader:
         )
         require(is_valid, f"'{protocol.RECORD}' must be a list of maps, each with observations and an action.")
         for step in (each | {protocol.AGENT: request.get(protocol.AGENT)} for each in given):
-            action = _actions(step, protocol.ACTION, (self._spec.action_dim,))
+            action = self._actions(step, protocol.ACTION, (self._spec.action_dim,))
             steps.append(
                 self.recorded(step, self.observations(step)[-1]) | self.marks(step) | {protocol.ACTION: action}
             )
         return steps
+
+    def _actions(self, request: Mapping[str, Any], key: str, shape: tuple[int | None, ...]) -> np.ndarray | None:
+        """An axis of None in `shape` may have any length."""
+        if request.get(key) is None:
+            return None
+        found = _shape(key, request[key])
+        require(
+            len(found) == len(shape) and found[-1] == shape[-1],
+            f"'{key}' has shape {found}; it must be {str(shape).replace('None', 'steps')}.",
+        )
+        with np.errstate(over="ignore"):
+            values = np.array(self._relative(request, protocol.ACTION, request[key]), dtype=np.float32)
+        require(np.isfinite(values).all(), f"'{key}' holds a NaN or an infinity.")
+        return values
+
+    def _relative(self, request: Mapping[str, Any], key: str, values: Any) -> Any:
+        """An agent has subtracted the origins itself."""
+        return values if request.get(protocol.AGENT) is True else relative(key, values, self._policy.spec.metadata)
 
     def _gathered(self, request: Mapping[str, Any]) -> dict[str, Any]:
         if self._rename and request.get(protocol.AGENT) is not True:  # which sends the policy's own keys
@@ -167,18 +189,3 @@ def _whole_number(request: Mapping[str, Any], key: str, allowed: range, default:
         f"'{key}' must be a whole number from {allowed[0]} to {allowed[-1]}.",
     )
     return int(value)
-
-
-def _actions(request: Mapping[str, Any], key: str, shape: tuple[int | None, ...]) -> np.ndarray | None:
-    """An axis of None in `shape` may have any length."""
-    if request.get(key) is None:
-        return None
-    found = _shape(key, request[key])
-    require(
-        len(found) == len(shape) and found[-1] == shape[-1],
-        f"'{key}' has shape {found}; it must be {str(shape).replace('None', 'steps')}.",
-    )
-    with np.errstate(over="ignore"):
-        values = np.array(request[key], dtype=np.float32)
-    require(np.isfinite(values).all(), f"'{key}' holds a NaN or an infinity.")
-    return values

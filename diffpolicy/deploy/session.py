@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diffpolicy.data.io.recorder import Recorder, Recording
+from diffpolicy.data.io.recorder import Recorder, Recording, Step
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.deploy.commands import SilentClient
 from diffpolicy.deploy.requests import RequestReader, read_reset
@@ -19,6 +19,7 @@ from diffpolicy.utils.random import new_generator
 from diffpolicy_client import Limits, protocol
 from diffpolicy_client.alerts import Alert, Monitor
 from diffpolicy_client.controller import ChunkRequest, Controller
+from diffpolicy_client.origins import absolute
 
 HistoryMode = Literal["requests", "repeat"]
 HISTORY_NOTES = {
@@ -70,6 +71,7 @@ class Session:
             "records": recorder is not None,
             "controls": protocol.CONTROLS,
         }
+        self._limits = self._limits.relative_to(spec.metadata)
         self._monitor, self._silent_client = Monitor(spec.metadata), SilentClient(spec.metadata)
         self._recording = recorder and Recording(recorder)
         self._controller: Controller
@@ -96,12 +98,17 @@ class Session:
         joins = not is_agent or (self._policy.spec.takes_commands and PREVIOUS_ACTION in request)
         actions = self._act(observations, chunk_request, last_command, joins)
         if self._recording and not is_agent:
-            self._recording.extend([reader.recorded(request, newest) | marks | {protocol.ACTION: actions[0]}])
+            self._record([reader.recorded(request, newest) | marks | {protocol.ACTION: actions[0]}])
+        actions = actions if is_agent else absolute(protocol.ACTION, actions, self.metadata)
         return {"actions": actions, protocol.ALERTS: [alert._asdict() for alert in alerts] + self._recording_alerts()}
 
     def end_episode(self) -> None:
         if self._recording:
             self._recording.end()
+
+    def _record(self, steps: list[Step]) -> None:
+        if self._recording:
+            self._recording.extend([{k: absolute(k, v, self.metadata) for k, v in step.items()} for step in steps])
 
     def _recording_alerts(self) -> list[dict[str, str]]:
         """Never a refusal, since a full disk is no reason to stop the robot in mid-motion."""
@@ -150,8 +157,7 @@ class Session:
             self._recording.mark(marks)
         if reset:
             self._reset(seed)
-        if self._recording:
-            self._recording.extend(steps)
+        self._record(steps)
         if request.get(protocol.END) is True:
             self.end_episode()
 

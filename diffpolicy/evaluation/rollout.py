@@ -148,6 +148,7 @@ def check_latency(policy: Policy, latency: int, join: Join | None) -> None:
 
 def check_compatible(spec: PolicySpec, env: Environment) -> None:
     name = getattr(env, "id", type(env).__name__)
+    require(not spec.origins, f"{name} gives float32, which loses the motion of {list(spec.origins)}. Leave out task.")
     for key, shape in spec.obs_shapes.items():
         require(
             env.obs_shapes.get(key) == shape,

@@ -15,6 +15,8 @@ from diffpolicy_client.alerts import Alert, AlertLog, Monitor
 from diffpolicy_client.controller import ChunkRequest, Controller
 from diffpolicy_client.inputs import checked_action
 from diffpolicy_client.keys import named
+from diffpolicy_client.origins import absolute
+from diffpolicy_client.protocol import ACTION
 
 
 class Planner(Protocol):
@@ -69,7 +71,7 @@ class Agent:
             )
             (chunk,) = policy.plan(history, [self._generator], [request], streamed=streamed)
             controller.receive(checked_chunk(chunk, policy.spec))
-        return controller.next_command()
+        return absolute(ACTION, controller.next_command(), policy.spec.metadata)
 
     def named(self, action: np.ndarray) -> dict[str, float]:
         """An action by the names that the dataset gave its columns."""

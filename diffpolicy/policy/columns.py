@@ -67,7 +67,7 @@ class AliasPart(Settings):
 
 
 def describe_columns(design: PolicyDesign, dataset: Dataset) -> dict[str, Any]:
-    """The spec's `robot`, `columns`, `action_columns` and `aliases`."""
+    """The spec's `robot`, `columns`, `action_columns`, `aliases` and `origins`."""
     source, actions = dataset.source, _read(design, dataset, dataset.action_keys)
     vectors = [key for key in dataset.obs_keys if source.keys[key].kind == "vector"]
     return {
@@ -75,6 +75,7 @@ def describe_columns(design: PolicyDesign, dataset: Dataset) -> dict[str, Any]:
         "columns": {key: _columns(source, [key], _read(design, dataset, [key])) for key in vectors},
         "action_columns": _columns(source, dataset.action_keys, actions),
         "aliases": {key: parts for key in dataset.obs_keys if (parts := _alias_parts(source, key))},
+        "origins": {key: list(origin) for key, origin in dataset.origins.items()},
     }
 
 

@@ -10,6 +10,7 @@ from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.errors import UserError, as_user_errors, require
 from diffpolicy_client.keys import gather
+from diffpolicy_client.origins import relative
 
 
 def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, history: bool) -> Observations:
@@ -25,7 +26,7 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
             raise UserError(f"The observation '{key}' is missing. This policy takes {spec.obs_shapes}.")
         leading = (max(map(len, arrays.values()), default=1), steps) if history else ()
         try:
-            values = modality.convert(_as_array(found[key]), leading)
+            values = modality.convert(relative(key, _as_array(found[key]), spec.metadata), leading)
         except UserError:
             raise
         except (TypeError, ValueError) as error:

@@ -14,7 +14,7 @@ from diffpolicy.utils.console import log
 
 def column_order(spec: PolicySpec) -> ColumnNames:
     observations = {key: columns.names or () for key, columns in spec.columns.items()}
-    return ColumnNames(observations, spec.action_columns.names or () if spec.action_columns else ())
+    return ColumnNames(observations, spec.action_columns.names or () if spec.action_columns else (), spec.origins)
 
 
 def warn_of_other_data(spec: PolicySpec, dataset: Dataset, stops: bool = False) -> None:

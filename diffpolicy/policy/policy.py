@@ -32,6 +32,8 @@ from diffpolicy.utils.errors import memory_errors_as_user_errors
 from diffpolicy.utils.random import BatchRandom, new_generator
 from diffpolicy.utils.transfers import upload
 from diffpolicy_client.controller import ChunkRequest, Controller
+from diffpolicy_client.origins import absolute, relative
+from diffpolicy_client.protocol import ACTION
 
 
 class Policy(nn.Module):
@@ -111,12 +113,13 @@ class Policy(nn.Module):
         requests = [ChunkRequest(self.n_action_steps)] * rows
         chunks = self.plan(self.seen_steps(tensors), [new_generator(seed)] * rows, requests, start)
         if previous is not None and self.spec.takes_commands:
+            previous = relative(ACTION, previous, self.spec.metadata)
             for row, commands in enumerate(checked_commands(previous, (rows, self.n_obs_steps, self.spec.action_dim))):
                 controller = Controller(self.spec.metadata)
                 controller.observe({key: values[row, -1].numpy() for key, values in tensors.items()})
                 controller.last_command = commands[-1]
                 chunks[row] = controller.commands(chunks[row])
-        return np.stack(chunks)
+        return absolute(ACTION, np.stack(chunks), self.spec.metadata)
 
     def agent(self, seed: int | None = None, strict: bool = False) -> Agent:
         """An agent takes one observation at a time, and keeps the history. If `strict`, its alerts are refusals."""

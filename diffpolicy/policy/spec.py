@@ -17,7 +17,7 @@ from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
 from diffpolicy_client.frames import THUMBNAIL
 
-FROM_TRAINING_DATA = ("robot", "columns", "action_columns", "aliases", "thresholds", "scenes")
+FROM_TRAINING_DATA = ("robot", "columns", "action_columns", "aliases", "origins", "thresholds", "scenes")
 
 
 class PolicySpec(PolicyDesign):
@@ -36,6 +36,8 @@ class PolicySpec(PolicyDesign):
     action_columns: Columns | None = None
     aliases: dict[str, list[AliasPart]] = {}
     """The observations that were made from other keys of the dataset."""
+    origins: dict[str, list[float]] = {}
+    """Of vectors, and of `action`, that are far from zero. Everything else here is relative to them."""
     thresholds: dict[str, dict[str, float]] = {}
     """Measure -> key -> the value above which it raises an alert."""
     scenes: dict[str, str] = {}

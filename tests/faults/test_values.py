@@ -191,12 +191,6 @@ def test_relative_actions_take_a_wrist_the_short_way_round(tmp_path, turn, swing
     assert np.abs(wrist).max() < 0.505 * turn
 
 
-def test_motion_that_float32_loses_is_reported(tmp_path, capsys):
-    episodes = with_column(arm(), lambda number, episode: 5_400_000 + np.linspace(0, 0.5, 60), ("action",))
-    message = refusal(write_arm(tmp_path / "d", episodes, names=None))
-    assert one_with([message], "action[6]", "0.5 around 5400000", "float32")
-
-
 def test_a_state_that_the_action_copies_is_kept_with_a_warning(tmp_path, capsys):
     train(write_arm(tmp_path / "d", [episode | {"action": episode["state"]} for episode in arm()]))
     assert one_with(warnings(capsys), STATE, "first action", "repeats")

@@ -62,7 +62,7 @@ class Signal:
         firsts = [(stream.names, each[:, 0].min()) for stream, each in zip(streams, times, strict=True)]
         self.start = max(min(time for names, time in firsts if name in names) for name in self.names)
         """When every column has a value."""
-        main = max(range(len(streams)), key=lambda n: len(streams[n].names) * len(times[n]))
+        main = int(np.argmax([len(stream.names) * len(each) for stream, each in zip(streams, times, strict=True)]))
         self._firsts, merged = np.cumsum([0, *map(len, times)]), np.concatenate(times)
         del times  # a fast topic has millions of messages
         self._order = np.argsort(merged[:, 0], kind="stable").astype(np.int32)
