@@ -150,7 +150,7 @@ def open_dataset(
         if data.obs_keys is None:
             skipped |= mostly_spoilt(source, spoilt, obs_keys, set(chosen))
             obs_keys = [key for key in obs_keys if key not in skipped]
-    if data.obs_keys is None and any(key in skipped for each in sources for key in each.timed_by):
+    if data.obs_keys is None and any(key in (*skipped, *labels) for each in sources for key in each.timed_by):
         # A resume will name only these keys, and must get the same steps.
         _log_ignored(source, skipped)
         named = data.model_copy(update={"obs_keys": [key for key in obs_keys if key not in labels]})

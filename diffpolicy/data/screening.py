@@ -74,10 +74,12 @@ def sound_episodes(
     reasons["marked as failed"] = [episode for own in datasets for episode in failed_episodes(source, sorted(own))]
     reasons["the state never changes, although the actions do"] = list(stuck)
     for key, found in spoilt.items():
-        if not episodes <= found.keys():  # else the user has named a key that is alike throughout
-            for episode in sorted(episodes & found.keys()):
-                reasons[f"'{key}' is " * bool(key) + found[episode]].append(episode)
+        for episode in sorted(episodes & found.keys()):
+            reasons[f"'{key}' is " * bool(key) + found[episode]].append(episode)
+    sound = episodes.difference(*reasons.values())
+    causes = "; ".join(reason for reason, bad in reasons.items() if bad)
+    require(sound, f"Every episode would be left out: {causes}. Repair that, or change data.obs_keys.\n{AS_IT_IS}")
     for reason, bad in reasons.items():
         if bad:
             log.warning(f"Leaving out {episodes_named([source.label(e) for e in bad])}: {reason}. {AS_IT_IS}")
-    return episodes.difference(*reasons.values())
+    return sound

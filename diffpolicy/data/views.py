@@ -130,6 +130,7 @@ class JoinedSource(EpisodeSource):
 
     def _add_depth(self, key: str) -> None:
         first = self.keys[key] = self.sources[0].keys[key]
+        scales: dict[tuple[str, EpisodeSource], float]
         scales = {(key, source): _depth_scale(source, self.sources[0], key) for source in self.sources}
         for (_, source), scale in scales.items():
             if scale != 1:

@@ -168,7 +168,7 @@ def test_a_marker_topic_splits_a_bag(type, sent, starts):
 @pytest.mark.parametrize(
     "outcomes",
     [
-        bags.values("/episode", "String", {0: "start", 1: "failure", 2: "start", 3: "success"}),
+        bags.values("/episode", "String", {0: "start", 1: "stop", 1.2: "failure", 2: "start blender", 3: "success"}),
         bags.values("/episode", "Bool", {0: True, 1: False, 2: True, 3: False})
         + bags.values("/success", "Bool", {1.2: False, 3.2: True}),
     ],
@@ -225,6 +225,12 @@ def test_twists_poses_wrenches_and_arrays(format):
     assert (found.action_keys, found.obs_keys) == (["arm/commands", "cmd_vel"], ["ft", "odom", "tcp"])
     rows = [whole(found.source, key, 0)[5].tolist() for key in found.action_keys + found.obs_keys]
     assert rows == [[3, 4], [1, 0, 0, 0, 0, 2], [0, 0, 6, 7, 0, 0], [0, 8, 0, 0, 0, 0], [0, 5, 0, 0, 0, 0, 1]]
+
+
+def test_a_leader_arm_and_a_controllers_state_change_nothing_whether_or_not_the_keys_are_named():
+    unread = [(0, "/joint_trajectory_controller/controller_state", "sensor_msgs/msg/Joy", {})]
+    recording = demo() + timed(f"leader/{STATE}", clock(20, 1)) + unread
+    assert opened(recording).episode_lengths == opened(recording, obs_keys=[STATE]).episode_lengths == [40]
 
 
 def test_velocities_and_efforts_are_read_when_asked_for():

@@ -125,7 +125,9 @@ def test_a_camera_that_is_mostly_black_is_ignored_unless_it_is_the_only_one():
     found = screened(episodes)
     assert (found.obs_keys, found.training) == (["camera", "state"], [0, 1, 2, 3])
     with pytest.raises(UserError, match="'camera' is black in 4 of the 4"):
-        screened([each | {"camera": 0 * each["camera"]} for each in FILMED])
+        screened(capped := [each | {"camera": 0 * each["camera"]} for each in FILMED])
+    with pytest.raises(UserError, match="Every episode would be left out: 'camera' is black"):
+        screened(capped, obs_keys=["camera"])
 
 
 def test_sound_recordings_lose_nothing_and_raise_nothing(capsys):

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from diffpolicy.data.columns import Column, ColumnSource
 from diffpolicy.data.io import hdf5
 from diffpolicy.data.io.read_errors import reading
+from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Problem, attempt
 from diffpolicy.data.selection import ACTION_NAMES
 from diffpolicy.data.source import EpisodeSource
@@ -66,9 +66,9 @@ def _columns(label: str, group: Any) -> dict[str, Column | Problem]:
     steps = _count_steps(stored)
     columns = {}
     for key, column in stored.items():
-        if isinstance(column, Column) and column.length == steps + 1:
-            # Observations end with what followed the last action. Infos tell what each action led to, after a reset's.
-            column = column.take(np.arange(steps) + key.startswith("infos/"))
+        # The last row is what followed the last action. Only an outcome needs it.
+        if isinstance(column, Column) and column.length == steps + 1 and not SUCCESS.fullmatch(key):
+            column = replace(column, length=steps)
         columns[_gymnasium_name(key, column)] = column
     return columns
 

@@ -19,7 +19,7 @@ from diffpolicy.data.problems import Cause, DataError, Problem, as_problem, atte
 from diffpolicy.utils.errors import UserError, import_extra
 
 PLACE = ("file", "block", "record")
-WANTED_TEXT = re.compile(r"task|instruction|language|prompt|episode|marker|record|demo", re.IGNORECASE)
+WANTED_TEXT = re.compile(r"task|instruction|language|prompt|episode|marker|recording", re.IGNORECASE)
 MAX_SEAM_SECONDS = 0.5
 
 

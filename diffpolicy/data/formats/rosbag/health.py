@@ -38,7 +38,9 @@ class Health:
     def check(self, bag: Bag, signals: Mapping[str, Signal], timeline: Timeline, has_marker: bool) -> None:
         if bag.damage:
             self._damaged.append(Problem(f"{bag.damage} What comes before is used.", Cause.DAMAGED))
-        amounts = [("undecoded", key, topic.undecoded) for key, topic in bag.topics.items()]
+        amounts: list[tuple[str, str, float]] = [
+            ("undecoded", key, topic.undecoded) for key, topic in bag.topics.items()
+        ]
         # Commands pause between marked episodes as a matter of course.
         amounts += [
             ("gap", key, b - a) for key, (a, b) in timeline.gaps() if not (has_marker and key in timeline.actions)

@@ -20,7 +20,7 @@ def _words(words: str) -> re.Pattern[str]:
 
 COMMAND = _words("command|commanded|cmd|action|target|desired|setpoint|joint_trajectory")
 LEADER = _words("leader|master|teleop|gello")
-FEEDBACK = _words("_action|status|feedback|result")
+FEEDBACK = re.compile(r"/_action/|(state|status|feedback|result|event|info)$")
 MARKER = _words("episode|marker|recording")
 INSTRUCTION = _words("task|instruction|language|prompt")
 MAX_RATE, USUAL_RATE = 60, 50  # of a control loop; a faster topic is a servo's
@@ -74,7 +74,8 @@ class Roles:
 
     def _named(self, names: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
         parts = [split_columns(part.strip())[0] for name in names for part in aliases.get(name, name).split("+")]
-        return [key for key in self.signals if any(key == part or key.endswith(f"/{part}") for part in parts)]
+        endings = tuple(f"/{part}" for part in parts if part not in self.signals)  # a short name, as for any dataset
+        return [key for key in self.signals if key in parts or key.endswith(endings)]
 
     def rate(self, bags: Sequence[Bag]) -> float | None:
         """That of the commands, unless no observation is as fast. A servo's gives way to the cameras'."""
@@ -85,8 +86,9 @@ class Roles:
         rates = {key: rate for key, own in measured.items() if (rate := median(own)) >= MIN_STEADY_RATE}
         widest = sorted((key for key in self.actions if key in rates), key=lambda key: -len(self.columns[key]))[:1]
         fastest = sorted((key for key in self.observed if key in rates), key=lambda key: -rates[key])
-        if not (rate := min((rates[key] for key in widest + fastest[:1]), default=None)):
+        if not (widest or fastest):
             return None
+        rate = min(rates[key] for key in widest + fastest[:1])
         if rate > 1.02 * MAX_RATE:
             cameras = [rates[key] for key in fastest if self.kinds[key] == "camera" and 10 <= rates[key] < rate]
             rate = min(cameras[0], MAX_RATE) if cameras else USUAL_RATE

@@ -19,7 +19,7 @@ MAX_GAP, MAX_GAP_PERIODS = 0.5, 5  # of an observation: whichever is longer
 MAX_SILENCE = 2.0  # of the commands; until then, the last one holds
 MAX_BRIDGED = 3.5  # steps between two commands
 MIN_STEADY_MESSAGES = 5
-ENDS = re.compile(r"stop|end|finish|done|idle|reset|succe|fail|abort|discard|^$", re.IGNORECASE)
+ENDS = re.compile(r"(?<![a-z])(stop|end|finish|done|idle|reset|(un)?succe|fail|abort|discard)|^$", re.IGNORECASE)
 FAILS = re.compile(r"fail|abort|discard|unsucce", re.IGNORECASE)
 
 Span = tuple[float, float]
@@ -123,12 +123,13 @@ def marked_spans(marker: Signal, texts: Sequence[str] | None, is_flag: bool) -> 
     # A state that is published over and over counts when it changes. One value, sent now and then, is an event.
     is_event = len(set(values)) == 1 and marker.rate < MIN_STEADY_RATE
     changes = [n for n in range(len(values)) if not n or is_event or values[n] != values[n - 1]]
-    times, words = [*marker.arrivals, np.inf], [*words, ""]
     if not any(opens):  # it marks only the ends
-        return [
-            ((times[a] if a >= 0 else -np.inf, times[b]), bool(FAILS.search(words[b])))
-            for a, b in pairwise([-1, *changes])
-        ]
+        ends = [-np.inf, *marker.arrivals[changes]]
+        return [(span, bool(FAILS.search(words[n]))) for span, n in zip(pairwise(ends), changes, strict=True)]
+    # The verdict may follow the end, so all that is said until the next start counts.
+    times, starts = [*marker.arrivals, np.inf], [n for n in changes if opens[n]]
+    stops = dict(pairwise([*changes, len(values)]))
     return [
-        ((times[a], times[b]), bool(FAILS.search(words[b]))) for a, b in pairwise([*changes, len(values)]) if opens[a]
+        ((times[n], times[stops[n]]), any(map(FAILS.search, words[n:following])))
+        for n, following in pairwise([*starts, len(values)])
     ]
