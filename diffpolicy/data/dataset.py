@@ -126,7 +126,8 @@ def open_dataset(
     """`first` stands for `data.path`. Detection leaves `labels` out of the observations.
 
     Named columns are put in the `order` of a policy. `only` picks episodes by fingerprint. A run that `resumes` keeps
-    its split, whatever is wrong with it. `complete` lets a simulator add to each dataset.
+    its split, whatever is wrong with it. `complete` lets a simulator add to each dataset, and `check_sensors`
+    finds the episodes whose cameras failed.
     """
     sources, simulated = _open_sources(data, first, complete)
     source = _join(sources, data.screen) if data.more_paths else sources[0]
@@ -142,19 +143,21 @@ def open_dataset(
     shares = _shares(data, sources, wanted)
     chosen = sorted(episode for share in shares for episode in share.episodes)
     require(chosen, "No episode is left by data.episodes, data.exclude and the masks together. Loosen one of them.")
+
     obs_keys, skipped = _observations(data, source, action_keys, chosen)
     spoilt = declared_spoilt(source, [*action_keys, *obs_keys])
     if data.screen:
         for key, found in check_sensors(source, [key for key in obs_keys if key not in simulated], chosen).items():
             spoilt[key] |= found
-        if data.obs_keys is None:
-            skipped |= mostly_spoilt(source, spoilt, obs_keys, set(chosen))
-            obs_keys = [key for key in obs_keys if key not in skipped]
+    if data.screen and data.obs_keys is None:
+        skipped |= mostly_spoilt(source, spoilt, obs_keys, set(chosen))
+        obs_keys = [key for key in obs_keys if key not in skipped]
     if data.obs_keys is None and any(key in (*skipped, *labels) for each in sources for key in each.timed_by):
         # A resume will name only these keys, and must get the same steps.
         _log_ignored(source, skipped)
         named = data.model_copy(update={"obs_keys": [key for key in obs_keys if key not in labels]})
         return open_dataset(named, first, labels, order=order, complete=complete, check_sensors=check_sensors)
+
     read_keys = [*action_keys, *obs_keys]
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
     usable = _usable(source, read_keys, chosen)
@@ -162,11 +165,10 @@ def open_dataset(
     vectors = [*action_keys, *_vectors(source, obs_keys)]
     summary, origins = summarise(source, vectors, sorted(usable)), order.origins if order else {}
     if data.screen and not order and (origins := choose_origins(summary.ranges, action_keys)):
-        log.info(
-            f"Shifts    {listed(list(origins))}: measured from a fixed origin, since float32 would lose the motion"
-        )
+        log.info(f"Shifts    {listed(list(origins))}: measured from an origin, or float32 would lose the motion")
         source = ShiftedSource(source, origins, action_keys)
         summary = summarise(source, vectors, sorted(usable))
+
     recorded, source = source, source if data.stride == 1 else StridedSource(source, data.stride)
     if data.screen:
         # A reader may have found more as it read.

@@ -37,6 +37,7 @@ def test_json_is_alone_on_stdout_and_needs_no_torch(robot, tmp_path):
     assert [row["frames"] for row in report.pop("episode_table")] == [8, 6, 6]
     assert [row["name"] for row in report.pop("actions")] == ["action[0]", "action[1]", "action[2]"]
     assert report == {
+        "topics": [],
         "exclude": [],
         "trials": None,
         "format": "zarr",
@@ -86,7 +87,9 @@ def test_the_function_raises_only_for_data_that_does_not_open():
 
 def test_an_action_under_another_name_can_still_be_trained_on(capsys):
     path = write_zarr("data.zarr", {"motors": np.eye(20, 2), "state": np.eye(20)}, [10, 20])
-    assert suggested(capsys, path) == [["data.path=data.zarr", "data.action_keys=[KEY]"]]
+    assert suggested(capsys, path) == [
+        ["data.path=data.zarr", f"data.{name}=[KEY]"] for name in ("action_keys", "action_from")
+    ]
 
 
 def test_the_suggested_commands_train_past_what_is_broken(capsys, tmp_path):
@@ -149,11 +152,11 @@ def test_a_page_replaces_only_an_earlier_page(robot, tmp_path, refused):
     assert (tmp_path / "mine.html").read_text() == "<p>mine"
 
 
-def test_the_human_demonstrations_have_only_a_wrapping_angle(capsys):
+def test_the_human_demonstrations_raise_nothing_though_their_angle_wraps(capsys):
     assert main(["inspect", str(reference_file("datasets/pusht/pusht_cchi_v7_replay.zarr")), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["episodes"], report["frames"]) == (206, 25650)
-    assert ["angle wrapping" in problem for problem in report["problems"]] == [True]
+    assert report["problems"] == []
 
 
 @pytest.mark.parametrize(

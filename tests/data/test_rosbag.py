@@ -233,6 +233,12 @@ def test_a_leader_arm_and_a_controllers_state_change_nothing_whether_or_not_the_
     assert opened(recording).episode_lengths == opened(recording, obs_keys=[STATE]).episode_lengths == [40]
 
 
+def test_a_leader_arm_is_the_action_beside_a_bases_twist():
+    twists = [(time, "/cmd_vel", "geometry_msgs/msg/Twist", {}) for time in clock(20)]
+    source = opened(timed(STATE, clock(50)) + timed(f"leader/{STATE}", clock(20, 0.005)) + twists)
+    assert source.default_actions == ["cmd_vel", f"leader/{STATE}"]
+
+
 def test_velocities_and_efforts_are_read_when_asked_for():
     fields = {"name": ["b", "a"], "position": [1, 2], "velocity": [3, 4], "effort": [5, 6]}
     recording = timed(COMMAND, clock(20)) + [(time, f"/{STATE}", bags.JOINT_STATE, fields) for time in clock(20)]

@@ -325,3 +325,12 @@ def test_a_glitch_or_a_reset_still_is_one(keys):
 
 def test_a_real_hands_quick_fingers_raise_nothing():
     assert problems(reference_file("datasets/demogen/bear.zarr")) == []
+
+
+def test_an_action_that_only_loosely_goes_with_a_position_may_leap_among_increments():
+    random, episodes = np.random.default_rng(0), []
+    for number, each in enumerate(ARM):
+        steps = np.diff(each["state"][:, :3], axis=0)
+        spin = np.sin(np.arange(59) / 9 + random.uniform(0, 6)) + 3.0 * (np.arange(59) > 0) * (number == 1)
+        episodes.append({"state": each["state"][:-1, :3], "action": np.c_[steps, spin]})
+    assert not problems(episodes)

@@ -112,22 +112,19 @@ def _open_unit(units: Mapping[Path, Sequence[Path]], unit: Path) -> tuple[Found,
             parts[file.stem] = hdf5.columns_of(root, opencv_order=True)
             parts[file.stem].pop("compress_len", None)  # a JPEG marks its own end
             is_alone &= "observations/qpos" not in root  # ALOHA's, which is known to be one episode
-    counts = Counter(key for own in parts.values() for key in own)
-    columns = {
-        key
-        if len(parts) == 1 or (counts[key] == 1 and key != "arr_0")
-        else stem
-        if len(own) == 1
-        else f"{stem}/{key}": column
-        for stem, own in parts.items()
-        for key, column in own.items()
-    }
-    if any(f"data/{name}" in columns for name in ACTION_NAMES) and not actions_by_name(
-        columns
-    ):  # as in a replay buffer
-        columns = {key.removeprefix("data/"): column for key, column in columns.items()}
-    episodes = split_episodes(unit, columns, is_alone)
+    episodes = split_episodes(unit, _merged(parts), is_alone)
     return {label: episodes[label] for label in sorted(episodes, key=natural_order)}, rate
+
+
+def _merged(files: Mapping[str, Columns]) -> Columns:
+    """The keys of a folder's files. One that says nothing, or that several have, is named after its file."""
+    counts, columns = Counter(key for own in files.values() for key in own), {}
+    for stem, own in files.items():
+        for key, column in own.items():
+            is_telling = len(files) == 1 or (counts[key] == 1 and key != "arr_0")
+            columns[key if is_telling else stem if len(own) == 1 else f"{stem}/{key}"] = column
+    is_replay_buffer = not actions_by_name(columns) and any(f"data/{name}" in columns for name in ACTION_NAMES)
+    return {key.removeprefix("data/"): column for key, column in columns.items()} if is_replay_buffer else columns
 
 
 def _grouped_episodes(path: Path, root: Any, is_alone: bool) -> Found:

@@ -23,6 +23,7 @@ LEADER = _words("leader|master|teleop|gello")
 FEEDBACK = re.compile(r"/_action/|(state|status|feedback|result|event|info)$")
 MARKER = _words("episode|marker|recording")
 INSTRUCTION = _words("task|instruction|language|prompt")
+COMPRESSED = re.compile(r"/compressed(Depth)?$")
 MAX_RATE, USUAL_RATE = 60, 50  # of a control loop; a faster topic is a servo's
 MIN_STEADY_RATE = 2
 
@@ -31,46 +32,37 @@ class Roles:
     """Each list holds keys. The settings override the proposal."""
 
     def __init__(self, bags: Sequence[Bag], data: DataSettings) -> None:
-        self.kinds = {key: kind_of(topic.channel) for bag in bags for key, topic in bag.topic_of.items()}
-        self.kinds = dict(sorted(self.kinds.items(), key=lambda item: natural_order(item[0])))
-        self.columns = {key: _column_order(bags, key) for key in self.kinds}
-        known = {name for names in self.columns.values() for name in names}
-        for joint in data.joints or ():
-            require(joint in known, f"data.joints names '{joint}', which the bags lack. {suggest(joint, known)}")
-        for key, names in self.columns.items():
-            self.columns[key] = [joint for joint in dict.fromkeys(data.joints or ()) if joint in names] or names
-        topics = {key: topic.channel.topic.strip("/") for bag in bags for key, topic in bag.topic_of.items()}
+        topics = {key: topic.channel for bag in bags for key, topic in bag.topic_of.items()}
+        self.kinds = {key: kind_of(topics[key]) for key in sorted(topics, key=natural_order)}
+        self.columns = _with_joints({key: _column_order(bags, key) for key in self.kinds}, data.joints or ())
+
         signs = [key for key, kind in self.kinds.items() if kind in ("scalar", "text", "event")]
         self.instructions = [key for key in signs if self.kinds[key] == "text" and INSTRUCTION.search(key)]
         self.outcomes = [key for key in signs if self.kinds[key] == "scalar" and SUCCESS.fullmatch(key.split("/")[-1])]
         self.markers = [key for key in signs if MARKER.search(key) and key not in self.instructions + self.outcomes][:1]
-        self.signals = [
-            k for k in self.kinds if self.kinds[k] not in ("text", "event") and k not in self.markers + self.outcomes
-        ]
+        numeric = [key for key, kind in self.kinds.items() if kind not in ("text", "event")]
+        self.signals = [key for key in numeric if key not in self.markers + self.outcomes]
 
         # A topic's positions stand for it. Its velocities do only if it has none.
-        main = {topics[key]: key for key in reversed(self.signals)}
-        self.skipped = {
-            key: f"{main[topics[key]]} stands for its topic" for key in self.signals if key not in main.values()
-        }
-        vectors = [key for key in self.signals if key not in self.skipped and self.kinds[key] != "camera"]
+        main = sorted({topics[key].topic: key for key in reversed(self.signals)}.values(), key=natural_order)
+        vectors = [key for key in main if self.kinds[key] != "camera"]
         commands = [key for key in vectors if COMMAND.search(key) or self.kinds[key] == "trajectory"]
         leaders = [key for key in vectors if LEADER.search(key) and key not in commands]
-        self.skipped |= dict.fromkeys(commands + leaders, "a command, by its name or type")
-        self.skipped |= {
-            key: "the same camera, compressed"
-            for key in self.signals
-            if re.sub(r"/compressed(Depth)?$", "", key) in set(self.signals) - {key}
-        }
-        # A leader arm is the action only where what was sent to the follower, less a gripper, is not recorded.
-        widest = max((len(self.columns[key]) for key in commands), default=-1)
-        proposed = commands + [key for key in leaders if len(self.columns[key]) > widest + 1]
+        twins = [key for key in main if (raw := COMPRESSED.sub("", key)) != key and raw in main]
+        self.skipped = dict.fromkeys(commands + leaders, "a command, by its name or type")
+        self.skipped |= dict.fromkeys(twins, "the same camera, compressed")
 
+        proposed = commands + [key for key in leaders if not self._is_passed_on(key, commands)]
         self.actions = [] if data.action_from else self._named(data.action_keys or (), data.aliases) or proposed
-        usual = [key for key in self.signals if key not in self.skipped and key not in self.actions]
+        usual = [key for key in main if key not in self.skipped and key not in self.actions]
         self.observed = self._named([*(data.obs_keys or usual), *(data.action_from or ())], data.aliases) or usual
         # Velocities and efforts would triple what is held, so they are keys only when asked for.
-        self.signals = [key for key in self.signals if key in (*main.values(), *self.actions, *self.observed)]
+        self.signals = [key for key in self.signals if key in (*main, *self.actions, *self.observed)]
+
+    def _is_passed_on(self, leader: str, commands: Sequence[str]) -> bool:
+        """Whether what was sent to its follower is recorded too. A base's twist is no command for an arm's joints."""
+        alike = [key for key in commands if (self.kinds[key] == "geometry") == (self.kinds[leader] == "geometry")]
+        return sum(len(self.columns[key]) for key in alike) >= len(self.columns[leader])
 
     def _named(self, names: Iterable[str], aliases: Mapping[str, str]) -> list[str]:
         parts = [split_columns(part.strip())[0] for name in names for part in aliases.get(name, name).split("+")]
@@ -97,6 +89,14 @@ class Roles:
 
 def is_command(topic: str) -> bool:
     return bool(COMMAND.search(topic) and not FEEDBACK.search(topic))
+
+
+def _with_joints(columns: Mapping[str, list[str]], joints: Sequence[str]) -> dict[str, list[str]]:
+    """Each key that has any of these joints keeps only them, in this order."""
+    known = {name for names in columns.values() for name in names}
+    for joint in joints:
+        require(joint in known, f"data.joints names '{joint}', which the bags lack. {suggest(joint, known)}")
+    return {key: [each for each in dict.fromkeys(joints) if each in names] or names for key, names in columns.items()}
 
 
 def _column_order(bags: Sequence[Bag], key: str) -> list[str]:
