@@ -397,3 +397,66 @@ def test_a_bag_without_commands_takes_the_next_state():
     source = dataset(path, action_from=[STATE]).source
     assert (source.fps, source.columns["action"]) == (50, NAMES)
     np.testing.assert_allclose(sent_at(source, "action") - sent_at(source, STATE), 0.02, atol=0.0021)
+
+
+STARTS, STOPS = dict.fromkeys([0.5, 2.5], True), dict.fromkeys([1.5, 3.5], True)
+
+
+@pytest.mark.parametrize(
+    ("markers", "lengths"),
+    [
+        (bags.values("/episode/start", "Empty", STARTS) + bags.values("/episode/end", "Empty", STOPS), [20, 20]),
+        (bags.values("/episode_start", "Bool", STARTS) + bags.values("/episode_done", "Bool", STOPS), [20, 20]),
+        (bags.values("/episode_done", "Bool", {0: False, 1.5: True, 1.6: False, 3.5: True}), [30, 40]),
+        (bags.values("/episode", "String", {0.5: "start: reset it", 1.5: "saved", 2.5: "go", 3.5: "paused"}), [20, 20]),
+        (bags.values("/episode/step", "Int32", {time: n for n, time in enumerate(clock(20, 0, 4))}), [80]),
+        (bags.values("/aruco/marker_visible", "Bool", {0: True, 2: False}), [80]),
+    ],
+)
+def test_a_markers_name_says_whether_it_starts_or_ends_an_episode_or_neither(markers, lengths):
+    source = opened(demo(0, 4) + markers)
+    assert (source.episode_lengths, list(source.problems)) == (lengths, [])
+
+
+def test_a_gripper_with_its_own_messages_on_the_arms_topic_is_not_a_step_late():
+    times = clock(20, 0.007)
+    source = opened(demo() + bags.joints(f"/{COMMAND}", times, ["finger"], times[:, None]))
+    commands = whole(source, COMMAND, 0)
+    assert len(commands) == 39  # at the first, the gripper has no command yet
+    np.testing.assert_allclose(commands[:, 3], commands[:, 0] - OFFSETS[0] + 0.002)
+
+
+def test_a_gripper_that_goes_on_publishing_does_not_hide_the_arms_silence():
+    finger = bags.joints(f"/{STATE}", clock(20, 0, 3), ["finger"], clock(20, 0, 3)[:, None])
+    arm = timed(STATE, np.append(clock(50, 0, 1), clock(50, 2, 3)))
+    source = opened(arm + finger + timed(COMMAND, clock(20, 0.005, 3)))
+    assert source.episode_lengths == [21, 20] and problem_with(source, "falls silent")
+
+
+def test_a_clock_that_is_set_in_mid_bag_does_not_hold_the_observations_back():
+    recording = [
+        (
+            time,
+            topic,
+            type,
+            fields | {"header": bags.header(time + 9)} if topic == f"/{STATE}" and time > 1.5 else fields,
+        )
+        for time, topic, type, fields in demo()
+    ]
+    source = opened(recording)
+    assert (sent_at(source, COMMAND) - sent_at(source, STATE)).max() < 0.021
+
+
+def test_an_observation_that_would_cost_much_of_every_bag_stops_the_run():
+    recording = demo() + bags.values("/grasped", "Bool", {1.4: True})
+    with pytest.raises(UserError, match=r"'grasped' is missing for up to 1\.4 s"):
+        opened(recording)
+    assert opened(recording, obs_keys=[STATE]).episode_lengths == [40]
+
+
+def test_a_grippers_command_alone_is_not_taken_for_an_arms_action():
+    arm = bags.joints(f"/{STATE}", clock(20), list("abcd"), clock(20)[:, None].repeat(4, 1))
+    recording = arm + bags.values("/gripper/command", "Float64", {0: 1, 1: 0})
+    with pytest.raises(UserError, match=r"data\.action_from=\[joint_states,gripper/command\]"):
+        opened(recording)
+    assert whole(opened(recording, action_from=[STATE, "gripper/command"]), "action", 0).shape == (39, 5)

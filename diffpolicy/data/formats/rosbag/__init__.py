@@ -12,10 +12,11 @@ from diffpolicy.data.columns import Column, ColumnSource, Episode, array_column
 from diffpolicy.data.formats.rosbag.bags import PLACE, Bag, bag_files, read_bags
 from diffpolicy.data.formats.rosbag.cameras import camera_column
 from diffpolicy.data.formats.rosbag.health import Health
+from diffpolicy.data.formats.rosbag.markers import Mark, marked_spans, marks_of
 from diffpolicy.data.formats.rosbag.messages import kind_of, short_type
 from diffpolicy.data.formats.rosbag.roles import Roles, is_command
 from diffpolicy.data.formats.rosbag.signals import Signal
-from diffpolicy.data.formats.rosbag.timeline import Span, Timeline, marked_spans
+from diffpolicy.data.formats.rosbag.timeline import Span, Timeline
 from diffpolicy.data.io.episode_files import holds_other_format, natural_order
 from diffpolicy.data.problems import Cause, Conflict, Problem, attempt, group_by_cause
 from diffpolicy.data.source import EpisodeSource, TopicRow, fitting_names
@@ -25,11 +26,12 @@ from diffpolicy.utils.text import listed
 
 TAKES_SETTINGS = True
 MIN_SECONDS = 0.5  # of a piece between two gaps
+ARM_JOINTS = 4  # or more
 NO_OVERLAP = Problem("Its topics are never all there at once. Leave some out of data.obs_keys.", Cause.LENGTH)
 
 
 def recognises(path: Path) -> bool:
-    return bool(bag_files(path)) and not holds_other_format(path, "*.hdf5", "*.h5", "*.npz")
+    return bool(bag_files(path)) and not holds_other_format(path, "*.hdf5", "*.h5", "*.npz", "*/*.hdf5", "*/*.h5")
 
 
 def open_source(path: Path, data: DataSettings) -> EpisodeSource:
@@ -60,27 +62,37 @@ def open_source(path: Path, data: DataSettings) -> EpisodeSource:
     source.fps, source.topics, source.timed_by = fps, topics, roles.observed
     source.columns = fitting_names({k: v for k, v in roles.columns.items() if roles.kinds[k] != "camera"}, source.keys)
     source.problems += health.problems()
-    commands = [
-        f"{row.topic} ({row.type})" for row in topics if row.use.startswith("no: its type") and is_command(row.topic)
-    ]
-    if commands and not (data.action_keys or data.action_from):
-        source.problems.append(
-            Conflict(
-                f"{listed(commands)} may be part of the action, and cannot be read. Publish it in a standard type "
-                "too, or name what to learn with data.action_keys or data.action_from."
-            )
-        )
+    if not (data.action_keys or data.action_from):
+        source.problems += _doubts(topics, roles)
     return source
+
+
+def _doubts(topics: Sequence[TopicRow], roles: Roles) -> Iterator[Conflict]:
+    """That the proposed action is the whole of it."""
+    unread = [row for row in topics if row.use.startswith("no: its type") and is_command(row.topic)]
+    if unread:
+        yield Conflict(
+            f"{listed([f'{row.topic} ({row.type})' for row in unread])} may be part of the action, and cannot be read. "
+            "Publish it in a standard type too, or name what to learn with data.action_keys or data.action_from."
+        )
+    arms = [key for key in roles.observed if roles.kinds[key] == "joints" and len(roles.columns[key]) >= ARM_JOINTS]
+    if arms and sum(len(roles.columns[key]) for key in roles.actions) == 1:
+        yield Conflict(
+            f"The only command, '{roles.actions[0]}', is one number, so the policy would not move the joints of "
+            f"{listed(arms)}. If they were moved by hand, add 'data.action_from=[{','.join(arms + roles.actions)}]'. "
+            "Otherwise name the action with data.action_keys."
+        )
 
 
 def _episodes(bag: Bag, roles: Roles, fps: float, health: Health) -> Iterator[dict[str, Column | Problem]]:
     signals, texts = bag.signals(roles.signals + roles.markers + roles.outcomes + roles.instructions), list(bag.texts)
     if signals.keys().isdisjoint(roles.actions + roles.observed):
         return
-    timeline, marked = Timeline(signals, roles, fps), {(-np.inf, np.inf): False}
+    timeline, marks = Timeline(signals, roles, fps), list[Mark]()
     for key in signals.keys() & roles.markers:
         is_flag = short_type(bag.topic_of[key].channel) == "std_msgs/Bool"
-        marked = dict(marked_spans(signals[key], None if roles.kinds[key] == "scalar" else texts, is_flag))
+        marks += marks_of(key, signals[key], None if roles.kinds[key] == "scalar" else texts, is_flag)
+    marked = marked_spans(sorted(marks))
     health.check(bag, signals, timeline, has_marker=not signals.keys().isdisjoint(roles.markers))
     spans = list(timeline.spans(list(marked)))
     for span, following in zip(spans, [*spans[1:], (np.inf, np.inf)], strict=False):

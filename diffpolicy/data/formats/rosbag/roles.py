@@ -22,6 +22,12 @@ COMMAND = _words("command|commanded|cmd|action|target|desired|setpoint|joint_tra
 LEADER = _words("leader|master|teleop|gello")
 FEEDBACK = re.compile(r"/_action/|(state|status|feedback|result|event|info)$")
 MARKER = _words("episode|marker|recording")
+NO_MARKER = _words("time|duration|length|step|frame|reward|return|progress|aruco|tag|visible|detected")
+BEGINS = re.compile(r"(?<![a-z])(start|begin)", re.IGNORECASE)
+ENDS = re.compile(
+    r"(?<![a-z])(stop|end|finish|done|complete|sav|paus|wait|idle|reset|(un)?succe|fail|abort|discard|cancel)",
+    re.IGNORECASE,
+)
 INSTRUCTION = _words("task|instruction|language|prompt")
 COMPRESSED = re.compile(r"/compressed(Depth)?$")
 MAX_RATE, USUAL_RATE = 60, 50  # of a control loop; a faster topic is a servo's
@@ -37,11 +43,16 @@ class Roles:
         self.columns = _with_joints({key: _column_order(bags, key) for key in self.kinds}, data.joints or ())
 
         signs = [key for key, kind in self.kinds.items() if kind in ("scalar", "text", "event")]
-        self.instructions = [key for key in signs if self.kinds[key] == "text" and INSTRUCTION.search(key)]
+        texts = [key for key in signs if self.kinds[key] == "text" and not FEEDBACK.search(key)]
+        self.instructions = [key for key in texts if INSTRUCTION.search(key)]
         self.outcomes = [key for key in signs if self.kinds[key] == "scalar" and SUCCESS.fullmatch(key.split("/")[-1])]
-        self.markers = [key for key in signs if MARKER.search(key) and key not in self.instructions + self.outcomes][:1]
+        markers = [key for key in signs if MARKER.search(key) and key not in self.instructions + self.outcomes]
+        markers = [key for key in markers if not NO_MARKER.search(key)]
+        edges = [key for key in markers if BEGINS.search(name := key.split("/")[-1]) or ENDS.search(name)]
+        others = [key for key in markers if key not in edges]
+        self.markers = edges if any(map(BEGINS.search, edges)) else others[:1] + edges
         numeric = [key for key, kind in self.kinds.items() if kind not in ("text", "event")]
-        self.signals = [key for key in numeric if key not in self.markers + self.outcomes]
+        self.signals = [key for key in numeric if key not in markers + self.outcomes]
 
         # A topic's positions stand for it. Its velocities do only if it has none.
         main = sorted({topics[key].topic: key for key in reversed(self.signals)}.values(), key=natural_order)

@@ -68,8 +68,12 @@ class Signal:
         self._order = np.argsort(merged[:, 0], kind="stable").astype(np.int32)
         self.arrivals, self.stamps = merged[self._order, 0], merged[self._order, 1]
         del merged
-        self.beats = self.arrivals[self._sent_by(main)] if len(streams) > 1 else self.arrivals
-        """The arrivals of the stream that carries most."""
+        wanted = set(streams[main].names)
+        alike = [n for n, stream in enumerate(streams) if 2 * len(wanted.intersection(stream.names)) > len(wanted)]
+        self.beats = self.arrivals
+        """The arrivals of the part that carries most, such as the arm."""
+        if len(alike) < len(streams):
+            self.beats = np.sort(np.concatenate([self.arrivals[self._sent_by(n)] for n in alike]))
         self.rate = _rate(self.beats)
         delays = (self.arrivals - self.stamps)[np.isfinite(self.stamps)]
         self.skew = float(np.median(delays, overwrite_input=True)) if len(delays) else 0.0
@@ -78,7 +82,8 @@ class Signal:
     @property
     def trusted_stamps(self) -> np.ndarray:
         """NaN, unless they are on the recorder's clock."""
-        return self.stamps if abs(self.skew) < MAX_SYNCHRONISED_SKEW else np.full_like(self.stamps, np.nan)
+        is_near = np.abs(self.arrivals - self.stamps) < 2 * MAX_SYNCHRONISED_SKEW  # a clock may be set in mid-bag
+        return np.where(is_near & (abs(self.skew) < MAX_SYNCHRONISED_SKEW), self.stamps, np.nan)
 
     def latest(self, arrived_by: np.ndarray, stamped_by: np.ndarray | float = np.inf) -> np.ndarray:
         """For each moment, the number of the newest message, or -1."""

@@ -4,9 +4,7 @@ Everything goes by when the recorder received it, which is one clock for all top
 the robot would have had. Stamps that agree with that clock can only make an observation older.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -19,8 +17,6 @@ MAX_GAP, MAX_GAP_PERIODS = 0.5, 5  # of an observation: whichever is longer
 MAX_SILENCE = 2.0  # of the commands; until then, the last one holds
 MAX_BRIDGED = 3.5  # steps between two commands
 MIN_STEADY_MESSAGES = 5
-ENDS = re.compile(r"(?<![a-z])(stop|end|finish|done|idle|reset|(un)?succe|fail|abort|discard)|^$", re.IGNORECASE)
-FAILS = re.compile(r"fail|abort|discard|unsucce", re.IGNORECASE)
 
 Span = tuple[float, float]
 
@@ -44,7 +40,7 @@ class Timeline:
     def gaps(self) -> Iterator[tuple[str, Span]]:
         """Where a topic that publishes steadily fell silent, and then came back."""
         for key in set(self.steady) - set(self.actions):
-            times, period = self._signals[key].arrivals, 1 / self._signals[key].rate
+            times, period = self._signals[key].beats, 1 / self._signals[key].rate
             for n in np.flatnonzero(np.diff(times) > max(MAX_GAP, MAX_GAP_PERIODS * period)):
                 yield key, (times[n] + 1.5 * period, times[n + 1])
         if self.lead in self.actions and self.lead in self.steady:
@@ -56,7 +52,7 @@ class Timeline:
         """The parts of the `marked` spans in which every topic is there."""
         used = [self._signals[key] for key in self.actions + self.observed]
         ends = [
-            self._signals[key].arrivals[-1] + 1.5 / self._signals[key].rate
+            self._signals[key].beats[-1] + 1.5 / self._signals[key].rate
             for key in self.steady
             if key not in self.actions
         ]
@@ -81,10 +77,13 @@ class Timeline:
             signal = self._signals[key]
             chosen[key] = found = signal.latest(ticks + period / 2)  # the same turn of the loop may send it later
             if key == self.lead and signal.rate * period > 0.9:
-                following = signal.beats[np.searchsorted(signal.beats, ticks).clip(max=len(signal.beats) - 1)]
+                beats = np.searchsorted(signal.beats, ticks).clip(max=len(signal.beats) - 1)
+                following, after = signal.beats[beats], np.append(signal.beats, np.inf)[beats + 1]
+                # A gripper may have a message of its own on this topic, just behind the arm's.
+                turn_end = following + np.minimum(after - following, period) / 2
                 # After a dropped command or two comes the next. In a longer pause, the last one holds.
                 is_due = following - signal.arrivals[signal.latest(ticks)] < MAX_BRIDGED * period
-                chosen[key] = found = np.where(is_due, signal.latest(np.maximum(following, ticks)), found)
+                chosen[key] = found = np.where(is_due, signal.latest(np.maximum(turn_end, ticks)), found)
             is_fresh = signal.arrivals[found] > ticks - period / 2  # an older command is one that still holds
             arrived_by = np.where(is_fresh, np.minimum(arrived_by, signal.arrivals[found]), arrived_by)
             stamped_by = np.where(is_fresh, np.fmin(stamped_by, signal.trusted_stamps[found]), stamped_by)
@@ -110,26 +109,3 @@ class Timeline:
         return np.repeat(beats, counts) + period * (
             np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         )
-
-
-def marked_spans(marker: Signal, texts: Sequence[str] | None, is_flag: bool) -> list[tuple[Span, bool]]:
-    """The episodes that a marker topic gives, each with whether it was called a failure. `texts` are by number."""
-    values = marker.values(np.arange(len(marker.arrivals)), list(marker.names))[:, 0]
-    words = [texts[int(value)] if texts else "" for value in values]
-    if texts:
-        opens = [not ENDS.search(word) or not any(words) for word in words]
-    else:
-        opens = list(values > 0 if is_flag else values >= 0)
-    # A state that is published over and over counts when it changes. One value, sent now and then, is an event.
-    is_event = len(set(values)) == 1 and marker.rate < MIN_STEADY_RATE
-    changes = [n for n in range(len(values)) if not n or is_event or values[n] != values[n - 1]]
-    if not any(opens):  # it marks only the ends
-        ends = [-np.inf, *marker.arrivals[changes]]
-        return [(span, bool(FAILS.search(words[n]))) for span, n in zip(pairwise(ends), changes, strict=True)]
-    # The verdict may follow the end, so all that is said until the next start counts.
-    times, starts = [*marker.arrivals, np.inf], [n for n in changes if opens[n]]
-    stops = dict(pairwise([*changes, len(values)]))
-    return [
-        ((times[n], times[stops[n]]), any(map(FAILS.search, words[n:following])))
-        for n, following in pairwise([*starts, len(values)])
-    ]
