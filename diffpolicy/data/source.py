@@ -14,6 +14,7 @@ from diffpolicy.data.problems import Problem
 
 INTACT = "intact"
 """The mask of the episodes that have no `Fault`, nor a short video unless all of those do."""
+RATE_NAMES = ("fps", "frame_rate", "control_freq", "control_frequency", "hz")
 
 
 class TopicRow(NamedTuple):
@@ -51,6 +52,8 @@ class EpisodeSource(Protocol):
     """Key -> episode -> why `read` refuses it. A key that no episode has is here, and not in `keys`."""
     spoilt: Mapping[str, Mapping[int, str]] = MappingProxyType({})
     """Key -> episode -> why it should not be learnt from, though it reads. The key "" is the whole episode."""
+    refitted: Mapping[str, Sequence[int]] = MappingProxyType({})
+    """Key -> the episodes in which that camera was padded or trimmed to fit."""
     default_actions: Sequence[str] = ()
     """The action keys, where the format knows better than detection by name."""
     not_observed: Mapping[str, str] = MappingProxyType({})

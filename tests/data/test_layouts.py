@@ -69,6 +69,8 @@ MARKS = {
     "episode_starts": {"episode_starts": np.isin(ROWS, [0, *ENDS])},
     "episode_index": {"episode_index": np.searchsorted(ENDS, ROWS, "right")},
     "D4RL's": {"terminals": np.isin(ROWS + 1, ENDS[::2]), "timeouts": np.isin(ROWS + 1, ENDS[1::2])},
+    "an end flag": {"episode_end": np.isin(ROWS + 1, ENDS)},
+    "episode_number": {"episode_number": np.searchsorted(ENDS, ROWS, "right"), "seq": ROWS},
     "a step counter": {"step": np.concatenate([np.arange(len(each["action"])) for each in EPISODES])},
 }
 
@@ -112,7 +114,12 @@ def test_numbered_cameras_and_a_flickering_done_do_not_split_an_episode():
     assert open_source("d").episode_lengths == [14, 14] and open_source("d/episode_0.h5").episode_lengths == [14]
 
 
+REACH = np.linspace([0, 1, 2], [1, 3, 0], 50)
 DOUBTFUL = {
+    "no marks": (dict.fromkeys(("state", "action"), np.tile(REACH, (3, 1))), "rows 50, 100"),
+    "time last": (dict.fromkeys(("state", "action"), REACH.T), r"action \(3, 50\)"),
+    "one-number actions, stacked": ({"action": np.ones((9, 50)), "state": np.ones((9, 50, 2))}, "second axis"),
+    "environments": ({"action": np.ones((50, 4, 2)), "dones": np.zeros((50, 4))}, "side by side"),
     "episodes on the first axis": (
         {key: np.stack([e[key] for e in EQUAL]) for key in EQUAL[0]},
         r"action \(10, 6, 7\)",
@@ -208,3 +215,20 @@ def test_a_libero_suite_is_one_dataset_with_each_tasks_instruction():
     ]
     assert problem_with(found.source, "c_demo")
     assert not open_source("suite/a_demo.hdf5").simulator
+
+
+@pytest.mark.parametrize("suffix", ["h5", "npz"])
+def test_a_file_named_as_one_episode_stays_whole_and_may_state_its_rate(suffix):
+    for number in range(2):
+        extras = {"done": np.isin(np.arange(50), [40, 49]), "seq": np.arange(50), "fps": 25}
+        save(f"d/episode_{number}.{suffix}", {"action": number + REACH, "state": REACH, "obstacle": -REACH} | extras)
+    found = dataset("d")
+    assert (found.source.episode_lengths, found.source.fps, list(found.source.problems)) == ([50, 50], 25, [])
+    assert found.obs_keys == ["obstacle", "state"]
+
+
+def test_videos_beside_the_arrays_are_not_passed_over():
+    for number in range(2):
+        save(f"d/take{number}/data.npz", {"action": number + REACH, "state": REACH}).with_name("top.mp4").touch()
+    with pytest.raises(UserError, match="would have no camera"):
+        dataset("d")

@@ -22,15 +22,17 @@ from diffpolicy.data.io.layouts import (
     split_episodes,
     steps_in,
 )
-from diffpolicy.data.problems import Problem, attempt
+from diffpolicy.data.problems import Conflict, Problem, attempt
 from diffpolicy.data.selection import ACTION_NAMES, actions_by_name
-from diffpolicy.data.source import EpisodeSource, frame_rate
+from diffpolicy.data.source import RATE_NAMES, EpisodeSource, frame_rate
 
 IS_LAST_RESORT = True
 BASE_ACTION = "base_action"
 MAX_NESTING = 3  # of the groups above an episode's
 MAX_STEP_WIDTH = 32  # of an action, if each file turns out to hold one step
 SIMULATORS_OWN = re.compile(r"(infos?|env_states?|meta|metadata)/.*")
+OBSERVED = re.compile(r"obs(ervations?)?(?![a-z])")
+FOOTAGE = ("**/*.mp4", "**/*.avi", "**/*1.jpg", "**/*1.png")  # numbered, unlike a plot
 
 Found = dict[str, Columns | Problem]
 """By label."""
@@ -62,6 +64,7 @@ def open_source(path: Path) -> EpisodeSource:
             found[name], rates[name] = columns, rate
     episodes = [Episode(label, columns) for label, columns in found.items() if not isinstance(columns, Problem)]
     _refuse_single_steps(next(iter(units)), episodes)
+    _refuse_time_last(next(iter(units)), episodes)
 
     kinds = {key: each.info.kind for e in episodes for key, each in e.columns.items() if isinstance(each, Column)}
     is_aloha = is_hdf5 and all(list(own[0]) == [""] for own in opened.values() if not isinstance(own, Problem))
@@ -70,6 +73,10 @@ def open_source(path: Path) -> EpisodeSource:
     format = "aloha" if is_aloha else "hdf5" if is_hdf5 else "npz"
     source = ColumnSource(path, format, episodes, unread, partial(_skip_reason, kinds if is_hdf5 else {}))
     set_rate(source, {e: rate for e in range(len(source.episode_lengths)) if (rate := rates[source.label(e)])})
+    folders = {files[0].parent for files in units.values()}
+    if len(folders) > 1 and set(CAMERA_KINDS).isdisjoint(kinds.values()) and all(map(_holds_footage, folders)):
+        message = f"The videos or images in the folders of {path} are not read, so the policy would have no camera."
+        source.problems.append(Conflict(f"{message} Store the frames as arrays, or pass them to diffpolicy.train."))
     if is_hdf5 and source.default_actions and BASE_ACTION in source.keys and BASE_ACTION not in source.gaps:
         source.default_actions.append(BASE_ACTION)
     return source
@@ -98,6 +105,10 @@ def _units(path: Path) -> dict[Path, list[Path]]:
     return {}
 
 
+def _holds_footage(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in FOOTAGE)
+
+
 def _open_unit(units: Mapping[Path, Sequence[Path]], unit: Path) -> tuple[Found, float | None]:
     """Its episodes, and the frame rate that it states."""
     parts, rate, is_alone = {}, None, len(units) == 1
@@ -106,13 +117,18 @@ def _open_unit(units: Mapping[Path, Sequence[Path]], unit: Path) -> tuple[Found,
             parts[file.stem] = npz.columns_in(file)
             continue
         with hdf5.opened(file) as root:
-            rate = rate or frame_rate(hdf5.attributes(root, "fps").get("fps"))
+            rate = rate or frame_rate(next(iter(hdf5.attributes(root, *RATE_NAMES).values()), None))
             if file == unit and (found := _grouped_episodes(file, root, is_alone)):
                 return found, rate
             parts[file.stem] = hdf5.columns_of(root, opencv_order=True)
             parts[file.stem].pop("compress_len", None)  # a JPEG marks its own end
             is_alone &= "observations/qpos" not in root  # ALOHA's, which is known to be one episode
-    episodes = split_episodes(unit, _merged(parts), is_alone)
+    columns = _merged(parts)
+    for key in RATE_NAMES:
+        if isinstance(stated := columns.get(key), Column) and stated.length == 1:
+            rate = rate or frame_rate(stated.read(0, 1).flat[0])
+            del columns[key]
+    episodes = split_episodes(unit, columns, is_alone)
     return {label: episodes[label] for label in sorted(episodes, key=natural_order)}, rate
 
 
@@ -172,11 +188,20 @@ def _refuse_single_steps(path: Path, episodes: Sequence[Episode]) -> None:
         raise refusal(path, arrays, "each of its parts looks like a single step")
 
 
+def _refuse_time_last(path: Path, episodes: Sequence[Episode]) -> None:
+    """As MATLAB stores arrays, or as episodes of one-number actions are stacked."""
+    actions = [each.columns[key] for each in episodes for key in actions_by_name(each.columns)]
+    if actions and all(isinstance(a, Column) and a.info.shape[:1] > (max(a.length, MAX_STEP_WIDTH),) for a in actions):
+        raise refusal(
+            path, episodes[0].columns, "its action has more columns than rows, so time may be its second axis"
+        )
+
+
 def _skip_reason(kinds: Mapping[str, str], key: str) -> str:
     """Where some of the keys in `kinds` are called observations, the rest are not, except for the only cameras."""
     if SIMULATORS_OWN.fullmatch(key) or marks_episodes(key):
         return "not an observation, by its name"
-    observed = {kind for name, kind in kinds.items() if name.startswith("obs")}
+    observed = {kind for name, kind in kinds.items() if OBSERVED.match(name)}
     is_only_camera = kinds.get(key) in CAMERA_KINDS and observed.isdisjoint(CAMERA_KINDS)
-    is_observed = not observed or key.startswith("obs") or key in ("task", BASE_ACTION) or is_only_camera
+    is_observed = not observed or OBSERVED.match(key) or key in ("task", BASE_ACTION) or is_only_camera
     return "" if is_observed else "not under observations/"

@@ -29,6 +29,7 @@ from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Cause, DataError, Problem, attempt
 from diffpolicy.data.selection import ACTION_NAMES
+from diffpolicy.data.source import RATE_NAMES
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy.utils.files import starts_with
 
@@ -133,7 +134,7 @@ def _open_array(array: Any, key: str, file: str, opencv_order: bool) -> Column |
         _check(array)
         if key in (*LANGUAGE, "task") and array.size == 1 and h5py().check_string_dtype(array.dtype):
             return text_of(values_of(array))
-        if SUCCESS.fullmatch(key) and array.shape == ():
+        if (SUCCESS.fullmatch(key) or key in RATE_NAMES) and array.shape == ():
             return array_column(np.ravel(values_of(array)))
         return _column(array, opencv_order) if array.shape else SINGLE_VALUE
 

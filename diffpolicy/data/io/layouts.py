@@ -23,13 +23,15 @@ Columns = dict[str, Column | Problem]
 EPISODE = r"(?:episode|ep|demo|traj|trajectory|rollout|trial|run|seq)"
 NAMED_EPISODE = re.compile(rf"{EPISODE}[_-]?\d[\d_-]*", re.IGNORECASE)
 LABEL = re.compile(rf"(?<![^/_])({EPISODE}[_-]?\d+|\d+)(?![^/_])", re.IGNORECASE)
-ENDS = re.compile(rf"{EPISODE}_ends")
+ONE_EPISODE = re.compile(rf"(?!run|seq){NAMED_EPISODE.pattern}", re.IGNORECASE)
+ENDS = re.compile(rf"{EPISODE}_ends?")
 LENGTHS = re.compile(rf"{EPISODE}_?len(gth)?s?")
-NUMBERS = re.compile(rf"{EPISODE}(_?(index|idx|ids?))?")
-FIRST = re.compile(rf"is_first|{EPISODE}_starts?")
+NUMBERS = re.compile(rf"{EPISODE}(_?(index|idx|ids?|num|number|no))?")
+FIRST = re.compile(rf"is_first|new_{EPISODE}|{EPISODE}_starts?")
 LAST = re.compile(r"terminals?|timeouts?|dones?|terminated|truncated|terminations|truncations|is_last|is_terminal")
 CLOCK = re.compile(r"timestamps?|time|t|steps?|timesteps?|frame_index")
 MAX_ACTION_ROWS = 4  # of one step's action, as for two arms or a pose matrix
+LEAP, USUAL_STEP = 10, 0.9  # times that quantile of a column's steps
 
 
 def refusal(path: Path, columns: Mapping[str, object], doubt: str) -> ReaderError:
@@ -55,6 +57,10 @@ def split_episodes(path: Path, columns: Columns, is_alone: bool) -> dict[str, Co
     actions = [arrays[key] for key in actions_by_name(arrays)]
     if any(len(each.info.shape) > 1 and each.info.shape[0] > MAX_ACTION_ROWS for each in actions):
         raise refusal(path, columns, "its action has an axis too many, which may be episodes or a chunk of steps")
+    if any(marks_episodes(key) is LAST and math.prod(each.info.shape) > 1 for key, each in arrays.items()) and any(
+        len(each.info.shape) > 1 for each in actions
+    ):
+        raise refusal(path, columns, "it seems to hold several environments side by side")
     total = steps_in(arrays)
     starts = sorted({0, *(int(row) for row in _starts(path, arrays, total, is_alone) if 0 < row < total)})
     limits.check_limit(path, len(starts), limits.MAX_EPISODES, "episodes")
@@ -67,6 +73,8 @@ def split_episodes(path: Path, columns: Columns, is_alone: bool) -> dict[str, Co
         may_be_index = not actions or (each.info.dtype.kind in "iu" and math.prod(each.info.shape) <= 2)
         if may_be_index and each.length > 1 and abs(each.length - total) > MAX_SLACK and not SUCCESS.fullmatch(key):
             raise refusal(path, columns, f"'{key}' has {each.length} rows for {total} steps, and may mark episodes")
+    if is_alone and not ONE_EPISODE.fullmatch(path.stem) and len(resets := _resets(arrays, total)) > 1:
+        raise refusal(path, columns, f"nothing marks them, and most values leap at the rows {listed(resets)}")
     return {"": columns}
 
 
@@ -119,7 +127,9 @@ def _starts(path: Path, arrays: Mapping[str, Column], total: int, is_alone: bool
         limits.check_limit(f"'{key}' in {path}", column.length, limits.MAX_FRAMES, "rows")
         values = column.read(0, column.length).ravel().astype(float)
         if column.length == total:
-            yield from _marked_rows(pattern, values) if is_alone or pattern is not CLOCK else ()
+            # Within one episode, a flag may flicker and a clock be set back.
+            is_weak = (pattern is CLOCK and not is_alone) or (pattern is LAST and ONE_EPISODE.fullmatch(path.stem))
+            yield from () if is_weak else _marked_rows(pattern, values)
         elif pattern in (ENDS, LENGTHS, FIRST):
             bounds = {ENDS: values, LENGTHS: values.cumsum(), FIRST: np.append(values[1:], total)}[pattern]
             if len(bounds) > 1 and (bounds[-1] != total or not (np.diff(bounds, prepend=0) > 0).all()):
@@ -130,13 +140,28 @@ def _starts(path: Path, arrays: Mapping[str, Column], total: int, is_alone: bool
 def _marked_rows(pattern: re.Pattern[str], values: np.ndarray) -> np.ndarray:
     changes = np.diff(values)
     if pattern is NUMBERS:
-        return np.flatnonzero(changes) + 1
+        is_counter = 2 * np.count_nonzero(changes) > len(changes)  # as a message's `seq` is
+        return np.empty(0) if is_counter else np.flatnonzero(changes) + 1
     if pattern is CLOCK:
         return np.flatnonzero((changes < 0) & (values[1:] <= values[0])) + 1
     edges = np.flatnonzero(np.diff(values > 0, prepend=False, append=False)).reshape(-1, 2)
     # A flag that stays set for a while tells of success, which can come and go within an episode.
     is_pulse = len(edges) and np.median(np.diff(edges)) == 1
-    return edges[:, int(pattern is not FIRST)] if is_pulse and pattern not in (ENDS, LENGTHS) else np.empty(0)
+    return edges[:, int(pattern is not FIRST)] if is_pulse and pattern is not LENGTHS else np.empty(0)
+
+
+def _resets(arrays: Mapping[str, Column], total: int) -> list[int]:
+    """The rows at which most observed numbers leap, as from one episode's end to the next one's start."""
+    leaps, moving = np.zeros(max(total - 1, 0), int), 0
+    for key in arrays.keys() - actions_by_name(arrays) if total > 2 else ():
+        column = arrays[key]
+        is_readable = total * limits.frame_bytes(column.info) <= limits.BLOCK_BYTES and column.length >= total
+        if is_readable and column.info.kind == "vector" and not marks_episodes(key):
+            with np.errstate(invalid="ignore"):
+                steps = np.abs(np.diff(column.read(0, total).reshape(total, -1).astype(float), axis=0))
+                usual = np.quantile(steps, USUAL_STEP, axis=0)
+            leaps, moving = leaps + ((steps > LEAP * usual) & (usual > 0)).sum(1), moving + (usual > 0).sum()
+    return (np.flatnonzero(2 * leaps > moving) + 1).tolist()
 
 
 def _rows(columns: Columns, number: int, rows: range, episodes: int, total: int) -> Columns:

@@ -15,6 +15,7 @@ from diffpolicy.data.columns import SINGLE_VALUE, Column, as_described, describe
 from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Problem, attempt
+from diffpolicy.data.source import RATE_NAMES
 from diffpolicy.utils.errors import require
 
 
@@ -50,7 +51,7 @@ def _open_array(path: Path, name: str, open_file: Callable[[], IO[bytes]]) -> Co
         require(not dtype.hasobject, f"{subject} is pickled, and reading it could run code. Store plain numbers.")
         offset, frame_bytes, info = file.tell(), math.prod(shape[1:]) * dtype.itemsize, describe(shape, dtype)
         limits.check_limit(subject, frame_bytes, limits.FRAME_BYTES, "bytes in one frame")
-        if not shape and SUCCESS.fullmatch(name.removesuffix(".npy")):
+        if not shape and (SUCCESS.fullmatch(key := name.removesuffix(".npy")) or key in RATE_NAMES):
             shape = (1,)
         if not shape:
             return text_of(np.frombuffer(file.read(frame_bytes), dtype)) if dtype.kind in "SU" else SINGLE_VALUE
