@@ -6,14 +6,18 @@ from statistics import median_low
 
 import numpy as np
 
-from diffpolicy.data.problems import Cause, Problem, attempt
+from diffpolicy.data.problems import Cause, Conflict, Problem, attempt
 from diffpolicy.data.source import EpisodeSource, rates_differ
 from diffpolicy.utils.text import episodes_named, listed
 
-TIMESTAMP = re.compile(r"(obs(ervations?)?[./])?timestamps?(_[mnu]?s)?", re.IGNORECASE)
+TIMESTAMP = re.compile(
+    r"(obs(ervations?)?[./])?(timestamps?|(?P<vague>times?|stamps?))(_(?P<unit>[mnu]?s))?", re.IGNORECASE
+)
 AVERAGED_STEPS = 10
 MIN_RATE, MAX_RATE = 2, 2000  # outside these, a key counts frames or is not in seconds
 FAR_OFF = 1.25  # times the dataset's rate, either way
+SAME_LOOP = 1.1  # one loop's rate differs by up to this factor from day to day
+UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}  # in a second
 
 
 def clock_rate(times: np.ndarray, steps: int = AVERAGED_STEPS) -> float | None:
@@ -23,17 +27,23 @@ def clock_rate(times: np.ndarray, steps: int = AVERAGED_STEPS) -> float | None:
     return steps / seconds if 0 < seconds < np.inf else None
 
 
+def rate_problem(first: float, second: float, message: str) -> Problem:
+    return (Conflict if max(first / second, second / first) > SAME_LOOP else Problem)(message)
+
+
 def follow_timestamps(source: EpisodeSource) -> None:
-    keys = [key for key, info in source.keys.items() if TIMESTAMP.fullmatch(key) and info.is_numeric]
-    if not (key := next((key for key in keys if source.keys[key].shape in ((), (1,))), None)):
+    keys = [key for key, info in source.keys.items() if info.is_numeric and info.shape in ((), (1,))]
+    if not (names := sorted(filter(None, map(TIMESTAMP.fullmatch, keys)), key=lambda name: bool(name["vague"]))):
         return
-    rates = {}
+    key, named_unit, rates = names[0][0], UNITS.get(str(names[0]["unit"]).lower()), {}
     for episode, length in enumerate(source.episode_lengths):
         times = attempt(source.read, key, episode, 0, length)
         if isinstance(times, np.ndarray) and (rate := clock_rate(times.ravel().astype(float))):
-            # Only a stated rate tells milliseconds from a counter.
-            in_units = [rate * unit for unit in (1e3, 1e6, 1e9) if source.fps and 0.5 < rate * unit / source.fps < 2]
-            rates[episode] = in_units[0] if in_units else rate
+            # Its name, a date or a stated rate tells milliseconds from a counter, and a `time` from a phase.
+            units = [named_unit] if named_unit else [u for u in UNITS.values() if 1e9 < times.flat[0] / u < 3e9]
+            units += [unit for unit in UNITS.values() if source.fps and 0.5 < rate * unit / source.fps < 2]
+            if units or not names[0]["vague"]:
+                rates[episode] = rate * (units[0] if units else 1)
     set_rate(source, {episode: rate for episode, rate in rates.items() if MIN_RATE <= rate <= MAX_RATE})
 
 

@@ -1,7 +1,7 @@
 """Matches columns by the names that their files give them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class ColumnNames(NamedTuple):
     observations: Mapping[str, Sequence[str]]
     actions: Sequence[str]
     origins: Mapping[str, Sequence[float]] = MappingProxyType({})
+    sentences: Collection[str] = ()
 
 
 class ReorderedSource(View):
@@ -53,6 +54,18 @@ class ReorderedSource(View):
         return values
 
 
+class QuotedSource(View):
+    """LIBERO stores its instructions in quotes, and earlier releases' policies learnt them so."""
+
+    def __init__(self, source: EpisodeSource, quoted: Mapping[str, str]) -> None:
+        super().__init__(source)
+        self._quoted = quoted
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        values = self.source.read(key, episode, start, stop)
+        return np.array([self._quoted.get(each, each) for each in values]) if self.keys[key].kind == "text" else values
+
+
 def plain_names(names: Sequence[str]) -> list[str]:
     """`Elbow.pos` is `elbow`, unless that would make two names one."""
     plain = [NAME_SUFFIX.sub("", name.lower()) for name in names]
@@ -63,4 +76,6 @@ def in_policy_order(source: EpisodeSource, order: ColumnNames, action_keys: Sequ
     wanted, start = dict(order.observations), 0
     for key in action_keys:
         wanted[key] = order.actions[start : (start := start + math.prod(source.keys[key].shape))]
+    if quoted := {plain: each for each in order.sentences if (plain := each.strip('"')) not in order.sentences}:
+        source = QuotedSource(source, quoted)
     return ReorderedSource(source, wanted, "the policy, whose order the robot must keep to")

@@ -139,6 +139,7 @@ class ColumnSource(EpisodeSource):
         self.problems: list[Problem] = []
         self.masks: dict[str, list[int]] = {}
         self.default_actions: list[str] = list(actions) or _action_keys(episodes)
+        self.refitted: dict[str, list[int]] = {}
         self._episodes, self.episode_lengths = self._with_actions(episodes)
         limits.check_limit(path, sum(self.episode_lengths), limits.MAX_FRAMES, "frames")
 
@@ -181,12 +182,15 @@ class ColumnSource(EpisodeSource):
 
     def _with_actions(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
         usual = {key: _usual_info(episodes, key) for key in self.default_actions}
-        kept, lengths = [], []
+        kept, lengths = list[Episode](), list[int]()
         for episode in episodes:
             if isinstance(length := attempt(_episode_length, episode, usual), Problem):
                 self.unread[episode.label] = length
             else:
                 columns = {key: _repaired(key, column, length) for key, column in episode.columns.items()}
+                for key, column in columns.items():
+                    if column is not episode.columns[key]:
+                        self.refitted.setdefault(key, []).append(len(kept))
                 kept.append(Episode(episode.label, columns))
                 lengths.append(length)
         groups = group_by_cause(self.unread.items())
@@ -221,7 +225,7 @@ class ColumnSource(EpisodeSource):
             self.report(f"'{key}' in {episodes_named(labels)}: {problem}", problem.cause)
 
     def _report_gaps(self) -> None:
-        observed = {key: gaps for key, gaps in self.gaps.items() if key not in self.not_observed}
+        observed = {k: gaps for k, gaps in self.gaps.items() if k not in self.not_observed and not SUCCESS.fullmatch(k)}
         faulty = {e for gaps in observed.values() for e, gap in gaps.items() if isinstance(gap, Fault)}
         if faulty or self._padded:
             usable = set(range(len(self._episodes))) - faulty

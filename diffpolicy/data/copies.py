@@ -10,7 +10,7 @@ from diffpolicy.data.source import EpisodeSource, episode_numbers
 from diffpolicy.utils.text import listed
 
 MIN_ROWS = 8  # distinct ones: episodes that hardly change may agree by chance
-SHARED = 0.8  # of the shorter episode's distinct rows
+SHARED = 0.95  # of the shorter episode's distinct rows: scripted ones may share a long approach
 CODEC_ERROR = 0.01  # of a frame's range, for a copy that was encoded again
 
 
@@ -28,12 +28,12 @@ def find_copies(hashes: Mapping[int, np.ndarray]) -> dict[int, int]:
         return {}
     counts = [len(hashes[episode]) for episode in episodes]
     _, first, row = np.unique(np.concatenate([hashes[e] for e in episodes]), return_index=True, return_inverse=True)
-    first_seen_in = np.split(np.repeat(episodes, counts)[first][row], np.cumsum(counts)[:-1])
+    first_seen_in = np.split(np.repeat(np.arange(len(episodes)), counts)[first][row], np.cumsum(counts)[:-1])
     copies: dict[int, int] = {}
-    for episode, owners in zip(episodes, first_seen_in, strict=True):
-        others, shared = np.unique(owners[owners != episode], return_counts=True)
-        if len(others) and shared.max() >= SHARED * len(owners):
-            original = int(others[shared.argmax()])
+    for rank, (episode, owners) in enumerate(zip(episodes, first_seen_in, strict=True)):
+        # Rows that many share, as of a scripted start, were first seen before the original.
+        original = episodes[owners[owners != rank].max(initial=0)]
+        if rank and np.isin(hashes[episode], hashes[original]).sum() >= int(SHARED * len(owners)):
             copies[episode] = copies.get(original, original)
     return dict(sorted(copies.items()))
 

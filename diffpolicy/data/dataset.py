@@ -161,6 +161,8 @@ def open_dataset(
     read_keys = [*action_keys, *obs_keys]
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
     usable = _usable(source, read_keys, chosen)
+    if not data.screen and only is None:
+        usable = _without_refitted(source, sources, obs_keys, usable)
     _check_size(source, read_keys, usable, data.stride)
     vectors = [*action_keys, *_vectors(source, obs_keys)]
     summary, origins = summarise(source, vectors, sorted(usable)), order.origins if order else {}
@@ -175,7 +177,7 @@ def open_dataset(
         report((problem for each in sources for problem in each.problems if isinstance(problem, Conflict)), stops=True)
         stuck = stuck_episodes(summary.ranges, obs_keys, action_keys)
         spoilt = {key: found for key, found in spoilt.items() if key not in skipped}
-        usable = sound_episodes(source, [share.episodes & usable for share in shares], spoilt, stuck)
+        usable = sound_episodes(source, sources, usable, spoilt, stuck)
         summary = summary.of(usable)
     report(_check_values(source, summary, shares, obs_keys, action_keys), data.screen)
 
@@ -294,6 +296,21 @@ def _usable(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int])
             f"{listed(lacking)}. To use every episode, leave that out of data.obs_keys."
         )
     return usable
+
+
+def _without_refitted(
+    source: EpisodeSource, datasets: Sequence[EpisodeSource], keys: Sequence[str], episodes: set[int]
+) -> set[int]:
+    """Runs from before `data.screen` left out the few episodes whose cameras did not fit, and must resume so."""
+    stored, refitted, first = {*keys, *(part for key in keys for part, _ in source.aliases.get(key, ()))}, set[int](), 0
+    for dataset in datasets:
+        refitted |= episodes & {first + e for key in stored for e in dataset.refitted.get(key, ())}
+        first += len(dataset.episode_lengths)
+    if not 0 < len(refitted) < len(episodes) / 2:
+        return episodes
+    named = episodes_named([source.label(episode) for episode in sorted(refitted)])
+    log.warning(f"Leaving out {named}: data.screen=false repairs no camera that is a few frames off.")
+    return episodes - refitted
 
 
 def _split(

@@ -12,6 +12,7 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.text import episodes_named
 
 AS_IT_IS = "To train on the data as it is, add data.screen=false."
+MIN_ACTED = 0.05  # of an action's range; less is a resting hand's jitter, which a robot may not follow
 
 Spoilt = Mapping[str, Mapping[int, str]]
 """Key -> episode -> what is wrong with it, as in `EpisodeSource.spoilt`."""
@@ -53,25 +54,27 @@ def mostly_spoilt(
 def stuck_episodes(
     ranges: Mapping[str, Mapping[int, Ranges]], obs_keys: Sequence[str], action_keys: Sequence[str]
 ) -> list[int]:
-    """Those in which the actions change and no observed number does, unless that is usual in this dataset."""
+    """Those in which the actions move and no observed number does, unless that is usual in this dataset."""
 
-    def changing(keys: Sequence[str]) -> set[int]:
-        return {episode for key in keys for episode, own in ranges.get(key, {}).items() if own.span.any()}
+    def changing(keys: Sequence[str], share: float = 0) -> set[int]:
+        least = {key: share * Ranges.over(list(ranges[key].values())).span for key in keys if ranges.get(key)}
+        return {episode for key in least for episode, own in ranges[key].items() if (own.span > least[key]).any()}
 
     # A lone gripper may well rest, and an episode with a NaN has no ranges.
-    vectors, acting = [ranges[key] for key in obs_keys if ranges.get(key)], changing(action_keys)
+    vectors, acting = [ranges[key] for key in obs_keys if ranges.get(key)], changing(action_keys, MIN_ACTED)
     width = sum(len(next(iter(each.values())).low) for each in vectors)
     stuck = sorted(acting.intersection(*vectors) - changing(obs_keys))
     return stuck if width > 1 and 2 * len(stuck) < len(acting) else []
 
 
 def sound_episodes(
-    source: EpisodeSource, datasets: Sequence[set[int]], spoilt: Spoilt, stuck: Sequence[int]
+    source: EpisodeSource, datasets: Sequence[EpisodeSource], episodes: set[int], spoilt: Spoilt, stuck: Sequence[int]
 ) -> set[int]:
-    """Of the episodes in `datasets`, those that are left once it has been said why the others are not."""
-    episodes = set[int]().union(*datasets)
-    reasons = defaultdict(list)
-    reasons["marked as failed"] = [episode for own in datasets for episode in failed_episodes(source, sorted(own))]
+    """Those of `episodes` that are left once it has been said why the others are not. `source` joins `datasets`."""
+    reasons, first = defaultdict[str, list[int]](list), 0
+    for dataset in datasets:  # a join drops a flag that only some have, and a stride may skip the frame that has it
+        reasons["marked as failed"] += [first + e for e in failed_episodes(dataset) if first + e in episodes]
+        first += len(dataset.episode_lengths)
     reasons["the state never changes, although the actions do"] = list(stuck)
     for key, found in spoilt.items():
         for episode in sorted(episodes & found.keys()):

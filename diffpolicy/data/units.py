@@ -11,7 +11,6 @@ from diffpolicy.utils.text import listed
 
 MIN_FACTOR = 8
 MIN_DISTANCE, CLOSER = 0.08, 5  # between two columns' ranges, in their spans; and how much better another must fit
-OTHER_UNITS = "other units"
 UNITS = {
     180 / math.pi: ("degrees", "radians"),
     1000: ("millimetres", "metres"),
@@ -50,6 +49,11 @@ class Ranges(NamedTuple):
     def moves(self) -> np.ndarray:
         return self.span > 1e-6 * self.magnitude
 
+    @property
+    def is_smooth(self) -> np.ndarray:
+        """And not noise or a switch."""
+        return self.max_step < self.span / 3
+
 
 def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode: bool = False) -> Problem | None:
     """What sets our columns apart from theirs, to follow "compared with theirs, ", if anything does.
@@ -62,6 +66,8 @@ def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode:
         size, span = ours.magnitude / theirs.magnitude, ours.span / theirs.span
         # Units scale a column's size, span and steps alike. A joint that is parked in one recording does not.
         is_scaled = compared & _near(span, size, 5) & _near(ours.max_step / theirs.max_step, span, 8)
+        for noisy, smooth in ((ours, theirs), (theirs, ours)):  # nor does one that rests at zero
+            is_scaled &= ~(smooth.is_smooth & (noisy.max_step > noisy.span / 2) & (noisy.span < smooth.span))
         factors = [each for factor in UNITS if factor > 50 for each in (factor, 1 / factor)]
         is_known = np.any([_near(size, factor, 1.3) & _near(span, factor, 1.3) for factor in factors], axis=0)
     for is_far in (size > MIN_FACTOR, size < 1 / MIN_FACTOR):
@@ -69,13 +75,11 @@ def mismatch(ours: Ranges, theirs: Ranges, names: Sequence[str], is_one_episode:
         if columns.sum() < enough:  # a lone gripper must match a known factor closely
             columns &= is_known & (not is_one_episode)
         if columns.any():
-            # A force or a velocity may well be far larger in one episode than its noise is in the others.
-            scale, is_smooth = (
-                _scale(float(np.median(size[columns]))),
-                (theirs.max_step < theirs.span / 3)[columns].all(),
-            )
-            is_sure = not is_one_episode or (is_smooth and not scale.endswith(OTHER_UNITS))
-            return (Conflict if is_sure else Problem)(f"{_named(names, columns)}: {scale}")
+            # A contact's force may be far larger than its noise, and one task's motion ten times another's.
+            ratio = float(np.median(size[columns]))
+            signs = theirs.is_smooth[columns].mean() > 0.5, _near(np.array(factors), ratio, 1.6).any()
+            is_sure = all(signs) if is_one_episode else any(signs)
+            return (Conflict if is_sure else Problem)(f"{_named(names, columns)}: {_scale(ratio)}")
     if not is_one_episode and (swapped := _swapped(ours, theirs, compared)).any():
         return Conflict(f"{_named(names, swapped)}: each has the range of another, as if in another order")
     gap = np.maximum(ours.low - theirs.high, theirs.low - ours.high)
@@ -112,5 +116,5 @@ def _named(names: Sequence[str], columns: np.ndarray) -> str:
 def _scale(ratio: float) -> str:
     factor = max(ratio, 1 / ratio)
     units = next((units for known, units in UNITS.items() if known / 1.6 < factor < known * 1.6), None)
-    guess = " instead of ".join(units if ratio > 1 else units[::-1]) if units else OTHER_UNITS
+    guess = " instead of ".join(units if ratio > 1 else units[::-1]) if units else "other units"
     return f"about {float(f'{factor:.2g}'):,.0f} times {'larger' if ratio > 1 else 'smaller'}, as if in {guess}"

@@ -15,6 +15,7 @@ from diffpolicy.robot.detection import correlations
 from diffpolicy.utils.text import episodes_named, listed, number
 
 WILD = 1000  # times the usual episode's largest value
+AT_REST = 0.01  # beside a column that stays below this, any real value is huge
 SURE_PAIR, CLEAR_MARGIN = 0.9, 0.2  # a correlation, and a difference of two
 
 EpisodeRanges = Mapping[int, Ranges]
@@ -86,7 +87,7 @@ def _odd_episodes(ranges: EpisodeRanges, names: Sequence[str]) -> list[tuple[lis
     usual = Ranges(*(np.take_along_axis(part, middle, 0)[0] for part in every))
     found: dict[object, list[tuple[int, Problem]]] = defaultdict(list)
     for episode, own in ranges.items():
-        wild = usual.moves & (own.magnitude > WILD * usual.magnitude) & (own.max_step > own.magnitude / 2)
+        wild = usual.moves & (own.magnitude > WILD * usual.magnitude.clip(AT_REST)) & (own.max_step > own.magnitude / 2)
         wild &= usual.max_step < usual.span / 2  # not noise or a switch, beside which any real value is huge
         if finding := mismatch(own, usual, names, is_one_episode=True):
             found[type(finding)].append((episode, finding))

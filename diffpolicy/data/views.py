@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from diffpolicy.core import resize
+from diffpolicy.data.clocks import SAME_LOOP, rate_problem
 from diffpolicy.data.column_order import ReorderedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.limits import frame_bytes
 from diffpolicy.data.pixels import probed_frames, probed_pixel_scale
-from diffpolicy.data.problems import Cause, Conflict, Problem
+from diffpolicy.data.problems import Cause, Problem
 from diffpolicy.data.source import EpisodeSource, View, rates_differ
 
 READ_BYTES = 16 << 20
@@ -78,8 +79,8 @@ class JoinedSource(EpisodeSource):
         if rates and rates_differ(rates[0], rates[-1]):
             found = " and ".join(f"{rate:g}" for rate in rates)
             message = f"The datasets were recorded at {found} frames a second, so their time steps differ."
-            self.problems.append(Conflict(f"{message} Resample them to one rate."))
-        else:
+            self.problems.append(rate_problem(rates[0], rates[-1], f"{message} Resample them to one rate."))
+        if not rates or rates[-1] / rates[0] <= SAME_LOOP:
             self.fps = first.fps or (rates[0] if rates else None)
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:

@@ -72,8 +72,10 @@ def check_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.nda
 
     faults = []
     for episode, (holds, black) in footage.items():
-        if black.any():
-            faults.append(CameraFault(episode, "black", runs(black), black.sum() >= min(second, len(black) / 2)))
+        # A camera that fails goes black at once. One that reaches into the dark fades.
+        cuts = {0, *(hold.start for hold in holds if hold.largest_change > FREEZE_JUMP)}
+        if dark := [span for span in runs(black) if span.start in cuts]:
+            faults.append(CameraFault(episode, "black", dark, sum(map(len, dark)) >= min(second, len(black) / 2)))
         freezes = _freezes(holds, path_of(episode)[:, in_view], moving[episode], second, too_long)
         if frozen := [
             range(hold.start, hold.stop) for hold in freezes if not black[hold.start] and hold.frames > usual_frames

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from hashlib import shake_128
 from typing import NamedTuple
 
 import numpy as np
@@ -69,7 +70,11 @@ def summarise(images: Iterable[Image.Image]) -> Footage:
 
 
 def grey_images(frames: np.ndarray, info: KeyInfo) -> Iterator[Image.Image]:
-    """Of frames as they are stored."""
+    """Of frames as they are stored. Depth has no grey levels, so it shows only whether a frame is repeated exactly."""
+    if info.kind == "depth":
+        size = MIN_CELLS, MIN_CELLS
+        yield from (Image.frombytes("L", size, shake_128(frame.tobytes()).digest(MIN_CELLS**2)) for frame in frames)
+        return
     if frames.dtype != np.uint8:
         frames = (frames * (255 / pixel_scale(frames))).clip(0, 255).astype(np.uint8)
     for frame in channels_last(frames, info):

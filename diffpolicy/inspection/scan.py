@@ -92,8 +92,10 @@ class Scan:
         self.failed_recordings = {
             failure: found for failure, found in self.failed_recordings.items() if 0 < len(found) < len(self.spans) / 2
         }
-        for key in self.keys_of("image"):
-            if (all_episodes or key in self._suspects) and not GOAL_IMAGE.search(key):
+        for key in self.keys_of("image", "depth"):
+            if (key in self._suspects or (all_episodes and source.keys[key].kind == "image")) and not GOAL_IMAGE.search(
+                key
+            ):
                 self._watch(key)
 
     @property
@@ -182,6 +184,8 @@ class Scan:
             if black.any() or len(holds) < len(frames) or self._repeats(key, episode):
                 self._suspects.add(key)
             is_blank, is_constant = is_blank and not black.any(), False
+        elif info.kind == "depth" and not is_constant and self._repeats(key, episode):
+            self._suspects.add(key)
         if is_blank or is_constant:
             self.dead_sensors.setdefault((key, "has a blank frame" if is_blank else "never changes"), []).append(
                 episode
@@ -199,7 +203,9 @@ class Scan:
         read = in_parallel(f"Watching {printable(key)}", partial(read_footage, self.reader, key), self.probed)
         if footage := {episode: each for episode, each in zip(self.probed, read, strict=True) if each}:
             state_keys = [name for name in self.obs_keys if name in self.vectors]
-            self.cameras[key] = check_camera(footage, partial(self._path, state_keys or self.action_keys), self.second)
+            camera = check_camera(footage, partial(self._path, state_keys or self.action_keys), self.second)
+            # Exact repeats tell a rate, but not a freeze from a simulator's still scene.
+            self.cameras[key] = Camera([], camera.rate) if self.source.keys[key].kind == "depth" else camera
 
     def _path(self, keys: Sequence[str], episode: int) -> np.ndarray:
         """(frames, columns), each over its range: the smooth ones, if any are. What is unreadable stands still."""

@@ -15,7 +15,8 @@ from diffpolicy.utils.parallel import in_parallel
 from diffpolicy.utils.text import printable
 
 SOUND_EPISODES = 6  # that are watched beside the suspects, to show what is usual
-SUSPECT = "suspect"
+DARK_PROBES = 16  # frames, since a tactile camera is black but for a touch
+SUSPECT, STILL = "suspect", "still"
 
 
 def check_sensors(source: EpisodeSource, obs_keys: Sequence[str], episodes: Sequence[int]) -> Spoilt:
@@ -26,10 +27,12 @@ def check_sensors(source: EpisodeSource, obs_keys: Sequence[str], episodes: Sequ
             continue
         verdicts = in_parallel(f"Checking {printable(key)}", partial(_probe, reader, key), episodes)
         found = dict(zip(episodes, verdicts, strict=True))
-        spoilt[key] = {episode: verdict for episode, verdict in found.items() if verdict not in ("", SUSPECT)}
-        suspects, sound = ([e for e in episodes if found[e] == verdict] for verdict in (SUSPECT, ""))
-        if 0 < len(suspects) <= len(sound):  # what most episodes show is how this camera sees this task
-            spoilt[key] |= _watch(reader, key, vectors, suspects, evenly_spaced(sound, SOUND_EPISODES))
+        spoilt[key] = {episode: verdict for episode, verdict in found.items() if verdict in ("black", "blank")}
+        suspects, still, sound = ([e for e in episodes if found[e] == verdict] for verdict in (SUSPECT, STILL, ""))
+        # What most episodes show is how this camera sees this task, unless that is one picture throughout.
+        is_usual = len(suspects) + len(still) > len(sound)
+        if sound and (watched := still if is_usual else suspects + still):
+            spoilt[key] |= _watch(reader, key, vectors, watched, evenly_spaced(sound, SOUND_EPISODES), is_usual)
     return spoilt
 
 
@@ -43,11 +46,17 @@ def _probe(reader: SafeReader, key: str, episode: int) -> str:
     if info.kind != "image":
         return "" if np.nan_to_num(frames, posinf=0, neginf=0).any() else "blank"
     holds, black = summarise(grey_images(frames, info))
-    return "black" if black.all() else SUSPECT if black.any() or len(holds) < len(frames) else ""
+    if black.all():
+        more = (
+            reader.frames(key, Span(episode, n, n + 1)) for n in evenly_spaced(range(length // 4, length), DARK_PROBES)
+        )
+        is_black = all(each is None or summarise(grey_images(each, info)).black.all() for each in more)
+        return "black" if is_black else SUSPECT
+    return "" if len(holds) == len(frames) and not black.any() else STILL if len(holds) == 1 else SUSPECT
 
 
 def _watch(
-    reader: SafeReader, key: str, vectors: Sequence[str], suspects: list[int], sound: list[int]
+    reader: SafeReader, key: str, vectors: Sequence[str], suspects: list[int], sound: list[int], is_usual: bool
 ) -> dict[int, str]:
     source, episodes = reader.source, [*suspects, *sound]
     read = in_parallel(f"Watching {printable(key)}", partial(read_footage, reader, key), episodes)
@@ -56,4 +65,5 @@ def _watch(
     paths = {e: np.nan_to_num(read_trajectory(source, vectors, (), e).states) for e in footage}
     ranges = np.ptp(np.concatenate(list(paths.values())), axis=0)
     camera = check_camera(footage, lambda e: paths[e][:, ranges > 0] / ranges[ranges > 0], frames_in_a_second(source))
-    return {fault.episode: fault.kind for fault in camera.faults if fault.is_serious and fault.episode in suspects}
+    judged = {e for e in suspects if e in footage and (not is_usual or len(footage[e].holds) == 1)}
+    return {fault.episode: fault.kind for fault in camera.faults if fault.is_serious and fault.episode in judged}

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from diffpolicy.data.clocks import rate_problem
 from diffpolicy.data.column_order import ColumnNames
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.profile import column_names
@@ -9,25 +10,25 @@ from diffpolicy.data.screening import report
 from diffpolicy.data.source import rates_differ
 from diffpolicy.data.units import Ranges, mismatch
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.utils.console import log
 
 
 def column_order(spec: PolicySpec) -> ColumnNames:
     observations = {key: columns.names or () for key, columns in spec.columns.items()}
-    return ColumnNames(observations, spec.action_columns.names or () if spec.action_columns else (), spec.origins)
+    actions = spec.action_columns.names or () if spec.action_columns else ()
+    sentences = {sentence for each in spec.observations.values() for sentence in each.get("known", ())}
+    return ColumnNames(observations, actions, spec.origins, sentences)
 
 
 def warn_of_other_data(spec: PolicySpec, dataset: Dataset, stops: bool = False) -> None:
-    """Of a rate or of units that are not those that a trained policy learnt from. It `stops` at units or an order."""
+    """Of a rate or of units that are not those that a trained policy learnt from."""
     source = dataset.source
     if spec.fps and source.fps and rates_differ(spec.fps, source.fps):
         stride = round(source.fps / spec.fps)
         fix = (
             f"A data.stride {stride} times as large matches them." if stride > 1 else "Check data.stride and data.fps."
         )
-        log.warning(
-            f"The policy runs at {spec.fps:g} Hz, and this data at {source.fps:g} Hz, so its steps differ. {fix}"
-        )
+        message = f"The policy runs at {spec.fps:g} Hz, and this data at {source.fps:g} Hz, so its steps differ. {fix}"
+        report([rate_problem(spec.fps, source.fps, message)], stops)
     groups = [([key], columns) for key, columns in spec.columns.items()] + [(dataset.action_keys, spec.action_columns)]
     for keys, known in groups:
         if known and set(keys) <= dataset.ranges.keys():

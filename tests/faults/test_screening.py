@@ -15,6 +15,7 @@ import diffpolicy
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.config.settings import DataSettings
+from diffpolicy.data.column_order import ColumnNames
 from diffpolicy.data.copies import find_copies, row_hashes
 from diffpolicy.data.dataset import open_dataset
 from diffpolicy.data.formats import open_source
@@ -334,3 +335,100 @@ def test_an_action_that_only_loosely_goes_with_a_position_may_leap_among_increme
         spin = np.sin(np.arange(59) / 9 + random.uniform(0, 6)) + 3.0 * (np.arange(59) > 0) * (number == 1)
         episodes.append({"state": each["state"][:-1, :3], "action": np.c_[steps, spin]})
     assert not problems(episodes)
+
+
+def test_an_outcome_counts_under_a_stride_and_beside_a_dataset_without_any():
+    episodes = [each | {"success": (np.arange(60) == 59 - n % 2) & (n != 3)} for n, each in enumerate(ARM)]
+    assert screened(episodes, stride=2).training == [0, 1, 2, 4, 5, 6, 7]
+    found = screened(arm(2, seed=1), more_paths=[str(stored("npz", episodes))])
+    assert found.training == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+
+
+def test_an_episode_without_a_verdict_is_no_failure(capsys):
+    verdicts = [{"episode_success": value} for value in (1.0, 0.0, np.nan)] + [{}] * 5
+    assert screened([each | own for each, own in zip(ARM, verdicts, strict=True)]).training == [0, *range(2, 8)]
+    assert len(warnings(capsys)) == 1
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_an_arm_that_is_shown_to_rest_stays_in(follows, capsys):
+    jitter = np.random.default_rng(0).normal(0, 0.2, (60, 6))
+    slow = arm(8, 20)  # so that a step is a fair part of the range
+    assert len(screened([*slow, {"state": follows * jitter[1:], "action": jitter[:-1]}]).training) == 9
+    assert not warnings(capsys)
+
+
+def test_a_finer_task_and_a_gripper_that_seldom_closes_stop_nothing():
+    assert len(screened(ARM + arm(2, seed=1, scale=0.09)).training) == 10
+    settling = 1e-5 * np.linspace(0, 1, 60)
+    episodes = [each | {"gripper": settling + (n < 2) * (np.arange(60) > 30)} for n, each in enumerate(ARM)]
+    assert len(screened(episodes).training) == 8
+
+
+def test_a_shared_scripted_start_makes_no_copy_and_hides_none():
+    paths = [np.vstack([ARM[0]["state"][:51], each["state"][51:]]) for each in ARM]
+    assert find_copies(dict(enumerate(map(row_hashes, paths)))) == {}
+    assert find_copies(dict(enumerate(map(row_hashes, [*paths, paths[5][2:]])))) == {8: 5}
+
+
+def test_zeros_that_zarr_left_out_for_a_rest_are_no_hole():
+    path = stored("zarr", ARM)
+    actions = everything(open_source(path), "action")
+    actions[130:165] = 0
+    zarr.open_group(path).create_array("data/action", data=actions, chunks=(20, 6), overwrite=True)
+    assert not (path / "data/action/7.0").exists() and len(screened(path).training) == 8
+
+
+def test_a_camera_that_reaches_into_the_dark_or_lights_up_at_a_touch_is_sound(capsys):
+    def lit(episode, light):
+        return (episode["camera"] * light[:, None, None, None]).astype(np.uint8)
+
+    frames = np.arange(60)
+    episodes = changed(FILMED, 1, camera=lit(FILMED[1], np.interp(frames, [15, 35], [1, 0])))
+    episodes = [each | {"touch": lit(FILMED[0], abs(frames - 45) < 6)} for each in episodes]
+    found = screened(episodes)
+    assert (found.obs_keys, found.training, warnings(capsys)) == (["camera", "state", "touch"], [0, 1, 2, 3], [])
+
+
+def test_a_camera_that_froze_for_good_after_the_first_episode_stops_the_run():
+    with pytest.raises(UserError, match="'camera' is frozen in 3 of the 4"):
+        screened([FILMED[0], *(each | {"camera": FILMED[0]["camera"][[-1] * 60]} for each in FILMED[1:])])
+
+
+def test_a_slow_depth_camera_is_named_and_a_live_one_is_not():
+    def with_depth(shown):
+        clock = {"timestamp": np.arange(120) / 30}
+        return [each | clock | {"depth": 500 + each["camera"][shown, ..., 0].astype("u2")} for each in recording(2)]
+
+    assert one_with(problems(with_depth(np.arange(120) // 40 * 40)), "'depth'", "0.75 new images a second")
+    assert not problems(with_depth(np.arange(120)))
+
+
+@pytest.mark.parametrize(
+    ("key", "times", "rate"),
+    [
+        ("timestamp_ms", 55 * np.arange(60), 18.18),
+        ("timestamp", 1_750_000_000 * 10**9 + 55_000_000 * np.arange(60), 18.18),
+        ("time", 1.75e9 + 0.055 * np.arange(60), 18.18),
+        ("time", np.linspace(0, 1, 60), None),
+    ],
+)
+def test_a_clock_gives_the_rate_if_its_name_or_its_date_tells_the_unit(key, times, rate):
+    assert open_source([each | {key: times} for each in ARM]).fps == rate
+
+
+def test_one_loop_on_a_slower_day_is_no_other_rate():
+    other = write_arm(Path("b"), arm(seed=1), fps=28.5)
+    assert dataset(write_arm(Path("a"), ARM), more_paths=[str(other)]).source.fps == 30
+
+
+def test_a_run_from_before_the_screening_still_leaves_out_the_few_short_cameras():
+    data = stored("npz", changed(FILMED, 1, camera=FILMED[1]["camera"][:-1]))
+    assert (screened(data).training, screened(data, screen=False).training) == ([0, 1, 2, 3], [0, 2, 3])
+
+
+def test_a_policy_that_learnt_its_instructions_in_quotes_is_given_them_so():
+    episodes = [ARM[0] | {"task": "open it"}, ARM[1] | {"task": "shut it"}]
+    order = ColumnNames({}, (), sentences={'"open it"', "shut it"})
+    source = open_dataset(DataSettings(), episodes, order=order).source
+    assert [whole(source, "task", episode)[0] for episode in (0, 1)] == ['"open it"', "shut it"]

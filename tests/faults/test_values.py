@@ -163,10 +163,9 @@ def test_a_fine_tune_on_partly_other_joints_stops(in_degrees, tmp_path):
     assert one_with([message], "by position", "lift for pan")
 
 
-def test_a_fine_tune_at_another_rate_warns_and_the_advice_ends_that(in_degrees, tmp_path, capsys):
+def test_a_fine_tune_at_another_rate_stops_and_the_advice_ends_that(in_degrees, tmp_path, capsys):
     path = write_arm(tmp_path / "d", [e | {"action": e["action"] + 0.01} for e in arm(seed=1)], fps=60)
-    train(path, f"init_from={in_degrees}")
-    assert one_with(warnings(capsys), "30 Hz", "60 Hz", "data.stride 2 times")
+    assert one_with([refusal(path, f"init_from={in_degrees}")], "30 Hz", "60 Hz", "data.stride 2 times")
     train(path, f"init_from={in_degrees}", "data.stride=2", name="matched")
     assert not warnings(capsys)
 

@@ -32,6 +32,7 @@ IMAGE_CODEC = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpegls|jpegxr|jpeg|png|web
 COPY_AGAIN = "copy the dataset again, hidden files included"
 SMALL_ARRAY_BYTES = 32 << 20
 HOLE_ROWS = 16
+PROBED_CHUNKS = 4
 
 
 class ZarrSource(EpisodeSource):
@@ -83,12 +84,10 @@ class ZarrSource(EpisodeSource):
                         f"{absent} of the {array.nchunks} chunks of '{key}' are not in {self.path}, and read as "
                         f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
                     )
-                    # A robot's joints are not all exactly zero for a whole chunk, and then something else.
                     is_motion = (key in ACTION_NAMES or STATE.search(key)) and self.keys[key].kind == "vector"
-                    is_hole = (
-                        absent < array.nchunks and array.chunks[0] >= HOLE_ROWS and array.chunks[1:] == array.shape[1:]
+                    self.problems.append(
+                        (Conflict if is_motion and _has_hole(array) else Problem)(message, Cause.MISSING)
                     )
-                    self.problems.append((Conflict if is_motion and is_hole else Problem)(message, Cause.MISSING))
                     log.warning(message)
             values = self._blocks[key].read(rows.start, rows.stop)
         return as_described(values, self.keys[key])
@@ -134,14 +133,29 @@ class _Blocks:
         self._rows = rows = array.shape[0] if is_small else min(array.chunks[0], array.shape[0])
         size = array.nbytes // array.shape[0] * rows
         self._keeps = is_small or ((rows > 2 * episode_rows or size > SMALL_ARRAY_BYTES) and size <= limits.BLOCK_BYTES)
-        self._block = lru_cache(maxsize=2)(lambda start: np.asarray(array[start : start + rows]))
+        self._is_light = size <= SMALL_ARRAY_BYTES
+        self._block = lru_cache(maxsize=2 if self._keeps else PROBED_CHUNKS)(
+            lambda start: np.asarray(array[start : start + rows])
+        )
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        if not self._keeps and self._is_light and stop - start == 1:  # a probe, whose next frame is often in this chunk
+            return self._block(start - start % self._rows)[start % self._rows][None].copy()
         if not self._keeps or start == stop:
             return np.asarray(self._array[start:stop])
         firsts = range(start - start % self._rows, stop, self._rows)
         with self._lock:
             return np.concatenate([self._block(first)[max(0, start - first) : stop - first] for first in firsts])
+
+
+def _has_hole(array: zarr.Array) -> bool:
+    """Whether a run of blank rows begins and ends just where chunks do. A robot's rest does not."""
+    rows, chunk = array.shape[0], array.chunks[0]
+    if chunk < HOLE_ROWS or array.nbytes > limits.BLOCK_BYTES:
+        return False
+    is_blank = (np.asarray(array[:]).reshape(rows, -1) == (array.fill_value or 0)).all(axis=1)
+    runs = np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2)
+    return not is_blank.all() and bool(((runs % chunk == 0) | (runs == rows)).all(axis=1).any())
 
 
 def _member(group: zarr.Group, name: str) -> zarr.Array | zarr.Group | None:
