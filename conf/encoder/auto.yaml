@@ -1,2 +1,2 @@
-# A pretrained ResNet-18 on a CUDA GPU, and causal_video elsewhere.
+# causal_video, unless a setting is given that only the pretrained ResNet-18 has.
 name: auto

@@ -24,7 +24,7 @@ Widths = Annotated[list[Width], Field(max_length=256)]
 Shape = tuple[Width, ...]
 
 MAX_INTERPOLATED_STEPS = 4096
-AUTO_TRANSFORMS = dict.fromkeys(("state_noise", "object", "angles", "rotations"), AUTO)
+AUTO_TRANSFORMS = dict.fromkeys(("state_noise", "object", "targets", "angles", "rotations"), AUTO)
 REGISTRIES = {"denoiser": DENOISERS, "encoder": ENCODERS, "process": PROCESSES}
 
 
@@ -90,6 +90,7 @@ class ImageSettings(Settings):
     history: PositiveInt | None = None  # how many of the newest frames the encoder sees; null: as for vectors
     shared_encoder: bool = False  # one encoder for all cameras
     colour_jitter: Annotated[float, Field(ge=0, le=1)] = 0.2  # jitter of brightness, contrast and saturation
+    backgrounds: Annotated[float, Field(ge=0, le=1)] = 0.5  # the share of samples given clutter or another background
 
 
 class CloudSettings(Settings):

@@ -12,8 +12,9 @@ Stored = dict[str, Any]
 
 BEFORE_4 = {
     "policy": {"waypoint_stride": 1},
-    "image": {"shift": 0, "colour_jitter": 0.0},
     "data": {"trim_idle": False, "hide_object_state": False, "screen": False},
+    "image": {"shift": 0, "colour_jitter": 0.0, "backgrounds": 0.0},
+    "train": {"mixup": False},
 }
 """What a file of versions 1 to 3 meant by leaving a setting out."""
 SHAPE_SECTIONS = {"vectors": "vector", "cameras": "image", "clouds": "point_cloud"}

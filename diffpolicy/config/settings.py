@@ -78,9 +78,11 @@ class DataSettings(Settings):
 
 class TrainSettings(Settings):
     steps: OrAuto[PositiveInt] = AUTO  # optimiser steps in all
-    batch_size: OrAuto[Count] = AUTO  # global batch size; auto: 256, or with cameras or clouds 32 (64 on a GPU)
+    minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None  # in place of steps: as many as take this long
+    batch_size: OrAuto[Count] = AUTO  # global batch size; auto: 256, or 32 with cameras or clouds
     accumulation: PositiveInt = 1  # micro-batches per process and step, to save memory
     noise_draws: OrAuto[SmallCount] = AUTO  # noise levels per encoded sample; auto: 1, or 4 with cameras or clouds
+    mixup: OrAuto[bool] = AUTO  # learn from blends of like moments of two episodes
     mask_padding: bool = True  # leave actions padded past an episode's ends out of the loss
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
     compile: bool = False  # torch.compile the networks; for long runs on a GPU

@@ -22,6 +22,7 @@ JITTERS = 5
 OVER_TWO = 2.001  # with commands in whole ticks, exactly 2 would leave ties for rounding to decide
 TURN, STEADY = 0.5, 0.5  # changes of velocity: a share of a column's top speed, and a share of that
 MIN_CUED_SHARE = 0.25  # of the episodes. A rarer change is a passer-by
+MIN_RESTING_SHARE, RESTING = 0.75, 0.15  # of the episodes, or they only happen to be slow; of an episode's mean speed
 HOME = 0.3  # an episode that ends this near its start keeps no closing wait, or the policy would never leave
 
 Pixels = Callable[[int, np.ndarray], np.ndarray]
@@ -33,13 +34,16 @@ class Waits(NamedTuple):
     """(N,): whether to learn from the window that starts at each frame."""
     cues: list[int]
     """The frames at which a cue shows. Earlier windows must not learn the actions that follow one."""
+    ends_at_rest: bool
+    """If so, the robot should stay there. A recording that is cut off in mid-motion does not mean "stop here"."""
 
 
 def find_waits(profile: Profile, trajectories: Sequence[Trajectory], pixels: Pixels | None = None) -> list[Waits]:
     finder = _Finder(profile, pixels)
     found = [finder.waits(number, profile.unwrapped(each)) for number, each in enumerate(trajectories)]
     has_cues = np.mean([bool(each.cues) for each in found]) >= MIN_CUED_SHARE
-    return found if has_cues else [each._replace(cues=[]) for each in found]
+    stops = np.mean([each.ends_at_rest for each in found]) >= MIN_RESTING_SHARE
+    return [Waits(each.is_kept, each.cues * bool(has_cues), bool(stops and each.ends_at_rest)) for each in found]
 
 
 class _Finder:
@@ -92,7 +96,12 @@ class _Finder:
                 cues.append(start + settled + int(changed.argmax()))
             kept = (KEPT_IN_BETWEEN if start else KEPT_AT_START) * stride
             is_kept[frames[: -kept - 1]] = (np.abs(seen[: -kept - 1] - seen[-1]) > visible).any(1)
-        return Waits(is_kept, sorted(set(cues)))
+        return Waits(is_kept, sorted(set(cues)), self._ends_at_rest(commands))
+
+    def _ends_at_rest(self, commands: np.ndarray) -> bool:
+        stride = self._stride
+        speeds = (np.abs(commands[stride:] - commands[:-stride]) / np.where(self._ranges > 0, self._ranges, 1)).sum(1)
+        return len(speeds) > 0 and speeds[-1] < RESTING * speeds.mean() and self._is_at_rest(commands[-stride:])
 
     def _arrival(self, episode: int, trajectory: Trajectory, start: int) -> int:
         """A robot may still be on its way long after `start`, when its last set-point was sent."""
@@ -145,8 +154,9 @@ class _Finder:
         return len(commands) - int(is_back[::-1].argmax(0).max())
 
     def _is_at_rest(self, commands: np.ndarray) -> bool:
-        """A steady velocity is no wait."""
-        return bool((np.abs(commands.mean(0) - self._zero) <= 2 * self._still)[self._velocities].all())
+        """A steady velocity is no wait, however noisy: the noise averages out, and the motion does not."""
+        slow = np.maximum(2 * STILL * self._ranges, self._still / len(commands) ** 0.5)
+        return bool((np.abs(commands.mean(0) - self._zero) <= slow)[self._velocities].all())
 
     def _ends_at_home(self, commands: np.ndarray) -> bool:
         joints = self._profile.robot.of_kind("position", "unknown")

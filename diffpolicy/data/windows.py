@@ -16,7 +16,7 @@ from diffpolicy.utils.errors import require
 
 Observations = dict[str, Tensor]
 PREVIOUS_ACTION = "previous_action"
-PER_WINDOW = ("_newest", "_first", "_stop", "_last_action")
+PER_WINDOW = ("_newest", "_first", "_stop", "_last_action", "_holds")
 HOLDING_EVERY = 23  # windows
 MAX_REPEATED_WINDOWS = 20_000_000
 
@@ -37,6 +37,8 @@ class Batch:
     """(B, history_steps, ...): point clouds and any further kinds."""
     extras: Observations = field(default_factory=dict)
     """What objectives read for themselves. Transforms leave it alone."""
+    shifted: Observations = field(default_factory=dict)
+    """For objectives: the observations of the loss's rows alone, with frames shifted and cropped as the encoder's are."""
 
     @property
     def obs(self) -> Observations:
@@ -95,6 +97,7 @@ class Windows:
         self._first = self._stop - lengths.repeat_interleave(drawn)
         offsets = [torch.arange(n) * count // n for count, n in zip(counts.tolist(), self.counts, strict=True)]
         self._newest, self._last_action = self._first + torch.cat(offsets), self._stop - 1
+        self._holds = torch.zeros_like(self._newest, dtype=torch.bool)  # whether the last action goes on for ever
         self._layout = self._stop.numpy().tobytes()
 
     def __len__(self) -> int:
@@ -118,6 +121,7 @@ class Windows:
     def batch(self, indices: Tensor, without: Collection[str] = (), rows: slice = slice(None)) -> Batch:
         """Keys that are costly to read, such as cameras, are defined for `rows` of the batch only."""
         (frames, action_mask), history = self.frame_numbers(indices), self.history_steps
+        action_mask = action_mask | (self._holds[indices, None] & (self._offsets > 0))
         known = frames.minimum(self._last_action[indices, None])
         # Past a cue, the demonstrations whose cue is still to come should decide. Where there are none, it holds still.
         action_mask = action_mask & ((known == frames) | (self._newest[indices, None] % HOLDING_EVERY == 0))
@@ -129,12 +133,16 @@ class Windows:
             batch.final_obs[key] = self.observed[key].table.gather(self._stop[indices, None] - 1)
         return batch
 
-    def within(self, is_kept: Tensor, cues: Tensor) -> Self:
-        """The windows whose newest frame `is_kept` (N,). None learns the actions after the next of the `cues`."""
+    def within(self, is_kept: Tensor, cues: Tensor, ends_at_rest: Tensor) -> Self:
+        """The windows whose newest frame `is_kept` (N,). None learns the actions after the next of the `cues`.
+
+        Those of an episode that `ends_at_rest` learn to stay there, or relative targets would wander on.
+        """
         kept, windows = is_kept[self._newest.minimum(self._stop - 1)], copy.copy(self)
         following = torch.cat([cues, self._ends[-1:]])[torch.searchsorted(cues, self._newest, right=True)]
         unprompted = (following - 1 - self._stride).maximum(self._newest)  # a cue may be noticed before it is plain
         windows._last_action = unprompted.where(following < self._stop, self._last_action)
+        windows._holds = ends_at_rest.repeat_interleave(torch.tensor(self.counts))
         for name in PER_WINDOW:
             setattr(windows, name, getattr(windows, name)[kept])
         windows.counts = [int(each.sum()) for each in kept.split(self.counts)]

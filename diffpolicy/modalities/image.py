@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from diffpolicy.config.design import PolicyDesign, Shape
 from diffpolicy.data.keys import KeyInfo
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
 
 MIN_CROP_AREA = 0.25
 MAX_CPU_PIXELS = 256 * 256
+BACKGROUND_COLOURS = 24
+SAMPLED_EPISODES, FRAMES_PER_EPISODE, SAMPLED_SIZE = 10, 4, (96, 96)
+
+Byte = Annotated[int, Field(ge=0, le=255)]
+Colour = tuple[Byte, Byte, Byte]
 
 
 @MODALITIES.register("image")
@@ -33,8 +39,10 @@ class Image(Modality):
     summary = "uint8 image, height x width x channel"
     has_colour = True
 
-    def __init__(self, key: str, design: PolicyDesign, shape: Shape) -> None:
+    def __init__(self, key: str, design: PolicyDesign, shape: Shape, background: Sequence[Colour] = ()) -> None:
+        """`background` has colours of what stays the same in the training frames, in proportion to their areas."""
         super().__init__(key, design, shape)
+        self.background = background
         require(len(shape) == 3 and shape[2] in (1, 3, 4), f"'{key}' is {tuple(shape)}, which is no grey or RGB image.")
         image = design.image
         self.size = image.resize or self.shape[:2]
@@ -50,6 +58,15 @@ class Image(Modality):
     def recognises(info: KeyInfo) -> bool:
         # Without its channel axis, a grid of bytes may as well be a mask.
         return info.channels in (3, 4) or (info.channels == 1 and info.dtype == np.uint8 and len(info.shape) == 3)
+
+    @classmethod
+    def describe(cls, source: EpisodeSource, key: str, episodes: Sequence[int], design: PolicyDesign) -> dict[str, Any]:
+        found = super().describe(source, key, episodes, design)
+        if not design.image.backgrounds or found["shape"][2:] not in ((1,), (3,), (4,)):
+            return found
+        colours = sample_frames(source, key, episodes).median(0).values.flatten(0, 1)
+        places = np.random.default_rng(0).integers(len(colours), size=BACKGROUND_COLOURS)
+        return found | {"background": colours[places].round().long().tolist()}
 
     @staticmethod
     def shape_of(info: KeyInfo) -> Shape:
@@ -105,14 +122,22 @@ class Image(Modality):
             return frames
         return letterbox(frames, size) if self.design.image.letterbox else resize(frames, size)
 
-    def to_input(self, values: Tensor, random: BatchRandom | None = None) -> Tensor:
-        """uint8 -> floats in [-1, 1], shifted, cropped and recoloured."""
-        from diffpolicy.models.encoders import augmentation, camera
+    def reframe(self, values: Tensor, random: BatchRandom | None = None) -> Tensor:
+        """Shifted and cropped at random, or else cropped to the centre."""
+        from diffpolicy.models.encoders import augmentation
 
         image = self.design.image
         if random and image.shift:
             values = augmentation.shift(values, image.shift, random)
-        values = augmentation.crop(values, image.crop, random) if image.crop else values
+        return augmentation.crop(values, image.crop, random) if image.crop else values
+
+    def to_input(self, values: Tensor, random: BatchRandom | None = None) -> Tensor:
+        """uint8 -> floats in [-1, 1], with other backgrounds and colours if `random` is given."""
+        from diffpolicy.models.encoders import augmentation, camera
+
+        image, values = self.design.image, self.reframe(values)
+        if random and image.backgrounds and self.background:
+            values = augmentation.change_background(values, self.background, image.backgrounds, random)
         if random and image.colour_jitter and self.has_colour:
             return augmentation.jitter_colours(values, image.colour_jitter, random)
         return camera.pixel_values(values)
@@ -135,6 +160,22 @@ class Image(Modality):
 
     def example(self, random: np.random.Generator, leading: Shape) -> np.ndarray:
         return random.integers(256, size=(*leading, *self.shape), dtype=np.uint8)
+
+
+def sample_frames(source: EpisodeSource, key: str, episodes: Sequence[int]) -> Tensor:
+    """(N,H,W,3) floats from 0 to 255: small copies of frames from all along some of the episodes."""
+    import torch
+
+    from diffpolicy.core import resize
+
+    frames = []
+    for episode in episodes[:: math.ceil(len(episodes) / SAMPLED_EPISODES)]:
+        for part in range(FRAMES_PER_EPISODE):
+            frame = part * source.episode_lengths[episode] // FRAMES_PER_EPISODE
+            (stored,) = source.read(key, episode, frame, frame + 1)
+            picture = torch.tensor(Image.preview(stored, source.keys[key], 0, stored.max()), dtype=torch.float32)
+            frames.append(resize(255 * picture.expand(-1, -1, 3).movedim(-1, 0), SAMPLED_SIZE))
+    return torch.stack(frames).movedim(1, -1).nan_to_num().clamp(0, 255)
 
 
 def channels_last(frames: np.ndarray, info: KeyInfo) -> np.ndarray:

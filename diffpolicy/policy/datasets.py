@@ -84,7 +84,8 @@ def without_waits(windows: Windows, dataset: Dataset) -> Windows:
     waits = dataset.waits(windows.episodes, pixels if tables else None)
     kept = [each.is_kept if can_compare else _up_to_last(each.is_kept) for each in waits]
     cues = [frames[cue] for frames, each in zip(episodes, waits, strict=True) for cue in each.cues]
-    return windows.within(torch.from_numpy(np.concatenate(kept)), torch.tensor(cues, dtype=torch.long))
+    ends_at_rest = torch.tensor([each.ends_at_rest for each in waits])
+    return windows.within(torch.from_numpy(np.concatenate(kept)), torch.tensor(cues, dtype=torch.long), ends_at_rest)
 
 
 def _up_to_last(is_kept: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ Noise has the width of the actions as the denoiser sees them, `sample_dim`: A, u
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,8 @@ from diffpolicy.utils.transfers import upload
 from diffpolicy_client.controller import ChunkRequest, Controller
 from diffpolicy_client.origins import absolute, relative
 from diffpolicy_client.protocol import ACTION
+
+MIXUP_SHARE = 0.5  # at most; the partner's own row covers the other half of the way
 
 
 class Policy(nn.Module):
@@ -210,15 +213,18 @@ class Policy(nn.Module):
         noise_draws: int = 1,
         mask_padding: bool = False,
         dtype: torch.dtype = torch.float32,
+        mixup: bool = False,
     ) -> Tensor:
         """The share of a transformed batch's loss that falls on `rows`, so that micro-batches' losses add up.
 
         Everything random is drawn for the whole batch, so each micro-batch needs `generator` in the same state.
         Each observation is encoded once and denoised at `noise_draws` noise levels. The networks compute in `dtype`.
+        With `mixup`, rows 2n and 2n + 1 are neighbours, and each draw blends their features and their actions.
         """
         start, stop, _ = rows.indices(len(batch.actions))
         random = BatchRandom(generator, len(batch.actions), rows, batch.actions.device) if self.training else None
-        inputs = self.preprocessor.normalize({k: v[rows].to(self.device) for k, v in batch.obs.items()}, random)
+        obs = self.preprocessor.reframe({k: v[rows].to(self.device) for k, v in batch.obs.items()}, random)
+        inputs, batch = self.preprocessor.normalize(obs, random), replace(batch, shifted=obs)
         actions = self.action_normalizer(batch.actions.to(self.device))
         counted = batch.action_mask if mask_padding else torch.ones_like(batch.action_mask)
 
@@ -227,10 +233,27 @@ class Policy(nn.Module):
 
         with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
             features = self.encoder.encode(inputs)
-            cond, mask = repeat(self.encoder(features)), repeat(counted).to(self.device) if mask_padding else None
             repeated_rows = slice(start * noise_draws, stop * noise_draws)
-            loss = self.process.loss(self.denoiser, repeat(actions), cond, generator, mask, repeated_rows)
+            if mixup:
+                shares = upload(MIXUP_SHARE * torch.rand(len(actions), noise_draws, generator=generator), self.device)
+                cond = self.encoder.mlp(_blended(self.encoder.join(features), shares[rows]))
+                targets, counted = _blended(actions, shares), counted & _partners(counted)
+            else:
+                cond, targets = repeat(self.encoder(features)), repeat(actions)
+            mask = repeat(counted).to(self.device) if mask_padding else None
+            loss = self.process.loss(self.denoiser, targets, cond, generator, mask, repeated_rows)
             loss = loss * (counted[rows].sum() / counted.sum())
             for objective in self.objectives.values():
                 loss = loss + objective.loss(batch, rows, features, random)
         return loss
+
+
+def _partners(values: Tensor) -> Tensor:
+    """Swaps rows 2n and 2n + 1. The last of an odd number is its own partner."""
+    return values[(torch.arange(len(values), device=values.device) ^ 1).clamp(max=len(values) - 1)]
+
+
+def _blended(values: Tensor, shares_BD: Tensor) -> Tensor:
+    """(B,...) -> (BD,...): each row D times, moved towards its partner by those shares of the way."""
+    shares = shares_BD.view(*shares_BD.shape, *[1] * (values.ndim - 1))
+    return (values[:, None] + shares * (_partners(values) - values)[:, None]).flatten(0, 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.modalities import Modality
+from diffpolicy.modalities.image import Image
 from diffpolicy.modalities.vector import Vector
 from diffpolicy.policy.normalizer import Normalizer, Statistics
 from diffpolicy.policy.spec import PolicySpec
@@ -73,6 +74,12 @@ class Preprocessor:
                 final_obs=batch.final_obs and transform.observe(batch.final_obs),
             )
         return batch
+
+    def reframe(self, obs: Observations, random: BatchRandom | None) -> Observations:
+        """Shift and crop the cameras' frames. Without `random`, `normalize` would do as much."""
+        return obs | {
+            key: kind.reframe(obs[key], random) for key, kind in self.inputs.items() if isinstance(kind, Image)
+        }
 
     def normalize(self, obs: Observations, random: BatchRandom | None = None) -> Observations:
         """Transformed observations -> the encoders' inputs, augmented if `random` is given."""

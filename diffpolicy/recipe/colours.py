@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from diffpolicy.core import resize
 from diffpolicy.data.dataset import Dataset
-from diffpolicy.modalities.image import Image
+from diffpolicy.modalities.image import Image, sample_frames
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.recipe.sizes import SHALLOW_ENCODERS
 
 COLOURS = 16  # half of the keypoints
-FRAMES, FRAMES_PER_EPISODE, SIZE = 40, 4, (96, 96)
 CHANGED = 25  # levels from a pixel's median
 ITERATIONS = 5
 
@@ -22,7 +20,7 @@ def colour_centroids(context: Context) -> Choice:
         return None, ""  # data.kinds has called something an image that is none, which the policy goes on to refuse
     has_keypoints = context["encoder.name"] in SHALLOW_ENCODERS and (context["encoder.keypoints"] or COLOURS) >= COLOURS
     is_shared = context["image.shared_encoder"] and len(cameras) > 1
-    if not has_keypoints or is_shared or context["image.crop"]:
+    if not has_keypoints or is_shared:
         return None, ""
     moving = {key: _moving_pixels(dataset, key) for key in cameras}
     palettes = {key: palette(pixels) for key, pixels in moving.items() if len(pixels)}
@@ -44,13 +42,6 @@ def palette(pixels: Tensor) -> list[list[int]]:
 
 
 def _moving_pixels(dataset: Dataset, key: str) -> Tensor:
-    """(N,3), from frames all along the first training episodes."""
-    source, frames = dataset.source, []
-    for episode in dataset.training[: FRAMES // FRAMES_PER_EPISODE]:
-        for part in range(FRAMES_PER_EPISODE):
-            frame = part * source.episode_lengths[episode] // FRAMES_PER_EPISODE
-            (stored,) = source.read(key, episode, frame, frame + 1)
-            picture = torch.tensor(Image.preview(stored, source.keys[key], 0, stored.max()), dtype=torch.float32)
-            frames.append(resize(255 * picture.expand(-1, -1, 3).movedim(-1, 0), SIZE))
-    pixels = torch.stack(frames).movedim(1, -1).clamp(0, 255)
+    """(N,3)."""
+    pixels = sample_frames(dataset.source, key, dataset.training)
     return pixels[(pixels - pixels.median(0).values).abs().amax(-1) > CHANGED]

@@ -12,6 +12,8 @@ from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.waits import find_waits
 from diffpolicy.recipe.spacing import spacing_of
 
+DENSE = 0.025  # a spacing between demonstrations
+
 
 @dataclass(frozen=True)
 class Context:
@@ -37,6 +39,11 @@ class Context:
     @cached_property
     def spacing(self) -> float:
         return spacing_of(self.dataset.profile)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether other episodes pass close to every frame's position, as many long ones in a small workspace do."""
+        return self.spacing < DENSE
 
     @cached_property
     def has_cues(self) -> bool:

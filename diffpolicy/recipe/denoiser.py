@@ -9,8 +9,7 @@ from diffpolicy.registry import AUTO, DENOISERS
 from diffpolicy.utils.errors import require
 
 CHANNELS_PER_ACTION = 1.5  # the UNet's first level must carry every column's noise, and something besides
-NARROW, GPU_UNET_WIDTH = 32, 128
-MLP_WIDTH, GPU_MLP_WIDTH = 128, 512
+NARROW, MLP_WIDTH = 32, 128
 MUON_LR, MLP_MUON_LR = 0.03, 0.01
 DEFAULTS: dict[str, dict[str, Any]] = {
     "unet": {"down_dims": AUTO, "kernel_size": 3, "diffusion_step_embed_dim": 32},
@@ -35,15 +34,13 @@ def name(context: Context) -> Choice:
 
 
 def down_dims(context: Context) -> Choice:
-    first, reason = _width(context), "the actions have many columns"
-    if context.on_cuda and first < GPU_UNET_WIDTH:
-        first, reason = GPU_UNET_WIDTH, "what a GPU can afford"
-    return [first, 2 * first], reason * (first > NARROW)
+    first = _width(context)
+    return [first, 2 * first], "the actions have many columns" * (first > NARROW)
 
 
 def width(context: Context) -> Choice:
     require(context["denoiser.name"] == "mlp", "Only the MLP's denoiser.width can be auto. Give a number.")
-    return (GPU_MLP_WIDTH, "what a GPU can afford") if context.on_cuda else (MLP_WIDTH, "")
+    return MLP_WIDTH, ""
 
 
 def prediction_type(context: Context) -> Choice:

@@ -1,22 +1,18 @@
-"""Which camera encoder."""
+"""Which camera encoder. It is the same on every device, since no other has been shown to do better."""
 
 from typing import Any
 
 from diffpolicy.recipe.context import Choice, Context
-from diffpolicy.registry import AUTO, ENCODERS
+from diffpolicy.registry import ENCODERS
 
 SMALL, PRETRAINED = "causal_video", "resnet18"
 DEFAULTS: dict[str, dict[str, Any]] = {SMALL: {}, PRETRAINED: {"pretrained": "timm/resnet18.a1_in1k"}}
-MIN_PRETRAINED_SIDE = 96  # a ResNet's last map, where the keypoints are found, is a 32nd of the frame
 
 
 def name(context: Context) -> Choice:
-    """Also fills in that encoder's settings. One that the user gave, and only the other encoder has, decides."""
-    given, size = context.settings["encoder"], context["image.crop"] or context["image.resize"]
-    sides = [min(info.image_shape[:2] if size in (None, AUTO) else size) for info in context.observed("frames")]
-    chosen = PRETRAINED if context.on_cuda and min(sides, default=0) >= MIN_PRETRAINED_SIDE else SMALL
-    fitting = [each for each in DEFAULTS if given.keys() - {"name"} <= ENCODERS.schema(each).model_fields.keys()]
-    if fitting and chosen not in fitting:
-        chosen = fitting[0]
+    """Also fills in that encoder's settings. One that the user gave, and only the pretrained one has, decides."""
+    given = context.settings["encoder"]
+    fitting = (each for each in DEFAULTS if given.keys() - {"name"} <= ENCODERS.schema(each).model_fields.keys())
+    chosen = next(fitting, SMALL)
     given |= DEFAULTS[chosen] | given
-    return chosen, f"pretrained, and downloaded once; encoder={SMALL} needs no network" * bool(given.get("pretrained"))
+    return chosen, "it has the settings that were given" * (chosen != SMALL)

@@ -1,10 +1,11 @@
-"""Demonstrations never leave their own paths, so training displaces the robot and teaches it the way back."""
+"""Demonstrations never leave their own paths, so training displaces the robot, and blends one path with another."""
 
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
+from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.data.profile import Profile
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.recipe.transforms import gripper_poses
@@ -12,10 +13,11 @@ from diffpolicy.robot.detection import correlations
 
 MEDIAN_SHARE = 0.75  # of the spacing between demonstrations
 MIN_MEDIAN, LARGEST = 0.002, (0.2, 0.5)  # in standard deviations
-MAX_POSITION_MEDIAN = 0.03  # position targets lead back by themselves, and more noise costs them precision
+MAX_POSITION_MEDIAN = 0.05  # position targets lead back more readily than increments, and more noise costs precision
 RECOVERY_WAYPOINTS = 4
 ALIKE = 0.25  # of a column's standard deviation
 LINKED = 0.9  # a correlation
+EPISODES_FOR_MIXUP = 16  # fewer lie too far apart
 
 
 def state_noise(context: Context) -> Choice:
@@ -46,6 +48,18 @@ def state_noise(context: Context) -> Choice:
         "links": links,
     }
     return transform, f"displaced by up to {largest:.2g} deviations in training, the robot learns to find its way back"
+
+
+def mixup(context: Context) -> Choice:
+    dataset, transforms = context.dataset, context.settings["transforms"]
+    is_unsuited = (
+        len(dataset.training) < EPISODES_FOR_MIXUP
+        or context.is_dense  # there are no gaps to fill, and a like position says little about the rest of the scene
+        or any(len(each.values) > 2 for each in dataset.profile.robot.columns)  # two choices would average to a third
+        or gripper_poses(dataset)  # with no common origin, the nearest moments are not alike
+        or any(transforms[label] for label in transforms.keys() - AUTO_TRANSFORMS)  # one may mirror half of a pair
+    )
+    return (False, "") if is_unsuited else (True, "blends of like moments fill the gaps between the demonstrations")
 
 
 def _deviations(profile: Profile, noisy: set[int], share: float, linked_keys: set[str]) -> dict[str, list[float]]:

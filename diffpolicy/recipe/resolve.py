@@ -34,6 +34,7 @@ RULES: dict[str, Rule] = {
     "policy.waypoint_stride": timing.waypoint_stride,
     "transforms.state_noise": recovery.state_noise,
     "transforms.object": object_frame.object_frame,
+    "transforms.targets": transforms.relative_targets,
     "transforms.angles": transforms.angles,
     "transforms.rotations": transforms.rotations,
     "continuity.steps": timing.join_steps,
@@ -49,8 +50,9 @@ RULES: dict[str, Rule] = {
     "optimizer.muon_lr": denoiser.muon_lr,
     "train.batch_size": sizes.batch_size,
     "train.noise_draws": sizes.noise_draws,
+    "train.mixup": recovery.mixup,
     "train.steps": sizes.steps,
-    "eval.every": sizes.validation_interval,
+    "eval.every": lambda context: (sizes.between_validations(context["train.steps"]), ""),
 }
 """Each may read the settings above it."""
 
@@ -80,6 +82,15 @@ def resolve(config: TrainConfig, dataset: Dataset, device: torch.device) -> Trai
             if reason:
                 log.info(f"Chose     {key}={_shown(value)}: {reason}")
     settings["transforms"] = _flattened(settings["transforms"])
+    return validate(TrainConfig, settings)
+
+
+def with_steps(config: TrainConfig, given: TrainConfig, steps: int) -> TrainConfig:
+    """The resolved `config` at another length, with what follows from that unless it was `given`."""
+    settings = config.model_dump(mode="json")
+    settings["train"]["steps"] = steps
+    if given.eval.every == AUTO:
+        settings["eval"]["every"] = sizes.between_validations(steps)
     return validate(TrainConfig, settings)
 
 

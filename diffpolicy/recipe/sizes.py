@@ -8,8 +8,7 @@ CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 SHALLOW_ENCODERS = ("causal_video", "small_cnn")  # each keypoint sees about 26 pixels across, however large the frame
 SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
-STEPS, GPU_STEPS = 4000, 20_000
-ENCODER_STEPS, GPU_ENCODER_STEPS = (2000, 14_000), (10_000, 60_000)
+STEPS, ENCODER_STEPS = 4000, (3000, 14_000)
 
 
 def resize(context: Context) -> Choice:
@@ -35,7 +34,7 @@ def shift(context: Context) -> Choice:
 
 def batch_size(context: Context) -> Choice:
     if context.observed("frames", "others"):
-        return 64 if context.on_cuda else 32, "encoding is costly"
+        return 32, "encoding is costly"
     return 256, ""
 
 
@@ -46,15 +45,16 @@ def noise_draws(context: Context) -> Choice:
 def steps(context: Context) -> Choice:
     """Success goes on rising long after the loss is flat. An encoder gets a step for each waypoint in the data."""
     frames = sum(context.dataset.source.episode_lengths[episode] for episode in context.dataset.training)
-    count = GPU_STEPS if context.on_cuda else STEPS
+    count = STEPS
     if context.observed("frames", "others"):
-        least, most = GPU_ENCODER_STEPS if context.on_cuda else ENCODER_STEPS
+        least, most = ENCODER_STEPS
         count = round(min(max(frames // context["policy.waypoint_stride"], least), most), -2)
-    return count, f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
+    reason = f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
+    return count, "" if context["train.minutes"] else reason  # a budget replaces it, once a step can be timed
 
 
-def validation_interval(context: Context) -> Choice:
-    return math.ceil(context["train.steps"] / VALIDATIONS), ""
+def between_validations(steps: int) -> int:
+    return math.ceil(steps / VALIDATIONS)
 
 
 def _largest_frame(context: Context) -> tuple[int, ...]:

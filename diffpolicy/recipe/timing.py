@@ -7,8 +7,7 @@ from diffpolicy.recipe.spacing import reversal_share
 from diffpolicy.registry import AUTO
 
 HORIZON = 16
-EXECUTED, EXECUTED_IF_DENSE = 8, 5  # long chunks carry a policy through a person's pauses; short ones are more precise
-DENSE = 0.05  # a spacing between demonstrations
+EXECUTED = 5  # longer chunks are less precise, and shorter ones linger where the demonstrations slow down
 EXECUTED_IF_REACTIVE, MAX_REACTIVE_SECONDS = 4, 0.4
 PLANNED_SHARE = 1.5  # of the executed steps; the rest covers latency
 AMBIGUOUS = 0.075  # a share of the frames
@@ -48,14 +47,13 @@ def horizon(context: Context) -> Choice:
 
 def n_action_steps(context: Context) -> Choice:
     stride, fps = context["policy.waypoint_stride"], context.dataset.source.fps
-    if reason := _reason_to_react(context):
-        waypoints = min(EXECUTED_IF_REACTIVE, max(1, round(MAX_REACTIVE_SECONDS * fps / stride)) if fps else HORIZON)
-    else:
-        waypoints = EXECUTED_IF_DENSE if context.spacing < DENSE else EXECUTED
+    robot, waypoints = context.dataset.profile.robot, EXECUTED
+    # The errors of what may be velocities add up until the next plan.
+    if context.has_cues or robot.of_kind("increment", "velocity") or not robot.of_kind("position"):
+        waypoints = min(EXECUTED_IF_REACTIVE, round(MAX_REACTIVE_SECONDS * fps / stride) if fps else HORIZON)
     planned = context["policy.horizon"] - (context["policy.n_obs_steps"] - 1) // stride - context["policy.action_delay"]
     steps = stride * max(1, min(waypoints, int(planned / PLANNED_SHARE)))
-    duration = f"{steps / fps:.2f} s at {fps:g} Hz" if fps else "the data gives no rate; data.fps sets it"
-    return steps, ", ".join(filter(None, [duration, reason]))
+    return steps, f"{steps / fps:.2f} s at {fps:g} Hz" if fps else "the data gives no rate; data.fps sets it"
 
 
 def join_steps(context: Context) -> Choice:
@@ -68,12 +66,3 @@ def smoothing(context: Context) -> Choice:
 
 def _is_interpolated(context: Context) -> bool:
     return bool(context.dataset.profile.robot.of_kind("position")) and context["policy.waypoint_stride"] > 1
-
-
-def _reason_to_react(context: Context) -> str:
-    if context.has_cues:
-        return "and short, since the demonstrations react to cues"
-    robot = context.dataset.profile.robot
-    if robot.of_kind("increment", "velocity") or not robot.of_kind("position"):
-        return "and short, since the errors of what may be velocities add up until the next plan"
-    return ""

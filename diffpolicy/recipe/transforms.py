@@ -28,6 +28,26 @@ def gripper_poses(dataset: Dataset) -> list[GripperPose]:
     return [pose for pose in poses if {pose.position, pose.rotation} <= set(dataset.obs_keys)]
 
 
+def relative_targets(context: Context) -> Choice:
+    """For each joint whose reading tells which command would hold it, unless it wraps or is in a frame of its own.
+
+    Offsets carry over to places between the demonstrations. Where no such places are left, absolute targets do better.
+    """
+    profile = context.dataset.profile
+    if context.is_dense or context.transforms("object") or gripper_poses(context.dataset):
+        return None, ""
+    columns = {number: profile.robot.columns[number] for number in profile.driven("position")}
+    pairs = [
+        [number, *each.state, each.gain]
+        for number, each in columns.items()
+        if each.state and each.tolerance is not None and not (each.wrap or each.state_wrap)
+        if each.state not in context.dataset.noise
+    ]
+    if not pairs:
+        return None, ""
+    return {"name": "relative_targets", "pairs": pairs}, "offsets from where the joints are can be learnt more finely"
+
+
 def angles(context: Context) -> Choice:
     profile, skipped = context.dataset.profile, gripper_poses(context.dataset)
     actions = {n: column.wrap for n, column in enumerate(profile.robot.columns) if column.wrap}

@@ -14,6 +14,7 @@ class Purpose(IntEnum):
     ORDER = 2
     STEP = 3
     VALIDATION = 4
+    NEIGHBOURS = 5
 
 
 def generator_for(seed: int, purpose: Purpose, number: int = 0) -> torch.Generator:

@@ -24,10 +24,11 @@ from diffpolicy.policy.io.storage import load_policy, read_spec
 from diffpolicy.policy.other_data import column_order, warn_of_other_data
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import FROM_TRAINING_DATA, PolicySpec
-from diffpolicy.recipe import resolve
+from diffpolicy.recipe import resolve, with_steps
 from diffpolicy.recipe.pairing import with_wraps
 from diffpolicy.registry import AUTO
 from diffpolicy.training.batches import Purpose, generator_for
+from diffpolicy.training.budget import steps_within_budget
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import check_components, check_same_policy
 from diffpolicy.training.summary import describe_inputs, describe_policy
@@ -70,7 +71,7 @@ def build_trainer(
         log.warning(finding)
     config = resolve(given, dataset, device)
     config = config if earlier else with_wraps(config, dataset)
-    distributed.check_batch(config.train.batch_size)
+    distributed.check_batch(config.train.batch_size, config.train.mixup)
 
     spec = spec_for(config, dataset, earlier)
     if earlier:
@@ -93,7 +94,11 @@ def build_trainer(
     else:
         _initialise(policy, config, dataset, windows, pretrained)
         policy.set_dataset_stats(**calibrate(policy.spec, windows.load()))
-    trainer = Trainer(config, policy.to(device), windows.load(), distributed, checkpoint)
+    policy, windows = policy.to(device), windows.load()
+    if given.train.minutes and given.train.steps == AUTO:
+        steps = steps_within_budget(config, policy, windows, distributed)
+        config = with_steps(config, given, steps)
+    trainer = Trainer(config, policy, windows, distributed, checkpoint)
     describe_policy(policy, trainer.dtype)
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)
 

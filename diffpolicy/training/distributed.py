@@ -56,10 +56,12 @@ class Distributed:
     def barrier(self) -> None:
         self.all_gather(None)
 
-    def micro_batches(self, batch_size: int, accumulation: int) -> list[slice]:
-        """This process's rows of a batch, in up to `accumulation` parts."""
-        own = np.array_split(np.arange(batch_size), self.world_size)[self.rank]
-        return [slice(int(rows[0]), int(rows[-1]) + 1) for rows in np.array_split(own, accumulation) if len(rows)]
+    def micro_batches(self, batch_size: int, accumulation: int, in_pairs: bool = False) -> list[slice]:
+        """This process's rows of a batch, in up to `accumulation` parts. `in_pairs` keeps rows 2n and 2n + 1 together."""
+        size = 2 if in_pairs else 1
+        own = np.array_split(np.arange(0, batch_size, size), self.world_size)[self.rank]
+        parts = filter(len, np.array_split(own, accumulation))
+        return [slice(int(starts[0]), min(int(starts[-1]) + size, batch_size)) for starts in parts]
 
     def all_reduce(self, *numbers: float) -> list[float]:
         """Each one's sum over the processes."""
@@ -99,9 +101,9 @@ class Distributed:
         episodes = [Episode(**e | {"actions": list(np.array(e["actions"], np.float32))}) for e in ordered]
         return episodes if self.is_main else None
 
-    def check_batch(self, batch_size: int) -> None:
+    def check_batch(self, batch_size: int, in_pairs: bool) -> None:
         require(
-            batch_size >= self.world_size,
+            len(range(0, batch_size, 2 if in_pairs else 1)) >= self.world_size,
             f"train.batch_size={batch_size} is the batch of all {self.world_size} processes together. Raise it.",
         )
 

@@ -66,6 +66,9 @@ def new_config(overrides: Overrides) -> TrainConfig:
         f"recipe={choices['recipe']} is a preset for Push-T, and would do badly on other data. Leave it out, and the "
         f"settings are chosen from the data. For Push-T's own data, add one of task={', '.join(PUSHT_TASKS)}.",
     )
+    if settings["train"]["minutes"]:
+        require(overrides.given().get("train.steps", AUTO) == AUTO, "Give train.minutes or train.steps, not both.")
+        settings["train"]["steps"] = AUTO  # in place of a preset's
     return validate(TrainConfig, settings | {"choices": choices, "run_id": token_hex(4)})
 
 

@@ -57,7 +57,7 @@ class TrainState:
         if not is_same:
             raise UserError(
                 f"The dataset has changed since this run began: {_data_change(saved.data_parts, self.data_parts)}. "
-                "Point data.path at the original data, or start a new run."
+                "Point data.path at the original data, or start a new run from this one with init_from."
             )
         if saved.cut != self.cut:
             log.warning(f"Processes x accumulation was {saved.cut} and is now {self.cut}, so rounding will differ.")

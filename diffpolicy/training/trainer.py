@@ -15,6 +15,7 @@ from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.feed import Feed
 from diffpolicy.training.losses import AFTER_DIVERGING, Losses
+from diffpolicy.training.neighbours import find_neighbours, with_neighbours
 from diffpolicy.training.optimizer import Optimizer
 from diffpolicy.training.precision import choose_precision
 from diffpolicy.training.state import TrainState
@@ -53,7 +54,8 @@ class Trainer:
             for network in (policy.denoiser, *policy.encoder.camera_encoders):
                 network.compile()
         self.optimizer = Optimizer(policy, config.optimizer, train.steps, scale_loss=self.dtype is torch.float16)
-        self.micro_batches = distributed.micro_batches(train.batch_size, train.accumulation)
+        self.micro_batches = distributed.micro_batches(train.batch_size, train.accumulation, train.mixup)
+        self._neighbours = find_neighbours(windows) if train.mixup else None
         self.state = TrainState.at_start(windows, distributed.world_size, train.accumulation)
         digests = distributed.all_gather(self.state.data_digest)
         require(len(set(digests)) == 1, "The processes see different data. Give every machine the same dataset.")
@@ -65,7 +67,12 @@ class Trainer:
 
     def load_batch(self, step: int) -> Batch:
         """The whole batch of the step after `step`, with cameras for this process's rows alone."""
-        return self.feed.load(step_indices(len(self.windows), self.config.train.batch_size, self.config.seed, step))
+        size, seed = self.config.train.batch_size, self.config.seed
+        if self._neighbours is None:
+            return self.feed.load(step_indices(len(self.windows), size, seed, step))
+        halves = step_indices(len(self.windows), (size + 1) // 2, seed, step)
+        pairs = with_neighbours(halves, self._neighbours, generator_for(seed, Purpose.NEIGHBOURS, step))
+        return self.feed.load(pairs[:size])
 
     def train_step(self, batch: Batch) -> float:
         """Returns the whole batch's loss. Nothing waits for a GPU, so there it is the last logged step's."""
@@ -87,7 +94,9 @@ class Trainer:
         for rows in self.micro_batches:
             with self._loss.no_sync() if world_size > 1 and rows != self.micro_batches[-1] else nullcontext():
                 generator.set_state(start)
-                share = self._loss(batch, generator, rows, train.noise_draws, train.mask_padding, self.dtype)
+                share = self._loss(
+                    batch, generator, rows, train.noise_draws, train.mask_padding, self.dtype, train.mixup
+                )
                 self.optimizer.backward(share * world_size)  # gradients are averaged over processes, not added
             losses.append(share.detach())
         grad_norm = self.optimizer.clip_gradients()

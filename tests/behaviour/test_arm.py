@@ -115,13 +115,16 @@ def test_commands_are_as_smooth_as_smooth_demonstrations():
     assert np.mean([*map(roughness, ours)]) <= 1.2 * np.mean([*map(roughness, theirs)])
     for commands, demonstrated in zip(ours, theirs, strict=True):
         assert_same_motion(commands, demonstrated, FPS)
+    for each in episodes[50:53]:  # long after the demonstrations have ended, it is still where they did
+        later, _ = drive(policy.agent(0), HOME + 0.2, 15 * FPS, lambda *_, own=each: {"goal": own["goal"][0]})
+        assert np.linalg.norm(later[-1] - each["action"][-1]) < 0.1
 
 
 def test_at_200_hz_the_motion_is_the_same_and_a_missing_rate_changes_nothing():
     episodes = reaches(34, 200)
     policy = trained(episodes[:30], steps=600, fps=200)  # as long as at 30 Hz
     assert policy.horizon == 16
-    assert 0.4 < policy.n_action_steps / 200 < 1
+    assert 0.2 < policy.n_action_steps / 200 < 0.5
     for each in episodes[30:]:
         assert_same_motion(reach(policy, each["goal"][0], 200), each["action"], 200)
     with_rate, without = (trained(episodes[:30], steps=3, fps=fps) for fps in (200, None))

@@ -56,7 +56,7 @@ def test_crop_and_shift_are_random_in_training_only(crop, shift, unchanged):
     frames = torch.arange(12, dtype=torch.uint8).view(3, 4).expand(200, 1, 3, 3, 4)
     assert encoder(camera.to_input(frames))[:, 0].unique(dim=0).tolist() == [unchanged]
     random = BatchRandom(torch.Generator().manual_seed(0), 200, slice(None))
-    assert len(encoder(camera.to_input(frames, random)).unique(dim=0)) == 9
+    assert len(encoder(camera.to_input(camera.reframe(frames, random), random)).unique(dim=0)) == 9
 
 
 @pytest.mark.parametrize("history", [1, 2, 3, 7, 16, 20])

@@ -45,7 +45,7 @@ def test_an_arms_actions_are_paired_from_the_data_and_every_choice_is_printed(ca
     assert [each.state for each in policy.spec.robot.columns] == [*(("state", column) for column in ARM_ORDER), None]
     assert "position targets (4): action[0] -> state[3]" in printed
     assert "discrete (1): action[4]" in printed
-    assert list(transforms_of(trainer)) == ["state_noise"]
+    assert list(transforms_of(trainer)) == ["state_noise", "relative_targets"]
     assert f"policy.waypoint_stride={policy.spec.policy.waypoint_stride}: " in printed
     assert f"policy.n_action_steps={policy.n_action_steps}: {policy.n_action_steps / 30:.2f} s at 30 Hz" in printed
     assert f"Held out  {trainer.config.data.val_episodes[0]}\n" in printed
@@ -106,6 +106,30 @@ def test_an_arm_that_ends_at_home_is_not_taught_to_stay_there():
     assert 200 <= newest[-1] < 210  # it is home from frame 210 on
 
 
+def test_position_targets_become_offsets_from_their_joints_in_any_order_and_unit():
+    episodes, orders = disguised(arm_episodes(), seed=0)
+    trainer = auto_trainer(episodes, transforms__state_noise=None)
+    batch, preprocessor = trainer.load_batch(0), trainer.policy.preprocessor
+    offsets, is_joint = preprocessor.transform_batch(batch, torch.Generator()).actions, orders["action"] < 4
+    assert (offsets[:, 0].std(0) < 0.15 * batch.actions[:, 0].std(0))[is_joint].all()
+    assert torch.equal(offsets[..., ~is_joint], batch.actions[..., ~is_joint])
+    stages = preprocessor.transform(batch.vectors)
+    decoded = preprocessor.decode_actions(preprocessor.encode_actions(batch.actions, stages), stages)
+    assert ((decoded - batch.actions).abs() < 1e-4 * batch.actions.std((0, 1))).all()
+
+
+def test_a_slow_push_with_noisy_velocities_is_no_wait_for_a_cue():
+    random, episodes = np.random.default_rng(0), []
+    for _ in range(12):
+        speed = np.r_[np.ones(30), np.full(12, 0.3), -np.ones(30)][:, None] + 0.06 * random.normal(size=(72, 1))
+        switch = np.interp(np.arange(72), [33, 42], [0, 1])[:, None]
+        episodes.append({"state": np.cumsum(speed, 0) - speed, "switch": switch, "action": speed})
+    windows = auto_trainer(episodes, data__fps=10).windows
+    learnt = windows.batch(torch.arange(20, 40))
+    assert learnt.action_mask.all()
+    assert learnt.actions[-1, -1] < -0.5
+
+
 def test_a_fingertip_is_displaced_with_its_hand():
     trainer = auto_trainer([each | {"tip": 5 - 1000 * each["state"][:, 1:]} for each in velocity_episodes()])
     noise = trainer.policy.preprocessor.transforms[0]
@@ -162,7 +186,7 @@ def test_moving_the_origin_of_a_umi_recording_moves_the_actions_with_it(tmp_path
     for key, values in (arrays | {"robot0_gripper_width": poses[:, 6:]}).items():
         root.create_array(f"data/{key}", data=values)
     root.create_array("meta/episode_ends", data=np.arange(40, 161, 40))
-    settings = {"train.steps": 2, "device": "cpu", "policy.bounded": False}  # each axis has a speed limit of its own
+    settings = {"train.steps": 120, "train.batch_size": 32, "eval.every": 0, "device": "cpu"}  # to be within the limits
     policy = diffpolicy.train(tmp_path / "umi.zarr", settings, "run")
     turn, shift, seen = (
         Rotation.from_rotvec([0.3, -0.2, 0.5]),

@@ -12,9 +12,9 @@ from tests.recipe.recordings import auto_trainer, velocity_episodes
 SIZE, BLUE = 32, (20, 30, 240)
 
 
-def scene(dot, box):
+def scene(dot, box, floor=120):
     """A small blue dot and a large brown box on a grey floor, by their top left corners."""
-    frame = np.full((SIZE, SIZE, 3), 120, np.uint8)
+    frame = np.full((SIZE, SIZE, 3), floor, np.uint8)
     frame[box[1] : box[1] + 10, box[0] : box[0] + 10] = 160, 100, 50
     frame[dot[1] : dot[1] + 4, dot[0] : dot[0] + 4] = BLUE
     return frame
@@ -43,15 +43,16 @@ def test_a_small_object_gets_a_colour_however_frames_are_stored(convert):
     assert np.abs(np.array(palette) - BLUE).max(1).min() < 30
 
 
-def test_a_keypoint_follows_the_small_object_though_no_action_depends_on_it():
+def test_a_keypoint_follows_the_small_object_on_any_floor_though_no_action_depends_on_it():
     settings = {"train.steps": 150, "train.batch_size": 8, "optimizer.warmup_steps": 10, "eval.every": 0}
     policy = diffpolicy.train(filmed(), settings | {"device": "cpu"}, "run")
     palette = np.array(policy.spec.objectives["colours"]["palettes"]["camera"])
     places = np.random.default_rng(1).integers(2, 20, (20, 2, 2))
-    frames = torch.tensor(np.stack([scene(*each) for each in places]))[:, None]
-    keypoints = policy.stream({"camera": frames}, {})[0]["camera"].view(20, -1, 2)
-    found = (keypoints[:, np.abs(palette - BLUE).max(1).argmin()].numpy() + 1) / 2 * (SIZE - 1)
-    assert np.abs(found - places[:, 0] - 1.5).mean() < 2  # a guess is 4.5 pixels off
+    for floor in (120, 230, (40, 90, 130)):
+        frames = torch.tensor(np.stack([scene(*each, floor) for each in places]))[:, None]
+        keypoints = policy.stream({"camera": frames}, {})[0]["camera"].view(20, -1, 2)
+        found = (keypoints[:, np.abs(palette - BLUE).max(1).argmin()].numpy() + 1) / 2 * (SIZE - 1)
+        assert np.abs(found - places[:, 0] - 1.5).mean() < 2  # a guess is 4.5 pixels off
 
 
 def test_the_losses_of_a_batchs_shares_add_up():
@@ -63,15 +64,13 @@ def test_the_losses_of_a_batchs_shares_add_up():
     assert 0 < loss_of(policy, batch).item() == pytest.approx(sum(shares), 1e-5)
 
 
-@pytest.mark.parametrize(
-    "settings", [{"image__crop": [28, 28]}, {"encoder__keypoints": 2}, {"objectives__colours": None}]
-)
+@pytest.mark.parametrize("settings", [{"encoder__keypoints": 2}, {"objectives__colours": None}])
 def test_colours_are_left_out_where_they_cannot_teach(settings):
     assert not auto_trainer(filmed(), **settings).policy.objectives
 
 
 def test_a_still_camera_has_no_palette():
-    assert not auto_trainer(filmed(np.zeros_like)).policy.objectives
+    assert not auto_trainer(filmed(lambda frames: np.full_like(frames, 120))).policy.objectives
 
 
 def test_a_palette_for_another_key_is_refused():

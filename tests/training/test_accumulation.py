@@ -14,9 +14,11 @@ from tests.helpers import make_trainer
 
 
 @seeded(40)
-@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 5))
-def test_micro_batches_hold_every_row_once(rows, processes, accumulation):
-    parts = [part for n in range(processes) for part in Distributed(n, processes).micro_batches(rows, accumulation)]
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 5), st.booleans())
+def test_micro_batches_hold_every_row_once(rows, processes, accumulation, in_pairs):
+    ranks = [Distributed(n, processes) for n in range(processes)]
+    parts = [part for rank in ranks for part in rank.micro_batches(rows, accumulation, in_pairs)]
+    assert not (in_pairs and any(part.start % 2 for part in parts))
     assert [row for part in parts for row in range(rows)[part]] == list(range(rows))
     assert all(part.stop > part.start for part in parts)
 
@@ -34,10 +36,11 @@ class Jitter(Transform):
     [
         ["task=pusht_state", "recipe=few_demos", "train.mask_padding=true"],
         ["task=pusht_image", "process=flow", "train.noise_draws=3", "image.shift=2", "image.colour_jitter=0.2"],
+        ["task=pusht_image", "train.mixup=true"],
         ["task=pusht_image", "recipe=best", "locator.every=3"],
         ["task=pusht_image", "auxiliary.keys=[keypoint]", "+transforms.own={name:jitter}"],
     ],
-    ids=["transforms", "images", "locator", "plugin"],
+    ids=["transforms", "images", "mixup", "locator", "plugin"],
 )
 def test_accumulation_gives_the_whole_batchs_loss_and_gradients(pusht, options, monkeypatch):
     monkeypatch.setitem(TRANSFORMS._factories, "jitter", Jitter)

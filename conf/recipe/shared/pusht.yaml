@@ -10,6 +10,10 @@ data:
 image:
   shift: 0
   colour_jitter: 0.0
+  backgrounds: 0.0
+
+train:
+  mixup: false
 
 objectives:
   colours: null

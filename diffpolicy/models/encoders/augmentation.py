@@ -1,5 +1,8 @@
 """Augmentation of frames (B,T,3,H,W). The frames of a row all change alike."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,6 +14,10 @@ from diffpolicy.utils.transfers import upload
 
 LUMA = (0.299, 0.587, 0.114)
 TINT = 0.25  # of the strength: lighting changes a scene's colour less than its brightness
+ALIKE, UNLIKE = 30, 55  # levels from a background's colour, within which a pixel is wholly replaced, or at all
+CLUTTER_ONLY = 0.3  # of the changed samples
+BOXES, BOX_CHANCE, BOX_SIZES = 8, 0.7, (0.04, 0.3)  # the latter, as shares of the frame's height
+WAVES, MAX_WAVE_LEVELS, MAX_WAVE_RADIANS = 3, 50, 100
 
 
 def shift(frames: Tensor, pixels: int, random: BatchRandom) -> Tensor:
@@ -36,3 +43,44 @@ def jitter_colours(frames: Tensor, strength: float, random: BatchRandom) -> Tens
     weights = torch.cat([of_pixel, -contrast * luma.expand(3, 3)], dim=1) * gain
     mixes = torch.cat([weights / 127.5, gain - 1 - weights.sum(dim=1, keepdim=True)], dim=1)
     return recolour(frames, mixes.to(frames.device))
+
+
+def change_background(frames: Tensor, colours: Sequence[Sequence[int]], chance: float, random: BatchRandom) -> Tensor:
+    """Paints over the pixels that have about one of the background's `colours`, in that share of the uint8 rows.
+
+    Going by colour works for a camera that moves too, and leaves the robot and the objects in front of the paint.
+    """
+    colour_B3 = upload(torch.tensor(colours, dtype=torch.float32), frames.device)[random.randint(len(colours))]
+    draw, style, texture = random.rand(3).unbind(1)
+    keeps_surface = (style < CLUTTER_ONLY)[:, None]
+    grey, saturation, hue = random.rand(5).split([1, 1, 3], dim=1)
+    surface_B3 = colour_B3.where(keeps_surface, 255 * (0.1 + 0.8 * grey + saturation * (hue - 0.5)).clamp(0, 1))
+    paint = _paint(surface_B3, ~keeps_surface, (frames.shape[-2], frames.shape[-1]), random)
+
+    pixels = frames.float()
+    grain = pixels - colour_B3[:, None, :, None, None]
+    cover = grain.abs().amax(2, keepdim=True).sub_(UNLIKE).div_(ALIKE - UNLIKE).clamp_(0, 1)
+    cover *= (draw < chance).view(-1, 1, 1, 1, 1)
+    grain *= (1.5 * texture[:, None]).where(~keeps_surface, 1.0).view(-1, 1, 1, 1, 1)
+    return pixels.lerp_(grain.add_(paint[:, None]), cover).clamp_(0, 255).to(torch.uint8)
+
+
+def _paint(surface_B3: Tensor, is_patterned_B1: Tensor, size: tuple[int, int], random: BatchRandom) -> Tensor:
+    """(B,3,H,W): a surface with waves and boxes on it. Each of those K is a column times a row, so they add up fast."""
+    down, across = (torch.linspace(0, 1, side, device=surface_B3.device) for side in size)
+    y, x, extent, aspect, presence, colours = random.rand(BOXES, 8).split([1, 1, 1, 1, 1, 3], dim=2)
+    half = (BOX_SIZES[0] + (BOX_SIZES[1] - BOX_SIZES[0]) * extent**2) / 2
+    boxes = (
+        (255 * colours - surface_B3[:, None]) * (presence < BOX_CHANCE),
+        (down - y).abs() < half * (0.6 + 0.8 * aspect),
+        (across - x).abs() < half * (1.4 - 0.8 * aspect) * size[0] / size[1],
+    )
+    rate_y, phase_y, rate_x, phase_x, tints = random.rand(WAVES, 7).split([1, 1, 1, 1, 3], dim=2)
+    waves = (
+        MAX_WAVE_LEVELS * (random.rand(1) ** 2 * is_patterned_B1)[..., None] * (1 + tints) / 2,
+        torch.cos(MAX_WAVE_RADIANS * rate_y**2 * down + math.tau * phase_y),
+        torch.cos(MAX_WAVE_RADIANS * rate_x**2 * across + math.tau * phase_x),
+    )
+    colours_BK3, columns_BKH, rows_BKW = (torch.cat(each, dim=1) for each in zip(boxes, waves, strict=True))
+    layers = (colours_BK3[..., None] * columns_BKH[:, :, None]).flatten(2).mT @ rows_BKW
+    return layers.unflatten(1, (3, -1)).add_(surface_B3[..., None, None])

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
+from diffpolicy.modalities.image import Colour
 from diffpolicy.policy.objectives.objective import Objective
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import OBJECTIVES
@@ -16,8 +17,8 @@ from diffpolicy.utils.random import BatchRandom
 from diffpolicy.utils.transfers import upload
 
 BIN = 8  # levels of a colour channel that are looked up together
-Byte = Annotated[int, Field(ge=0, le=255)]
-Palette = Annotated[list[tuple[Byte, Byte, Byte]], Field(min_length=1)]
+SKIP = 2  # every second pixel gives much the same centroids
+Palette = Annotated[list[Colour], Field(min_length=1)]
 
 
 @OBJECTIVES.register("colour_centroids")
@@ -34,7 +35,6 @@ class ColourCentroids(Objective):
         self._nearest: dict[str, Tensor] = {}
 
     def build(self, spec: PolicySpec, feature_dims: Mapping[str, int]) -> None:
-        require(not spec.image.crop, "colour_centroids needs whole frames. Set image.crop=null, or drop the objective.")
         bins = torch.cartesian_prod(*[torch.arange(BIN / 2, 256, BIN, device="cpu")] * 3)
         for key, palette in self.palettes.items():
             require(key in spec.frame_sizes and key in feature_dims, f"colour_centroids: '{key}' is no encoded camera.")
@@ -45,7 +45,7 @@ class ColourCentroids(Objective):
         errors = []
         for key, palette in self.palettes.items():
             keypoints = features[key][:, -1, : 2 * len(palette)].unflatten(1, (-1, 2))
-            red, green, blue = (batch.frames[key][rows, -1].to(keypoints.device) // BIN).int().unbind(1)
+            red, green, blue = (batch.shifted[key][:, -1, :, ::SKIP, ::SKIP] // BIN).int().unbind(1)
             nearest = upload(self._nearest[key], red.device)[(red * (256 // BIN) + green) * (256 // BIN) + blue]
             targets, in_view = centroids(nearest, len(palette))
             errors.append(((keypoints - targets).abs() * in_view[..., None]).mean())

@@ -1,0 +1,35 @@
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+import diffpolicy
+from diffpolicy.training import budget
+from tests.helpers import assert_same_checkpoint
+from tests.recipe.recordings import velocity_episodes
+
+SETTINGS = {"train.batch_size": 4, "data.val_fraction": 0, "device": "cpu"}
+
+
+def take_seconds_a_step(monkeypatch, seconds):
+    clock = count(step=seconds * budget.STEPS_PER_ROUND)
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=clock.__next__))
+
+
+def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(tmp_path, monkeypatch):
+    episodes = velocity_episodes()
+    take_seconds_a_step(monkeypatch, 15)
+    diffpolicy.train(episodes, SETTINGS | {"train.minutes": 2, "train.stop_at": 3}, "budget")
+    saved = yaml.safe_load((tmp_path / "budget/config.yaml").read_text())
+    assert (saved["train"]["steps"], saved["eval"]["every"]) == (8, 2)
+
+    take_seconds_a_step(monkeypatch, 1)
+    diffpolicy.train(episodes, {"resume": "budget", "train.minutes": 2})
+    diffpolicy.train(episodes, SETTINGS | {"train.steps": 8}, "steps")
+    assert_same_checkpoint(tmp_path / "budget", tmp_path / "steps")
+
+
+def test_minutes_and_steps_together_are_refused():
+    with pytest.raises(diffpolicy.UserError, match="not both"):
+        diffpolicy.train(velocity_episodes(), {"train.minutes": 2, "train.steps": 8})
