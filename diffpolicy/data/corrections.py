@@ -43,6 +43,7 @@ class WithCorrections(Windows):
         chosen = taken_over[rollouts._newest].nonzero()[:, 0].repeat(repeats)
         for name in PER_WINDOW:
             setattr(self, name, torch.cat([getattr(windows, name), frames + getattr(rollouts, name)[chosen]]))
+        self._holds = torch.cat([windows._holds, rollouts._holds[chosen]])
 
     def frame_numbers(self, indices: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         frames, is_real = super().frame_numbers(indices, offsets)

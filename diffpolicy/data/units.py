@@ -11,6 +11,7 @@ from diffpolicy.utils.text import listed
 
 MIN_FACTOR = 8
 MIN_DISTANCE, CLOSER = 0.08, 5  # between two columns' ranges, in their spans; and how much better another must fit
+BY_CHANCE = 0.03  # of very many columns, so many may fit each other's places
 UNITS = {
     180 / math.pi: ("degrees", "radians"),
     1000: ("millimetres", "metres"),
@@ -102,7 +103,7 @@ def _swapped(ours: Ranges, theirs: Ranges, compared: np.ndarray) -> np.ndarray:
     is_moved &= own > CLOSER * scatter
     # Columns with like ranges may have changed places unseen, so two that take part in the exchange are enough.
     swapped[columns] = is_moved & is_moved[distances.argmin(1)]
-    return swapped & (swapped.sum() > 1)
+    return swapped & (swapped.sum() > max(1, BY_CHANCE * len(columns)))
 
 
 def _near(first: np.ndarray, second: np.ndarray | float, factor: float) -> np.ndarray:

@@ -16,7 +16,7 @@ from diffpolicy.utils.errors import require
 
 Observations = dict[str, Tensor]
 PREVIOUS_ACTION = "previous_action"
-PER_WINDOW = ("_newest", "_first", "_stop", "_last_action", "_holds")
+PER_WINDOW = ("_newest", "_first", "_stop", "_last_action")
 HOLDING_EVERY = 23  # windows
 MAX_REPEATED_WINDOWS = 20_000_000
 
@@ -38,7 +38,7 @@ class Batch:
     extras: Observations = field(default_factory=dict)
     """What objectives read for themselves. Transforms leave it alone."""
     shifted: Observations = field(default_factory=dict)
-    """For objectives: the observations of the loss's rows alone, with frames shifted and cropped as the encoder's are."""
+    """For objectives: the observations of the loss's rows alone, with frames shifted and cropped as encoded."""
 
     @property
     def obs(self) -> Observations:
@@ -143,7 +143,7 @@ class Windows:
         unprompted = (following - 1 - self._stride).maximum(self._newest)  # a cue may be noticed before it is plain
         windows._last_action = unprompted.where(following < self._stop, self._last_action)
         windows._holds = ends_at_rest.repeat_interleave(torch.tensor(self.counts))
-        for name in PER_WINDOW:
+        for name in (*PER_WINDOW, "_holds"):
             setattr(windows, name, getattr(windows, name)[kept])
         windows.counts = [int(each.sum()) for each in kept.split(self.counts)]
         return windows

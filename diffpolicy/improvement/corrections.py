@@ -86,7 +86,8 @@ def fine_tune(
 def _train_config(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> TrainConfig:
     train = {"batch_size": 64, "noise_draws": 1} | run_settings.get("train", {})
     settings = {
-        "train": train | {"steps": config.improve.steps, "mask_padding": True},
+        # Mixup would blend a correction with what it corrects.
+        "train": train | {"steps": config.improve.steps, "mask_padding": True, "mixup": False},
         "optimizer": lowered_rates(run_settings, RATE_SHARE),
         "eval": {"every": 0},
         "seed": config.seed,

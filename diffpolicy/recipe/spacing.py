@@ -26,7 +26,7 @@ def reversal_share(profile: Profile) -> float:
     ahead, spreads = AHEAD_WAYPOINTS * profile.stride, np.concatenate([x.actions for x in profile.trajectories]).std(0)
     paths = [each for each in profile.trajectories if len(each.actions) > ahead]
     joints, varying = profile.robot.of_kind("position", "unknown"), np.flatnonzero(profile.state_spreads)
-    if not joints or len(paths) < 2:
+    if not joints or not len(varying) or len(paths) < 2:
         return 1.0
     moves = np.concatenate([(x.actions[ahead:] - x.actions[:-ahead])[:, joints] for x in paths]) / spreads[joints]
     queries, _, neighbours = _nearest([each.states[:-ahead, varying] for each in paths])

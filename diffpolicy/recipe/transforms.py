@@ -10,6 +10,7 @@ from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.utils.text import listed
 
 UMI_POSITION = re.compile(r"(robot\d+)_eef_pos\[0\]")
+SURE_PAIR = 0.9  # a correlation. A wrong pair would add an unrelated sensor's reading to the commands
 
 
 class GripperPose(NamedTuple):
@@ -41,7 +42,7 @@ def relative_targets(context: Context) -> Choice:
         [number, *each.state, each.gain]
         for number, each in columns.items()
         if each.state and each.tolerance is not None and not (each.wrap or each.state_wrap)
-        if each.state not in context.dataset.noise
+        if each.correlation > SURE_PAIR and each.state not in context.dataset.noise
     ]
     if not pairs:
         return None, ""

@@ -1,4 +1,4 @@
-"""Turns `train.minutes` into steps, by timing a few. The run saves the steps, so a resume does not depend on a clock."""
+"""Turns `train.minutes` into steps, by timing a few. The run saves the steps, so a resume needs no clock."""
 
 import statistics
 import time

@@ -57,7 +57,7 @@ class Distributed:
         self.all_gather(None)
 
     def micro_batches(self, batch_size: int, accumulation: int, in_pairs: bool = False) -> list[slice]:
-        """This process's rows of a batch, in up to `accumulation` parts. `in_pairs` keeps rows 2n and 2n + 1 together."""
+        """This process's rows of a batch, in up to `accumulation` parts. `in_pairs` never parts rows 2n and 2n + 1."""
         size = 2 if in_pairs else 1
         own = np.array_split(np.arange(0, batch_size, size), self.world_size)[self.rank]
         parts = filter(len, np.array_split(own, accumulation))

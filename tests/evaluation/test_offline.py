@@ -130,9 +130,14 @@ def test_a_poor_policy_is_kept_off_the_robot_and_the_advice_works(arm, capsys):
     printed = capsys.readouterr().out
     assert "Not ready for the robot" in printed
     assert "Serve it" not in printed
-    assert {"inaccurate", "rough"} <= diffpolicy.evaluate("run")["problems"].keys()
+    assert "average plan" in diffpolicy.evaluate("run")["problems"]["inaccurate"]
     remedy = shlex.split(printed.partition("record more good ones:\n")[2].splitlines()[0])
     assert main(remedy[-3:]) == 0
+
+
+def test_untrained_absolute_targets_are_rough_too(arm):
+    assert main(["train", f"data.path={arm}", "run_dir=run", "transforms.targets=null", *TINY]) == 0
+    assert {"inaccurate", "rough"} <= diffpolicy.evaluate("run")["problems"].keys()
 
 
 @pytest.mark.parametrize(("errors", "idea"), [((1.0, 2.0), "It overfitted"), ((2.0, 1.0), "Train for longer")])

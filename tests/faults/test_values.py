@@ -131,7 +131,9 @@ def test_a_fine_tune_on_like_data_raises_nothing(in_degrees, tmp_path, capsys):
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_degrees_policy_fine_tuned_on_radians_is_told_so(in_degrees, tmp_path, capsys, is_older):
     policy = newest_checkpoint(in_degrees) / "policy"
-    if is_older:
+    if is_older:  # from before there were automatic transforms
+        train(in_degrees.parent / "d", "transforms=null", name="older")
+        policy = newest_checkpoint(tmp_path / "older") / "policy"
         config = json.loads((policy / "config.json").read_text())
         Path("model.safetensors").write_bytes((policy / "model.safetensors").read_bytes())
         Path("config.json").write_text(json.dumps({k: v for k, v in config.items() if "columns" not in k}))

@@ -88,5 +88,5 @@ def test_a_policy_learns_in_6d_and_answers_in_quaternions(train, tmp_path):
         "+transforms.relative={name:relative_pose,position:xyz,rotation:quat}",
     )
     chunk = diffpolicy.load(run_dir).predict({"pose": pose[None, :2]}, noise=np.ones((1, 16, 9)))
-    assert chunk.shape == (1, 8, 7)
+    assert chunk.shape == (1, 5, 7)
     np.testing.assert_allclose(np.linalg.norm(chunk[..., 3:], axis=-1), 1, atol=1e-5)

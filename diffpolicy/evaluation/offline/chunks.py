@@ -86,13 +86,28 @@ def predicted(recorded: Recorded, shuffled: str | None = None) -> Tensor:
                 obs[shuffled] = obs[shuffled].roll(1, dims=0)
             parts.append(sample_chunks(recorded.policy, obs, indices))
             advance(len(indices))
+    return _joined(recorded, torch.cat(parts))
+
+
+def _joined(recorded: Recorded, chunks: Tensor) -> Tensor:
     about = recorded.policy.spec.metadata
-    robot, pairs = Robot(about["robot"]), zip(torch.cat(parts).numpy(), recorded.previous[:, 1].numpy(), strict=True)
+    robot, pairs = Robot(about["robot"]), zip(chunks.numpy(), recorded.previous[:, 1].numpy(), strict=True)
     return torch.tensor(np.array([robot.join(chunk, last, about["join_steps"]) for chunk, last in pairs], np.float32))
 
 
 def holding_still(recorded: Recorded) -> Tensor:
     return recorded.previous[:, 1:].expand_as(recorded.actions)
+
+
+@torch.inference_mode()
+def average_plan(recorded: Recorded) -> Tensor:
+    """What a network that has learnt nothing gives. With relative targets, that can already beat holding still."""
+    policy, parts = recorded.policy, []
+    for indices in recorded.indices.split(WINDOWS_AT_ONCE):
+        blank = torch.zeros(len(indices), policy.horizon, policy.sample_dim, device=policy.device)
+        encoded = policy.encode_obs(recorded.windows.batch(indices).obs)
+        parts.append(policy.decode(blank, encoded, policy.spec.policy.max_action_steps).cpu())
+    return _joined(recorded, torch.cat(parts))
 
 
 def coasting(recorded: Recorded) -> Tensor:

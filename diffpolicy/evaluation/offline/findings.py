@@ -12,8 +12,14 @@ EARLY_STEPS = 8
 MIN_SPEED, MAX_ROUGHNESS, MAX_BORDER_RATIO = 0.33, 1.5, 1.5  # on the lag model
 MAX_OPEN_LOOP_ROUGHNESS = 2.0
 MIN_IMPORTANCE = 1.02
+MAX_SHARE_OF_AVERAGE = 0.9  # of the average plan's error
 MIN_EPISODES = 3
-BASELINES = {"hold_still": "hold still", "coast": "coast", "nearest_neighbours": "neighbours"}
+BASELINES = {
+    "hold_still": "hold still",
+    "coast": "coast",
+    "average_plan": "average",
+    "nearest_neighbours": "neighbours",
+}
 
 
 class Pair(NamedTuple):
@@ -48,6 +54,8 @@ class OfflineReport:
         # Coasting on the recorded commands is no fair rival: at first it beats any policy that looks at the world.
         if self.errors["policy"].total > self.errors["hold_still"].total:
             found["inaccurate"] = "It errs more than repeating the last command would."
+        elif self.errors["policy"].total > MAX_SHARE_OF_AVERAGE * self.errors["average_plan"].total:
+            found["inaccurate"] = "It errs about as much as always following the demonstrations' average plan would."
         ours, theirs = (replay.policy.roughness, replay.demonstrations.roughness) if replay else self.roughness
         if ours > theirs * (MAX_ROUGHNESS if replay else MAX_OPEN_LOOP_ROUGHNESS) > 0:
             found["rough"] = f"Its commands are {ours / theirs:.1f} times as rough as the demonstrations."

@@ -15,7 +15,13 @@ from diffpolicy.utils.files import staged
 
 MAX_TRACES = 9
 MAX_NAMED_BARS = 48
-COLOURS = {"policy": "tab:blue", "hold_still": "tab:gray", "coast": "tab:olive", "nearest_neighbours": "tab:pink"}
+COLOURS = {
+    "average_plan": "tab:purple",
+    "policy": "tab:blue",
+    "hold_still": "tab:gray",
+    "coast": "tab:olive",
+    "nearest_neighbours": "tab:pink",
+}
 
 
 class Trace(NamedTuple):

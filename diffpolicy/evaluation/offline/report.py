@@ -32,6 +32,7 @@ def evaluate_offline(policy: Policy, dataset: Dataset, windows: Windows, folder:
     recorded, executed = Recorded(policy, dataset, windows), policy.n_action_steps
     ours = chunks.predicted(recorded)
     contenders = {"policy": ours, "hold_still": chunks.holding_still(recorded), "coast": chunks.coasting(recorded)}
+    contenders["average_plan"] = chunks.average_plan(recorded)
     if (neighbours := chunks.nearest_neighbours(recorded)) is not None:
         contenders["nearest_neighbours"] = neighbours
     replay, replayed = lag_model.replay(policy, dataset, windows) or (None, None)
