@@ -53,7 +53,7 @@ class Controller:
         self.robot, self._limits, self._join_steps = Robot(about["robot"]), limits or Limits(), about["join_steps"]
         self._n_action_steps, self._latency, self._join = executed, latency, join
         # Holding on to the old chunk for longer is smoother, but it is the worse informed, and success falls.
-        self._fade = max(2 if join == "blend" else 1, executed // 4)
+        self._fade = max(2 if join == "blend" else 1, -(-executed // 4))
         self._steps_per_chunk = executed if latency == 0 and join == "plain" else planned
         self._history: deque[Mapping[str, Any]] = deque(maxlen=about["n_obs_steps"])
         self._delays: deque[int] = deque(maxlen=DELAY_WINDOW)

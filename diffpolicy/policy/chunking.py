@@ -16,6 +16,8 @@ from diffpolicy.policy.spec import PolicySpec
 from diffpolicy_client.controller import ChunkRequest
 from diffpolicy_client.robot import IMMEDIATE_KINDS
 
+BEGUN = 0.05  # of a gripper's range
+
 
 def stacked(histories: Sequence[Sequence[Mapping[str, np.ndarray]]], spec: PolicySpec) -> Observations:
     """Controllers' histories -> (B,T,...), of the steps that the network sees."""
@@ -37,9 +39,25 @@ def commitments(requests: Sequence[ChunkRequest], spec: PolicySpec, sample_dim: 
     kinds, mask = [each.kind for each in spec.sample_columns], torch.stack(weights)
     is_immediate = torch.tensor([kind in IMMEDIATE_KINDS for kind in kinds])
     mask = torch.where(is_immediate, mask.floor(), mask)
+    for row, request in enumerate(requests):
+        _finish_grasps(mask[row], request, spec)
     if spec.denoiser["name"] == "inpainting_unet":  # it also predicts observations, which nothing commits
         return torch.stack(actions), pad_axes(mask, {2: (0, sample_dim - len(kinds))})
     return torch.stack(actions), mask if len(kinds) == sample_dim else torch.stack(weights)
+
+
+def _finish_grasps(mask_HW: Tensor, request: ChunkRequest, spec: PolicySpec) -> None:
+    """A gripper that will have begun to move keeps the old chunk's next waypoints, or it could stop or turn back."""
+    if request.committed is None or request.latency < 2:
+        return
+    moves = np.abs(request.committed[request.latency - 1] - request.committed[0])
+    begun = [
+        each
+        for each, move in zip(spec.controlled_robot.columns, moves, strict=True)
+        if each.kind == "gripper" and move > BEGUN * ((each.high or 0) - (each.low or 0))
+    ]
+    first, count = spec.policy.first_action, len(request.committed[:: spec.policy.waypoint_stride])
+    mask_HW[first : first + count, torch.tensor([each in begun for each in spec.sample_columns])] = 1
 
 
 def soft_mask(steps: int, latency: int) -> Tensor:

@@ -42,8 +42,8 @@ class Context:
 
     @property
     def is_dense(self) -> bool:
-        """Whether other episodes pass close to every frame's position, as many long ones in a small workspace do."""
-        return self.spacing < DENSE
+        """Whether many episodes pass every position, so that the cameras alone tell their moments apart."""
+        return bool(self.observed("frames", "others")) and self.spacing < DENSE
 
     @cached_property
     def has_cues(self) -> bool:

@@ -54,7 +54,7 @@ def mixup(context: Context) -> Choice:
     dataset, transforms = context.dataset, context.settings["transforms"]
     is_unsuited = (
         len(dataset.training) < EPISODES_FOR_MIXUP
-        or context.is_dense  # there are no gaps to fill, and a like position says little about the rest of the scene
+        or context.is_dense  # then a like position says little about what the cameras see
         or any(len(each.values) > 2 for each in dataset.profile.robot.columns)  # two choices would average to a third
         or gripper_poses(dataset)  # with no common origin, the nearest moments are not alike
         or any(transforms[label] for label in transforms.keys() - AUTO_TRANSFORMS)  # one may mirror half of a pair

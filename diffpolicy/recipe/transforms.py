@@ -32,7 +32,7 @@ def gripper_poses(dataset: Dataset) -> list[GripperPose]:
 def relative_targets(context: Context) -> Choice:
     """For each joint whose reading tells which command would hold it, unless it wraps or is in a frame of its own.
 
-    Offsets carry over to places between the demonstrations. Where no such places are left, absolute targets do better.
+    Offsets carry over to places between the demonstrations. Where none are left, cameras learn absolute ones better.
     """
     profile = context.dataset.profile
     if context.is_dense or context.transforms("object") or gripper_poses(context.dataset):

@@ -109,7 +109,7 @@ def assert_same_motion(commands, demonstrated, rate):
 
 def test_commands_are_as_smooth_as_smooth_demonstrations():
     episodes = reaches(60, FPS)
-    policy = trained(episodes[:50], steps=600)
+    policy = trained(episodes[:50], steps=1000)
     ours = [reach(policy, each["goal"][0], FPS, seed) for seed, each in enumerate(episodes[50:])]
     theirs = [each["action"] for each in episodes[50:]]
     assert np.mean([*map(roughness, ours)]) <= 1.2 * np.mean([*map(roughness, theirs)])

@@ -44,7 +44,7 @@ def test_a_small_object_gets_a_colour_however_frames_are_stored(convert):
 
 
 def test_a_keypoint_follows_the_small_object_on_any_floor_though_no_action_depends_on_it():
-    settings = {"train.steps": 150, "train.batch_size": 8, "optimizer.warmup_steps": 10, "eval.every": 0}
+    settings = {"train.steps": 300, "train.batch_size": 8, "optimizer.warmup_steps": 10, "eval.every": 0}
     policy = diffpolicy.train(filmed(), settings | {"device": "cpu"}, "run")
     palette = np.array(policy.spec.objectives["colours"]["palettes"]["camera"])
     places = np.random.default_rng(1).integers(2, 20, (20, 2, 2))

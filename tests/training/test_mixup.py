@@ -47,16 +47,14 @@ def test_a_large_dataset_is_matched_in_runs_of_whole_episodes(monkeypatch):
 
 def test_it_is_left_out_for_few_or_dense_episodes_and_for_a_choice_among_several_values():
     choices = [each | {"action": np.c_[each["action"], np.arange(90) // 25]} for each in arm_episodes(20)]
-    used = [
-        auto_trainer(each).config.train.mixup
-        for each in (arm_episodes(20), arm_episodes(10), arm_episodes(10) * 3, choices)
-    ]
+    filmed = [each | {"camera": np.full((90, 16, 16, 3), 120, np.uint8)} for each in arm_episodes(10)]
+    used = [auto_trainer(each).config.train.mixup for each in (arm_episodes(20), arm_episodes(10), filmed * 3, choices)]
     assert used == [True, False, False, False]
 
 
 def test_it_is_left_out_beside_a_users_own_transform():
     own = {"name": "relative_actions", "anchor": "state", "columns": 1}
-    assert not auto_trainer(arm_episodes(20), transforms__own=own).config.train.mixup
+    assert not auto_trainer(arm_episodes(20), transforms={"own": own}).config.train.mixup
 
 
 def test_a_resumed_run_draws_the_same_neighbours(tmp_path):
