@@ -8,6 +8,7 @@ from diffpolicy.registry import AUTO
 
 HORIZON = 16
 EXECUTED = 5  # longer chunks are less precise, and shorter ones linger where the demonstrations slow down
+EXECUTED_IF_DENSE = 8  # their targets are absolute, and linger more
 EXECUTED_IF_REACTIVE, MAX_REACTIVE_SECONDS = 4, 0.4
 PLANNED_SHARE = 1.5  # of the executed steps; the rest covers latency
 AMBIGUOUS = 0.075  # a share of the frames
@@ -47,7 +48,7 @@ def horizon(context: Context) -> Choice:
 
 def n_action_steps(context: Context) -> Choice:
     stride, fps = context["policy.waypoint_stride"], context.dataset.source.fps
-    robot, waypoints = context.dataset.profile.robot, EXECUTED
+    robot, waypoints = context.dataset.profile.robot, EXECUTED_IF_DENSE if context.is_dense else EXECUTED
     # The errors of what may be velocities add up until the next plan.
     if context.has_cues or robot.of_kind("increment", "velocity") or not robot.of_kind("position"):
         waypoints = min(EXECUTED_IF_REACTIVE, round(MAX_REACTIVE_SECONDS * fps / stride) if fps else HORIZON)
