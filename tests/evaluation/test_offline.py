@@ -30,8 +30,9 @@ def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
     # Exact in the first column. In the second, 3 off at the first step, 6 at the next, and so on.
     held.dataset.source.columns = {"action": ["a $x^", "b"]}
     policy.decode = lambda sample, encoded, count: (
-        (encoded.stages[0]["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3])
-    )
+        ((encoded.stages[0]["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3]))
+        * sample.any()
+    )  # a blank sample is the average plan, which knows nothing
     report = evaluate_offline(policy, held.dataset, held.held_out, tmp_path)
     assert report.errors["policy"].by_step_and_column == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
     assert report.errors["policy"].by_column == pytest.approx([0, (12 * 3 + 11 * 6) / 23])
