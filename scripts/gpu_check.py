@@ -1,79 +1,146 @@
-"""Run the CUDA tests, train two policies, time them beside PyTorch's own, and write a report to paste into a bug.
+"""Train the default recipes on this machine's GPU, compare and time them, and write a report to paste into a bug.
 
-    scripts/gpu_check                  # at most ten minutes
+    scripts/gpu_check                  # at most eight minutes, with no network
     scripts/gpu_check device=cuda:1
 
-Other settings: steps (of each training), seconds (of each timing), compile (true or false) and report (a path).
+It needs torch, and diffusers, hydra-core, matplotlib, pydantic, rich, safetensors and zarr. PYTHON names the Python.
+Other settings: stop_at (a step; on a CPU, 200), seconds (of each timing) and report (a path).
 """
 
+import os
 import platform
-import re
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
+import diffpolicy
+from benchmarks import arm, chunk, training
+from benchmarks.timing import Bench
 from diffpolicy.cli.output import say
 from diffpolicy.config.design import Settings
+from diffpolicy.policy import Policy
 from diffpolicy.registry import validate
+from diffpolicy.training.metrics import read_metrics
 from diffpolicy.utils.device import choose_device
-from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
-SHOWN_LINES = 40
+SHOWN_LINES, CPU_STEPS, COMPARED_STEPS = 40, 200, 6
+TOLERANCE = 0.02  # a GPU's convolutions round to 10 bits
+TEST_PACKAGES = ("pytest", "hypothesis", "gym_pusht", "h5py")
 
 
 class Options(Settings):
     device: str = "cuda"
-    steps: PositiveInt = 300
-    seconds: PositiveFloat = 3
-    compile: bool = True
+    stop_at: PositiveInt | None = None
+    seconds: PositiveFloat = 2
     report: Path = Path("outputs/gpu_check.md")
 
 
 class Check(NamedTuple):
     title: str
-    arguments: list[str]
+    work: Callable[[], object]
     limit_seconds: int
+    lacks: str = ""
+    """Why it cannot run here."""
 
 
-def checks(options: Options, device: torch.device, folder: str) -> list[Check]:
-    def training(task: str) -> list[str]:
-        short = [f"train.steps={options.steps}", "data.demos=8", "env.max_steps=40"]
-        rollouts = ["eval.episodes=4", "eval.every=0", "eval.videos=0"]
-        places = [f"device={device}", f"run_dir={folder}/{task}"]
-        return [str(ROOT / "train.py"), f"task={task}", *short, *rollouts, *places]
+def train(recipe: str, run_dir: Path, device: str, settings: dict[str, Any]) -> Policy:
+    places = {"data.fps": arm.FPS, "data.cache_dir": str(run_dir.parent / "cache"), "device": device}
+    return diffpolicy.train(arm.recording(arm.RECIPES[recipe]), places | settings, run_dir)
 
-    timing = ["default_chunk", "default_step", f"--device={device}", f"--seconds={options.seconds}"]
+
+def learns(recipe: str, folder: Path, device: str, stop_at: int | None) -> None:
+    train(recipe, folder / recipe, device, {"train.stop_at": stop_at})
+    first, *_, last = read_metrics(folder / recipe)
+    print(f"Loss {first['loss']:.3g} at first, and {last['loss']:.3g} at step {last['step']}, in {last['seconds']} s")
+    assert last["loss"] < first["loss"], "The loss did not fall."
+    assert stop_at or last["action_error"] < last["hold_still_error"], "Holding still predicts the actions better."
+
+
+def agrees_with_the_cpu(folder: Path, device: str) -> None:
+    for recipe, keys in arm.RECIPES.items():
+        runs = {each: folder / f"{recipe}_{number}" for number, each in enumerate((device, "cpu"))}
+        for each, run_dir in runs.items():
+            train(recipe, run_dir, each, {"train.stop_at": COMPARED_STEPS, "train.log_every": 1})
+        losses = ([record["loss"] for record in read_metrics(run_dir)] for run_dir in runs.values())
+        np.testing.assert_allclose(*losses, rtol=TOLERANCE, err_msg=f"The {recipe} recipe's losses differ.")
+        episode, policies = arm.recording(keys)[0], [diffpolicy.load(folder / recipe, each) for each in runs]
+        obs = {key: episode[key][None, : policies[0].n_obs_steps] for key in keys}
+        plans = (policy.predict(obs, seed=0) for policy in policies)
+        np.testing.assert_allclose(*plans, atol=TOLERANCE, err_msg=f"The {recipe} policy's plans differ.")
+
+
+def resumes_exactly(folder: Path, device: str) -> None:
+    torch.backends.cudnn.deterministic = True
+    whole = train("state", folder / "whole", device, {"train.stop_at": COMPARED_STEPS})
+    train("state", parted := folder / "parted", device, {"train.stop_at": COMPARED_STEPS // 2})
+    resumed = train("state", parted, device, {"train.stop_at": COMPARED_STEPS, "resume": str(parted)})
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def timed(bench: Bench) -> None:
+    chunk.run_default(bench)
+    training.run_default_step(bench)
+
+
+def passes_its_tests() -> None:
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "cuda", str(ROOT / "tests/gpu")], check=True)
+
+
+def checks(options: Options, device: torch.device, folder: Path) -> list[Check]:
+    """On a GPU, their limits add up to under eight minutes."""
+    name, is_cpu = str(device), device.type == "cpu"
+    stop_at, no_gpu = options.stop_at or (CPU_STEPS if is_cpu else None), "it needs a GPU" * is_cpu
+    no_cuda = "it needs a CUDA GPU" * (device.type != "cuda")
+    missing = ", ".join(each for each in TEST_PACKAGES if not find_spec(each))
+    eager, compiled = (Bench(device, options.seconds, compiles, None, [], None) for compiles in (False, True))
     return [
-        *[Check("CUDA tests", ["-m", "pytest", "-q", "-k", "cuda", str(ROOT / "tests")], 170)]
-        * (device.type == "cuda"),
-        Check("Training from state", training("pusht_state"), 70),
-        Check("Training from a camera", training("pusht_image"), 130),
-        Check("Speed", [str(ROOT / "scripts/benchmark.py"), *timing, *["--no-compile"] * (not options.compile)], 210),
+        Check("Training from state", partial(learns, "state", folder, name, stop_at), 70),
+        Check("Training from two cameras", partial(learns, "camera", folder, name, stop_at), 110),
+        Check("The same results as on the CPU", partial(agrees_with_the_cpu, folder, name), 35, no_gpu),
+        Check("Stopping and resuming", partial(resumes_exactly, folder, name), 30),
+        Check("Speed", partial(timed, eager), 40),
+        Check("Speed with torch.compile", partial(timed, compiled), 140, no_cuda),
+        Check("The CUDA tests", passes_its_tests, 50, no_cuda or (missing and f"they need {missing}")),
     ]
 
 
-def run(check: Check) -> tuple[str, str]:
-    """Its verdict, and the end of what it printed."""
-    started, command = time.monotonic(), [sys.executable, "-u", *check.arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        try:
-            output = process.communicate(timeout=check.limit_seconds)[0]
-            verdict = "FAILED" if process.returncode else "passed"
-        except subprocess.TimeoutExpired:
-            process.kill()
-            output, verdict = process.communicate()[0], "FAILED to finish"
-    lines = output.partition("What to try next")[0].strip().splitlines()
-    warnings = [line for line in lines[:-SHOWN_LINES] if re.match("Warning|Policy ", line)]
+def run(check: Check, log: Path, patience: int) -> tuple[str, str]:
+    """Its verdict, and the end of what it printed. Each gets its own process, which a CUDA error ruins."""
+    if check.lacks:
+        return f"not run, since {check.lacks}", ""
+    log.write_text("")
+    started, process = time.monotonic(), get_context("spawn").Process(target=_logged, args=(check.work, log))
+    process.start()
+    process.join(patience * check.limit_seconds)
+    verdict = "FAILED to finish" if process.is_alive() else "FAILED" if process.exitcode else "passed"
+    process.kill()
+    lines = log.read_text(errors="replace").strip().splitlines()
+    warnings = [line for line in lines[:-SHOWN_LINES] if line.startswith(("Warning", "Policy "))]
     return f"{verdict} in {time.monotonic() - started:.0f} s", "\n".join([*warnings, *lines[-SHOWN_LINES:]])
+
+
+def _logged(work: Callable[[], object], log: Path) -> None:
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    try:
+        work()
+    except Exception:
+        sys.exit(traceback.format_exc(limit=-8))
 
 
 def machine(device: torch.device) -> str:
@@ -92,12 +159,12 @@ def main(arguments: Sequence[str]) -> int:
     device, verdicts = choose_device(options.device), []
     report = f"# diffpolicy's GPU check\n\n{machine(device)}\n"
     with TemporaryDirectory() as folder:
-        for check in checks(options, device, folder):
-            say(f"{check.title}, for up to {check.limit_seconds} s")
-            verdict, output = run(check)
+        for check in checks(options, device, Path(folder)):
+            say(check.title)
+            verdict, output = run(check, Path(folder, "log"), patience=1 if device.type == "cuda" else 4)
             say(f"  {verdict}")
             verdicts.append(verdict)
-            report += f"\n## {check.title}: {verdict}\n\n```\n{output}\n```\n"
+            report += f"\n## {check.title}: {verdict}\n" + f"\n```\n{output}\n```\n" * bool(output)
             write_text(options.report, report.replace(str(ROOT), ".").replace(f"{Path.home()}/", "~/"))
     say(f"Report    {options.report}")
     return any(verdict.startswith("FAILED") for verdict in verdicts)
@@ -106,5 +173,5 @@ def main(arguments: Sequence[str]) -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main(sys.argv[1:]))
-    except UserError as error:
+    except diffpolicy.UserError as error:
         sys.exit(str(error))

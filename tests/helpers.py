@@ -89,3 +89,8 @@ def assert_same_checkpoint(first, second):
     for name in ("policy/model", "state/model", "state/optimizer"):
         one, other = (load_file(folder / f"{name}.safetensors") for folder in (first, second))
         torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def keep_only_objectives(policy):
+    """Takes the denoising out of the policy's loss."""
+    policy.denoising_loss = lambda inputs, *rest: (0, policy.encoder.encode(inputs))

@@ -41,6 +41,7 @@ def test_the_unet_equals_the_benchmarks_plain_one(robot, rows, widths, size, mon
         ("550.54.15, [N/A]", "cu126"),
         ("515.48.07, 8.6", "cpu"),
         ("580.65.06, 3.7", "cpu"),
+        ("GPU 0: Orin (nvgpu)", "cpu"),
     ],
 )
 def test_setup_picks_a_torch_that_the_driver_and_the_newest_card_can_run(cards, build, tmp_path):
@@ -52,10 +53,10 @@ def test_setup_picks_a_torch_that_the_driver_and_the_newest_card_can_run(cards, 
 
 
 def test_the_gpu_check_runs_on_a_cpu():
-    run_script("scripts/gpu_check.py", "device=cpu", "steps=2", "seconds=0.1", "compile=false", "report=report.md")
+    run_script("scripts/gpu_check.py", "device=cpu", "stop_at=20", "seconds=0.01", "report=report.md")
     report = Path("report.md").read_text()
-    assert report.count(": passed in") == 3
-    assert report.count("| diffpolicy |") == 2
+    assert (report.count(": passed in"), report.count(": not run, since it needs a")) == (4, 3)
+    assert report.count("| diffpolicy |") == 3
     assert str(ROOT) not in report
 
 

@@ -34,7 +34,8 @@ def distil(policy: Policy, examples: Examples, advantages: Tensor, run_settings:
 
     def loss(step: int) -> Tensor:
         features, windows = (each[batches[step]].to(policy.device) for each in examples)
-        return policy.process.loss(policy.denoiser, windows, policy.encoder.mlp(features), torch.default_generator)
+        noisy, timestep, target = policy.process.noised(windows, torch.default_generator)
+        return (policy.denoiser(noisy, timestep, policy.encoder.mlp(features)) - target).square().mean()
 
     networks = nn.ModuleList([policy.encoder.mlp, policy.denoiser]).requires_grad_()
     rates = lowered_rates(run_settings, FINE_TUNING_SHARE).model_copy(update={"warmup_steps": WARMUP_STEPS})

@@ -14,12 +14,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from diffpolicy.core import masked_mean
 from diffpolicy.data.windows import PREVIOUS_ACTION, Batch, Observations
 from diffpolicy.models import fuse
 from diffpolicy.models.encoders.camera import StreamingEncoder
 from diffpolicy.models.encoders.observation import ObservationEncoder
 from diffpolicy.policy.agent import Agent
 from diffpolicy.policy.chunking import commitments
+from diffpolicy.policy.compiled import CompiledDenoise
 from diffpolicy.policy.inputs import checked_commands, checked_noise, checked_observations
 from diffpolicy.policy.limits import ChunkLimits
 from diffpolicy.policy.objectives import Objective
@@ -128,6 +130,13 @@ class Policy(nn.Module):
         """An agent takes one observation at a time, and keeps the history. If `strict`, its alerts are refusals."""
         return Agent(self, seed, strict)
 
+    @torch.inference_mode()
+    def compile(self) -> None:
+        """Compile the sampler for one robot, and warm it up, so that nothing compiles while the robot moves."""
+        rows = self.sampler.samples if self.sampler else 1
+        cond = torch.zeros(rows, self.encoder.output_dim, device=self.device)
+        vars(self)["denoise"] = CompiledDenoise(self.denoise, cond, self.draw_noise([new_generator(0)] * rows))
+
     def seen_steps(self, obs: Observations) -> Observations:
         """(B, n_obs_steps, ...) -> (B,T,...)."""
         return {key: values[:, :: self.spec.policy.waypoint_stride] for key, values in obs.items()}
@@ -231,21 +240,35 @@ class Policy(nn.Module):
         def repeat(values: Tensor) -> Tensor:
             return values.repeat_interleave(noise_draws, dim=0) if noise_draws > 1 else values
 
+        if mixup:
+            shares = upload(MIXUP_SHARE * torch.rand(len(actions), noise_draws, generator=generator), self.device)
+            targets, counted, shares = _blended(actions, shares), counted & _partners(counted), shares[rows]
+        else:
+            targets, shares = repeat(actions), None
+        noised = self.process.noised(targets, generator, slice(start * noise_draws, stop * noise_draws))
+        mask = repeat(counted[rows]).to(self.device) if mask_padding else None
         with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
-            features = self.encoder.encode(inputs)
-            repeated_rows = slice(start * noise_draws, stop * noise_draws)
-            if mixup:
-                shares = upload(MIXUP_SHARE * torch.rand(len(actions), noise_draws, generator=generator), self.device)
-                cond = self.encoder.mlp(_blended(self.encoder.join(features), shares[rows]))
-                targets, counted = _blended(actions, shares), counted & _partners(counted)
-            else:
-                cond, targets = repeat(self.encoder(features)), repeat(actions)
-            mask = repeat(counted).to(self.device) if mask_padding else None
-            loss = self.process.loss(self.denoiser, targets, cond, generator, mask, repeated_rows)
+            loss, features = self.denoising_loss(inputs, shares, noised, mask)
             loss = loss * (counted[rows].sum() / counted.sum())
             for objective in self.objectives.values():
                 loss = loss + objective.loss(batch, rows, features, random)
         return loss
+
+    def denoising_loss(
+        self, inputs: Observations, shares_BD: Tensor | None, noised: Sequence[Tensor], mask: Tensor | None
+    ) -> tuple[Tensor, Observations]:
+        """The mean squared error over the steps that `mask` (BD,H) keeps, with D draws a row, and each key's features.
+
+        All the networks of a training step run here, and nothing random does, so that it compiles as one graph.
+        """
+        (noisy, timestep, target), features = noised, self.encoder.encode(inputs)
+        if shares_BD is None:
+            cond = self.encoder(features)
+            cond = cond.repeat_interleave(len(noisy) // len(cond), dim=0) if len(noisy) > len(cond) else cond
+        else:
+            cond = self.encoder.mlp(_blended(self.encoder.join(features), shares_BD))
+        errors = (self.denoiser(noisy, timestep, cond) - target).square()
+        return errors.mean() if mask is None else masked_mean(errors, mask), features
 
 
 def _partners(values: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Diffusion(Process):
         self._alpha_bars = schedule_for(self._settings, inference_steps).alphas_cumprod
         alpha_bars = torch.tensor(self._alpha_bars, dtype=torch.float32, device="cpu")
         self._sqrt_alpha_bar_and_sigma = torch.stack([alpha_bars, 1 - alpha_bars]).sqrt()[..., None, None]
-        self._schedules: dict[tuple[str, int, float], tuple[Tensor, list[Update]]] = {}
+        self._schedules: dict[tuple[str, int, float], tuple[list[int], list[Update]]] = {}
         self.schedule()  # now, since a tracer cannot read files
 
     @property
@@ -117,7 +117,7 @@ class Diffusion(Process):
         update = self._update(self._alpha_bars[int(timestep)], 1.0)
         return clean.sub(x, alpha=update.clean_from_x) / update.clean_from_prediction
 
-    def schedule(self) -> tuple[Tensor, list[Update]]:
+    def schedule(self) -> tuple[list[int], list[Update]]:
         """The scheduler's timesteps and what to do at each, worked out once.
 
         Calling diffusers' `step` would cost more than a small UNet does. Its DDIM also assumes evenly spaced
@@ -129,7 +129,7 @@ class Diffusion(Process):
             updates = [self._update(*pair) for pair in pairwise([*(self._alpha_bars[t] for t in timesteps), 1.0])]
             if self.start_scale != self.noise_scale:
                 updates = self._cooled(updates, [*(self._alpha_bars[t] for t in timesteps[1:]), 1.0])
-            self._schedules[key] = torch.tensor(timesteps, device="cpu"), updates
+            self._schedules[key] = timesteps, updates
         return self._schedules[key]
 
     def _cooled(self, updates: list[Update], next_alpha_bars: list[float]) -> list[Update]:

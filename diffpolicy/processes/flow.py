@@ -34,8 +34,8 @@ class FlowMatching(Process):
             x = self.advance(x, velocity(x, index))
         return x
 
-    def timesteps(self) -> Tensor:
-        return torch.linspace(TIME_SCALE, 0, self.inference_steps + 1)[:-1]
+    def timesteps(self) -> list[float]:
+        return [TIME_SCALE * (1 - step / self.inference_steps) for step in range(self.inference_steps)]
 
     def advance(self, x: Tensor, velocity: Tensor) -> Tensor:
         return x.sub(velocity, alpha=1 / self.inference_steps)

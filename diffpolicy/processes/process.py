@@ -1,7 +1,7 @@
 """The interface of a process. Axes: B batch, T horizon, A action, G condition."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -10,7 +10,6 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffpolicy.core import masked_mean
 from diffpolicy.utils.transfers import upload
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -18,13 +17,20 @@ StepCount = Annotated[int, Field(gt=0, le=100_000)]
 NoiseScale = Annotated[float, Field(ge=0, le=1e6)]
 
 
-def stepper(denoiser: Denoiser, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
+def stepper(
+    denoiser: Denoiser, noise: Tensor, timesteps: Sequence[float], cond: Tensor
+) -> Callable[[Tensor, int], Tensor]:
     """The denoiser as a function of the sample and an index into `timesteps`, by its fast path if it has one."""
-    if not isinstance(denoiser, InpaintingDenoiser):  # which reads them on the host
-        timesteps = upload(timesteps, noise.device)
+    if isinstance(denoiser, InpaintingDenoiser):
+        predict = stepper(denoiser.denoiser, noise, timesteps, cond)
+        return lambda x, index: predict(x, index).lerp(denoiser.ideal(x, timesteps[index]), denoiser.mask)
+    # In a graph they are constants. A copy from the host there would keep a GPU from capturing it.
+    times = upload(
+        torch.tensor(timesteps, device=noise.device if torch.compiler.is_compiling() else "cpu"), noise.device
+    )
     if hasattr(denoiser, "for_sampling") and not torch.is_grad_enabled():
-        return denoiser.for_sampling(noise, timesteps, cond)
-    return lambda x, index: denoiser(x, timesteps[index], cond)
+        return denoiser.for_sampling(noise, times, cond)
+    return lambda x, index: denoiser(x, times[index], cond)
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,6 @@ class InpaintingDenoiser:
 
     def __call__(self, x: Tensor, timestep: Tensor, cond: Tensor) -> Tensor:
         return self.denoiser(x, timestep, cond).lerp(self.ideal(x, float(timestep)), self.mask)
-
-    def for_sampling(self, noise: Tensor, timesteps: Tensor, cond: Tensor) -> Callable[[Tensor, int], Tensor]:
-        predict, times = stepper(self.denoiser, noise, timesteps, cond), timesteps.tolist()
-        return lambda x, index: predict(x, index).lerp(self.ideal(x, times[index]), self.mask)
 
 
 class Process(ABC):
@@ -98,21 +100,11 @@ class Process(ABC):
     def check_limit(self, limit: float) -> None:  # noqa: B027 (most processes have nothing to check)
         """Refuse settings under which actions of this normalised magnitude could never be sampled."""
 
-    def loss(
-        self,
-        denoiser: Denoiser,
-        actions: Tensor,
-        cond: Tensor,
-        generator: torch.Generator,
-        mask: Tensor | None = None,
-        rows: slice = slice(None),
-    ) -> Tensor:
-        """Mean squared error over `rows` of the actions (B,T,A), and the steps that `mask` (B,T) keeps.
+    def noised(self, actions: Tensor, generator: torch.Generator, rows: slice = slice(None)) -> list[Tensor]:
+        """What `corrupt` gives for `rows` of the actions (B,T,A).
 
-        `cond` has those rows alone. Noise is drawn for all of them, from a CPU generator, so that a sample gets the
-        same on any device and in any micro-batch.
+        Noise is drawn for all of them, from a CPU generator, so that a sample gets the same on any device and in any
+        micro-batch.
         """
         noise = upload(torch.randn(actions.shape, generator=generator), actions)
-        noisy, timestep, target = (values[rows] for values in self.corrupt(actions, noise, generator))
-        errors = (denoiser(noisy, timestep, cond) - target).square()
-        return errors.mean() if mask is None else masked_mean(errors, mask[rows])
+        return [values[rows] for values in self.corrupt(actions, noise, generator)]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
+from diffpolicy.policy.compiled import compiled
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
@@ -49,10 +50,6 @@ class Trainer:
         train = config.train
         self.dtype = choose_precision(train.precision, policy)
         self.ema = Ema(policy, config.ema.power, config.ema.max_decay)
-        if train.compile:  # after the EMA's copy is taken, which rollouts use at many batch sizes
-            torch._dynamo.config.optimize_ddp = False  # which would cut the graph at each bucket of gradients
-            for network in (policy.denoiser, *policy.encoder.camera_encoders):
-                network.compile()
         self.optimizer = Optimizer(policy, config.optimizer, train.steps, scale_loss=self.dtype is torch.float16)
         self.micro_batches = distributed.micro_batches(train.batch_size, train.accumulation, train.mixup)
         self._neighbours = find_neighbours(windows) if train.mixup else None
@@ -63,6 +60,11 @@ class Trainer:
         if checkpoint:
             self._restore(checkpoint)
         self.feed = Feed(policy, windows, self.micro_batches, config.data.workers)
+        if train.compile:  # after the EMA and the feed have copied the policy
+            is_one_pass = train.accumulation == distributed.world_size == 1  # else earlier gradients are still needed
+            vars(policy)["denoising_loss"] = compiled(
+                policy.denoising_loss, is_one_pass and policy.device.type == "cuda"
+            )
         self._losses = Losses(self.state, distributed, self.optimizer.scaler.is_enabled())
 
     def load_batch(self, step: int) -> Batch:

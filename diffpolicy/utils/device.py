@@ -11,6 +11,7 @@ from diffpolicy.utils.errors import UserError, gist, require
 
 DEVICE_FILES = Path("/dev")
 REINSTALL = "Delete .venv and run scripts/setup, which picks a build of PyTorch for the driver and the card."
+ON_A_JETSON = "A Jetson needs NVIDIA's own build of PyTorch for its JetPack. Install that in place of this one."
 
 
 def choose_device(name: str) -> torch.device:
@@ -39,8 +40,9 @@ def choose_device(name: str) -> torch.device:
 
 def cuda_fault(device: torch.device) -> str:
     """Why it cannot compute, and the fix. Torch counts cards that its CUDA cannot start, so only trying tells."""
+    reinstall = ON_A_JETSON if (DEVICE_FILES / "nvmap").exists() else REINSTALL
     if not torch.backends.cuda.is_built():
-        return f"There is an NVIDIA GPU, but this build of PyTorch ({torch.__version__}) has no CUDA. {REINSTALL}"
+        return f"There is an NVIDIA GPU, but this build of PyTorch ({torch.__version__}) has no CUDA. {reinstall}"
     if 0 < (count := torch.cuda.device_count()) <= (device.index or 0):
         return f"The last GPU is cuda:{count - 1}."
     with warnings.catch_warnings():
@@ -50,7 +52,7 @@ def cuda_fault(device: torch.device) -> str:
         except Exception as error:  # torch raises several unrelated classes here
             is_taken = "out of memory" in str(error) or "busy" in str(error)
             fix = "Stop what nvidia-smi shows on it, or choose another with CUDA_VISIBLE_DEVICES."
-            return f"PyTorch {torch.__version__} cannot use the GPU: {gist(error)}. {fix if is_taken else REINSTALL}"
+            return f"PyTorch {torch.__version__} cannot use the GPU: {gist(error)}. {fix if is_taken else reinstall}"
     return ""
 
 

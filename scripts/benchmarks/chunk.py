@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from benchmarks.plain_unet import PlainUnet, plain_twin
 from benchmarks.releases import ROOT, worker
-from benchmarks.subjects import PAPER, lerobot, new_trainer
+from benchmarks.subjects import PAPER, arm_trainer, lerobot, new_trainer
 from benchmarks.timing import Bench, Contenders, count_flops
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import save_policy
@@ -23,20 +24,19 @@ SETTLING_SECONDS = 0.03  # idle worker threads spin for a while, which would slo
 
 
 def run(bench: Bench) -> None:
-    _run(bench, "paper-size UNet", *PAPER, "process.sampler=ddim", "process.inference_steps=10")
+    policy = new_trainer(bench, *PAPER, "process.sampler=ddim", "process.inference_steps=10").ema.policy
+    _run(bench, "paper-size UNet", policy, with_16_bits=bench.device.type == "cpu")
 
 
 def run_default(bench: Bench) -> None:
-    _run(bench, "default UNet", "task=pusht_state")
+    _run(bench, "default UNet", arm_trainer(bench, "state").ema.policy)
 
 
-def _run(bench: Bench, title: str, *overrides: str) -> None:
-    policy = new_trainer(bench, *overrides).ema.policy
+def _run(bench: Bench, title: str, policy: Policy, with_16_bits: bool = False) -> None:
     steps, history = policy.process.inference_steps, policy.n_obs_steps
     plain = plain_twin(policy).eval().requires_grad_(False)
     obs = {
-        key: np.random.default_rng(0).uniform(0, 512, (1, history, *shape))
-        for key, shape in policy.spec.vectors.items()
+        key: np.random.default_rng(0).uniform(-1, 1, (1, history, *shape)) for key, shape in policy.spec.vectors.items()
     }
     noise = torch.randn(1, policy.horizon, policy.sample_dim, device=bench.device)
     cond = torch.randn(1, policy.encoder.output_dim, device=bench.device)
@@ -65,9 +65,12 @@ def _run(bench: Bench, title: str, *overrides: str) -> None:
     contenders: Contenders = {"Eager PyTorch, the passes alone": passes, "Eager PyTorch": partial(loop, plain)}
     if bench.compile:
         contenders["torch.compile"] = partial(loop, torch.compile(plain, dynamic=False))
+        (compiled := deepcopy(policy)).compile()
+        contenders["diffpolicy, compiled"] = partial(compiled.predict, obs, seed=0)
+        np.testing.assert_allclose(compiled.predict(obs, seed=0), policy.predict(obs, seed=0), rtol=0.01, atol=0.01)
     if noise.is_cpu and find_spec("onnxruntime"):
         contenders["ONNX Runtime"] = partial(loop, _in_onnx_runtime(plain, example))
-    in_16_bits = _with_16_bits(policy) if noise.is_cpu and PAPER[0] in overrides else nullcontext(Contenders())
+    in_16_bits = _with_16_bits(policy) if with_16_bits else nullcontext(Contenders())
     with (
         lerobot(bench, "chunk", policy, batch_size=1) as peer,
         in_16_bits as narrow,

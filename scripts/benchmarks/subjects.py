@@ -10,13 +10,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from benchmarks import arm
 from benchmarks.timing import Bench, Contenders
 from diffpolicy.config.compose import Overrides
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import write_tensors
 from diffpolicy.training.build import build_trainer
 from diffpolicy.training.distributed import Distributed
-from diffpolicy.training.run_config import new_config
+from diffpolicy.training.run_config import config_for, new_config
 from diffpolicy.training.trainer import Trainer
 
 PAPER = ("recipe=paper", "task=pusht_keypoints")
@@ -26,6 +27,19 @@ def new_trainer(bench: Bench, *overrides: str) -> Trainer:
     line = Overrides.parse(["data.demos=20", "train.precision=fp32", f"device={bench.device}", *overrides])
     with redirect_stdout(io.StringIO()):
         return build_trainer(new_config(line), Distributed())[0]
+
+
+def arm_trainer(bench: Bench, recipe: str, compiles: bool = False) -> Trainer:
+    """The default recipe, from state or from two cameras."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as cache, redirect_stdout(io.StringIO()):
+        settings = {
+            "data.fps": arm.FPS,
+            "data.cache_dir": cache,
+            "train.compile": compiles,
+            "device": str(bench.device),
+        }
+        config = config_for(Overrides.from_dict(settings), None, resumes=False, has_arrays=True)
+        return build_trainer(config, Distributed(), arm.recording(arm.RECIPES[recipe]))[0]
 
 
 @contextmanager

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from diffusers.training_utils import EMAModel
 
+from benchmarks import arm
 from benchmarks.plain_unet import plain_twin
-from benchmarks.subjects import PAPER, lerobot, new_trainer
+from benchmarks.subjects import PAPER, arm_trainer, lerobot, new_trainer
 from benchmarks.timing import Bench, Contenders, count_flops
 from diffpolicy.config.settings import OptimizerSettings
-from diffpolicy.data.windows import Batch
 from diffpolicy.policy import Policy
 from diffpolicy.training.feed import prefetch
 from diffpolicy.training.optimizer import Optimizer
@@ -46,25 +47,19 @@ def run_backward(bench: Bench) -> None:
 
 
 def run_default_step(bench: Bench) -> None:
-    trainer = new_trainer(bench)
-
-    def plain_step(policy: Policy) -> Callable[[], None]:
+    for recipe in arm.RECIPES:
+        trainer = arm_trainer(bench, recipe)
+        plain = _with_plain_unet(trainer.policy)
         # Both sides get our Muon: torch's iterates in bfloat16, which on many CPUs would swamp the comparison.
-        optimizers = Optimizer(policy, OptimizerSettings(lr=1e-4, muon_lr=1e-3, weight_decay=0), total_steps=1).parts
-        return _plain_step(trainer, policy, *optimizers.values())
-
-    plain = _with_plain_unet(trainer.policy)
-    contenders: Contenders = {"Eager PyTorch": plain_step(plain)}
-    if bench.compile:
-        compiled = _with_plain_unet(trainer.policy)
-        compiled.denoiser.compile(dynamic=False)
-        contenders["torch.compile"] = plain_step(compiled)
-    contenders["diffpolicy"] = _our_step(trainer)
-    bench.report(
-        f"A training step of the default recipe, batch {trainer.config.train.batch_size}",
-        contenders,
-        _step_flops(trainer, plain),
-    )
+        optimizers = Optimizer(plain, OptimizerSettings(lr=1e-4, muon_lr=1e-3, weight_decay=0), total_steps=1).parts
+        contenders = {
+            "Eager PyTorch": _plain_step(trainer, plain, *optimizers.values()),
+            "diffpolicy": _our_step(trainer),
+        }
+        if bench.compile:
+            contenders["diffpolicy, compiled"] = _our_step(arm_trainer(bench, recipe, compiles=True))
+        title = f"A training step of the default {recipe} recipe, batch {trainer.config.train.batch_size}"
+        bench.report(title, contenders, _step_flops(trainer, plain))
 
 
 def run_image_step(bench: Bench) -> None:
@@ -92,11 +87,12 @@ def _our_step(trainer: Trainer) -> Callable[[], object]:
 
 def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optimizer) -> Callable[[], None]:
     """Batches come from the host, as they would from a DataLoader."""
-    windows, ema = trainer.windows, EMAModel(policy.parameters())
+    ema = EMAModel(policy.parameters())
 
+    @patch("diffpolicy.core.fused.native.load_kernel", lambda: None)
     def step() -> None:
         policy.zero_grad()
-        _loss(policy, windows.batch(torch.randint(len(windows), (trainer.config.train.batch_size,)))).backward()
+        _loss(trainer, policy, trainer.config.train.batch_size).backward()
         if max_norm := trainer.config.optimizer.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(policy.parameters(), max_norm)
         for optimizer in optimizers:
@@ -106,10 +102,14 @@ def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optim
     return step
 
 
-def _loss(policy: Policy, batch: Batch) -> torch.Tensor:
-    return policy.compute_loss(policy.preprocessor.transform_batch(batch, torch.Generator()), torch.Generator())
+def _loss(trainer: Trainer, policy: Policy, rows: int) -> torch.Tensor:
+    train, generator = trainer.config.train, torch.Generator()
+    batch = policy.preprocessor.transform_batch(
+        trainer.windows.batch(torch.randint(len(trainer.windows), (rows,))), generator
+    )
+    return policy.compute_loss(batch, generator, slice(None), train.noise_draws, train.mask_padding, mixup=train.mixup)
 
 
+@patch("diffpolicy.core.fused.native.load_kernel", lambda: None)
 def _step_flops(trainer: Trainer, plain: Policy) -> int:
-    one_sample = trainer.windows.batch(torch.tensor([0]))
-    return 3 * trainer.config.train.batch_size * count_flops(lambda: _loss(plain, one_sample))
+    return 3 * trainer.config.train.batch_size * count_flops(lambda: _loss(trainer, plain, rows=1))

@@ -81,3 +81,20 @@ def test_running_out_of_memory_names_the_setting(stand_in, monkeypatch):
     monkeypatch.setattr(policy.denoiser, "forward", fail)
     with pytest.raises(UserError, match=r"memory on the GPU.*eval\.n_envs"):
         policy.predict(random_obs(policy, 1, 2))
+
+
+@pytest.mark.parametrize(
+    "design", [{}, *(DESIGNS[name] for name in ("ddpm", "critic"))], ids=["flow", "ddpm", "critic"]
+)
+def test_the_sampler_compiles_as_one_graph_before_the_robot_moves(design):
+    plain, compiled, graphs = tiny_policy(**design), tiny_policy(**design), []
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
+        compiled.compile()
+        assert len(graphs) == 1
+        for rows, latency in [(1, 0), (1, 1), (1, 2), (3, 0)]:
+            obs = {"joints": torch.rand(rows, 2, 4)}
+            requests = [ChunkRequest(3, np.ones((3, 2), np.float32) if latency else None, latency)] * rows
+            chunks = (each.plan(obs, [torch.Generator().manual_seed(0)] * rows, requests) for each in (plain, compiled))
+            np.testing.assert_allclose(*chunks, atol=1e-4)
+    assert len(graphs) == 1

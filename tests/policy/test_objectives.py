@@ -10,7 +10,7 @@ from diffpolicy.cli.main import main
 from diffpolicy.envs.pusht.locator import Locator, _move
 from diffpolicy.evaluation.overlay import camera_keypoints
 from diffpolicy.policy.datasets import loss_batch
-from tests.helpers import loss_of, make_trainer
+from tests.helpers import keep_only_objectives, loss_of, make_trainer
 
 BEST = ["task=pusht_image", "recipe=best", "locator.every=3"]
 
@@ -55,7 +55,7 @@ def test_the_locator_learns_to_find_a_point_in_the_labels_units():
 def test_the_losses_of_a_batchs_shares_add_up(pusht, settings):
     trainer = make_trainer(pusht, *settings)
     policy, indices = trainer.ema.policy, torch.arange(len(trainer.windows))[-21::3]
-    policy.process.loss = lambda *arguments: 0  # it draws noise
+    keep_only_objectives(policy)
     batch = loss_batch(policy, trainer.windows, indices)
     shares = [loss_of(policy, batch, rows=slice(*ends)).item() for ends in ((0, 1), (1, 3), (3, 7))]
     assert 0 < loss_of(policy, batch).item() == pytest.approx(sum(shares), 1e-5)
@@ -65,7 +65,7 @@ def test_the_auxiliary_loss_teaches_the_camera_encoder(robot):
     trainer = make_trainer(robot, "auxiliary.keys=[joints]")
     policy = trainer.policy
     assert list(policy.spec.obs_shapes) == ["wrist.rgb"]
-    policy.process.loss = lambda *arguments: 0
+    keep_only_objectives(policy)
     policy.compute_loss(trainer.windows.batch(torch.arange(4)), torch.Generator()).backward()
     assert all(
         parameter.grad.any()

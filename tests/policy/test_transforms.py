@@ -112,7 +112,7 @@ def test_prediction_undoes_all_that_training_applied(pusht):
     """A process that returns the training target must make `predict` return the demonstrated actions."""
     trainer = make_trainer(pusht, "task=pusht_state", "recipe=best", "transforms.mirror=null")
     policy, batch, seen = trainer.policy, trainer.windows.batch(torch.tensor([3, 40, 90])), []
-    policy.process.loss = lambda denoiser, actions, *rest: seen.append(actions) or 0
+    policy.process.noised = lambda actions, *rest: seen.append(actions) or (actions, 0, actions)
     policy.process.sample = lambda *arguments: seen[0]
     loss_of(policy, batch)
     np.testing.assert_allclose(

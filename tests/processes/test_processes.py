@@ -73,7 +73,8 @@ def test_the_ideal_denoiser_has_no_loss_and_samples_its_data(process):
     generator = torch.Generator().manual_seed(0)
     target = torch.rand(3, 4, 2, generator=generator)
     denoiser = oracle(process, target)
-    assert process.loss(denoiser, target, COND, generator) < 1e-8
+    noisy, timestep, wanted = process.noised(target, generator)
+    assert (denoiser(noisy, timestep, COND) - wanted).square().mean() < 1e-8
     sample = process.sample(denoiser, COND, torch.randn(3, 4, 2), None, LIMIT)
     torch.testing.assert_close(sample, target, rtol=0, atol=1e-4)
 

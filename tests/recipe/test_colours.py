@@ -6,7 +6,7 @@ import diffpolicy
 from diffpolicy.policy.datasets import loss_batch
 from diffpolicy.policy.objectives.colour_centroids import centroids
 from diffpolicy.utils.errors import UserError
-from tests.helpers import loss_of
+from tests.helpers import keep_only_objectives, loss_of
 from tests.recipe.recordings import auto_trainer, velocity_episodes
 
 SIZE, BLUE = 32, (20, 30, 240)
@@ -58,7 +58,7 @@ def test_a_keypoint_follows_the_small_object_on_any_floor_though_no_action_depen
 def test_the_losses_of_a_batchs_shares_add_up():
     trainer = auto_trainer(filmed())
     policy = trainer.ema.policy
-    policy.process.loss = lambda *arguments: 0  # it draws noise
+    keep_only_objectives(policy)
     batch = loss_batch(policy, trainer.windows, torch.arange(7) * 50)
     shares = [loss_of(policy, batch, rows=slice(*ends)).item() for ends in ((0, 1), (1, 3), (3, 7))]
     assert 0 < loss_of(policy, batch).item() == pytest.approx(sum(shares), 1e-5)

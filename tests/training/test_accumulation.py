@@ -56,11 +56,11 @@ def test_accumulation_gives_the_whole_batchs_loss_and_gradients(pusht, options, 
     assert (cut_gradient - gradient).norm() < 1e-4 * gradient.norm()
 
 
-def test_compiling_gives_one_graph_a_network_for_all_micro_batches_and_steps(robot):
+def test_compiling_gives_one_graph_for_all_micro_batches_and_steps(robot):
     graphs = []
     trainer = make_trainer(robot, "train.compile=true", "train.accumulation=2", "denoiser.down_dims=[8]")
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
         for step in range(2):
             trainer.train_step(trainer.load_batch(step))
-    assert len(graphs) == 2  # the denoiser and the camera's encoder
+    assert len(graphs) == 1

@@ -21,12 +21,13 @@ class Steps(NamedTuple):
 def steps_of(process: Process) -> Steps | None:
     """Without fresh noise. None for a process from elsewhere, whose `sample` must be traced from end to end."""
     if type(process) is FlowMatching:
-        return Steps(process.timesteps()[:, None], lambda x, velocity, weights, limit: process.advance(x, velocity))
+        table = torch.tensor(process.timesteps())[:, None]
+        return Steps(table, lambda x, velocity, weights, limit: process.advance(x, velocity))
     if type(process) is Diffusion:
         timesteps, updates = process.schedule()
 
         def advance(x: Tensor, prediction: Tensor, weights: Any, limit: Tensor) -> Tensor:
             return process.advance(x, prediction, Update(*weights), process.bounds(limit))
 
-        return Steps(torch.cat([timesteps[:, None].float(), torch.tensor(updates)], dim=1), advance)
+        return Steps(torch.tensor([(time, *update) for time, update in zip(timesteps, updates, strict=True)]), advance)
     return None
