@@ -1,10 +1,11 @@
-"""Finds where demonstrations wait, and the cues that they respond to. Axes: N frames, F features.
+"""Finds where demonstrations wait, and the cues that they respond to. Axes: N frames, F features, C cameras.
 
 A cue, such as a door opening or a contact, cannot be foreseen. A policy that learnt the response as part of an earlier
 chunk would make it without the cue. And while nothing that it observes changes, a policy cannot tell one frame of a
 wait from the next, and would learn to wait for ever; so only the last of those frames are kept.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ MIN_RESTING_SHARE, RESTING = 0.75, 0.15  # of the episodes, or they only happen 
 HOME = 0.3  # an episode that ends this near its start keeps no closing wait, or the policy would never leave
 
 Pixels = Callable[[int, np.ndarray], np.ndarray]
-"""An episode's position in the list, and frame numbers -> (N,F): what the cameras show, from 0 to 255."""
+"""An episode's position in the list, and frame numbers -> (N,C,F): what the cameras show, from 0 to 255."""
 
 
 class Waits(NamedTuple):
@@ -48,7 +49,8 @@ def find_waits(profile: Profile, trajectories: Sequence[Trajectory], pixels: Pix
 
 class _Finder:
     def __init__(self, profile: Profile, pixels: Pixels | None) -> None:
-        self._profile, self._stride, self._pixels = profile, profile.stride, pixels
+        self._profile, self._stride = profile, profile.stride
+        self._pictures: Pixels = pixels or (lambda episode, frames: _blank(len(frames)))
         commands = [self._commands(each) for each in profile.trajectories]
         states = [each.states for each in profile.trajectories]
         self._ranges, self._still = np.ptp(np.concatenate(commands), axis=0), _threshold(commands, STILL)
@@ -89,13 +91,17 @@ class _Finder:
                     is_kept[self._arrival(episode, trajectory, start) + kept :] = False
                 continue
             frames = np.arange(start, stop + 1)  # the last is the observation that the robot sets off from
-            seen, visible, cue = self._observed(episode, trajectory, frames)
+            states, pictures = trajectory.states[frames], self._pictures(episode, frames)
             settled = min(SETTLING * stride, len(frames) - 1)
-            changed = (np.abs(seen[settled:] - seen[settled]) > cue).any(1)
-            if changed.argmax() >= SETTLING * stride:  # an earlier change is the robot's own doing
-                cues.append(start + settled + int(changed.argmax()))
+            changed = (np.abs(states[settled:] - states[settled]) > self._cue).any(1)
+            changes = [
+                int(changed.argmax()),
+                *(_cue_in_view(each, SETTLING * stride) for each in pictures[settled:].swapaxes(0, 1)),
+            ]
+            if late := [each for each in changes if each >= SETTLING * stride]:  # earlier is the robot's own doing
+                cues.append(start + settled + min(late))
             kept = (KEPT_IN_BETWEEN if start else KEPT_AT_START) * stride
-            is_kept[frames[: -kept - 1]] = (np.abs(seen[: -kept - 1] - seen[-1]) > visible).any(1)
+            is_kept[frames[: -kept - 1]] = self._unlike_the_last(states, pictures)[: -kept - 1]
         return Waits(is_kept, sorted(set(cues)), self._ends_at_rest(commands))
 
     def _ends_at_rest(self, commands: np.ndarray) -> bool:
@@ -105,10 +111,9 @@ class _Finder:
 
     def _arrival(self, episode: int, trajectory: Trajectory, start: int) -> int:
         """A robot may still be on its way long after `start`, when its last set-point was sent."""
-        seen, visible = trajectory.states[start:], self._visible
-        if not seen.size:
-            seen, visible, _ = self._observed(episode, trajectory, np.arange(start, len(trajectory.states)))
-        return start + int(np.flatnonzero((np.abs(seen - seen[-1]) > visible).any(1)).max(initial=-1)) + 1
+        states = trajectory.states[start:]
+        pictures = _blank(len(states)) if states.size else self._pictures(episode, start + np.arange(len(states)))
+        return start + int(np.flatnonzero(self._unlike_the_last(states, pictures)).max(initial=-1)) + 1
 
     def _reactions(self, states: np.ndarray, commands: np.ndarray) -> list[int]:
         """Cues in mid-motion: a quiet sensor jumps, and the commands, which were steady, change course."""
@@ -163,15 +168,26 @@ class _Finder:
         distances = np.linalg.norm((commands - commands[0])[:, joints] / self._ranges[joints], axis=1)
         return bool(distances[-1] < HOME * distances.max())
 
-    def _observed(self, episode: int, trajectory: Trajectory, frames: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The observations (N,F), and for each feature the change that is visible, and that is a cue."""
-        pixels = self._pixels(episode, frames) if self._pixels else np.empty((len(frames), 0))
-        ones = np.ones(pixels.shape[1])
-        return (
-            np.hstack([trajectory.states[frames], pixels]),
-            np.r_[self._visible, VISIBLE_LEVELS * ones],
-            np.r_[self._cue, CUE_LEVELS * ones],
-        )
+    def _unlike_the_last(self, states: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+        """(N,): whether a policy could tell each frame from the last."""
+        in_states, in_pictures = (np.abs(each - each[-1]) for each in (states, pictures))
+        return (in_states > self._visible).any(1) | (in_pictures > VISIBLE_LEVELS).any((1, 2))
+
+
+def _blank(frames: int) -> np.ndarray:
+    return np.zeros((frames, 1, 1))
+
+
+def _cue_in_view(pixels_NF: np.ndarray, steps: int) -> int:
+    """The first frame with a large change after the view has been at rest for `steps`, or else 0.
+
+    Until then, the robot is still settling or creeping, which moves sharp edges and all that a wrist camera sees.
+    """
+    for start in range(0, len(pixels_NF) - steps, math.ceil(steps / 2)):
+        if np.abs(pixels_NF[start : start + steps + 1] - pixels_NF[start]).max() <= VISIBLE_LEVELS:
+            changed = np.abs(pixels_NF[start:] - pixels_NF[start]).max(1) > CUE_LEVELS
+            return start + int(changed.argmax()) if changed.any() else 0
+    return 0
 
 
 def _threshold(episodes: Sequence[np.ndarray], share: float) -> np.ndarray:

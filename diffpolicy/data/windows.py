@@ -148,6 +148,15 @@ class Windows:
         windows.counts = [int(each.sum()) for each in kept.split(self.counts)]
         return windows
 
+    def broken_at(self, gaps: Tensor) -> Self:
+        """No window spans a gap in the recording. `gaps` has the numbers of the frames that follow one, in order."""
+        windows, edges = copy.copy(self), torch.cat([gaps.new_zeros(1), gaps, self._ends[-1:]])
+        following = torch.searchsorted(edges, self._newest, right=True)
+        windows._first, windows._stop = self._first.maximum(edges[following - 1]), self._stop.minimum(edges[following])
+        windows._last_action = self._last_action.minimum(windows._stop - 1)
+        windows._holds = self._holds & (windows._stop == self._stop)
+        return windows
+
     def digest(self) -> str:
         """Tells whether a resumed run has the same episodes, actions and observations."""
         digest = hashlib.sha256(self._layout + self.actions.numpy().tobytes())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from diffpolicy.config.settings import ImproveConfig, TrainConfig
 from diffpolicy.data.corrections import WithCorrections
@@ -27,6 +28,7 @@ from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.console import log, progress
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.random import new_generator
+from diffpolicy.utils.text import listed
 
 RATE_SHARE = 0.3  # of the source's learning rates
 REPEATS = 2, 20  # of each correction, for the corrections to be half of what is drawn
@@ -62,15 +64,22 @@ def fine_tune(
     """The result has no critic, since the source's judged by features that now change."""
     corrections = [each.corrections(source) for each in recordings]
     frames = sum(int(taken_over.sum()) for _, taken_over in corrections)
+    require(
+        frames,
+        "No takeover is left to learn from: the commands never kept within the policy's limits of speed and of "
+        "distance from the robot. Move the leader arm to the robot's pose before taking over.",
+    )
     repeats = min(max(round(len(windows) / frames), REPEATS[0]), REPEATS[1])
     log.info(f"Learns    {frames:,} frames of corrections, each {repeats} times as often as a demonstrated one")
     for rollouts, taken_over in corrections:
         windows = WithCorrections(windows, rollouts, taken_over, repeats)
+    _warn_of_range(source, torch.cat([rollouts.actions[taken_over] for rollouts, taken_over in corrections]))
 
-    policy, newest = Policy(source.spec.without_sampler()), recordings[-1]
-    found = describe_columns(policy.spec, replace(newest.dataset, training=newest.corrected))
-    robot = source.spec.robot and source.spec.robot.covering(found["robot"])
-    policy.set_dataset_stats(robot=robot, columns=found["columns"], action_columns=found["action_columns"])
+    policy = Policy(source.spec.without_sampler())  # with the source's limits, which no takeover may loosen
+    seen = describe_columns(policy.spec, replace(recordings[-1].dataset, training=recordings[-1].corrected))["columns"]
+    # Where it has been corrected, it should raise no alert. The steps may include resets.
+    known = source.spec.columns
+    policy.set_dataset_stats(columns={k: seen[k].model_copy(update={"max_step": v.max_step}) for k, v in known.items()})
     parts = torch.arange(len(windows)).split(STATISTICS_BATCH)
     policy.preprocessor.fit((windows.batch(part, without=policy.spec.cameras) for part in parts), new_generator(0))
     start_from(policy, source)
@@ -81,6 +90,17 @@ def fine_tune(
             advance(note=f"loss {trainer.train_step(trainer.load_batch(step)):.4f}")
     trainer.state_dicts()  # refuses weights that have diverged
     return trainer.ema.policy
+
+
+def _warn_of_range(policy: Policy, actions_NA: Tensor) -> None:
+    is_outside = ((actions_NA < policy.limits.low.cpu()) | (actions_NA > policy.limits.high.cpu())).any(0)
+    if names := [
+        each.name for each, flag in zip(policy.spec.controlled_robot.columns, is_outside, strict=True) if flag
+    ]:
+        log.warning(
+            f"The corrections leave the policy's range in {listed(names)}, and the improved policy will not. To widen "
+            "it, record demonstrations there, and train on them with init_from."
+        )
 
 
 def _train_config(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> TrainConfig:

@@ -12,6 +12,7 @@ from diffpolicy.data.source import episode_numbers
 from diffpolicy.data.split import positions_of
 from diffpolicy.data.windows import Observations, Windows
 from diffpolicy.envs.replay import open_with_simulator
+from diffpolicy.improvement import takeovers
 from diffpolicy.improvement.experience import Experience, experience_of
 from diffpolicy.inspection.trials import INTERVENTION
 from diffpolicy.policy import Policy
@@ -56,8 +57,16 @@ class Recordings:
         return windows_for(policy, self.dataset, episodes, self.dataset.cache_dir, with_labels=with_labels).load()
 
     def corrections(self, policy: Policy) -> tuple[Windows, Tensor]:
-        taken_over = np.concatenate([self.taken_over[episode] for episode in self.corrected])
-        return self.windows(policy, self.corrected, with_labels=True), torch.from_numpy(taken_over)
+        """The windows of the episodes with takeovers, and which of their frames to imitate."""
+        windows, imitated, gaps = self.windows(policy, self.corrected, with_labels=True), [], []
+        for episode, frames in zip(self.corrected, windows.episode_frames(), strict=True):
+            batch = windows.batch(torch.from_numpy(frames), without=policy.spec.modalities.keys() - policy.spec.vectors)
+            vectors = {key: batch.vectors[key][:, -1].numpy() for key in policy.spec.vectors}
+            actions, taken_over = windows.actions[frames].numpy(), self.taken_over[episode]
+            is_gap = takeovers.gaps(policy.spec, vectors, taken_over)
+            imitated.append(takeovers.after_handovers(policy.spec, vectors, actions, taken_over, is_gap))
+            gaps.append(frames[is_gap])
+        return windows.broken_at(torch.from_numpy(np.concatenate(gaps))), torch.from_numpy(np.concatenate(imitated))
 
     def experience(self, policy: Policy, episodes: list[int]) -> list[Experience]:
         """Of episodes that have `outcomes`."""

@@ -15,7 +15,7 @@ from diffpolicy.data.windows import Observations
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.evaluation.rollout import Episode, roll_out
 from diffpolicy.evaluation.smoothness import roughness
-from diffpolicy.evaluation.statistics import compare, success_rate
+from diffpolicy.evaluation.statistics import SIGNIFICANCE, compare, success_rate
 from diffpolicy.improvement.distillation import distil
 from diffpolicy.improvement.experience import Examples, Experience, experience_of, joined
 from diffpolicy.improvement.improver import Improver, Search
@@ -89,7 +89,8 @@ class InSimulator:
     def judge(self, policy: Policy, notes: dict[str, Any]) -> dict[str, Any]:
         ours, theirs = self._evaluate(policy), [Episode(*result) for result in notes["source"]]
         differences, ratio = compare(ours, theirs), roughness(ours) / (notes["source_roughness"] or math.inf)
-        is_better = (differences["success"].estimate.mean, differences["score"].estimate.mean) > (0, 0)
+        gains = (each.estimate.mean > 0 and each.p_value < SIGNIFICANCE for each in differences.values())
+        is_better = differences["success"].estimate.mean >= 0 and any(gains)
         log.info(f"\nImproved minus source, on the {len(ours)} development seeds from {ours[0].seed}", extra=HEADING)
         log.info(
             f"Success   {differences['success'].describe('+.1%')}\nScore     {differences['score'].describe('+.3f')}"
@@ -101,7 +102,8 @@ class InSimulator:
             )
         if not is_better:
             log.warning(
-                "The source was not beaten, so this run keeps its policy. Improve this run again to add experience."
+                "The source was not beaten by more than noise, so this run keeps its policy. Improve this run again to "
+                "add experience, or raise eval.episodes to detect a smaller gain."
             )
         return {
             "kept_source": not is_better,

@@ -91,6 +91,13 @@ def test_a_source_that_is_not_beaten_is_kept_with_the_new_experience(improved, c
     assert len(tensors("again", "state/experience")["lengths"]) == 65
 
 
+def test_one_more_success_is_not_a_win(source):
+    diffpolicy.improve(source, PRACTICE | {"eval.episodes": 3}, "few")
+    result = result_of("few")
+    assert result["success_rate"] > result["source_success_rate"]
+    assert result["kept_source"]
+
+
 def test_a_row_does_not_depend_on_its_batch_and_committed_actions_are_kept(improved):
     policy, noise = diffpolicy.load(improved), np.random.default_rng(0).normal(size=(2, 4, 1))
     alone = policy.predict({"place": OBS["place"][1:]}, noise=noise[1:])
@@ -133,12 +140,12 @@ def test_outcomes_alone_improve_a_policy_and_no_episode_counts_twice(source, ref
 def test_corrections_are_learnt_but_not_what_led_to_them_and_nothing_is_forgotten(source):
     taken_over = {"intervention": np.arange(12) >= 6}
     writers.write_npz(
-        Path("helped"), [reach.episode([-0.2] * 6 + [0.2] * 6, -1.5 - n / 99) | taken_over for n in range(9)]
+        Path("helped"), [reach.episode([-0.2] * 6 + [0.13] * 6, -1.5 - n / 99) | taken_over for n in range(9)]
     )
     policy = diffpolicy.improve(source, {"improve.steps": 200}, "new", data="helped")
-    places = np.array([[-2.5, -2.3], [-2.3, -2.5], [0.43, 0.5]])[..., None]
+    places = np.array([[-2.5, -2.37], [-2.3, -2.5], [0.43, 0.5]])[..., None]
     corrected, mistaken, shown = policy.predict({"place": places}, noise=np.zeros((3, 4, 1))).mean((1, 2))
-    assert corrected == pytest.approx(0.2, abs=0.03)
+    assert corrected == pytest.approx(0.13, abs=0.02)
     assert mistaken > 0
     assert shown == pytest.approx(0.07, abs=0.03)
 

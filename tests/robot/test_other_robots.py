@@ -68,6 +68,18 @@ def test_dawdling_is_trimmed_for_velocities_beside_an_open_gripper():
     assert not opened(episodes).waits([0])[0].is_kept[:50].any()
 
 
+@pytest.mark.parametrize(("opens_at", "cues"), [(999, []), (90, [90])])
+def test_a_view_that_the_robot_is_still_moving_is_no_cue_but_a_later_change_is(opens_at, cues):
+    path = np.vstack([ease([0.0, 0.0], [0.5, 0.2], 40), hold([0.5, 0.2], 70), ease([0.5, 0.2], [1, 0.5], 40)])
+
+    def pixels(episode, frames):
+        edge, door = 12 * np.clip(frames - 42, 0, 15), 200 * (frames >= opens_at)
+        return np.stack([edge, door], axis=1)[:, None]
+
+    dataset = opened([episode(path * scale, [0, 0]) for scale in (1, 0.9, 1.1)])
+    assert dataset.waits([0], pixels)[0].cues == cues
+
+
 def test_waypoints_are_never_further_apart_than_a_trigger_is_long():
     paths = reaches()
     assert opened([episode(path, HOME) for path in paths]).profile.stride > 2
