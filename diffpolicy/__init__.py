@@ -15,12 +15,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from diffpolicy.utils.errors import UserError, file_errors_as_user_errors, require
+from diffpolicy.utils.errors import UserError, file_errors_as_user_errors, import_extra, require
 
 if TYPE_CHECKING:
     from diffpolicy.policy import Policy
 
-__all__ = ["UserError", "evaluate", "improve", "inspect", "load", "train"]
+__all__ = ["UserError", "advise", "evaluate", "improve", "inspect", "load", "train", "view"]
 
 Data = str | Path | Sequence[Mapping[str, Any]]
 
@@ -95,6 +95,38 @@ def inspect(data: Data, *, all_episodes: bool = False) -> dict[str, Any]:
 
     with silenced():  # a reader's warnings are among the problems
         return make_report(data, all_episodes).as_json()
+
+
+@file_errors_as_user_errors()
+def view(
+    path: str | Path,
+    *,
+    data: str | Path | None = None,
+    episodes: Sequence[int] | None = None,
+    compare: str | Path | None = None,
+    output: str | Path | None = None,
+    device: str = "auto",
+) -> None:
+    """Show a run or a dataset in Rerun, or save it to `output`, as `diffpolicy view` does."""
+    import_extra("rerun", "view")
+    from diffpolicy.viewer import run
+
+    run.view(path, data, episodes, compare, Path(output).expanduser() if output else None, device)
+
+
+@file_errors_as_user_errors()
+def advise(
+    path: str | Path,
+    trials: str | Path | None = None,
+    *,
+    successes: Sequence[int] | None = None,
+    count: int = 10,
+    output: str | Path | None = None,
+) -> dict[str, Any]:
+    """The `starts` and `phases` to record next, for a run or a dataset. `output` gets their pictures, as a PNG."""
+    from diffpolicy.inspection import advice
+
+    return advice.advise(path, trials, successes, count, Path(output).expanduser() if output else None)
 
 
 def _split(data: Any, settings: Mapping[str, Any] | None) -> tuple[dict[str, Any], Any]:

@@ -9,6 +9,8 @@ Train a Diffusion Policy on robot demonstrations.
   diffpolicy eval       score a checkpoint in its simulator or on held-out episodes, or compare two
   diffpolicy improve    learn from rollouts and corrections, in a simulator or from a robot
   diffpolicy inspect    describe a dataset and its problems
+  diffpolicy view       scrub through episodes in Rerun, with what a policy looks at and plans
+  diffpolicy advise     show which demonstrations to record next
   diffpolicy demos      record a scripted expert
   diffpolicy download   fetch the official Push-T demonstrations
   diffpolicy serve      answer a robot's requests over a websocket

@@ -10,7 +10,20 @@ from diffpolicy.cli.help import COMMAND_HELP, OVERVIEW
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import printable
 
-COMMANDS = ("train", "eval", "improve", "inspect", "demos", "download", "serve", "export", "import", "cache")
+COMMANDS = (
+    "train",
+    "eval",
+    "improve",
+    "inspect",
+    "view",
+    "advise",
+    "demos",
+    "download",
+    "serve",
+    "export",
+    "import",
+    "cache",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
@@ -14,6 +14,7 @@ from typing import Any
 
 from diffpolicy.cli.output import say
 from diffpolicy.utils.errors import import_extra, require
+from diffpolicy.viewer.window import check_target
 from diffpolicy_client import Limits
 from diffpolicy_client.protocol import API_KEY_VARIABLE
 
@@ -22,11 +23,16 @@ def run(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     for module in ("websockets.asyncio.server", "msgpack"):
         import_extra(module, "serve")
+    view_file = Path(options.view).expanduser() if options.view else None
+    if options.view is not None:
+        import_extra("rerun", "view")
+        check_target(view_file, "--view")
     from diffpolicy.data.io.recorder import Recorder
     from diffpolicy.deploy.server import Server
     from diffpolicy.deploy.session import Session
     from diffpolicy.policy.io.storage import load_policy
     from diffpolicy.policy.metadata import names_by_key
+    from diffpolicy.viewer.live import LiveView
 
     changes = {} if options.noise_scale is None else {"process": {"noise_scale": options.noise_scale}}
     policy = load_policy(options.path, options.device, **changes)
@@ -45,8 +51,13 @@ def run(arguments: Sequence[str]) -> None:
     if not (options.api_key or options.no_api_key or _is_loopback(options.host)):
         options.api_key = token_hex(16)
         say(f"Key       {options.api_key}  Give it to the client as api_key, or in {API_KEY_VARIABLE}", style="bold")
-    with closing(recorder) if recorder else nullcontext():
-        server = Server(new_session, options.api_key, options.max_connections, max_message_bytes)
+    with ExitStack() as stack:
+        if recorder:
+            stack.callback(recorder.close)
+        show = None
+        if options.view is not None:
+            show = stack.enter_context(closing(LiveView(policy.spec.metadata, view_file))).show
+        server = Server(new_session, options.api_key, options.max_connections, max_message_bytes, show)
         server.run(options.host, options.port, partial(_announce, options))
 
 
@@ -92,6 +103,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     add("--rename", nargs="+", action="extend", default=[], metavar="THEIRS=OURS", help="as images/cam_high=top")
     add("--strict", action="store_true", help="refuse an observation that raises an alert")
     add("--record", type=Path, metavar="DIR", help="keep the episodes there, as a dataset")
+    add("--view", nargs="?", const="", metavar="FILE.rrd", help="show the robot live in Rerun, or save that view")
     add("--noise-scale", type=float, metavar="X", help="1 for rollouts to improve from (default: the policy's own)")
     key = parser.add_mutually_exclusive_group().add_argument
     key("--api-key", help=f"for clients to show (default: ${API_KEY_VARIABLE}, or beyond this machine a new one)")

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -31,7 +32,7 @@ _SILENT = logging.Logger("diffpolicy.websockets", logging.CRITICAL)
 
 
 class Server:
-    """By default a message may hold a whole history in float64, and 16 MB more."""
+    """By default a message may hold a whole history in float64, and 16 MB more. `on_chunk` gets the peer first."""
 
     def __init__(
         self,
@@ -39,8 +40,9 @@ class Server:
         api_key: str | None = None,
         max_connections: int = 16,
         max_message_bytes: int | None = None,
+        on_chunk: Callable[[str, dict[str, Any]], None] | None = None,
     ) -> None:
-        self._new_session, self._max_connections = new_session, max_connections
+        self._new_session, self._max_connections, self._on_chunk = new_session, max_connections, on_chunk
         self._authorization = api_key and f"Api-Key {api_key}".encode()
         self.metadata = new_session().metadata
         history_bytes = sum(np.asarray(values).nbytes for values in _blank_history(self.metadata).values())
@@ -109,6 +111,7 @@ class Server:
         peer = ":".join(map(str, (connection.remote_address or ["A client"])[:2]))
         log.info(f"{peer} connected.")
         session = self._new_session()
+        session.on_chunk = self._on_chunk and partial(self._on_chunk, peer)
         try:
             await self._answer_all(connection, session, peer)
         except ConnectionClosed as closed:

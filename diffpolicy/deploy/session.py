@@ -1,6 +1,6 @@
 """One robot's dealings with a policy: requests in, replies out, whatever carries them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -74,6 +74,8 @@ class Session:
         self._limits = self._limits.relative_to(spec.metadata)
         self._monitor, self._silent_client = Monitor(spec.metadata), SilentClient(spec.metadata)
         self._recording = recorder and Recording(recorder)
+        self.on_chunk: Callable[[dict[str, Any]], None] | None = None
+        """Is told of each observation, with its actions and alerts, before the reply is sent. So it must not wait."""
         self._controller: Controller
         self._reply: np.ndarray
         self._reset(seed)
@@ -99,6 +101,9 @@ class Session:
         actions = self._act(observations, chunk_request, last_command, joins)
         if self._recording and not is_agent:
             self._record([reader.recorded(request, newest) | marks | {protocol.ACTION: actions[0]}])
+        if self.on_chunk:
+            arrays = {key: values.numpy() for key, values in newest.items()}
+            self.on_chunk({"observation": arrays, "actions": actions, "alerts": [list(alert) for alert in alerts]})
         actions = actions if is_agent else absolute(protocol.ACTION, actions, self.metadata)
         return {"actions": actions, protocol.ALERTS: [alert._asdict() for alert in alerts] + self._recording_alerts()}
 

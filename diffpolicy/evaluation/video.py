@@ -1,14 +1,19 @@
-"""Videos of episodes, made afterwards by replaying their actions, so that any of them can be shown."""
+"""Pictures and videos of episodes. Simulated ones are replayed afterwards, so that any of them can be shown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image
 
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.envs import Environment
 from diffpolicy.evaluation.rollout import Episode
+from diffpolicy.modalities.image import channels_last
+
+MAX_SIDE, FRAMES_AT_ONCE = 640, 16
 
 
 def replay(env: Environment, episode: Episode) -> Iterator[np.ndarray]:
@@ -17,6 +22,35 @@ def replay(env: Environment, episode: Episode) -> Iterator[np.ndarray]:
     for action in episode.actions:
         env.step(action)
         yield env.render()
+
+
+def pictures(
+    source: EpisodeSource, key: str, episode: int, start: int = 0, stop: int | None = None
+) -> Iterator[Image.Image]:
+    """A recorded camera's frames in RGB, whatever they are stored as."""
+    info, stop = source.keys[key], stop or source.episode_lengths[episode]
+    for first in range(start, stop, FRAMES_AT_ONCE):
+        for frame in source.read(key, episode, first, min(first + FRAMES_AT_ONCE, stop)):
+            if info.dtype == np.uint8:
+                yield picture(channels_last(frame[None], info)[0])
+            else:
+                frame = np.nan_to_num(frame, posinf=0, neginf=0)
+                yield picture(
+                    255 * info.modality.preview(frame, info, float(frame.min()), float(frame.max())).clip(0, 1)
+                )
+
+
+def picture(frame: np.ndarray) -> Image.Image:
+    """From (H,W,C) values of 0 to 255."""
+    image = Image.fromarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).astype(np.uint8))
+    image.thumbnail((MAX_SIDE, MAX_SIDE))
+    return image
+
+
+def side_by_side(images: Sequence[Image.Image], height: int | None = None) -> np.ndarray:
+    """(H,W,3) uint8, as high as the first by default."""
+    height = height or images[0].height
+    return np.hstack([image.resize((round(image.width * height / image.height), height)) for image in images])
 
 
 def write_video(path: Path, frames: Iterator[np.ndarray], fps: int) -> None:

@@ -1,0 +1,1 @@
+"""Episodes and live robots in Rerun. Only this package imports it."""
