@@ -63,7 +63,7 @@ def captions(result: dict[str, Any]) -> list[str]:
         like = f"{'failed trial' if start['failed'] else 'episode'} {start['episode']}"
         values = [f"{printable(name)} {number(value)}" for name, value in start["state"].items()][:SHOWN_VALUES]
         pairs = [", ".join(values[n : n + 2]) for n in range(0, len(values), 2)]
-        lines.append("\n".join([f"{rank}. Record {start['demonstrations']} that start like {like}", *pairs]))
+        lines.append("\n".join([f"{rank}. Record {start['demonstrations']} from the start of {like}", *pairs]))
     phase = result["phases"][0]
     span, where = f"{phase['from']:.0%} to {phase['to']:.0%} of the way", f"{phase['episode']}, step {phase['step']}"
     if phase["failures"]:

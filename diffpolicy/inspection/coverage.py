@@ -65,7 +65,7 @@ def advise(demos: Sequence[Moment], trials: Mapping[int, bool], recorded: Record
     paths, (values, distances) = _paths(episodes, known, keys), _compare_starts(keys, episodes)
     require(np.any(distances), "All these episodes start alike, as far as was recorded. Add a camera on the scene.")
     # Similarity has a long tail, so that it still ranks starts that are far from all others.
-    similarity = 1 / (1 + 8 * distances / (np.median(distances[:known, :known]) or 1)) ** 2
+    similarity = 1 / (1 + 8 * distances / distances.mean()) ** 2
     # Each start's chance of failing, from the trials near it and a weak prior.
     near = similarity[:, known:]
     risk = (near @ failed + 0.1 * (failed.sum() + 1) / (len(failed) + 2)) / (near.sum(1) + 0.1)

@@ -50,7 +50,9 @@ class Canvas:
             rrb.Grid(*group, grid_columns=2, name=f"{group[0].name} to {group[-1].name}")
             for group in (joints[n : n + PLOTS_IN_A_TAB] for n in range(0, len(joints), PLOTS_IN_A_TAB))
         ]
-        images = [rrb.Spatial2DView(origin=entity, name=title) for entity, title in pictures.items()]
+        images = [
+            rrb.Spatial2DView(origin=e, name=title.replace("observation.images.", "")) for e, title in pictures.items()
+        ]
         notes = [rrb.TextDocumentView(origin=entity, name=title) for entity, title in texts.items()]
         left = [(rrb.Grid, images, 5), (rrb.Horizontal, notes, 1)]
         summaries = [plot(entity, title, has_legend=True) for entity, title in plots.items()]

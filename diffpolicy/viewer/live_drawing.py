@@ -22,7 +22,10 @@ def main() -> None:
     setup = next(messages)
     about = json.loads(setup["about"])
     canvas, fps = Canvas("diffpolicy serve", about["robot"]["columns"]), about["fps"] or ASSUMED_FPS
-    canvas.stream.save(setup["file"]) if "file" in setup else canvas.stream.connect_grpc(setup["address"])
+    if "file" in setup:
+        canvas.stream.save(setup["file"])
+    else:
+        canvas.stream.connect_grpc(setup["address"])
     cameras = [key for key, each in about["observations"].items() if each["kind"] == "image"]
     boundary = rrb.TimeRangeBoundary.cursor_relative
     recent = rrb.VisibleTimeRange(TIMELINE, start=boundary(seq=-round(SECONDS_SHOWN * fps)), end=boundary(seq=0))

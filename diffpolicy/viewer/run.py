@@ -12,6 +12,7 @@ from diffpolicy.policy.io.storage import find_policy, load_policy
 from diffpolicy.policy.other_data import column_order
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy.utils.text import episodes_named
 from diffpolicy.viewer import similar
 from diffpolicy.viewer.canvas import Canvas
 from diffpolicy.viewer.episode import EpisodeView
@@ -64,8 +65,8 @@ def _choose(data: Recordings, numbers: Sequence[int] | None) -> list[int]:
         by_outcome = sorted(held_out or data.episodes[:SEARCHED_EPISODES], key=lambda e: data.succeeded(e) is not False)
         return by_outcome[:SHOWN_EPISODES]
     episodes = positions_of(data.numbers, numbers, "--episodes")
-    for episode in set(episodes) - set(data.episodes):
-        raise UserError(f"Episode {data.numbers[episode]} cannot be read whole. `diffpolicy inspect` says why.")
+    damaged = [data.numbers[episode] for episode in episodes if episode not in data.episodes]
+    require(not damaged, f"Cannot read all of {episodes_named(damaged)}. `diffpolicy inspect` says why.")
     return episodes
 
 

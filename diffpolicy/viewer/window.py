@@ -2,18 +2,17 @@
 
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import staged
 
-RERUN = [sys.executable, "-m", "rerun_cli"]
 LOOPBACK = "127.0.0.1"
 SECONDS_TO_OPEN = 60
 
@@ -29,21 +28,25 @@ def check_target(file: Path | None, option: str) -> None:
         require(has_display, f"This machine has no display. Save the view with {option} FILE.rrd.")
 
 
-def open_window(option: str) -> str:
-    """Returns its address. It outlives this process.
+def start_module(*arguments: str, **options: Any) -> Popen[bytes]:
+    """In a process group of its own, which Ctrl-C does not reach. It imports nothing from the working folder."""
+    return Popen([sys.executable, "-P", "-m", *arguments], process_group=0, **options)
+
+
+def open_window(option: str) -> tuple[str, Popen[bytes]]:
+    """Returns its address, and its process, which outlives this one.
 
     Rerun's own `spawn` is not used, since in many releases the viewer then accepts data from any machine.
     """
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
-    command = [*RERUN, "--bind", LOOPBACK, "--port", str(port), "--expect-data-soon"]
-    quiet = subprocess.DEVNULL
-    viewer = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+    command = "rerun_cli", "--bind", LOOPBACK, "--port", str(port), "--expect-data-soon"
+    viewer = start_module(*command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL)
     deadline = time.monotonic() + SECONDS_TO_OPEN
     while viewer.poll() is None and time.monotonic() < deadline:
         with socket.socket() as probe:
             if probe.connect_ex((LOOPBACK, port)) == 0:
-                return f"rerun+http://{LOOPBACK}:{port}/proxy"
+                return f"rerun+http://{LOOPBACK}:{port}/proxy", viewer
         time.sleep(0.1)
     raise UserError(f"Rerun's viewer did not open. Run `rerun` to see why, or save the view with {option} FILE.rrd.")
 
@@ -59,11 +62,12 @@ def sent_to(file: Path | None, streams: Sequence[Any]) -> Iterator[None]:
             yield
             for stream in streams:
                 stream.disconnect()
-            merge = [*RERUN, "rrd", "merge", "--output", str(draft.absolute()), *(str(p.absolute()) for p in parts)]
-            merged = subprocess.run(merge, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-            require(not merged.returncode, f"Cannot write {file}: {merged.stderr[-300:]} Check the free disk space.")
+            paths = [str(path.absolute()) for path in (draft, *parts)]
+            merge = start_module("rerun_cli", "rrd", "merge", "--output", *paths, stdin=DEVNULL, stderr=PIPE)
+            errors = merge.communicate()[1].decode(errors="replace")
+            require(not merge.returncode, f"Cannot write {file}: {errors[-300:]} Check the free disk space.")
     else:
-        address = open_window("--output")
+        address, _ = open_window("--output")
         for stream in streams:
             stream.connect_grpc(address)
         yield
