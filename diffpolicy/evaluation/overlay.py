@@ -22,6 +22,7 @@ from diffpolicy.evaluation.video import pictures, side_by_side, write_video
 from diffpolicy.models.encoders.camera import SpatialSoftmax
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import stacked
+from diffpolicy.policy.inputs import checked_observations
 from diffpolicy.utils.console import progress
 from diffpolicy_client.controller import Controller
 
@@ -36,7 +37,8 @@ def annotated_replay(env: Environment, episode: Episode, policy: Policy) -> Iter
     controller, actions = Controller(policy.spec.metadata), np.array(episode.actions)
     for start, stop in pairwise(dict.fromkeys([0, *episode.chunk_starts, len(actions)])):
         for step in range(start, stop):
-            controller.observe(env.observe(policy.spec.cameras))
+            seen = checked_observations(env.observe(policy.spec.modalities), policy.spec, history=False)
+            controller.observe({key: values.numpy() for key, values in seen.items()})
             if step == start:
                 cameras = _panels(policy, stacked([controller.history], policy.spec))
             scene = Image.fromarray(env.render())
@@ -69,7 +71,7 @@ def _annotated_recording(policy: Policy, dataset: Dataset, episode: int) -> Iter
         for step in range(start, start + len(plans)):
             images = [*map(next, cameras), *panels]
             top = side_by_side(images, HEIGHT) if images else np.zeros((0, 3 * HEIGHT, 3), np.uint8)
-            yield np.vstack([top, _plots(top.shape[1], names, actions, plans, start, step)])
+            yield np.vstack([top, np.asarray(_plots(top.shape[1], names, actions, plans, start, step))])
 
 
 def _plots(width: int, names: list[str], actions: np.ndarray, plans: np.ndarray, start: int, step: int) -> Image.Image:
@@ -119,7 +121,7 @@ def _pooled_keypoints(encoder: torch.nn.Module, pixels: Tensor) -> Tensor:
 
 def _panels(policy: Policy, obs: Observations) -> list[Image.Image]:
     """Each camera with the policy's attention, and with its encoder's keypoints if it has any."""
-    seen, panels = camera_keypoints(policy, obs), []
+    seen, panels = camera_keypoints(policy, {key: obs[key] for key in policy.spec.cameras}), []
     for key, image in attention_pictures(policy, obs).items():
         panels.append(image := Image.fromarray(side_by_side([image], HEIGHT)))
         for number, place in enumerate((seen[key][1].cpu().numpy() + 1) / 2 * image.size if key in seen else ()):

@@ -50,7 +50,7 @@ def picture(frame: np.ndarray) -> Image.Image:
 def side_by_side(images: Sequence[Image.Image], height: int | None = None) -> np.ndarray:
     """(H,W,3) uint8, as high as the first by default."""
     height = height or images[0].height
-    return np.hstack([image.resize((round(image.width * height / image.height), height)) for image in images])
+    return np.hstack([np.asarray(each.resize((round(each.width * height / each.height), height))) for each in images])
 
 
 def write_video(path: Path, frames: Iterator[np.ndarray], fps: int) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageFilter
 
+from diffpolicy.data.noise import noise_columns
 from diffpolicy.data.profile import column_names, read_trajectory
 from diffpolicy.evaluation.video import pictures
 from diffpolicy.inspection.recordings import Recordings
@@ -91,6 +92,8 @@ def _compare_starts(keys: Sequence[str], episodes: Sequence[Moment]) -> tuple[di
     """The state columns that vary (N,), and the squared distances between the starts (N,N)."""
     first, distances = episodes[0].recordings, np.zeros((len(episodes), len(episodes)))
     spreads, columns = dict(zip(first.profile.state_names, first.profile.state_spreads, strict=True)), []
+    noise = noise_columns(first.source, first.profile.keys(), first.action_keys, first.profile.episodes)
+    spreads |= {column_names(first.source, [key])[column]: 0 for key, column in noise}
     for key in (key for key in keys if first.source.keys[key].kind in ("vector", "text")):
         starts = np.array([each.recordings.source.read(key, each.episode, 0, 1).ravel() for each in episodes])
         if first.source.keys[key].kind == "text":
@@ -174,6 +177,6 @@ def _phases(demos: Sequence[Moment], paths: list[np.ndarray], failures: list[tup
     phases = []
     for number, (own_gaps, own_steps) in enumerate(zip(np.hsplit(gaps, PHASES), np.hsplit(steps, PHASES), strict=True)):
         demo, point = np.unravel_index(own_gaps.argmax(), own_gaps.shape)
-        example = (wrong[number] or [demos[demo]._replace(step=int(own_steps[demo, point]))])[0]
+        example = (wrong[number] or [demos[int(demo)]._replace(step=int(own_steps[demo, point]))])[0]
         phases.append(Phase(number, float(own_gaps.mean()), len(wrong[number]), example))
     return sorted(phases, key=lambda phase: (-phase.failures, -phase.gap))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
@@ -110,20 +110,20 @@ def open_for_policy(policy_folder: Path, path: str | Path | None = None) -> Reco
         path or own.get("path") or own.get("demos"),
         f"{policy_folder} was trained on arrays, or is apart from its run, so its data is not known.",
     )
-    kept = (*READING, "path", "more_paths", "demos", "cache_dir")
+    kept: Sequence[str] = (*READING, "path", "more_paths", "demos", "cache_dir")
     if path:  # trials are recorded as the policy saw them
         kept = () if rollouts.recognises(Path(path).expanduser()) else READING
     kinds = {key: each["name"] for key, each in spec.observations.items()}
     settings = {name: own[name] for name in kept if name in own} | {"obs_keys": list(kinds), "kinds": kinds}
     data = validate(DataSettings, settings | {"val_fraction": 0, "screen": False}, "data")
     first = path or data.path or dataset_for(data, spec.env)
-    options = {"env": spec.env, "first": first, "order": column_order(spec), "resumes": True}
+    open_data = partial(open_with_simulator, env=spec.env, first=first, order=column_order(spec), resumes=True)
     with silenced():
-        try:  # opening checks every chosen episode, and leaves the others readable
-            dataset, _ = open_with_simulator(data.model_copy(update={"episodes": 1}), **options)
-        except UserError:
+        try:  # Opening reads every chosen episode, so only one is. The others can still be read.
+            dataset, _ = open_data(data.model_copy(update={"episodes": 1}))
+        except UserError:  # that one may be damaged
             selection = {name: own[name] for name in ("episodes", "exclude", "train_mask") if name in own and not path}
-            dataset, _ = open_with_simulator(data.model_copy(update=selection), **options)
+            dataset, _ = open_data(data.model_copy(update=selection))
     check_readable(spec, dataset)
     held_out = () if path else own.get("val_episodes") or ()
     return Recordings(dataset.source, dataset.obs_keys, dataset.action_keys, held_out)

@@ -1,6 +1,7 @@
 """One recording in Rerun: the layout of its panels, and what is drawn in them. This needs no torch."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from io import BytesIO
 from typing import Any
 from uuid import uuid4
@@ -42,7 +43,7 @@ class Canvas:
             legend = rrb.PlotLegend(rrb.Corner2D.LeftTop, visible=has_legend)
             return rrb.TimeSeriesView(origin=entity, name=title, plot_legend=legend, **axis)
 
-        joints, grippers = [], []
+        joints, grippers = list[Any](), list[Any]()
         for number, column in enumerate(self._columns):
             if column["kind"] != "constant":
                 (grippers if column["kind"] == "gripper" else joints).append(plot(f"actions/{number}", column["name"]))
@@ -54,7 +55,9 @@ class Canvas:
             rrb.Spatial2DView(origin=e, name=title.replace("observation.images.", "")) for e, title in pictures.items()
         ]
         notes = [rrb.TextDocumentView(origin=entity, name=title) for entity, title in texts.items()]
-        left = [(rrb.Grid, images, 5), (rrb.Horizontal, notes, 1)]
+        cameras = sum(entity.startswith("cameras/") for entity in pictures)
+        grid = partial(rrb.Grid, grid_columns=cameras if 1 < cameras < len(images) else None)  # a column for each
+        left = [(grid, images, 5), (rrb.Horizontal, notes, 1)]
         summaries = [plot(entity, title, has_legend=True) for entity, title in plots.items()]
         right = [(rrb.Tabs, tabs, 4), (rrb.Horizontal, grippers, 1.5), (rrb.Horizontal, summaries, 1.5)]
         halves = [

@@ -74,7 +74,13 @@ def _heading(data: Recordings, episode: int, folders: Sequence[Path], policies: 
     roles = [data.role(episode, folder, policy.spec.vectors) for folder, policy in zip(folders, policies, strict=True)]
     if len(set(roles)) > 1 and roles[1]:
         roles[1] += " by the second policy"
-    facts = [f"Episode {data.numbers[episode]}", *dict.fromkeys(roles), OUTCOMES[data.succeeded(episode)]]
+    # Some datasets of demonstrations have a success flag that nobody filled in.
+    has_outcomes = data.source.format == "rollouts" or any(map(data.succeeded, data.episodes[:SEARCHED_EPISODES]))
+    facts = [
+        f"Episode {data.numbers[episode]}",
+        *dict.fromkeys(roles),
+        OUTCOMES[data.succeeded(episode)] * has_outcomes,
+    ]
     return ", ".join(filter(None, facts))
 
 
