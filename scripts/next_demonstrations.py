@@ -3,7 +3,7 @@
     python scripts/next_demonstrations.py outputs/advice
 
 The first 20 demonstrations crowd into one corner of the field. Then 10 more are drawn in the same way, or set up as
-advised, and every policy is trained alike and tested on the whole field. Finished runs are kept, so it can be resumed.
+advised, and every policy is trained alike and tested on the whole field. It takes 17 minutes on one core.
 """
 
 import json
@@ -21,7 +21,7 @@ from diffpolicy.envs.so101.env import CAMERAS, CUBE, FIELD, OBJECTS
 from diffpolicy.inspection.recordings import open_alone
 
 SEEDS, FIRST, MORE, TRIALS, TESTS, STEPS = (0, 1, 2), 20, 10, 20, 200, 1200
-SCENES = 3000  # the operator takes the closest of these, and so is off by about 4 mm and 5 degrees
+SCENES = 3000  # the operator takes the closest of these, and so is a little off
 UNEVEN = 1, 3  # the beta distribution of each coordinate
 ROLLOUTS = {"eval.videos": 0, "eval.processes": 1, "device": "cpu"}
 

@@ -20,4 +20,6 @@ def run(arguments: Sequence[str]) -> None:
 
     for caption in captions(diffpolicy.advise(**vars(options))):
         say(caption.replace("\n", "\n   "))
+    if not options.trials:
+        say("\nThese are only starts that were demonstrated. Add --trials DIR to find those where the policy fails.")
     say(f"\nPictures  {options.output}", style="bold")
