@@ -11,6 +11,7 @@ from pathlib import Path
 from diffpolicy.cli import inspect_report
 from diffpolicy.cli.output import say
 from diffpolicy.data.formats import open_source
+from diffpolicy.evaluation.sequential import sequential_test
 from diffpolicy.inspection import page
 from diffpolicy.inspection.report import make_report
 from diffpolicy.inspection.trials import compare, read_trials
@@ -57,14 +58,17 @@ def run(arguments: Sequence[str]) -> None:
             if options.json:
                 print(json.dumps(NO_DATASET | {"problems": [str(error)]}, indent=2), file=stdout)
             raise
+        by_pair = report.trials and other and sequential_test(report.trials.successes, other.successes)
         if options.json:
             comparison = {"comparison": asdict(difference)} if difference else {}
+            comparison |= {"sequential": asdict(by_pair) | {"better": by_pair.better}} if by_pair else {}
             print(json.dumps(report.as_json() | comparison, indent=2), file=stdout)
         else:
             inspect_report.show(report)
-        if difference and other:
+        if difference and other and by_pair:
             say(f"\nSecond    {printable(options.compare)}: {other.facts()['Success']}")
-            say(f"Compared  first minus second: {difference.describe('+.1%')}", style="bold")
+            say(f"Compared  first minus second, for a fixed number of trials: {difference.describe('+.1%')}")
+            say(f"By pair   {by_pair.describe()}", style="bold")
         if target:
             write_text(target, page.render(report))
             say(f"\nPage      {printable(str(target))}")

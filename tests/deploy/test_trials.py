@@ -120,7 +120,9 @@ def test_two_sets_of_trials_are_compared(arm, capsys, refused):
         "within noise",
     ]
     assert main([*both, "0", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["comparison"]["estimate"]["mean"] == 0.8
+    report = json.loads(capsys.readouterr().out)
+    assert report["comparison"]["estimate"]["mean"] == 0.8
+    assert report["sequential"] == {"pairs": 5, "wins": [4, 0], "better": None}
     assert "need outcomes" in refused("inspect", arm, "--compare", arm)
     assert "--successes" in refused("inspect", arm, "--successes", 7)
 

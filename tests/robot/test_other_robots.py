@@ -73,7 +73,7 @@ def test_a_view_that_the_robot_is_still_moving_is_no_cue_but_a_later_change_is(o
     path = np.vstack([ease([0.0, 0.0], [0.5, 0.2], 40), hold([0.5, 0.2], 70), ease([0.5, 0.2], [1, 0.5], 40)])
 
     def pixels(episode, frames):
-        edge, door = 12 * np.clip(frames - 42, 0, 15), 200 * (frames >= opens_at)
+        edge, door = 15 * np.abs(np.clip(frames, 0, 56) % 32 - 16), 200 * (frames >= opens_at)
         return np.stack([edge, door], axis=1)[:, None]
 
     dataset = opened([episode(path * scale, [0, 0]) for scale in (1, 0.9, 1.1)])
