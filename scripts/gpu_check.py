@@ -3,7 +3,7 @@
     scripts/gpu_check                  # at most eight minutes, with no network
     scripts/gpu_check device=cuda:1
 
-It needs torch, and diffusers, hydra-core, matplotlib, pydantic, rich, safetensors and zarr. PYTHON names the Python.
+It needs torch, cloudpickle, diffusers, hydra-core, matplotlib, pydantic, rich and zarr. PYTHON names the Python.
 Other settings: stop_at (a step; on a CPU, 200), seconds (of each timing) and report (a path).
 """
 
@@ -123,7 +123,7 @@ def run(check: Check, log: Path, patience: int) -> tuple[str, str]:
     if check.lacks:
         return f"not run, since {check.lacks}", ""
     log.write_text("")
-    started, process = time.monotonic(), get_context("spawn").Process(target=_logged, args=(check.work, log))
+    started, process = time.monotonic(), get_context("forkserver").Process(target=_logged, args=(check.work, log))
     process.start()
     process.join(patience * check.limit_seconds)
     verdict = "FAILED to finish" if process.is_alive() else "FAILED" if process.exitcode else "passed"

@@ -18,7 +18,6 @@ import cloudpickle
 import numpy as np
 
 from diffpolicy.envs.environment import Environment, Outcome, close_env
-from diffpolicy.envs.gym.registry import portable_spec, register_spec
 from diffpolicy.registry import ENVS
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError
@@ -45,6 +44,8 @@ class EnvPool:
     """Simulators in numbered slots. A key is observed only `obs_steps[key]` steps before the end of a chunk."""
 
     def __init__(self, env: Mapping[str, Any], obs_steps: Mapping[str, range], processes: int) -> None:
+        from diffpolicy.envs.gym.registry import portable_spec  # here, so that training needs no Gymnasium
+
         settings = ENVS.check(env)
         make_env = partial(ENVS[settings.pop("name")], **settings)
         self._local = _Simulators(make_env, dict(obs_steps))
@@ -125,6 +126,8 @@ def run_worker(requests: IO[bytes], replies: IO[bytes]) -> None:
     with suppress(EOFError, ConnectionError):  # the parent has gone
         simulators, spec = pickle.load(requests)
         if spec:
+            from diffpolicy.envs.gym.registry import register_spec
+
             register_spec(spec)
         while True:
             try:

@@ -84,7 +84,8 @@ def open_with_simulator(
     """
     from diffpolicy.data.dataset import open_dataset
 
-    ENVS.names()  # imports the simulators' packages and the plugins
+    if env:
+        ENVS.names()  # imports the simulators' packages and the plugins
     kind: Any = next((each for each in Replay.__subclasses__() if env and each.simulator == env.get("name")), None)
     if not (env and kind):
         return open_dataset(data, first, labels, **options), env

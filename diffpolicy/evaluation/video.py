@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -54,6 +53,8 @@ def side_by_side(images: Sequence[Image.Image], height: int | None = None) -> np
 
 
 def write_video(path: Path, frames: Iterator[np.ndarray], fps: int) -> None:
+    import av  # here, so that training needs no codecs
+
     first = next(frames)
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=fps, options={"preset": "veryfast"})
