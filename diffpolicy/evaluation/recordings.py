@@ -1,5 +1,6 @@
 """The recorded episodes that a saved policy is scored on when there is no simulator."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,10 +10,11 @@ from diffpolicy.config.stored import read_config
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.fingerprints import read_split, run_of
+from diffpolicy.data.profile import read_trajectory
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.replay import open_with_simulator
-from diffpolicy.evaluation.offline import evaluate_offline
+from diffpolicy.evaluation.offline import OfflineReport, evaluate_offline, training_sample
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import check_readable, windows_for
 from diffpolicy.policy.io.model_card import add_result
@@ -54,7 +56,7 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     settings |= given.model_dump(exclude_none=True) | {"obs_keys": list(kinds), "kinds": kinds}
     data = validate(DataSettings, settings, "data")
     first = (data.path or dataset_for(data, policy.spec.env)) if arrays is None else arrays
-    # The baselines and the lag model are fitted to the training episodes, so those are opened too.
+    # The verdict also needs the errors on training episodes, so those are opened too.
     known = own | split.trained if own and split else None
     dataset, _ = open_with_simulator(
         data, policy.spec.env, first, order=column_order(policy.spec), only=known, resumes=True
@@ -73,21 +75,43 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     return Recordings(dataset, dataset.validation or dataset.training)
 
 
-def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: Path) -> str:
-    """Write the report into `folder`, and return its summary."""
+def held_out_by_both(sources: Sequence[Path], both: Sequence[Recordings]) -> list[Recordings]:
+    """Each policy's recordings, less any episode that the other lacks or that either trained on, in one order."""
+    unseen = []
+    for source, (dataset, episodes) in zip(sources, both, strict=True):
+        trained = _trained_on(source, dataset)
+        # By the actions alone, since a fingerprint also depends on what a policy observes.
+        actions = {e: read_trajectory(dataset.source, [], dataset.action_keys, e).actions for e in episodes}
+        unseen.append({actions[episode].tobytes(): episode for episode in episodes if episode not in trained})
+    shared = [actions for actions in unseen[0] if actions in unseen[1]]
+    require(
+        shared,
+        "No episode was held out by both runs, with the same action columns and rate. Give recordings that neither "
+        "trained on with data.path=PATH, or train both with the same data.val_episodes.",
+    )
+    return [Recordings(each.dataset, [own[key] for key in shared]) for each, own in zip(both, unseen, strict=True)]
+
+
+def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: Path) -> OfflineReport:
+    """Writes the report into `folder`."""
     dataset, episodes = recordings
     check_readable(policy.spec, dataset)
     log.info(f"\nPolicy    {source}, on {counted(len(episodes), 'episode')}", extra=HEADING)
     warn_of_other_data(policy.spec, dataset)
     conditions = {"offline on": dataset.source.path, "episodes": len(episodes), "action steps": policy.n_action_steps}
-    trained = split.trained if (split := read_split(source)) else ()
-    if seen := [dataset.source.label(episode) for episode in episodes if dataset.fingerprints[episode] in trained]:
+    trained = _trained_on(source, dataset)
+    if seen := [dataset.source.label(episode) for episode in episodes if episode in trained]:
         log.warning(f"It was trained on {len(seen)} of these ({episodes_named(seen)}), which will flatter it.")
         conditions["of them trained on"] = len(seen)
     windows = windows_for(policy, dataset, episodes, dataset.cache_dir, with_labels=False)
-    report = evaluate_offline(policy, dataset, windows, folder)
+    report = evaluate_offline(policy, dataset, windows, folder, training_sample(policy, dataset, trained), len(seen))
     add_result(source, policy, conditions, {name.replace("_", " "): f"{v:.4g}" for name, v in report.summary().items()})
-    return f"Results   {folder / 'offline.json'}\nReport    {folder / 'report.png'}\n\n{report.describe()}"
+    return report
+
+
+def _trained_on(source: Path, dataset: Dataset) -> list[int]:
+    trained = split.trained if (split := read_split(source)) else ()
+    return sorted(episode for episode, fingerprint in dataset.fingerprints.items() if fingerprint in trained)
 
 
 def _with_held_out(dataset: Dataset, fingerprints: frozenset[str]) -> Dataset:

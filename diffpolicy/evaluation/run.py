@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from diffpolicy.config.settings import EvalConfig
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.evaluation.recordings import open_recordings, score_offline
+from diffpolicy.evaluation.offline import compare_offline
+from diffpolicy.evaluation.recordings import held_out_by_both, open_recordings, score_offline
 from diffpolicy.evaluation.report import FORMAT_VERSION, check_env, evaluate_rollouts
 from diffpolicy.evaluation.rollout import check_latency
 from diffpolicy.evaluation.statistics import compare
@@ -49,10 +50,23 @@ def evaluations(config: EvalConfig, arrays: Episodes | None = None) -> Iterator[
         else:
             if unused := [f"eval.{name}" for name, value in config.eval if value != getattr(EvalConfig().eval, name)]:
                 log.warning(f"Only rollouts in a simulator read {listed(unused)}. This evaluation is offline.")
-            recordings = open_recordings(config.data, arrays, sources[0], policies[0])
-            folder = _output_folder(config, sources[0], "offline")
-            for source, policy, place in zip(sources, policies, (folder, folder / "compared"), strict=False):
-                yield Result(place / "offline.json", score_offline(source, policy, recordings, place))
+            yield from _score(sources, policies, arrays, config)
+
+
+def _score(
+    sources: Sequence[Path], policies: Sequence[Policy], arrays: Episodes | None, config: EvalConfig
+) -> Iterator[Result]:
+    opened = [open_recordings(config.data, arrays, *each) for each in zip(sources, policies, strict=True)]
+    opened = held_out_by_both(sources, opened) if config.compare else opened
+    folder, reports = _output_folder(config, sources[0], "offline"), []
+    for source, policy, recordings, place in zip(
+        sources, policies, opened, (folder, folder / "compared"), strict=False
+    ):
+        reports.append(report := score_offline(source, policy, recordings, place))
+        files = f"Results   {place / 'offline.json'}\nReport    {place / 'report.png'}"
+        yield Result(place / "offline.json", f"{files}\n\n{report.describe()}")
+    if config.compare:
+        yield Result(folder / "comparison.json", compare_offline(reports[0], reports[1], folder))
 
 
 def _roll_out(

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Protocol
 
 import numpy as np
 
 Z_95 = 1.959964
+T_95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, by degrees of freedom
 RESAMPLES = 4000
 SIGNIFICANCE = 0.05
 
@@ -23,8 +24,14 @@ class Estimate:
     mean: float
     low: float
     high: float
+    """Both are NaN where one sample gives no interval."""
+
+    def as_json(self) -> dict[str, float | None]:
+        return {name: None if math.isnan(value) else value for name, value in asdict(self).items()}
 
     def describe(self, style: str) -> str:
+        if math.isnan(self.low):
+            return f"{self.mean:{style}} (from one episode)"
         return f"{self.mean:{style}} (95% interval {self.low:{style}} to {self.high:{style}})"
 
 
@@ -54,6 +61,27 @@ def bootstrap_mean(values: Sequence[float]) -> Estimate:
     random, sample = np.random.default_rng(0), np.asarray(values, dtype=float)
     low, high = np.quantile([random.choice(sample, len(sample)).mean() for _ in range(RESAMPLES)], [0.025, 0.975])
     return Estimate(float(sample.mean()), float(low), float(high))
+
+
+def student_mean(values: np.ndarray) -> Estimate | None:
+    """Of those that are not NaN. With the few episodes that a run holds out, a bootstrap would be far too narrow."""
+    sample = values[~np.isnan(values)]
+    if not len(sample):
+        return None
+    mean, degrees, margin = float(sample.mean()), len(sample) - 1, math.nan
+    if degrees:
+        quantile = T_95.get(degrees, Z_95 + 2.4 / degrees + 3 / degrees**2)
+        margin = quantile * float(sample.std(ddof=1)) / math.sqrt(len(sample))
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def ratio_of_means(values: np.ndarray, others: np.ndarray) -> Estimate | None:
+    """Of the pairs without a NaN, with an interval by the delta method. None if `others` are 0."""
+    values, others = (each[~np.isnan(values + others)] for each in (values, others))
+    if not others.any():
+        return None
+    ratio = values.mean() / others.mean()
+    return student_mean(ratio + (values - ratio * others) / others.mean())
 
 
 def paired_p_value(differences: Sequence[float]) -> float:

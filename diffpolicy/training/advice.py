@@ -29,19 +29,18 @@ def next_steps(run_dir: Path, config: TrainConfig) -> dict[str, str]:
         ideas[f"It overfitted, so judge step {best} instead"] = command_line("eval", checkpoint=earlier)
     elif best and last < IMPROVING * errors[best]:
         ideas |= longer
-    report = run_dir / "offline" / step_name(config.train.steps) / "offline.json"
-    if not report.exists() or read_json(report).get("problems"):
-        return _remedies(config) | ideas
+    path = run_dir / "offline" / step_name(config.train.steps) / "offline.json"
+    report = read_json(path) if path.exists() else {}
+    parts = (report, *report.get("by_task", {}).values())
+    names = {finding["name"] for each in parts for finding in each.get("findings", ())}
+    if not report.get("ready") and names != {"unproven"}:
+        inspect = f"{command_line('inspect')} {quote(config.data.path or 'PATH')} --all"
+        return (longer if "undertrained" in names else {"Look for bad episodes": inspect}) | ideas
     return ideas | {
         "Serve it to a robot": f"{command_line('serve')} {quote(str(run_dir))}",
         "Export it to ONNX": f"{command_line('export')} {quote(str(run_dir))}",
         **_in_python(run_dir),
     }
-
-
-def _remedies(config: TrainConfig) -> dict[str, str]:
-    path = config.data.path or "PATH"
-    return {"Look for bad episodes, and record more good ones": f"{command_line('inspect')} {quote(path)} --all"}
 
 
 def _in_python(run_dir: Path) -> dict[str, str]:

@@ -8,7 +8,7 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.windows import Windows
-from diffpolicy.evaluation.offline import action_errors, evaluate_offline
+from diffpolicy.evaluation.offline import action_errors, evaluate_offline, training_sample
 from diffpolicy.evaluation.report import Report, evaluate_rollouts
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import loss_batch
@@ -21,12 +21,14 @@ from diffpolicy.utils.errors import memory_errors_as_user_errors
 MAX_WINDOWS = 2048
 
 
-@dataclass(frozen=True)
+@dataclass
 class Validator:
     config: TrainConfig
     dataset: Dataset
     held_out: Windows | None
     distributed: Distributed
+    trained: Windows | None = None
+    """A sample of the training episodes, read at the first offline evaluation."""
 
     @memory_errors_as_user_errors("Resume with a lower eval.n_envs, or a higher train.accumulation.")
     def __call__(self, policy: Policy, step: int, run_dir: Path) -> tuple[dict[str, float], Report | None]:
@@ -40,7 +42,9 @@ class Validator:
             if report := evaluate_rollouts(policy, config.env, folder, config.eval, share=share):
                 results |= {"score": report.score.mean, "success": report.success.mean}
         elif self.held_out and not config.env and self.distributed.is_main:
-            offline = evaluate_offline(policy, self.dataset, self.held_out, run_dir / "offline" / step_name(step))
+            self.trained = self.trained or training_sample(policy, self.dataset, self.dataset.training)
+            folder = run_dir / "offline" / step_name(step)
+            offline = evaluate_offline(policy, self.dataset, self.held_out, folder, self.trained)
             results |= offline.summary()
             if step == config.train.steps:
                 log.info(f"\n{offline.describe()}\n")

@@ -1,5 +1,4 @@
 import json
-import shlex
 import shutil
 
 import h5py
@@ -10,15 +9,11 @@ import torch
 import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
-from diffpolicy.config.settings import DataSettings
-from diffpolicy.data.dataset import open_dataset
-from diffpolicy.evaluation.offline import chunks, evaluate_offline
-from diffpolicy.evaluation.offline.lag_model import LagModel
+from diffpolicy.evaluation.offline import evaluate_offline
 from diffpolicy.training.advice import next_steps
 from diffpolicy.training.metrics import read_metrics
 from diffpolicy.training.run_config import resumed_config
 from tests.helpers import TINY, build, newest_checkpoint, robot_data, write_zarr
-from tests.recipe.recordings import ARM_ORDER, arm_episodes
 
 
 @pytest.mark.plots
@@ -33,16 +28,15 @@ def test_errors_are_in_the_robots_units_by_step_and_column(tmp_path):
         ((encoded.stages[0]["position"][:, -1:] + steps) * torch.tensor([1, 10]) + (steps + 1) * torch.tensor([0, 3]))
         * sample.any()
     )  # a blank sample is the average plan, which knows nothing
-    report = evaluate_offline(policy, held.dataset, held.held_out, tmp_path)
-    assert report.errors["policy"].by_step_and_column == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
-    assert report.errors["policy"].by_column == pytest.approx([0, (12 * 3 + 11 * 6) / 23])
-    assert report.errors["hold_still"].by_step_and_column[0] == pytest.approx(
-        [11 / 12, 110 / 12]
-    )  # the first frame has no past
+    report = evaluate_offline(policy, held.dataset, held.held_out, tmp_path).as_json()
+    assert report["policy"]["by_step_and_column"] == [[0, 3 * step] for step in range(1, 6)]  # padding is left out
+    assert report["policy"]["by_column"] == pytest.approx([0, (12 * 3 + 11 * 6) / 23])
+    assert report["hold_still"]["by_step_and_column"][0] == pytest.approx([11 / 12, 110 / 12])  # the first has no past
+    assert [each["mean"] for each in report["by_phase"].values()] == pytest.approx([2.25, 2.25, 2.25, 2.1])
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
-    assert "inaccurate" not in report.problems()
+    assert [each["name"] for each in report["findings"]] == ["unproven"]
     policy.decode = lambda sample, encoded, count: torch.full((len(sample), count, 2), 500.0)
-    assert "inaccurate" in evaluate_offline(policy, held.dataset, held.held_out, tmp_path).problems()
+    assert evaluate_offline(policy, held.dataset, held.held_out, tmp_path).findings[0].name == "inaccurate"
 
 
 @pytest.mark.plots
@@ -59,7 +53,7 @@ def test_a_run_without_a_simulator_is_scored_offline_and_eval_agrees(train, tmp_
     reports = (
         json.loads(path.read_text()) for path in (tmp_path / "out/offline.json", *run_dir.glob("offline/*/*.json"))
     )
-    assert next(reports)["nearest_neighbours"] == next(reports)["nearest_neighbours"]
+    assert next(reports) == next(reports)
     assert "hold still error" in (newest_checkpoint(run_dir) / "policy/README.md").read_text()
 
 
@@ -76,76 +70,12 @@ def test_a_lone_policy_is_scored_on_the_dataset_given(train, robot, refused, tmp
     assert len(json.loads((tmp_path / "out/offline.json").read_text())["policy"]["by_column"]) == 3
 
 
-def test_the_baselines_are_what_they_say(tmp_path):
-    ramps = np.tile(np.arange(20.0), 3)[:, None]
-    path = write_zarr(tmp_path / "ramps.zarr", {"action": 2 * ramps, "position": ramps}, [20, 40, 60])
-    trainer, held = build(path, "policy.horizon=4", "policy.n_action_steps=2")
-    recorded = chunks.Recorded(trainer.ema.policy, held.dataset, held.held_out, torch.tensor([5]))
-    assert recorded.actions.flatten().tolist() == [10, 12, 14]
-    assert chunks.holding_still(recorded).flatten().tolist() == [8, 8, 8]
-    assert chunks.coasting(recorded).flatten().tolist() == [10, 12, 14]
-    assert chunks.nearest_neighbours(recorded).flatten().tolist() == [10, 12, 14]
-
-
-def test_the_lag_model_follows_targets_as_the_recorded_arm_does():
-    episodes = arm_episodes()
-    profile = open_dataset(DataSettings(), episodes[1:]).profile
-    model, targets = LagModel(profile, [0, 1, 2, 3], ARM_ORDER), episodes[0]["action"][:, :4]
-    positions = [targets[0], targets[0]]
-    for step in range(1, len(targets) - 1):
-        positions.append(model.step(targets[None, step - 1 : step + 1], np.stack(positions[-2:])[None])[0])
-    np.testing.assert_allclose(positions, episodes[0]["state"][:, ARM_ORDER], atol=0.01)
-
-
-@pytest.fixture(scope="module")
-def arm(tmp_path_factory):
-    episodes = arm_episodes(24, 60)
-    arrays = {key: np.concatenate([each[key] for each in episodes]) for key in episodes[0]}
-    arrays["weather"] = np.ones((len(arrays["action"]), 2))
-    return write_zarr(tmp_path_factory.mktemp("arm") / "arm.zarr", arrays, np.arange(1, 25) * 60)
-
-
-@pytest.mark.plots
-def test_a_sound_policy_is_sent_to_the_robot(arm, capsys):
-    settings = [
-        "train.steps=150",
-        "train.batch_size=64",
-        "optimizer.warmup_steps=10",
-        "eval.every=0",
-        "denoiser.depth=2",
-    ]
-    assert main(["train", f"data.path={arm}", "data.fps=15", "run_dir=run", *settings]) == 0
-    printed, found = capsys.readouterr().out, diffpolicy.evaluate("run", {"eval.latency": 2})
-    assert "Worth a careful trial" in printed
-    assert "next to no use of weather" in printed
-    assert "Serve it" in printed
-    assert "Only rollouts in a simulator read eval.latency" in capsys.readouterr().out
-    assert found["problems"] == {}
-    assert found["importance"]["state"] > 1.5
-    assert found["importance"]["weather"] == 1
-    assert found["lag_model"]["got_going"] == found["lag_model"]["starts"] == len(found["by_episode"]) == 3
-
-
-def test_a_poor_policy_is_kept_off_the_robot_and_the_advice_works(arm, capsys):
-    assert main(["train", "task=custom", f"data.path={arm}", "run_dir=run", *TINY]) == 0
-    printed = capsys.readouterr().out
-    assert "Not ready for the robot" in printed
-    assert "Serve it" not in printed
-    assert "average plan" in diffpolicy.evaluate("run")["problems"]["inaccurate"]
-    remedy = shlex.split(printed.partition("record more good ones:\n")[2].splitlines()[0])
-    assert main(remedy[-3:]) == 0
-
-
-def test_untrained_absolute_targets_are_rough_too(arm):
-    assert main(["train", f"data.path={arm}", "run_dir=run", "transforms.targets=null", *TINY]) == 0
-    assert {"inaccurate", "rough"} <= diffpolicy.evaluate("run")["problems"].keys()
-
-
 @pytest.mark.parametrize(("errors", "idea"), [((1.0, 2.0), "It overfitted"), ((2.0, 1.0), "Train for longer")])
 def test_the_advice_follows_the_held_out_error(train, errors, idea):
     run_dir = train("checkpoint.every=1")
     lines = [json.dumps({"step": step, "action_error": error}) for step, error in enumerate(errors, start=1)]
     (run_dir / "metrics.jsonl").write_text("\n".join(lines))
+    shutil.rmtree(run_dir / "offline")  # whose findings have their own remedies
     ideas = next_steps(run_dir, resumed_config(Overrides(), run_dir))
     assert [each[: len(idea)] for each in ideas if each.startswith(("It overfitted", "Train for longer"))] == [idea]
 

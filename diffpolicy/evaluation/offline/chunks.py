@@ -1,8 +1,9 @@
 """Chunks for recorded observations, from a policy and from trivial baselines, and their errors.
 
-Axes: W windows, S steps from the newest observation to the end of the horizon, A action.
+Axes: W windows, E episodes, P phases, S steps from the newest observation to the end of the horizon, A action.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.dataset import Dataset
-from diffpolicy.data.profile import read_trajectory
 from diffpolicy.data.windows import Observations, Windows
 from diffpolicy.policy import Policy
 from diffpolicy.utils.console import progress
@@ -20,119 +20,96 @@ from diffpolicy.utils.random import new_generator
 from diffpolicy_client.robot import Robot
 
 MAX_WINDOWS, WINDOWS_AT_ONCE = 1024, 32
-NEIGHBOURS, MAX_CANDIDATES = 5, 20_000
+PHASES = ("first quarter", "second quarter", "third quarter", "last quarter")
+"""Of each episode's length."""
 
 
 class Errors(NamedTuple):
-    """Mean absolute errors in the robot's units. `total` and `by_column` are over the steps that are executed."""
+    """Absolute errors in the robot's units, summed over windows."""
 
-    total: float
-    by_column: list[float]
-    by_step: list[float]
-    by_step_and_column: list[list[float]]
+    sums_EPSA: np.ndarray
+    counts_EPS: np.ndarray
+
+    def of(self, episodes: np.ndarray) -> "Errors":
+        return Errors(self.sums_EPSA[episodes], self.counts_EPS[episodes])
+
+    def by_episode(self, steps: int | None, phase: int | None = None, weights: np.ndarray | None = None) -> np.ndarray:
+        """(E,): means over the first `steps`, and over the columns by their `weights`. NaN where there is no window."""
+        part = np.s_[:, slice(None) if phase is None else slice(phase, phase + 1), :steps]
+        sums, counts = self.sums_EPSA[part].sum((1, 2)), self.counts_EPS[part].sum((1, 2))
+        return np.average(sums, axis=1, weights=weights) / np.where(counts, counts, np.nan)
+
+    def by_column(self, steps: int) -> np.ndarray:
+        return self.sums_EPSA[:, :, :steps].sum((0, 1, 2)) / self.counts_EPS[..., :steps].sum()
+
+    def by_step_and_column(self) -> np.ndarray:
+        counts = self.counts_EPS.sum((0, 1))  # episodes may be shorter than the horizon
+        return self.sums_EPSA.sum((0, 1))[counts > 0] / counts[counts > 0, None]
 
 
 class Recorded:
     """What the demonstrator did in some windows; by default, an even sample of all."""
 
     def __init__(self, policy: Policy, dataset: Dataset, windows: Windows, indices: Tensor | None = None) -> None:
-        if indices is None:  # shuffled, so that a batch mixes episodes and stages of the task
+        if indices is None:
             count = min(len(windows), MAX_WINDOWS)
-            indices = torch.randperm(count, generator=new_generator(0)) * len(windows) // count
+            indices = torch.arange(count) * len(windows) // count
         self.policy, self.dataset, self.windows, self.indices = policy, dataset, windows, indices
         self.frames, self.mask = windows.frame_numbers(indices, torch.arange(policy.spec.policy.max_action_steps))
         self.actions = windows.actions[self.frames]
+        self.previous = windows.actions[windows.frame_numbers(indices, torch.tensor([-1]))[0]]
+        """(W,1,A): the last command. An episode's first stands in for the one before it."""
         lengths = torch.tensor([dataset.source.episode_lengths[episode] for episode in windows.episodes])
-        self.episodes = torch.searchsorted(lengths.cumsum(0), self.frames[:, 0].contiguous(), right=True)
-        """Each window's, as a position in `windows.episodes`."""
-        self.previous = windows.actions[windows.frame_numbers(indices, torch.tensor([-2, -1]))[0]]
-        """(W,2,A): the last two commands. An episode's first stands in for those before it."""
+        owners = torch.searchsorted(lengths.cumsum(0), self.frames[:, 0].contiguous(), right=True)
+        self.elapsed = (self.frames[:, 0] - (lengths.cumsum(0) - lengths)[owners]) / lengths[owners]
+        """The share of each window's episode that has passed."""
+        self.positions, self.owners = owners.unique(return_inverse=True)
+        """(E,): the episodes that were sampled, as positions in `windows.episodes`. (W,): each window's, among them."""
+        self.episodes = [windows.episodes[position] for position in self.positions.tolist()]
         self._periods = torch.tensor([each.wrap.period if each.wrap else 0 for each in dataset.profile.robot.columns])
 
-    def distance(self, differences: Tensor) -> Tensor:
-        """(...,A): absolute values, with angles taken the short way round."""
-        turns = (differences / self._periods.where(self._periods > 0, 1.0)).round()
-        return (differences - self._periods * turns).abs().double()
-
-    def error(self, chunks: Tensor, steps: int | None = None, rows: Tensor | slice = slice(None)) -> float:
-        """Over the first `steps`, by default all."""
-        return float(self.distance(chunks - self.actions)[rows, :steps][self.mask[rows, :steps]].mean())
-
     def errors(self, chunks: Tensor) -> Errors:
-        sums_SA = (self.distance(chunks - self.actions) * self.mask[..., None]).sum(0).numpy()
-        counts_S, executed = self.mask.sum(0).numpy(), self.policy.n_action_steps
-        by_column = sums_SA[:executed].sum(0) / counts_S[:executed].sum()
-        table = sums_SA[counts_S > 0] / counts_S[counts_S > 0, None]  # episodes may be shorter than the horizon
-        return Errors(float(np.mean(by_column)), by_column.tolist(), table.mean(1).tolist(), table.tolist())
+        """Angles are taken the short way round."""
+        differences = chunks - self.actions
+        turns = (differences / self._periods.where(self._periods > 0, 1.0)).round()
+        cells, shape = self.owners * len(PHASES) + (self.elapsed * len(PHASES)).long(), (-1, len(PHASES))
+
+        def summed(values: Tensor) -> np.ndarray:
+            sums = torch.zeros(len(self.episodes) * len(PHASES), *values.shape[1:], dtype=torch.float64)
+            return sums.index_add(0, cells, values.double()).unflatten(0, shape).numpy()
+
+        return Errors(summed((differences - self._periods * turns).abs() * self.mask[..., None]), summed(self.mask))
 
 
-def sample_chunks(policy: Policy, obs: Observations, seeds: Tensor) -> Tensor:
-    """(W,S,A), from observations as a dataset's batches hold them."""
+def sample_chunks(policy: Policy, obs: Observations, seeds: Tensor) -> tuple[Tensor, Tensor]:
+    """(W,S,A) from observations as a dataset's batches hold them: the policy's chunks, and the average plan.
+
+    That is what a network that has learnt nothing gives. With relative targets, it can already beat holding still.
+    """
     draw = partial(policy.draw_noise, [new_generator(seed) for seed in seeds.tolist()])
     with torch.inference_mode():
-        encoded = policy.encode_obs(obs)
-        chunks = policy.decode(policy.sample(encoded, draw(), draw), encoded, policy.spec.policy.max_action_steps).cpu()
+        encoded, steps = policy.encode_obs(obs), policy.spec.policy.max_action_steps
+        sample = policy.sample(encoded, draw(), draw)
+        chunks, average = (policy.decode(each, encoded, steps).cpu() for each in (sample, torch.zeros_like(sample)))
     require(chunks.isfinite().all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
-    return chunks
+    return chunks, average
 
 
-def predicted(recorded: Recorded, shuffled: str | None = None) -> Tensor:
-    """Chunks with the same noise every time, joined to the recorded commands. `shuffled` comes from another window."""
-    windows, parts = recorded.windows, []
+def predicted(recorded: Recorded, replaced: Callable[[Tensor], Observations] | None = None) -> tuple[Tensor, Tensor]:
+    """`sample_chunks` with the same noise every time, joined to the recorded commands.
+
+    `replaced` gives other observations than the recorded ones for some rows of W.
+    """
+    about, parts = recorded.policy.spec.metadata, []
     with progress("Sampling actions", len(recorded.indices)) as advance:
-        for indices in recorded.indices.split(WINDOWS_AT_ONCE):
-            obs = windows.batch(indices).obs
-            if shuffled:
-                obs[shuffled] = obs[shuffled].roll(1, dims=0)
-            parts.append(sample_chunks(recorded.policy, obs, indices))
-            advance(len(indices))
-    return _joined(recorded, torch.cat(parts))
+        for rows in torch.arange(len(recorded.indices)).split(WINDOWS_AT_ONCE):
+            obs = replaced(rows) if replaced else recorded.windows.batch(recorded.indices[rows]).obs
+            parts.append(sample_chunks(recorded.policy, obs, recorded.indices[rows]))
+            advance(len(rows))
+    robot, (chunks, average) = Robot(about["robot"]), map(torch.cat, zip(*parts, strict=True))
 
+    def joined(plans: Tensor) -> Tensor:
+        pairs = zip(plans.numpy(), recorded.previous[:, 0].numpy(), strict=True)
+        return torch.tensor(np.array([robot.join(plan, last, about["join_steps"]) for plan, last in pairs], np.float32))
 
-def _joined(recorded: Recorded, chunks: Tensor) -> Tensor:
-    about = recorded.policy.spec.metadata
-    robot, pairs = Robot(about["robot"]), zip(chunks.numpy(), recorded.previous[:, 1].numpy(), strict=True)
-    return torch.tensor(np.array([robot.join(chunk, last, about["join_steps"]) for chunk, last in pairs], np.float32))
-
-
-def holding_still(recorded: Recorded) -> Tensor:
-    return recorded.previous[:, 1:].expand_as(recorded.actions)
-
-
-@torch.inference_mode()
-def average_plan(recorded: Recorded) -> Tensor:
-    """What a network that has learnt nothing gives. With relative targets, that can already beat holding still."""
-    policy, parts = recorded.policy, []
-    for indices in recorded.indices.split(WINDOWS_AT_ONCE):
-        blank = torch.zeros(len(indices), policy.horizon, policy.sample_dim, device=policy.device)
-        encoded = policy.encode_obs(recorded.windows.batch(indices).obs)
-        parts.append(policy.decode(blank, encoded, policy.spec.policy.max_action_steps).cpu())
-    return _joined(recorded, torch.cat(parts))
-
-
-def coasting(recorded: Recorded) -> Tensor:
-    steps = torch.arange(1, recorded.actions.shape[1] + 1)[:, None]
-    return holding_still(recorded) + steps * recorded.previous.diff(dim=1)
-
-
-def nearest_neighbours(recorded: Recorded) -> Tensor | None:
-    """The median of what followed the nearest states of other training episodes. None without such states."""
-    dataset, profile = recorded.dataset, recorded.dataset.profile
-    scored = torch.tensor(recorded.windows.episodes)
-    if not profile.state_spreads.any() or any({episode} >= set(profile.episodes) for episode in scored.tolist()):
-        return None
-    scale = np.where(profile.state_spreads > 0, profile.state_spreads, np.inf)
-
-    def read(episodes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-        parts = [read_trajectory(dataset.source, profile.keys(), dataset.action_keys, each) for each in episodes]
-        states, actions = map(np.concatenate, zip(*parts, strict=True))
-        return torch.tensor(states / scale), torch.tensor(actions), torch.tensor([len(each.states) for each in parts])
-
-    (states, actions, lengths), queries = read(profile.episodes), read(scored.tolist())[0][recorded.frames[:, 0]]
-    candidates = torch.arange(0, len(states), 1 + len(states) // MAX_CANDIDATES)
-    owners = torch.searchsorted(lengths.cumsum(0), candidates, right=True)
-    distances = torch.cdist(queries, states[candidates])
-    distances[scored[recorded.episodes, None] == torch.tensor(profile.episodes)[owners]] = torch.inf
-    nearest = distances.topk(min(NEIGHBOURS, int(distances.isfinite().sum(1).min())), largest=False).indices
-    frames = candidates[nearest, None] + torch.arange(recorded.actions.shape[1])
-    return actions[frames.minimum(lengths.cumsum(0)[owners[nearest], None] - 1)].median(1).values.float()
+    return joined(chunks), joined(average)

@@ -1,137 +1,122 @@
-"""What an offline evaluation found, and what that means for putting the policy on a robot."""
+"""The faults that recorded episodes can show. `scripts/validate_verdict.py` tests the thresholds against rollouts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from diffpolicy.evaluation.offline.chunks import Errors
-from diffpolicy.evaluation.offline.lag_model import Replay
-from diffpolicy.utils.text import counted, listed
+import numpy as np
 
-EARLY_STEPS = 8
-MIN_SPEED, MAX_ROUGHNESS, MAX_BORDER_RATIO = 0.33, 1.5, 1.5  # on the lag model
-MAX_OPEN_LOOP_ROUGHNESS = 2.0
-MIN_IMPORTANCE = 1.02
-MAX_SHARE_OF_AVERAGE = 0.9  # of the average plan's error
-MIN_EPISODES = 3
-BASELINES = {
-    "hold_still": "hold still",
-    "coast": "coast",
-    "average_plan": "average",
-    "nearest_neighbours": "neighbours",
-}
+from diffpolicy.evaluation.offline.chunks import PHASES, Errors
+from diffpolicy.evaluation.offline.probes import Pair, Scene
+from diffpolicy.evaluation.statistics import Estimate, ratio_of_means
+from diffpolicy.utils.text import listed
+
+MAX_TRAINING_ERROR, MAX_ERROR = 0.38, 0.75  # of the average plan's
+MAX_GAP = 2.5  # held-out error over training error
+MIN_SCENE_GAIN = 1.4
+MIN_GRIPPER_TRAVEL, MIN_GRIPPER_DEPTH, MIN_START = 0.25, 0.75, 0.25  # of the demonstrations'
 
 
-class Pair(NamedTuple):
-    policy: float
-    demonstrations: float
+class Finding(NamedTuple):
+    name: str
+    evidence: str
+    estimate: Estimate | None
+    remedy: str
 
 
 @dataclass(frozen=True)
-class OfflineReport:
-    """In the robot's units."""
+class Evidence:
+    """Each measure by episode, so that it has an interval, and can be taken for one task."""
 
     labels: list[str]
+    spreads: np.ndarray
+    """(A,): standard deviations, by which columns of any unit count alike."""
+    steps: int
+    """Those that are executed."""
     errors: dict[str, Errors]
-    """Of `policy`, and of each of `BASELINES` that applies."""
-    early_errors: dict[str, float]
-    """Likewise, over the first `EARLY_STEPS`."""
-    by_episode: dict[str, float]
-    roughness: Pair
-    """The mean absolute second difference within a chunk."""
-    first_jump: Pair
-    """From the recorded last command to a chunk's first."""
-    importance: dict[str, float]
-    """The factor by which the error over the whole horizon grows when an observation comes from another moment."""
-    replay: Replay | None
+    """Of `policy`, `hold_still` and `average_plan`."""
+    training_errors: dict[str, Errors]
+    """Of `policy` and `average_plan`, on episodes that it trained on. Empty if none are at hand."""
+    scene: Scene | None
+    grippers: dict[int, tuple[Pair, Pair, Pair]]
+    start: Pair | None
 
-    def summary(self) -> dict[str, float]:
-        return {"action_error": self.errors["policy"].total, "hold_still_error": self.errors["hold_still"].total}
 
-    def problems(self) -> dict[str, str]:
-        """Reasons to keep it off the robot, by their kind."""
-        found, replay = {}, self.replay
-        # Coasting on the recorded commands is no fair rival: at first it beats any policy that looks at the world.
-        if self.errors["policy"].total > self.errors["hold_still"].total:
-            found["inaccurate"] = "It errs more than repeating the last command would."
-        elif self.errors["policy"].total > MAX_SHARE_OF_AVERAGE * self.errors["average_plan"].total:
-            found["inaccurate"] = "It errs about as much as always following the demonstrations' average plan would."
-        ours, theirs = (replay.policy.roughness, replay.demonstrations.roughness) if replay else self.roughness
-        if ours > theirs * (MAX_ROUGHNESS if replay else MAX_OPEN_LOOP_ROUGHNESS) > 0:
-            found["rough"] = f"Its commands are {ours / theirs:.1f} times as rough as the demonstrations."
-        if replay and (replay.border_ratio or 0) > MAX_BORDER_RATIO:
-            found["jumps"] = f"It moves {replay.border_ratio:.1f} times as far between chunks as within them."
-        if replay and replay.got_going < replay.starts:
-            found["stalls"] = (
-                f"It stayed put in {replay.starts - replay.got_going} of {counted(replay.starts, 'start')}."
-            )
-        elif replay and replay.policy.speed < MIN_SPEED * replay.demonstrations.speed:
-            found["stalls"] = (
-                f"It moves at {replay.policy.speed / replay.demonstrations.speed:.0%} of the demonstrated speed."
-            )
-        if max(self.importance.values()) < MIN_IMPORTANCE:
-            found["blind"] = "It does as well with any observation shuffled, so it does not act on what it sees."
-        return found
+def findings(evidence: Evidence, episodes: np.ndarray, trained: np.ndarray) -> list[Finding]:
+    """From the scored `episodes` and the `trained` ones that these masks select."""
+    found, weights = [], 1 / np.where(evidence.spreads > 0, evidence.spreads, np.inf)
 
-    def verdict(self) -> str:
-        sentences = ["Not ready for the robot.", *self.problems().values()]
-        if not self.problems():
-            motion = "moves smoothly and gets going on a lag model" if self.replay else "its chunks are smooth"
-            sentences = [f"Worth a careful trial on the robot: it beats holding still, and {motion}."]
-            sentences.append("Only a trial can show that it does the task.")
-            if unused := [key for key, factor in self.importance.items() if factor < MIN_IMPORTANCE]:
-                sentences.append(f"It makes next to no use of {listed(unused)}.")
-        if len(self.by_episode) < MIN_EPISODES:
-            sentences.append(f"This rests on only {counted(len(self.by_episode), 'episode')}.")
-        return " ".join(sentences)
+    def ratio(pair: Pair) -> Estimate | None:
+        return ratio_of_means(pair[0][episodes], pair[1][episodes])
 
-    def describe(self) -> str:
-        return "\n".join([*self._error_table(), "", *self._motion_lines(), f"\nVerdict   {self.verdict()}"])
+    for column, (travel, *ends) in evidence.grippers.items():
+        name, depth = evidence.labels[column], min(filter(None, map(ratio, ends)), key=_mean, default=None)
+        if depth and depth.mean < MIN_GRIPPER_DEPTH:
+            text = f"{name} goes only {depth.describe('.0%')} of the demonstrated way."
+            remedy = f"Check robot.{column}.low and robot.{column}.high, and that all episodes grip alike."
+            found.append(Finding("shallow_gripper", text, depth, remedy))
+        elif (speed := ratio(travel)) and speed.mean < MIN_GRIPPER_TRAVEL:
+            text = f"{name} is late: it makes {speed.describe('.0%')} of a demonstrated move in time."
+            remedy = f"Check robot.{column}.max_step and robot.{column}.kind=gripper, or train for longer."
+            found.append(Finding("late_gripper", text, speed, remedy))
+        else:
+            continue
+        weights[column] = 0  # or its errors would be blamed on the training too
+    if evidence.start and (start := ratio(evidence.start)) and start.mean < MIN_START:
+        text = f"From its starting pose it gets {start.describe('.0%')} as far as the demonstrations do."
+        remedy = "Train with data.trim_idle=true, or run it with process.noise_scale=1."
+        found.append(Finding("stalls", text, start, remedy))
+    return [*_learning_faults(evidence, episodes, trained, weights), *found] if weights.any() else found
 
-    def as_json(self) -> dict[str, Any]:
-        replay = self.replay and _plain(self.replay)
-        return {
-            **self.summary(),
-            "columns": self.labels,
-            **{name: errors._asdict() for name, errors in self.errors.items()},
-            "early_errors": self.early_errors,
-            "by_episode": self.by_episode,
-            "roughness": self.roughness._asdict(),
-            "first_jump": self.first_jump._asdict(),
-            "importance": self.importance,
-            "lag_model": replay,
-            "problems": self.problems(),
-            "verdict": self.verdict(),
-        }
 
-    def _error_table(self) -> Iterator[str]:
-        errors = self.errors.values()
-        rows = [*zip(self.labels, *(each.by_column for each in errors), strict=True)]
-        rows.append(("All columns", *(each.total for each in errors)))
-        rows.append((f"First {EARLY_STEPS} steps", *self.early_errors.values()))
-        width = max(len(row[0]) for row in rows)
-        yield f"{'Mean error':{width}}" + "".join(f"  {BASELINES.get(name, name):>10}" for name in self.errors)
-        for label, *values in rows:
-            yield f"{label:{width}}" + "".join(f"  {value:10.4g}" for value in values)
-
-    def _motion_lines(self) -> Iterator[str]:
-        worst = sorted(self.by_episode.items(), key=lambda item: -item[1])
-        yield f"Episodes  worst first: {listed([f'{label} ({error:.3g})' for label, error in worst])}"
-        yield "Shuffling " + ", ".join(f"{key}: error x{factor:.2f}" for key, factor in self.importance.items())
-        yield "Chunks    roughness {:.3g} (demonstrations {:.3g})".format(*self.roughness) + (
-            ", first action's jump {:.3g} ({:.3g})".format(*self.first_jump)
+def _learning_faults(
+    evidence: Evidence, episodes: np.ndarray, trained: np.ndarray, weights: np.ndarray
+) -> Iterator[Finding]:
+    """A policy that is undertrained, or has memorised its data, also seems blind. Causes come before symptoms."""
+    ours, still, average = (
+        evidence.errors[name].of(episodes).by_episode(evidence.steps, weights=weights)
+        for name in ("policy", "hold_still", "average_plan")
+    )
+    blind, fit, gap = _blindness(evidence, episodes, weights), None, None
+    if trained.any():
+        own, usual = (
+            evidence.training_errors[name].of(trained).by_episode(evidence.steps, weights=weights)
+            for name in ("policy", "average_plan")
         )
-        if replay := self.replay:
-            ours, theirs = replay.policy, replay.demonstrations
-            yield (
-                f"Lag model speed {ours.speed:.3g} (demonstrations {theirs.speed:.3g}), "
-                f"roughness {ours.roughness:.3g} ({theirs.roughness:.3g}), "
-                f"reversals {ours.reversals:.1%} ({theirs.reversals:.1%}), "
-                + (f"steps between chunks x{replay.border_ratio:.2f}, " if replay.border_ratio else "")
-                + f"{replay.got_going} of {counted(replay.starts, 'start')} got going"
-            )
-            yield "          (closed loop on a linear model of the joints; all else is replayed as recorded)"
+        fit, gap = ratio_of_means(own, usual), ratio_of_means(ours, np.full_like(ours, own.mean()))
+    if fit and fit.mean > MAX_TRAINING_ERROR:
+        text = f"Even on episodes that it trained on, it errs {fit.describe('.0%')} as much as the average plan."
+        yield Finding("undertrained", text, fit, "Train for longer.")
+    # Good policies also fit their own episodes far better than others, so a gap alone is no fault.
+    elif gap and gap.mean > MAX_GAP and (blind or ours.mean() > min(still.mean(), MAX_ERROR * average.mean())):
+        text = f"On held-out episodes it errs {gap.describe('.1f')} times as much as on its own"
+        text += ", and more than holding still would." if ours.mean() > still.mean() else "."
+        yield Finding("few_demonstrations", text, gap, "Record more demonstrations, or vary them less.")
+    elif (error := ratio_of_means(ours, average)) and error.mean > MAX_ERROR:
+        text = f"It errs {error.describe('.0%')} as much as always following the average plan would."
+        yield Finding("inaccurate", text, error, "Train for longer, with more episodes like these.")
+    if blind:
+        yield blind
 
 
-def _plain(value: Any) -> Any:
-    return {name: _plain(each) for name, each in value._asdict().items()} if hasattr(value, "_asdict") else value
+def _blindness(evidence: Evidence, episodes: np.ndarray, weights: np.ndarray) -> Finding | None:
+    """Over the whole plan, whose later steps depend most on the scene, and in the phase where that helps most.
+
+    Once the arm is on its way, the joints tell where it is going.
+    """
+    if not evidence.scene:
+        return None
+    pair = evidence.scene.errors.of(episodes), evidence.errors["policy"].of(episodes)
+    gains = [ratio_of_means(*(each.by_episode(None, phase, weights) for each in pair)) for phase in range(len(PHASES))]
+    if not (gain := max(filter(None, gains), key=_mean, default=None)) or gain.mean >= MIN_SCENE_GAIN:
+        return None
+    text = (
+        f"It does little or no better with {listed(evidence.scene.keys)} than from its joints alone: with another "
+        f"episode's scene, it errs at most {gain.describe('.2f')} times as much."
+    )
+    remedy = "Mend any other finding first. Then check that each episode has its own video or poses, showing the task."
+    return Finding("blind", text, gain, remedy)
+
+
+def _mean(estimate: Estimate) -> float:
+    return estimate.mean

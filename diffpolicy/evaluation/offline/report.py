@@ -1,84 +1,200 @@
 """Runs an offline evaluation, and writes `offline.json` and `report.png`. Axes: W windows, S steps, A action."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.windows import Windows
-from diffpolicy.evaluation.offline import chunks, lag_model
-from diffpolicy.evaluation.offline.chunks import Recorded
-from diffpolicy.evaluation.offline.findings import EARLY_STEPS, OfflineReport, Pair
-from diffpolicy.evaluation.offline.plots import Trace, draw_report
+from diffpolicy.evaluation.offline import probes
+from diffpolicy.evaluation.offline.chunks import PHASES, Errors, Recorded, predicted
+from diffpolicy.evaluation.offline.findings import Evidence, Finding, findings
+from diffpolicy.evaluation.offline.plots import Breakdown, Trace, draw_report
+from diffpolicy.evaluation.statistics import student_mean
 from diffpolicy.policy import Policy
+from diffpolicy.policy.datasets import windows_for
 from diffpolicy.utils.files import write_json
+from diffpolicy.utils.text import counted, listed, printable
 
-FORMAT_VERSION = 1
-MAX_TRACED_CHUNKS, MAX_SHUFFLED_WINDOWS = 100, 256
+FORMAT_VERSION = 2
+MAX_TRACED_CHUNKS = 100
+TRAINING_EPISODES, MAX_TRAINING_EPISODES = 8, 32
+MIN_EPISODES, MIN_TASK_EPISODES = 3, 2
+
+
+@dataclass(frozen=True)
+class OfflineReport:
+    evidence: Evidence
+    episodes: list[str]
+    tasks: np.ndarray
+    """Each episode's sentence."""
+    findings: list[Finding]
+    task_findings: dict[str, list[Finding]]
+    """Empty unless the dataset has several tasks."""
+
+    @property
+    def ready(self) -> bool:
+        return not (self.findings or any(self.task_findings.values()))
+
+    def summary(self) -> dict[str, float]:
+        return _summary(self.evidence.errors, self.evidence.steps)
+
+    def verdict(self) -> str:
+        if self.ready:
+            return (
+                "Worth a careful trial on the robot: no fault was found. Only a trial can show that it does the task."
+            )
+        return f"Not ready for the robot: {', '.join(dict.fromkeys(each.name for _, each in self._placed_findings()))}."
+
+    def breakdown(self, errors: Callable[..., np.ndarray] | None = None) -> Breakdown:
+        """Of `errors`, which takes the last two arguments of `Errors.by_episode`; by default, the policy's."""
+        errors = errors or partial(self.evidence.errors["policy"].by_episode, self.evidence.steps)
+        labels, total = self.evidence.labels, errors()
+        groups = {
+            "by_column": {label: errors(weights=row) for label, row in zip(labels, np.eye(len(labels)), strict=True)},
+            "by_phase": {name: errors(phase=phase) for phase, name in enumerate(PHASES)},
+            "by_task": {task: total[self.tasks == task] for task in self.task_findings},
+            "by_episode": dict(zip(self.episodes, total[:, None], strict=True)),
+        }
+        return {
+            name: {label: estimate for label, values in group.items() if (estimate := student_mean(values))}
+            for name, group in groups.items()
+            if group
+        }
+
+    def describe(self) -> str:
+        breakdown, lines = self.breakdown(), [*self._error_table(), ""]
+        worst = sorted(breakdown["by_episode"].items(), key=lambda item: -item[1].mean)
+        lines.append(f"Episodes  worst first: {listed([f'{label} ({error.mean:.3g})' for label, error in worst])}")
+        lines += [*describe_groups(breakdown, ".3g"), f"\nVerdict   {self.verdict()}"]
+        for task, each in self._placed_findings():
+            lines += [f"  {each.name}{task}: {each.evidence}", f"    {each.remedy}"]
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        breakdown, content = self.breakdown(), {}
+        for name, errors in self.evidence.errors.items():
+            by_column, table = errors.by_column(self.evidence.steps), errors.by_step_and_column()
+            values = {"total": by_column.mean(), "by_column": by_column, "by_step": table.mean(1)}
+            content[name] = {key: each.tolist() for key, each in (values | {"by_step_and_column": table}).items()}
+        return {
+            "ready": self.ready,
+            "verdict": self.verdict(),
+            "findings": _plain(self.findings),
+            **self.summary(),
+            "columns": self.evidence.labels,
+            **content,
+            "by_episode": {label: error.mean for label, error in breakdown["by_episode"].items()},
+            "by_phase": {name: error.as_json() for name, error in breakdown["by_phase"].items()},
+            "by_task": {
+                task: breakdown["by_task"][task].as_json() | {"findings": _plain(own)}
+                for task, own in self.task_findings.items()
+            },
+        }
+
+    def _placed_findings(self) -> list[tuple[str, Finding]]:
+        """The whole policy's, and then those that only a task has."""
+        known, by_task = {each.name for each in self.findings}, self.task_findings.items()
+        rest = [(f" in {task[:80]!r}", each) for task, own in by_task for each in own if each.name not in known]
+        return [("", each) for each in self.findings] + rest
+
+    def _error_table(self) -> Iterator[str]:
+        table = np.column_stack([each.by_column(self.evidence.steps) for each in self.evidence.errors.values()])
+        rows = [*zip(self.evidence.labels, table, strict=True), ("All columns", table.mean(0))]
+        width = max(len(label) for label, _ in rows)
+        yield f"{'Mean error':{width}}" + "".join(f"  {name.replace('_', ' '):>12}" for name in self.evidence.errors)
+        for label, values in rows:
+            yield f"{label:{width}}" + "".join(f"  {value:12.4g}" for value in values)
+
+
+def describe_groups(breakdown: Breakdown, style: str) -> Iterator[str]:
+    for name, heading in {"by_phase": "Phase", "by_task": "Task"}.items():
+        for label, estimate in breakdown.get(name, {}).items():
+            yield f"{heading:10}{printable(label[:80])}: {estimate.describe(style)}"
 
 
 def action_errors(policy: Policy, dataset: Dataset, windows: Windows) -> dict[str, float]:
     """The report's `summary` alone, which is much quicker."""
     recorded = Recorded(policy, dataset, windows)
-    ours, still = chunks.predicted(recorded), chunks.holding_still(recorded)
-    return {"action_error": recorded.errors(ours).total, "hold_still_error": recorded.errors(still).total}
+    return _summary(_errors(recorded, *predicted(recorded)), policy.n_action_steps)
 
 
-def evaluate_offline(policy: Policy, dataset: Dataset, windows: Windows, folder: Path) -> OfflineReport:
-    """Every call takes the same windows and the same noise."""
-    recorded, executed = Recorded(policy, dataset, windows), policy.n_action_steps
-    ours = chunks.predicted(recorded)
-    contenders = {"policy": ours, "hold_still": chunks.holding_still(recorded), "coast": chunks.coasting(recorded)}
-    contenders["average_plan"] = chunks.average_plan(recorded)
-    if (neighbours := chunks.nearest_neighbours(recorded)) is not None:
-        contenders["nearest_neighbours"] = neighbours
-    replay, replayed = lag_model.replay(policy, dataset, windows) or (None, None)
-    report = OfflineReport(
+def training_sample(policy: Policy, dataset: Dataset, episodes: Sequence[int]) -> Windows | None:
+    """A few of the `episodes` that the policy trained on, evenly from each task."""
+    tasks, chosen = _tasks(dataset, episodes), []
+    for task in (names := np.unique(tasks)[:MAX_TRAINING_EPISODES]):
+        own = np.asarray(episodes)[tasks == task]
+        chosen += own[:: math.ceil(len(own) / math.ceil(TRAINING_EPISODES / len(names)))].tolist()
+    return windows_for(policy, dataset, sorted(chosen), dataset.cache_dir, with_labels=False) if chosen else None
+
+
+def evaluate_offline(
+    policy: Policy, dataset: Dataset, windows: Windows, folder: Path, trained: Windows | None = None, seen: int = 0
+) -> OfflineReport:
+    """Every call takes the same windows and the same noise. The policy trained on `seen` of their episodes."""
+    recorded, own = Recorded(policy, dataset, windows), trained and Recorded(policy, dataset, trained)
+    ours, average = predicted(recorded)
+    evidence = Evidence(
         labels=[column.name for column in dataset.profile.robot.columns],
-        errors={name: recorded.errors(each) for name, each in contenders.items()},
-        early_errors={name: recorded.error(each, EARLY_STEPS) for name, each in contenders.items()},
-        by_episode={
-            dataset.source.label(windows.episodes[episode]): recorded.error(
-                ours, executed, recorded.episodes == episode
-            )
-            for episode in recorded.episodes.unique().tolist()
-        },
-        roughness=Pair(_roughness(recorded, ours), _roughness(recorded, recorded.actions)),
-        first_jump=Pair(_first_jump(recorded, ours), _first_jump(recorded, recorded.actions)),
-        importance=_importance(Recorded(policy, dataset, windows, recorded.indices[:MAX_SHUFFLED_WINDOWS]), ours),
-        replay=replay,
+        spreads=_spreads(dataset),
+        steps=policy.n_action_steps,
+        errors=_errors(recorded, ours, average),
+        training_errors=_errors(own, *predicted(own)) if own else {},
+        scene=probes.with_another_scene(recorded),
+        grippers=probes.grippers(recorded, ours),
+        start=probes.setting_off(recorded),
     )
+    tasks, own_tasks = _tasks(dataset, recorded.episodes), _tasks(dataset, own.episodes if own else [])
+    found, by_task = findings(evidence, np.full(len(tasks), True), np.full(len(own_tasks), True)), {}
+    for task in np.unique(tasks).tolist() if len({*tasks, *own_tasks}) > 1 else ():
+        has_enough = (tasks == task).sum() >= MIN_TASK_EPISODES
+        by_task[task] = findings(evidence, tasks == task, own_tasks == task) if has_enough else []
+    if seen or len(tasks) < MIN_EPISODES:
+        text = f"This rests on {counted(len(tasks), 'episode')}" + (f", and it trained on {seen}." if seen else ".")
+        found.append(Finding("unproven", text, None, f"Give {MIN_EPISODES} or more new ones with data.path=PATH."))
+    report = OfflineReport(evidence, [dataset.source.label(each) for each in recorded.episodes], tasks, found, by_task)
     write_json(folder / "offline.json", {"format_version": FORMAT_VERSION, **report.as_json()})
-    draw_report(folder / "report.png", report, _trace(policy, dataset, windows, replayed))
+    draw_report(folder / "report.png", report.verdict(), evidence, report.breakdown(), _trace(policy, dataset, windows))
     return report
 
 
-def _trace(policy: Policy, dataset: Dataset, windows: Windows, replayed: np.ndarray | None) -> Trace:
+def _errors(recorded: Recorded, ours: torch.Tensor, average: torch.Tensor) -> dict[str, Errors]:
+    chunks = {"policy": ours, "hold_still": recorded.previous, "average_plan": average}
+    return {name: recorded.errors(each) for name, each in chunks.items()}
+
+
+def _summary(errors: dict[str, Errors], steps: int) -> dict[str, float]:
+    ours, still = (float(errors[name].by_column(steps).mean()) for name in ("policy", "hold_still"))
+    return {"action_error": ours, "hold_still_error": still}
+
+
+def _spreads(dataset: Dataset) -> np.ndarray:
+    actions = np.concatenate([each.actions for each in dataset.profile.trajectories])
+    return actions.std(0) * [each.kind != "constant" for each in dataset.profile.robot.columns]
+
+
+def _tasks(dataset: Dataset, episodes: Sequence[int]) -> np.ndarray:
+    """The sentence that each begins with, whether or not the policy reads it. Empty where there is none."""
+    source = dataset.source
+    key = next((k for k in (*dataset.obs_keys, "task") if k in source.keys and source.keys[k].kind == "text"), "")
+    return np.array(
+        [source.read(key, e, 0, 1)[0] if key and e not in source.gaps.get(key, ()) else "" for e in episodes]
+    )
+
+
+def _trace(policy: Policy, dataset: Dataset, windows: Windows) -> Trace:
     """Of the first episode."""
     executed = policy.n_action_steps
     first = Recorded(policy, dataset, windows, torch.arange(0, windows.counts[0], executed)[:MAX_TRACED_CHUNKS])
-
-    def shown(chunks_WSA: Tensor) -> np.ndarray:
-        return chunks_WSA.where(first.mask[..., None], math.nan)[:, :executed].numpy()
-
-    return Trace(shown(chunks.predicted(first)), shown(first.actions), replayed)
+    shown = (each.where(first.mask[..., None], math.nan) for each in (predicted(first)[0], first.actions))
+    return Trace(*(each[:, :executed].numpy() for each in shown))
 
 
-def _roughness(recorded: Recorded, chunks_WSA: Tensor) -> float:
-    steps = max(recorded.policy.n_action_steps, 3)
-    bends = recorded.distance(chunks_WSA[:, :steps].diff(n=2, dim=1))[recorded.mask[:, 2:steps]]
-    return float(bends.mean()) if len(bends) else 0.0
-
-
-def _first_jump(recorded: Recorded, chunks_WSA: Tensor) -> float:
-    return float(recorded.distance(chunks_WSA[:, 0] - recorded.previous[:, 1]).mean())
-
-
-def _importance(recorded: Recorded, chunks_WSA: Tensor) -> dict[str, float]:
-    """`chunks_WSA` starts with the policy's chunks for these windows."""
-    error = recorded.error(chunks_WSA[: len(recorded.indices)])
-    keys = recorded.policy.spec.observations
-    return {key: recorded.error(chunks.predicted(recorded, shuffled=key)) / error if error else 1.0 for key in keys}
+def _plain(found: list[Finding]) -> list[dict[str, Any]]:
+    return [each._asdict() | {"estimate": each.estimate and each.estimate.as_json()} for each in found]
