@@ -14,7 +14,7 @@ from diffpolicy.evaluation.statistics import ratio_of_means, student_mean
 from tests.behaviour.plants import drive, ease, episode
 from tests.helpers import TINY
 
-QUICK = ["train.steps=200", "train.batch_size=64", "optimizer.warmup_steps=10", "eval.every=0", "device=cpu"]
+QUICK = ["train.steps=120", "train.batch_size=64", "optimizer.warmup_steps=10", "eval.every=0", "device=cpu"]
 HOME, COUNT, HELD_OUT = [0.2, 0.1, 1.0], 32, [0, 1, 2, 3]
 
 
@@ -56,7 +56,7 @@ def names(report):
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("sound"), reaches(), "checkpoint.every=10", "checkpoint.keep_last=20")
+    return train(tmp_path_factory.mktemp("sound"), reaches(), "checkpoint.every=10", "checkpoint.keep_last=12")
 
 
 def test_a_policy_that_succeeds_is_ready(sound, capsys):
@@ -83,7 +83,7 @@ def test_an_undertrained_policy_is_refused_and_the_remedy_works(tmp_path, capsys
     assert "Not ready for the robot: undertrained" in printed
     assert "Serve it" not in printed
     assert shlex.split(printed.partition("Train for longer:\n")[2].splitlines()[0])[-2] == f"resume={run}"
-    assert main(["train", f"resume={run}", "train.steps=200"]) == 0
+    assert main(["train", f"resume={run}", "train.steps=120"]) == 0
     assert "Serve it" in capsys.readouterr().out
 
 
@@ -107,7 +107,7 @@ def test_two_demonstrations_are_too_few(tmp_path):
 
 
 def test_other_episodes_video_is_no_better_than_the_joints_alone(tmp_path):
-    episodes, settings = list(filmed(reaches())), ["train.batch_size=32"]
+    episodes, settings = list(filmed(reaches())), ["train.batch_size=32", "train.noise_draws=1"]
     own, other = (
         report_of(train(tmp_path / name, data, *settings))
         for name, data in {"own": episodes, "other": misfiled(episodes, "camera")}.items()

@@ -8,13 +8,14 @@ import numpy as np
 
 from diffpolicy.evaluation.offline.chunks import PHASES, Errors
 from diffpolicy.evaluation.offline.probes import Pair, Scene
-from diffpolicy.evaluation.statistics import Estimate, ratio_of_means
+from diffpolicy.evaluation.statistics import Estimate, ratio_of_means, success_rate
 from diffpolicy.utils.text import listed
 
 MAX_TRAINING_ERROR, MAX_ERROR = 0.38, 0.75  # of the average plan's
 MAX_GAP = 2.5  # held-out error over training error
 MIN_SCENE_GAIN = 1.4
 MIN_GRIPPER_TRAVEL, MIN_GRIPPER_DEPTH, MIN_START = 0.25, 0.75, 0.25  # of the demonstrations'
+MAX_STALLS = 0.5  # of the episodes
 
 
 class Finding(NamedTuple):
@@ -39,7 +40,7 @@ class Evidence:
     """Of `policy` and `average_plan`, on episodes that it trained on. Empty if none are at hand."""
     scene: Scene | None
     grippers: dict[int, tuple[Pair, Pair, Pair]]
-    start: Pair | None
+    starts: np.ndarray
 
 
 def findings(evidence: Evidence, episodes: np.ndarray, trained: np.ndarray) -> list[Finding]:
@@ -62,8 +63,9 @@ def findings(evidence: Evidence, episodes: np.ndarray, trained: np.ndarray) -> l
         else:
             continue
         weights[column] = 0  # or its errors would be blamed on the training too
-    if evidence.start and (start := ratio(evidence.start)) and start.mean < MIN_START:
-        text = f"From its starting pose it gets {start.describe('.0%')} as far as the demonstrations do."
+    stalls = [ours < MIN_START * theirs for ours, theirs in evidence.starts[episodes] if theirs > 0]
+    if stalls and (start := success_rate(stalls)).mean >= MAX_STALLS:
+        text = f"It stays near its starting pose in {start.describe('.0%')} of the episodes."
         remedy = "Train with data.trim_idle=true, or run it with process.noise_scale=1."
         found.append(Finding("stalls", text, start, remedy))
     return [*_learning_faults(evidence, episodes, trained, weights), *found] if weights.any() else found

@@ -93,35 +93,38 @@ def grippers(recorded: Recorded, chunks: Tensor) -> dict[int, tuple[Pair, Pair, 
     return found
 
 
-def setting_off(recorded: Recorded) -> Pair | None:
-    """How far the arm gets from its starting pose in closed loop, on joints that follow their targets at once.
+def setting_off(recorded: Recorded) -> np.ndarray:
+    """(E,2): how far the policy gets from the start, on joints that follow at once, and how far the demonstration did.
 
-    All else stays as it was just after the demonstrator set off, so any cue has come. None without position targets.
+    All else stays as it was just after the demonstrator set off, so any cue has come. NaN without position targets.
     """
     policy, profile, windows = recorded.policy, recorded.dataset.profile, recorded.windows
     columns, settings = profile.robot.columns, policy.spec.policy
-    joints = {n: state for n, state in profile.driven("position").items() if not columns[n].wrap}
+    joints = [n for n in profile.driven("position") if not columns[n].wrap]
+    found = np.full((len(recorded.episodes), 2), np.nan)
     if len(joints) <= len(profile.robot.of_kind("increment")):
-        return None
-    spreads = np.concatenate([each.actions for each in profile.trajectories]).std(0)[list(joints)] + 1e-12
-    gains, offsets = np.array([(columns[n].gain, columns[n].offset) for n in joints]).T
+        return found
+    spreads = np.concatenate([each.actions for each in profile.trajectories]).std(0)[joints] + 1e-12
     count = min(math.ceil(START_SECONDS * profile.fps / policy.n_action_steps), MAX_START_CHUNKS)
     chosen, frames = recorded.positions[:MAX_STARTS].tolist(), windows.episode_frames()
-    paths = [windows.actions[frames[position]][:, list(joints)].numpy() for position in chosen]
+    paths = [windows.actions[frames[position]][:, joints].numpy() for position in chosen]
     distances = [np.linalg.norm((path - path[0]) / spreads, axis=1) for path in paths]
     departures = [int((each > DEPARTED * each.max()).argmax()) for each in distances]
     counts = torch.tensor(windows.counts)
-    indices = (counts.cumsum(0) - counts)[chosen] + torch.tensor(departures).minimum(counts[chosen] - 1)
-    obs, commands = windows.batch(indices).obs, [np.stack([path[0] for path in paths])] * settings.n_obs_steps
+    firsts = (counts.cumsum(0) - counts)[chosen]
+    indices = firsts + torch.tensor(departures).minimum(counts[chosen] - 1)
+    obs, at_rest = windows.batch(indices).obs, windows.batch(firsts).obs
+    commands = [np.stack([path[0] for path in paths])] * settings.n_obs_steps
     for chunk in range(count):
-        seen_ETJ = np.stack(commands[-settings.n_obs_steps :: settings.waypoint_stride], axis=1)
-        for joint, state in enumerate(joints.values()):
-            readings = torch.tensor((seen_ETJ[..., joint] - offsets[joint]) / gains[joint])
-            _column(obs, *profile.state_columns[state]).copy_(readings)
-        planned = sample_chunks(policy, obs, indices + chunk)[0][:, : policy.n_action_steps, list(joints)]
+        moved_ETA = torch.zeros(len(chosen), settings.history_steps, len(columns))
+        seen = np.stack(commands[-settings.n_obs_steps :: settings.waypoint_stride], axis=1)
+        moved_ETA[..., joints] = torch.tensor(seen - commands[0][:, None])
+        for n, state in profile.driven().items():
+            place = profile.state_columns[state]
+            _column(obs, *place).copy_(_column(at_rest, *place) + moved_ETA[..., n] / (columns[n].gain or 1))
+        planned = sample_chunks(policy, obs, indices + chunk)[0][:, : policy.n_action_steps, joints]
         commands += list(planned.numpy().swapaxes(0, 1))
-    ours, theirs = np.full((2, len(recorded.episodes)), np.nan)
-    ours[: len(chosen)] = np.linalg.norm((np.stack(commands) - commands[0]) / spreads, axis=2).max(0)
+    found[: len(chosen), 0] = np.linalg.norm((np.stack(commands) - commands[0]) / spreads, axis=2).max(0)
     steps = count * policy.n_action_steps
-    theirs[: len(chosen)] = [each[: first + steps].max() for each, first in zip(distances, departures, strict=True)]
-    return ours, theirs
+    found[: len(chosen), 1] = [each[: first + steps].max() for each, first in zip(distances, departures, strict=True)]
+    return found

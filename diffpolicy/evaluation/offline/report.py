@@ -148,7 +148,7 @@ def evaluate_offline(
         training_errors=_errors(own, *predicted(own)) if own else {},
         scene=probes.with_another_scene(recorded),
         grippers=probes.grippers(recorded, ours),
-        start=probes.setting_off(recorded),
+        starts=probes.setting_off(recorded),
     )
     tasks, own_tasks = _tasks(dataset, recorded.episodes), _tasks(dataset, own.episodes if own else [])
     found, by_task = findings(evidence, np.full(len(tasks), True), np.full(len(own_tasks), True)), {}
