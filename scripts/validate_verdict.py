@@ -145,7 +145,7 @@ def success(name: str, label: str, checkpoint: Path, changes: dict[str, Any]) ->
 class Row(NamedTuple):
     is_fitted: bool
     success: float
-    ready: bool
+    is_refused: bool
     is_named: bool
     """Whether a finding names the planted cause."""
 
@@ -156,18 +156,20 @@ def judged(name: str, datasets: Path) -> Iterator[Row]:
         with TemporaryDirectory() as folder:
             report = diffpolicy.evaluate(checkpoint, settings | {"output_dir": folder})
         found, rate = [each["name"] for each in report["findings"]], success(name, label, checkpoint, changes)
-        print(f"{name:14}{label:22}{rate:5.0%}  {', '.join(found) or 'ready'}", flush=True)
-        yield Row(TASKS[name].is_fitted, rate, report["ready"], cause in found)
+        print(f"{name:14}{label:22}{rate:5.0%}  {', '.join(found) or 'no finding'}", flush=True)
+        yield Row(TASKS[name].is_fitted, rate, bool(found), cause in found)
 
 
 def main(datasets: str, *names: str) -> None:
     with silenced():
         rows = [row for name in names or TASKS for row in judged(name, Path(datasets))]
-    print("\n| Tasks | Success | Policies | Ready | Refused, naming the planted cause |\n" + "| --- " * 5 + "|")
+    print("\n| Tasks | Success | Policies | With a finding | Naming the planted cause |\n" + "| --- " * 5 + "|")
     for tasks, is_fitted in {"fitted on": True, "others": False}.items():
         for band, (low, high) in {"80% or more": (0.8, 1), "between": (0.31, 0.79), "30% or less": (0, 0.3)}.items():
             own = [row for row in rows if row.is_fitted == is_fitted and low <= row.success <= high]
-            print(f"| {tasks} | {band} | {len(own)} | {sum(r.ready for r in own)} | {sum(r.is_named for r in own)} |")
+            print(
+                f"| {tasks} | {band} | {len(own)} | {sum(r.is_refused for r in own)} | {sum(r.is_named for r in own)} |"
+            )
 
 
 if __name__ == "__main__":

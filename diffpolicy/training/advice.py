@@ -33,7 +33,7 @@ def next_steps(run_dir: Path, config: TrainConfig) -> dict[str, str]:
     report = read_json(path) if path.exists() else {}
     parts = (report, *report.get("by_task", {}).values())
     names = {finding["name"] for each in parts for finding in each.get("findings", ())}
-    if not report.get("ready") and names != {"unproven"}:
+    if "findings" not in report or names - {"unproven"}:
         inspect = f"{command_line('inspect')} {quote(config.data.path or 'PATH')} --all"
         return (longer if "undertrained" in names else {"Look for bad episodes": inspect}) | ideas
     return ideas | {

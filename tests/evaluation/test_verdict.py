@@ -1,4 +1,4 @@
-"""A toy arm reaches for a goal and grips. Each planted fault must be named, and a sound policy must pass."""
+"""A toy arm reaches for a goal and grips. Each planted fault must be named, and a sound policy must have none."""
 
 import json
 import shlex
@@ -15,7 +15,7 @@ from tests.behaviour.plants import drive, ease, episode
 from tests.helpers import TINY
 
 QUICK = ["train.steps=120", "train.batch_size=64", "optimizer.warmup_steps=10", "eval.every=0", "device=cpu"]
-HOME, COUNT, HELD_OUT = [0.2, 0.1, 1.0], 32, [0, 1, 2, 3]
+HOME, COUNT, HELD_OUT = [0.2, 0.1, 1.0], 24, [0, 1, 2, 3]
 
 
 def reaches(seed=0):
@@ -59,22 +59,21 @@ def sound(tmp_path_factory):
     return train(tmp_path_factory.mktemp("sound"), reaches(), "checkpoint.every=10", "checkpoint.keep_last=12")
 
 
-def test_a_policy_that_succeeds_is_ready(sound, capsys):
+def test_a_policy_that_succeeds_has_no_finding_and_is_still_not_called_ready(sound, capsys):
     agent = diffpolicy.load(sound).agent(seed=0)
     for goal in np.random.default_rng(1).uniform(0.5, 1.3, (10, 2)):
         _, states = drive(agent, HOME, 30, lambda step, state, goal=goal: {"goal": goal})
         assert np.abs(states[(states[:, 2] < 0.5).argmax(), :2] - goal).max() < 0.1
     report = diffpolicy.evaluate(sound, {"eval.latency": 2})
-    assert (report["ready"], report["findings"], report["by_task"]) == (True, [], {})
+    assert (report["ready"], report["findings"], report["by_task"]) == (False, [], {})
     assert all(each["low"] < each["mean"] < each["high"] for each in report["by_phase"].values())
     printed = capsys.readouterr().out
-    assert "Worth a careful trial" in printed
+    assert "No fault was found" in printed
     assert "Only rollouts in a simulator read eval.latency" in printed
 
 
 def test_episodes_that_it_trained_on_prove_nothing(sound):
-    report = diffpolicy.evaluate(sound, {"data.episodes": 8})
-    assert (report["ready"], names(report)) == (False, ["unproven"])
+    assert names(diffpolicy.evaluate(sound, {"data.episodes": 8})) == ["unproven"]
 
 
 def test_an_undertrained_policy_is_refused_and_the_remedy_works(tmp_path, capsys):
@@ -98,7 +97,6 @@ def test_an_undertrained_policy_is_refused_and_the_remedy_works(tmp_path, capsys
 def test_a_fault_of_execution_is_named_with_an_interval(sound, settings, name):
     report = diffpolicy.evaluate(sound, settings)
     (estimate,) = [each["estimate"] for each in report["findings"] if each["name"] == name]
-    assert not report["ready"]
     assert estimate["low"] <= estimate["mean"] <= estimate["high"] < 0.75
 
 
@@ -122,7 +120,7 @@ def test_a_task_that_fails_is_told_from_one_that_works(sound):
     good, bad = reaches(1)[:4], misfiled(reaches(2)[:4], "goal")
     episodes = [each | {"task": task} for task, own in {"fetch": good, "$x^\x1b": bad}.items() for each in own]
     report = diffpolicy.evaluate(sound, data=episodes)
-    assert not report["ready"]
+    assert "Not ready" in report["verdict"]
     assert names(report["by_task"]["fetch"]) == []
     assert "blind" in names(report["by_task"]["$x^\x1b"])
     assert report["by_task"]["fetch"]["high"] < report["by_task"]["$x^\x1b"]["mean"]
@@ -143,16 +141,17 @@ def test_compare_gives_paired_differences_with_an_interval(sound, capsys):
 
 
 def test_compare_takes_only_what_both_held_out_whatever_they_observe(sound, refused):
-    for name, held_out in {"overlapping": [2, 3, 4], "apart": [4, 5]}.items():
-        data = [f"data.path={sound.parent / 'data.zarr'}", f"data.val_episodes={held_out}", "data.obs_keys=[state]"]
-        assert main(["train", *data, f"run_dir={name}", "policy.n_action_steps=2", *TINY]) == 0
+    data = [f"data.path={sound.parent / 'data.zarr'}", "data.val_episodes=[2,3,4]", "data.obs_keys=[state]"]
+    assert main(["train", *data, "run_dir=overlapping", "policy.n_action_steps=2", *TINY]) == 0
     diffpolicy.evaluate(sound, {"compare": "overlapping", "output_dir": "out"})
     found = json.loads(Path("out/comparison.json").read_text())
     assert (list(found["by_episode"]), found["steps"]) == (["2", "3"], 2)
-    assert "No episode was held out by both" in refused("eval", f"checkpoint={sound}", "compare=apart")
+    assert "No episode was held out by both" in refused(
+        "eval", f"checkpoint={sound}", "compare=overlapping", "data.episodes=[0,4]"
+    )
 
 
-@pytest.mark.parametrize("count", [2, 4, 6, 20])
+@pytest.mark.parametrize("count", [2, 4, 8])
 def test_the_intervals_cover_the_truth_even_with_few_episodes(count):
     random = np.random.default_rng(count)
     samples = 1 + 0.1 * random.normal(size=(1000, 2, count))

@@ -1,7 +1,6 @@
 """Experiments that each isolate one fault. Axes: W windows, E episodes, S steps, A action, J joints."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +18,8 @@ Pair = tuple[np.ndarray, np.ndarray]
 """(E,) each: the policy's amount and the demonstration's. NaN where an episode does not tell."""
 
 
-class Scene(NamedTuple):
-    keys: list[str]
-    errors: Errors
-
-
-def with_another_scene(recorded: Recorded) -> Scene | None:
-    """The errors when the cameras, or else the objects' poses, come from another episode at a like pose of the robot.
+def with_another_scene(recorded: Recorded) -> tuple[list[str], Errors] | None:
+    """The keys of the cameras, or else of objects' poses, and the errors given another episode's at a like arm pose.
 
     Frames from a random moment would not do: they also show the arm and the stage of the task, as the joints do.
     """
@@ -46,8 +40,7 @@ def with_another_scene(recorded: Recorded) -> Scene | None:
             _column(own, *place).copy_(_column(other, *place))
         return other | own
 
-    keys = sensors or list(dict.fromkeys(key for key, _ in objects))
-    return Scene(keys, recorded.errors(predicted(recorded, replaced)[0]))
+    return sensors or sorted({key for key, _ in objects}), recorded.errors(predicted(recorded, replaced)[0])
 
 
 def _placed_objects(profile: Profile) -> list[int]:

@@ -38,19 +38,13 @@ class OfflineReport:
     task_findings: dict[str, list[Finding]]
     """Empty unless the dataset has several tasks."""
 
-    @property
-    def ready(self) -> bool:
-        return not (self.findings or any(self.task_findings.values()))
-
     def summary(self) -> dict[str, float]:
         return _summary(self.evidence.errors, self.evidence.steps)
 
     def verdict(self) -> str:
-        if self.ready:
-            return (
-                "Worth a careful trial on the robot: no fault was found. Only a trial can show that it does the task."
-            )
-        return f"Not ready for the robot: {', '.join(dict.fromkeys(each.name for _, each in self._placed_findings()))}."
+        if names := dict.fromkeys(each.name for _, each in self._placed_findings()):
+            return f"Not ready for the robot: {', '.join(names)}."
+        return "No fault was found. Some policies that fail have none, so only a careful trial on the robot can tell."
 
     def breakdown(self, errors: Callable[..., np.ndarray] | None = None) -> Breakdown:
         """Of `errors`, which takes the last two arguments of `Errors.by_episode`; by default, the policy's."""
@@ -84,7 +78,7 @@ class OfflineReport:
             values = {"total": by_column.mean(), "by_column": by_column, "by_step": table.mean(1)}
             content[name] = {key: each.tolist() for key, each in (values | {"by_step_and_column": table}).items()}
         return {
-            "ready": self.ready,
+            "ready": False,  # too many policies without a finding fail for recordings to vouch for any
             "verdict": self.verdict(),
             "findings": _plain(self.findings),
             **self.summary(),
@@ -140,9 +134,10 @@ def evaluate_offline(
     """Every call takes the same windows and the same noise. The policy trained on `seen` of their episodes."""
     recorded, own = Recorded(policy, dataset, windows), trained and Recorded(policy, dataset, trained)
     ours, average = predicted(recorded)
+    actions = np.concatenate([each.actions for each in dataset.profile.trajectories])
     evidence = Evidence(
         labels=[column.name for column in dataset.profile.robot.columns],
-        spreads=_spreads(dataset),
+        spreads=actions.std(0) * [column.kind != "constant" for column in dataset.profile.robot.columns],
         steps=policy.n_action_steps,
         errors=_errors(recorded, ours, average),
         training_errors=_errors(own, *predicted(own)) if own else {},
@@ -172,11 +167,6 @@ def _errors(recorded: Recorded, ours: torch.Tensor, average: torch.Tensor) -> di
 def _summary(errors: dict[str, Errors], steps: int) -> dict[str, float]:
     ours, still = (float(errors[name].by_column(steps).mean()) for name in ("policy", "hold_still"))
     return {"action_error": ours, "hold_still_error": still}
-
-
-def _spreads(dataset: Dataset) -> np.ndarray:
-    actions = np.concatenate([each.actions for each in dataset.profile.trajectories])
-    return actions.std(0) * [each.kind != "constant" for each in dataset.profile.robot.columns]
 
 
 def _tasks(dataset: Dataset, episodes: Sequence[int]) -> np.ndarray:
