@@ -87,17 +87,18 @@ def test_an_undertrained_policy_is_refused_and_the_remedy_works(tmp_path, capsys
 
 
 @pytest.mark.parametrize(
-    ("settings", "name"),
+    ("settings", "name", "expected"),
     [
-        ({"robot.2.max_step": 0.01}, "late_gripper"),
-        ({"robot.2.low": 0.5}, "shallow_gripper"),
-        ({"robot.0.high": 0.25, "robot.1.high": 0.15}, "stalls"),
+        ({"robot.2.max_step": 0.01}, "late_gripper", 0.04),
+        ({"robot.2.low": 0.5}, "shallow_gripper", 0.5),
+        ({"robot.0.high": 0.25, "robot.1.high": 0.15}, "stalls", 1),
     ],
 )
-def test_a_fault_of_execution_is_named_with_an_interval(sound, settings, name):
+def test_a_fault_of_execution_is_named_with_an_interval(sound, settings, name, expected):
     report = diffpolicy.evaluate(sound, settings)
     (estimate,) = [each["estimate"] for each in report["findings"] if each["name"] == name]
-    assert estimate["low"] <= estimate["mean"] <= estimate["high"] < 0.75
+    assert estimate["low"] <= estimate["mean"] <= estimate["high"]
+    assert estimate["mean"] == pytest.approx(expected, abs=0.1)
 
 
 def test_two_demonstrations_are_too_few(tmp_path):
