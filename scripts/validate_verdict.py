@@ -10,6 +10,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from shutil import rmtree
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
@@ -109,7 +110,8 @@ def policies(name: str, datasets: Path) -> Iterator[tuple[str, str | None, Path,
         run, path = OUTPUT / name / label, OUTPUT / name / f"{label}.zarr"
         if not path.exists():
             write_replay_buffer(path, data, {"fps": task.fps})
-        if not run.exists():
+        if not (run / "checkpoints" / step_name(steps)).exists():
+            rmtree(run, ignore_errors=True)  # one that was interrupted
             sizes = {"train.steps": steps, "train.batch_size": 32 if "cameras" in name else 128, "eval.every": 0}
             diffpolicy.train(path, sizes | {"data.obs_keys": [task.joints, *task.scene]} | settings, run)
         return run

@@ -20,8 +20,7 @@ from diffpolicy.utils.random import new_generator
 from diffpolicy_client.robot import Robot
 
 MAX_WINDOWS, WINDOWS_AT_ONCE = 1024, 32
-PHASES = ("first quarter", "second quarter", "third quarter", "last quarter")
-"""Of each episode's length."""
+PHASES = ("first quarter", "second quarter", "third quarter", "last quarter")  # of each episode's length
 
 
 class Errors(NamedTuple):
