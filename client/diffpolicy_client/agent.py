@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from diffpolicy_client import protocol
-from diffpolicy_client.alerts import Alert, AlertLog, Monitor, RateMonitor
+from diffpolicy_client.alerts import INSTRUCTION, Alert, AlertLog, Monitor, RateMonitor
 from diffpolicy_client.controller import Controller, Join
 from diffpolicy_client.inputs import checked_action, copied, missing_reading, shrunk, stacked
 from diffpolicy_client.keys import named
@@ -39,7 +39,7 @@ class ChunkAgent:
         self._limits = Limits(**about["limits"]).relative_to(about)
         self._monitor, self._alert_log = Monitor(about), AlertLog(about.get("strict", False))
         self._server_alerts: list[Alert] = []
-        self._server_log = AlertLog()  # they say nothing about the observation, so they are never refusals
+        self._server_log = AlertLog()  # a strict server makes its own refusals
         self._worker = ThreadPoolExecutor(1, "diffpolicy-agent")
         self._step_log = StepLog(about, self._submit)
         self._reply: Future[dict[str, Any]] | None = None
@@ -61,10 +61,15 @@ class ChunkAgent:
         self._reset_fields = {protocol.RESET: True, protocol.SEED: self._seed if seed is None else seed}
         self._monitor.reset()
         self._rate = RateMonitor(self.metadata.get("fps") if self._latency is None else None)
-        self.alerts: list[Alert] = []
-        """What is wrong with the latest observation."""
+        self._own_alerts: list[Alert] = []
+        self._instruction_alerts: list[Alert] = []
         self.pauses = 0
         """How often in this episode, after its first step, `act` has had to wait for the policy."""
+
+    @property
+    def alerts(self) -> list[Alert]:
+        """What is wrong with the latest observation."""
+        return self._own_alerts + self._instruction_alerts + self._server_alerts
 
     def act(self, observation: Mapping[str, Any]) -> np.ndarray:
         """{key: array} for one time step -> the action (A,). Once a request has failed, it raises until `reset`.
@@ -113,9 +118,8 @@ class ChunkAgent:
         else:
             command = None
         if not (fault := missing_reading(observed, self.metadata)):
-            self.alerts = self._monitor.check(observed) + self._rate.check()
-            self._alert_log.report(self.alerts)
-            self.alerts += self._server_alerts
+            self._own_alerts = self._monitor.check(observed) + self._rate.check()
+            self._alert_log.report(self._own_alerts)
         elif not is_awaited:
             raise ValueError(fault)
         self._controller.observe(observed)
@@ -155,6 +159,9 @@ class ChunkAgent:
 
     def _infer(self, request: dict[str, Any]) -> dict[str, Any]:
         reply = self._planner.infer(request)
-        self._server_alerts = [Alert(**alert) for alert in reply.get(protocol.ALERTS, ())]
-        self._server_log.report(self._server_alerts)
+        alerts = [Alert(**alert) for alert in reply.get(protocol.ALERTS, ())]
+        self._server_log.report(alerts)
+        self._server_alerts = [alert for alert in alerts if alert.kind != INSTRUCTION]
+        if "actions" in reply:  # steps to record are not checked
+            self._instruction_alerts = [alert for alert in alerts if alert.kind == INSTRUCTION]
         return reply

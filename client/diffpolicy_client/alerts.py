@@ -17,6 +17,7 @@ from diffpolicy_client.measures import MOVING, CameraMeasures, VectorMeasures
 LOGGER = logging.getLogger("diffpolicy")
 RATE_WINDOW, RATE_TOLERANCE = 9, 1.4
 UNPACED_SECONDS = 0.002  # a loop that is quicker than this replays a recording
+INSTRUCTION = "instruction"  # a kind of alert that only the policy's side can raise, since it takes a language model
 
 TOO_SMALL = "is far smaller than in training. Check its units: is it in radians, where the data has degrees?"
 STALLED = "has hardly changed for {steps} steps, longer than any wait in training. The policy may have stalled."

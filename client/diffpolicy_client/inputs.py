@@ -33,8 +33,17 @@ def copied(observation: Mapping[str, Any], about: Mapping[str, Any]) -> dict[str
         kinds = "U" if is_text else "biuf"
         if values.dtype.kind not in kinds or (description["kind"] == "image" and values.dtype != np.uint8):
             raise ValueError(f"'{key}' is {values.dtype}; give it as {description['dtype']}.")
+        if is_text and (fault := blank_instruction(key, values.item(), description["sentences"])):
+            raise ValueError(fault)
         copies[key] = values.item() if is_text else relative(key, values, about)
     return copies
+
+
+def blank_instruction(key: str, given: str, known: Sequence[str]) -> str:
+    """The refusal, if there is one to make."""
+    if given.strip() or not known:
+        return ""
+    return f"'{key}' is empty, and this policy needs an instruction, such as {known[0]!r}. In LeRobot, pass --task."
 
 
 def missing_reading(observation: Mapping[str, Any], about: Mapping[str, Any]) -> str:

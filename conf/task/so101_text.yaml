@@ -7,6 +7,7 @@ defaults:
 env:
   task: colours
   wrong_sentence: false  # true: each episode gets the sentence of one of the other two cubes
+  reworded: false  # true: in words that no demonstration has
 
 data:
   obs_keys: [observation.images.front, observation.images.wrist, observation.state, task]

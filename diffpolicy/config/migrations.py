@@ -12,7 +12,7 @@ Stored = dict[str, Any]
 
 BEFORE_4 = {
     "policy": {"waypoint_stride": 1},
-    "data": {"trim_idle": False, "hide_object_state": False, "screen": False},
+    "data": {"trim_idle": False, "hide_object_state": False, "screen": False, "by_task": False},
     "image": {"shift": 0, "colour_jitter": 0.0, "backgrounds": 0.0},
     "train": {"mixup": False},
 }

@@ -52,6 +52,7 @@ class DataSettings(Settings):
     path: Location | None = None  # a dataset in any supported format: a folder, a file, or hf://owner/name
     more_paths: list[Location] = []  # further datasets with the same keys
     weights: list[PositiveFloat] | None = None  # each dataset's share of the samples, path first; null: by size
+    by_task: bool = True  # draw each instruction equally often unless there are weights, and hold some of each out
     fps: PositiveFloat | None = None  # the recording's frame rate, where its files do not say; bags are resampled to it
     stride: PositiveInt = 1  # use every Nth frame; the robot then runs at 1/N of the recorded rate
     train_mask: str | None = None  # a named set of episodes that the dataset defines, such as robomimic's train
@@ -127,7 +128,7 @@ class ValidationSettings(RolloutSettings):
 
 class TrainConfig(PolicyDesign):
     run_dir: UserPath | None = None  # null: a new folder under outputs/
-    init_from: Location | None = None  # a policy to fine-tune: its design and weights start this run
+    init_from: Location | None = None  # a policy to fine-tune; without data.path, on its own data
     seed: Seed = 0  # seeds the weights, the order of the data and the noise
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
     robot: RobotSettings = {}  # overrides what was detected of an action column, as in robot.6.kind=gripper

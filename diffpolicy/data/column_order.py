@@ -20,6 +20,7 @@ class ColumnNames(NamedTuple):
     actions: Sequence[str]
     origins: Mapping[str, Sequence[float]] = MappingProxyType({})
     sentences: Collection[str] = ()
+    action_dim: int | None = None
 
 
 class ReorderedSource(View):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
@@ -18,8 +18,8 @@ from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.cache.housekeeping import outside
 from diffpolicy.data.column_order import ColumnNames, in_policy_order
 from diffpolicy.data.copies import describe_copies, find_copies, true_copies
-from diffpolicy.data.fingerprints import Summary, summarise
-from diffpolicy.data.formats import open_source
+from diffpolicy.data.fingerprints import Split, Summary, summarise
+from diffpolicy.data.formats import open_source, task_folders
 from diffpolicy.data.next_state import NextStateSource
 from diffpolicy.data.noise import Noise, drifting_columns, noise_columns
 from diffpolicy.data.origins import Origins, ShiftedSource, choose_origins
@@ -43,15 +43,16 @@ from diffpolicy.data.selection import (
     is_broken_sensor,
     object_state,
 )
-from diffpolicy.data.source import EpisodeSource, View, episode_numbers
+from diffpolicy.data.source import EpisodeSource, View, episode_numbers, joined_width
 from diffpolicy.data.split import (
     choose_episodes,
-    hold_out,
+    hold_out_by_task,
     hold_out_duplicates,
     positions_of,
     predefined_split,
     subsample,
 )
+from diffpolicy.data.tasks import TASK, NamedSource, Tasks, balancing_weights, find_tasks
 from diffpolicy.data.units import Ranges
 from diffpolicy.data.value_checks import check_pairing, check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
@@ -99,6 +100,16 @@ class Dataset:
         )
 
 
+class Pretrained(NamedTuple):
+    """What a policy that is being fine-tuned brings to the choice of keys and episodes."""
+
+    kinds: Mapping[str, str]
+    """Of its observations."""
+    split: Split | None
+    knows_data: bool
+    """Whether it learnt from this dataset, so that what it does not observe was left out on purpose."""
+
+
 @dataclass(frozen=True)
 class _Share:
     """One dataset's episodes in the run, numbered over all datasets. Without `validation`, that is to be drawn."""
@@ -120,6 +131,7 @@ def open_dataset(
     order: ColumnNames | None = None,
     only: Collection[str] | None = None,
     resumes: bool = False,
+    pretrained: Pretrained | None = None,
     complete: Callable[[EpisodeSource], EpisodeSource] = View,
     check_sensors: SensorCheck = lambda source, keys, episodes: {},
 ) -> Dataset:
@@ -127,11 +139,13 @@ def open_dataset(
 
     Named columns are put in the `order` of a policy. `only` picks episodes by fingerprint. A run that `resumes` keeps
     its split, whatever is wrong with it. `complete` lets a simulator add to each dataset, and `check_sensors`
-    finds the episodes whose cameras failed.
+    finds the episodes whose cameras failed. A `pretrained` policy keeps its observations, and its episodes their sides.
     """
-    sources, simulated = _open_sources(data, first, complete)
-    source = _join(sources, data.screen) if data.more_paths else sources[0]
+    sources, simulated = _open_sources(data, first, complete, pretrained.kinds if pretrained else ())
+    source = _join(sources, data.screen) if len(sources) > 1 else sources[0]
     action_keys = choose_action_keys(source, data.action_keys)
+    if pretrained and order and order.action_dim != joined_width(source, action_keys):
+        order = None  # it is another robot's
     if order:
         source = in_policy_order(source, order, action_keys)
         report(source.problems, data.screen)
@@ -144,7 +158,7 @@ def open_dataset(
     chosen = sorted(episode for share in shares for episode in share.episodes)
     require(chosen, "No episode is left by data.episodes, data.exclude and the masks together. Loosen one of them.")
 
-    obs_keys, skipped = _observations(data, source, action_keys, chosen)
+    obs_keys, skipped = _observations(data, source, action_keys, chosen, pretrained)
     spoilt = declared_spoilt(source, [*action_keys, *obs_keys])
     if data.screen:
         for key, found in check_sensors(source, [key for key in obs_keys if key not in simulated], chosen).items():
@@ -156,7 +170,9 @@ def open_dataset(
         # A resume will name only these keys, and must get the same steps.
         _log_ignored(source, skipped)
         named = data.model_copy(update={"obs_keys": [key for key in obs_keys if key not in labels]})
-        return open_dataset(named, first, labels, order=order, complete=complete, check_sensors=check_sensors)
+        return open_dataset(
+            named, first, labels, order=order, pretrained=pretrained, complete=complete, check_sensors=check_sensors
+        )
 
     read_keys = [*action_keys, *obs_keys]
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
@@ -181,7 +197,9 @@ def open_dataset(
         summary = summary.of(usable)
     report(_check_values(source, summary, shares, obs_keys, action_keys), data.screen)
 
-    training, validation = _split(data, shares, usable, numbers)
+    tasks = find_tasks(source, obs_keys, usable) if data.by_task else {}
+    sides = _earlier_sides(recorded, pretrained, action_keys, summary) if pretrained else {}
+    training, validation = _split(data, shares, usable, numbers, tasks, sides)
     copies = find_copies(summary.row_hashes)
     if duplicates := true_copies(recorded, copies, [key for key in read_keys if key not in simulated]):
         log.warning(describe_copies(source, duplicates))
@@ -194,9 +212,10 @@ def open_dataset(
     if validation:
         log.info(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
     _log_ignored(source, skipped)
-    episode_weights = (
-        _episode_weights(source, shares, training, data.weights) if data.weights and data.more_paths else None
-    )
+    if data.weights and len(sources) > 1:
+        episode_weights: list[float] | None = _episode_weights(source, shares, training, data.weights)
+    else:
+        episode_weights = balancing_weights(source, tasks, training)
     cache_dir = outside(data.cache_dir, [each.path for each in sources])
     ranges = {key: Ranges.over(list(own.values())) for key, own in summary.ranges.items() if own}
     return Dataset(
@@ -214,10 +233,15 @@ def open_dataset(
 
 
 def _open_sources(
-    data: DataSettings, first: str | Path | Episodes, complete: Callable[[EpisodeSource], EpisodeSource]
+    data: DataSettings,
+    first: str | Path | Episodes,
+    complete: Callable[[EpisodeSource], EpisodeSource],
+    usual_keys: Collection[str],
 ) -> tuple[list[EpisodeSource], set[str]]:
     """Each dataset, and the keys that `complete` added."""
-    count = 1 + len(data.more_paths)
+    folders = [(given, task_folders(given)) for given in (first, *data.more_paths)]
+    locations = [location for given, own in folders for location in own or [given]]
+    count, is_by_name = len(locations), any(own for _, own in folders) or TASK in (data.obs_keys or ())
     require(
         data.weights is None or len(data.weights) == count,
         f"data.weights has {len(data.weights or ())} numbers for {count} datasets. "
@@ -225,8 +249,8 @@ def _open_sources(
     )
     sources: list[EpisodeSource] = []
     simulated: set[str] = set()
-    wanted = [*(data.obs_keys or ()), *(data.action_keys or ()), *(data.action_from or ())]
-    for location in (first, *data.more_paths):
+    wanted = [*(data.obs_keys or usual_keys), *(data.action_keys or ()), *(data.action_from or ())]
+    for location in locations:
         source: EpisodeSource = View(open_source(location, data))
         source.fps = data.fps or source.fps
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
@@ -239,6 +263,8 @@ def _open_sources(
         stored = AliasedSource(source, _implicit_aliases(source, wanted))
         source = with_kinds(complete(stored), data.kinds)
         simulated |= source.keys.keys() - stored.keys.keys()
+        if is_by_name and TASK not in source.keys and isinstance(location, str | Path):
+            source = NamedSource(source, Path(location).absolute().name)
         if data.action_from:
             source = NextStateSource(source, data.action_from, data.stride)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
@@ -273,7 +299,11 @@ def _join(sources: Sequence[EpisodeSource], stops: bool) -> EpisodeSource:
 
 
 def _observations(
-    data: DataSettings, source: EpisodeSource, action_keys: Sequence[str], episodes: Sequence[int]
+    data: DataSettings,
+    source: EpisodeSource,
+    action_keys: Sequence[str],
+    episodes: Sequence[int],
+    pretrained: Pretrained | None,
 ) -> tuple[list[str], dict[str, str]]:
     """The keys to observe, and why detection left out each of the others."""
     obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys, episodes)
@@ -281,10 +311,45 @@ def _observations(
         if data.hide_object_state:
             skipped |= dict.fromkeys(object_state(source, obs_keys), OBJECT_STATE_REASON)
             obs_keys = [key for key in obs_keys if key not in skipped]
-        _refuse_broken_sensors(source, obs_keys)
+        if pretrained:
+            detected, obs_keys = obs_keys, _keys_to_fine_tune(source, obs_keys, pretrained)
+            skipped |= dict.fromkeys(detected, "the policy in init_from does without; data.obs_keys can add it")
+            skipped = {key: reason for key, reason in skipped.items() if key not in obs_keys}
+        if not (pretrained and set(obs_keys) == set(pretrained.kinds)):
+            _refuse_broken_sensors(source, obs_keys)
     for key in data.kinds:
-        require(key in source.keys, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
+        is_known = key in source.keys or (pretrained and key in pretrained.kinds)
+        require(is_known, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
     return obs_keys, skipped
+
+
+def _keys_to_fine_tune(source: EpisodeSource, detected: Sequence[str], pretrained: Pretrained) -> list[str]:
+    """The policy's own, and new sensors and instructions. New vectors only stand in for missing ones."""
+    kept = [key for key in pretrained.kinds if key in source.keys]
+    taken = {*kept, *(part for key in kept for part, _ in source.aliases.get(key, ()))}
+    new = [key for key in detected if key not in taken]
+    if all(key in kept for key, kind in pretrained.kinds.items() if kind == "vector"):
+        new = [key for key in new if source.keys[key].kind != "vector"]
+    if pretrained.knows_data and len(kept) == len(pretrained.kinds):
+        new = [key for key in new if source.keys[key].kind == "text"]  # a second task has been added
+    return [*kept, *new] or list(detected)
+
+
+def _earlier_sides(
+    source: EpisodeSource, pretrained: Pretrained, action_keys: Sequence[str], summary: Summary
+) -> dict[int, bool]:
+    """For each episode that the policy's run had, whether it was held out."""
+    if not (split := pretrained.split):
+        return {}
+    keys = [*action_keys, *_vectors(source, pretrained.kinds)]
+    if keys != list(summary.ranges):  # which the fingerprints depend on
+        summary = summarise(source, keys, sorted(set(summary.fingerprints).difference(*_gaps(source, keys))))
+    known = split.trained | split.held_out
+    return {episode: each not in split.trained for episode, each in summary.fingerprints.items() if each in known}
+
+
+def _gaps(source: EpisodeSource, keys: Sequence[str]) -> list[Collection[int]]:
+    return [source.gaps.get(key, ()) for key in keys]
 
 
 def _usable(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> set[int]:
@@ -314,7 +379,12 @@ def _without_refitted(
 
 
 def _split(
-    data: DataSettings, shares: Sequence[_Share], usable: set[int], numbers: Sequence[int]
+    data: DataSettings,
+    shares: Sequence[_Share],
+    usable: set[int],
+    numbers: Sequence[int],
+    tasks: Tasks,
+    was_held_out: Mapping[int, bool],
 ) -> tuple[list[int], list[int]]:
     training, validation = [], []
     for share in shares:
@@ -323,7 +393,9 @@ def _split(
             named = set(positions_of(numbers, data.val_episodes, "data.val_episodes"))
             own, held_out = sorted(set(own) - named), sorted(named.intersection([*own, *held_out]))
         elif share.validation is None:
-            own, held_out = hold_out(own, data.val_fraction)
+            held_out = hold_out_by_task([e for e in own if e not in was_held_out], data.val_fraction, tasks)
+            held_out = sorted([*held_out, *(episode for episode in own if was_held_out.get(episode))])
+            own = sorted(set(own) - set(held_out))
         training += own
         validation += held_out
     require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
@@ -335,7 +407,7 @@ def _vectors(source: EpisodeSource, keys: Collection[str]) -> list[str]:
 
 
 def _known_episodes(source: EpisodeSource, keys: Sequence[str], fingerprints: Collection[str]) -> set[int]:
-    readable = set(range(len(source.episode_lengths))).difference(*(source.gaps.get(key, ()) for key in keys))
+    readable = set(range(len(source.episode_lengths))).difference(*_gaps(source, keys))
     found = {e for e, known in summarise(source, keys, sorted(readable)).fingerprints.items() if known in fingerprints}
     require(found, f"{source.path} no longer has the run's episodes as they were. To score others, add data.path=PATH.")
     return found

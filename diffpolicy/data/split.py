@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.tasks import Tasks, by_task
 from diffpolicy.registry import AUTO
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.text import episodes_named, listed
 
 SPLIT_SEED = 42  # not the run's seed: runs with different seeds should see the same demonstrations
+MIN_TASK_EPISODES = 4  # a task with fewer cannot spare one
 VALIDATION_MASKS = ("valid", "val", "validation")
 
 
@@ -40,6 +42,18 @@ def hold_out(episodes: Sequence[int], val_fraction: float) -> tuple[list[int], l
     wanted = min(count / 8, count**0.5) if val_fraction == AUTO else count * val_fraction
     validation = _sample(episodes, min(max(1, round(wanted)), count - 1)) if val_fraction and episodes else []
     return sorted(set(episodes) - set(validation)), validation
+
+
+def hold_out_by_task(episodes: Sequence[int], val_fraction: float, tasks: Tasks) -> list[int]:
+    """The same share of each task, and at least one episode. Tasks with very few count as one."""
+    groups = by_task(tasks, episodes).values()
+    large = [own for own in groups if len(own) >= MIN_TASK_EPISODES]
+    rest = sorted(set(episodes).difference(*large))
+    _, drawn = hold_out(episodes, val_fraction)
+    if len(groups) < 2 or not large:
+        return drawn
+    parts = [*large, rest] if len(rest) >= MIN_TASK_EPISODES else large
+    return sorted(episode for own in parts for episode in hold_out(own, len(drawn) / len(episodes))[1])
 
 
 def hold_out_duplicates(

@@ -72,23 +72,29 @@ class Expert(ABC):
 
     def record(self, episodes: int, obs_keys: Collection[str], path: Path | None = None) -> Path:
         """Write successful episodes, from seed 0 upwards, to a new `path`; or else once, under `data/`."""
+        if path:
+            self._write(path, episodes, obs_keys)
+            return path
+        name = "_".join([f"{self.task}_scripted_v{self.version}_{episodes}", *self.variant(self._sensors(obs_keys))])
+        self._record_once(path := DATA / f"{name}.zarr", episodes, obs_keys, self.task)
+        return path
+
+    def _record_once(self, path: Path, episodes: int, obs_keys: Collection[str], title: str) -> None:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.parent / ".lock"):  # runs that start together record once
+                if not path.exists():
+                    log.info(f"Recording {episodes} {title} demonstrations. Later runs reuse them.")
+                    self._write(path, episodes, obs_keys)
+
+    def _write(self, path: Path, episodes: int, obs_keys: Collection[str]) -> None:
         from diffpolicy.data.io.zarr_writer import write_replay_buffer  # rollout workers have no need of zarr
 
         require(0 < episodes <= MAX_EPISODES, f"--episodes must be 1 to {MAX_EPISODES}: later seeds are for tests.")
-        sensors = [key for key in self.sensor_keys if key in obs_keys]
-        recording = self._successes(episodes, sensors)
-        if path:
-            write_replay_buffer(path, recording, self.attributes)
-            return path
-        name = "_".join([f"{self.task}_scripted_v{self.version}_{episodes}", *self.variant(sensors)])
-        path = DATA / f"{name}.zarr"
-        if not path.exists():
-            DATA.mkdir(exist_ok=True)
-            with FileLock(DATA / ".lock"):  # runs that start together record once
-                if not path.exists():
-                    log.info(f"Recording {episodes} {self.task} demonstrations. Later runs reuse them.")
-                    write_replay_buffer(path, recording, self.attributes)
-        return path
+        write_replay_buffer(path, self._successes(episodes, self._sensors(obs_keys)), self.attributes)
+
+    def _sensors(self, obs_keys: Collection[str]) -> list[str]:
+        return [key for key in self.sensor_keys if key in obs_keys]
 
     def _successes(self, episodes: int, sensors: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
         env = self.make_env(sensors)

@@ -1,6 +1,7 @@
 """Evaluates a policy into a folder: `results.json` and videos."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +28,7 @@ from diffpolicy.utils.files import write_json
 from diffpolicy_client.controller import Join
 
 FORMAT_VERSION = 1
+MEAN = "mean of the groups"
 
 Share = Callable[[Callable[[Sequence[int]], list[Episode]], Sequence[int]], list[Episode] | None]
 """Divides seeds among processes: (what rolls seeds out, all seeds) -> all episodes on rank 0, None elsewhere."""
@@ -40,13 +42,17 @@ class Report:
     videos: list[Path]
     """The worst episode's comes last."""
     conditions: Facts = field(default_factory=dict)
+    by_task: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Success rates: of the `tasks`, if there are several, and of any `groups` that the simulator puts them in."""
 
     def add_to_card(self, policy_folder: Path, policy: Policy) -> None:
         measures = {"score": self.score.describe(".3f"), "success": self.success.describe(".1%")}
         add_result(policy_folder, policy, self.conditions, measures)
 
     def describe(self) -> str:
-        return (
+        labels = {"tasks": "Task ", "groups": "Group"}
+        rates = [(labels[part], *pair) for part, own in self.by_task.items() for pair in own.items()]
+        return "".join(f"{label}     {rate:6.1%}  {name}\n" for label, name, rate in rates) + (
             f"Episodes  {len(self.episodes)}, seeds {self.episodes[0].seed} to {self.episodes[-1].seed}\n"
             f"Score     {self.score.describe('.3f')}\n"
             f"Success   {self.success.describe('.1%')}"
@@ -73,6 +79,7 @@ def evaluate_rollouts(
     if results is None:
         return None
     score, success = bootstrap_mean([e.score for e in results]), success_rate([e.success for e in results])
+    by_task = _success_by_task(results, getattr(ENVS[env["name"]], "task_groups", {}))
     write_json(
         folder / "results.json",
         {
@@ -87,8 +94,11 @@ def evaluate_rollouts(
             "score_interval": [score.low, score.high],
             "success_rate": success.mean,
             "success_interval": [success.low, success.high],
+            **by_task,
             "episodes": [
-                {"seed": e.seed, "score": e.score, "success": e.success, "steps": len(e.actions)} for e in results
+                {"seed": e.seed, "score": e.score, "success": e.success, "steps": len(e.actions)}
+                | ({"task": e.task} if e.task else {})
+                for e in results
             ],
         },
     )
@@ -96,7 +106,7 @@ def evaluate_rollouts(
     filmed = _film(env, results, folder, settings.videos, frames_of)
     conditions = {
         "simulator": env.get("id", env["name"]),
-        "task": env.get("task") or (env.get("kwargs") or {}).get("task"),
+        "task": env.get("task") or env.get("tasks") or (env.get("kwargs") or {}).get("task"),
         "step limit": env.get("max_steps"),
         "seeds": f"{seeds[0]} to {seeds[-1]}",
         "inference steps": policy.process.inference_steps,
@@ -105,7 +115,20 @@ def evaluate_rollouts(
         "latency": latency or None,
         "join": join,
     }
-    return Report(results, score, success, filmed, conditions)
+    return Report(results, score, success, filmed, conditions, by_task)
+
+
+def _success_by_task(episodes: Sequence[Episode], group_of: Mapping[str, str]) -> dict[str, dict[str, float]]:
+    def means(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
+        values = defaultdict(list)
+        for name, value in pairs:
+            values[name].append(value)
+        return {name: float(np.mean(own)) for name, own in sorted(values.items())}
+
+    if len(tasks := means((episode.task, episode.success) for episode in episodes)) < 2:
+        return {}
+    groups = means((group_of[task], rate) for task, rate in tasks.items() if task in group_of)
+    return {"tasks": tasks} | ({"groups": groups | means((MEAN, x) for x in groups.values())} if groups else {})
 
 
 def check_env(spec: PolicySpec, env: Mapping[str, Any]) -> None:

@@ -27,6 +27,8 @@ class Episode:
     seed: int
     score: float = 0.0
     success: bool = False
+    task: str = ""
+    """The instruction that the policy was given first, if it takes one."""
     actions: list[np.ndarray] = field(default_factory=list, repr=False, compare=False)
     chunk_starts: list[int] = field(default_factory=list, repr=False, compare=False)
     """The step at which each chunk took over."""
@@ -53,6 +55,8 @@ class _Rollout:
         return np.stack(actions)
 
     def observe(self, observation: Mapping[str, np.ndarray]) -> None:
+        sentences = (str(values) for values in observation.values() if values.dtype.kind == "U")
+        self.episode.task = self.episode.task or next(sentences, "")
         arrays = {
             key: self._modalities[key].convert(values, ()) if values.dtype.kind == "U" else values
             for key, values in observation.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import PositiveInt
@@ -66,7 +66,3 @@ class PointCloud(Modality):
         from diffpolicy.models.encoders.point_cloud import PointCloudEncoder
 
         return PointCloudEncoder(self.steps, self.columns, self.design.cloud.channels, self.design.cloud.features)
-
-    def check_fine_tune(self, old: Any) -> None:
-        if self.columns != old.columns:  # the number of points may differ
-            super().check_fine_tune(old)

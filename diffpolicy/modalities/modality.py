@@ -12,6 +12,7 @@ from diffpolicy.config.design import PolicyDesign, Shape
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError, require
+from diffpolicy_client.alerts import Alert
 from diffpolicy_client.inputs import NO_READING, are_readings
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Modality:
     dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     """Of the arrays that `predict` and an exported graph take."""
     inherited: ClassVar[tuple[str, ...]] = ()
-    """The saved arguments that the weights depend on, which fine-tuning keeps."""
+    """The saved arguments that the weights depend on, which fine-tuning keeps. A mapping is added to."""
     summary = "numbers in the dataset's units"
 
     def __init__(self, key: str, design: PolicyDesign, shape: Shape) -> None:
@@ -108,6 +109,10 @@ class Modality:
         require(are_readings(values), f"'{self.key}' {NO_READING}")
         return values
 
+    def alerts(self, values: np.ndarray) -> list[Alert]:
+        """About one converted time step, beyond what `diffpolicy_client` measures by itself."""
+        return []
+
     # In a policy
 
     @property
@@ -132,12 +137,7 @@ class Modality:
         yield from ()
 
     def check_fine_tune(self, old: Any) -> None:
-        """Refuse to take over the weights of `old`, the same key in the policy that is being fine-tuned."""
-        require(
-            self.shape == old.shape,
-            f"'{self.key}' has shape {list(self.shape)} in this data, but the policy in init_from takes "
-            f"{list(old.shape)}. Choose matching columns with data.aliases, or train without init_from.",
-        )
+        """Warn of or refuse a difference from `old`, whose place this key takes in a policy that is fine-tuned."""
 
     # On the wire and in an export
 

@@ -16,8 +16,11 @@ from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.modalities.modality import Modality
 from diffpolicy.registry import MODALITIES
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import without_folders
+from diffpolicy_client.alerts import INSTRUCTION, Alert
+from diffpolicy_client.inputs import blank_instruction
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,19 +29,25 @@ if TYPE_CHECKING:
 
 MAX_SAVED_SENTENCES = 256
 MAX_SENTENCE_LENGTH = 4000
+UNRELATED = 0.3  # a cosine. With the default model, paraphrases lie above 0.4 and other chores mostly below 0.25
 
 
 @MODALITIES.register("text")
 class Text(Modality):
     """`known` has training sentences' embeddings, as little-endian float32 in base64. Only others load the encoder."""
 
-    priority, group = -1, "vectors"
+    priority, group, inherited = -1, "vectors", ("known",)
 
     def __init__(self, key: str, design: PolicyDesign, size: Width, known: dict[str, str]) -> None:
         super().__init__(key, design, ())
         self.tensor_shape, self.normalizer_shape, self.model = (size,), None, design.text.model
         self.summary = f"a sentence, embedded by {without_folders(self.model)}"
         self.known = {sentence: _decode(sentence, stored, size) for sentence, stored in known.items()}
+        self.instructions = [sentence for sentence in known if sentence.strip()]
+        # Of very many sentences only the commonest are saved, and the network has learnt to read any.
+        self._choices = list(known) if len(known) < MAX_SAVED_SENTENCES else []
+        self._rows = np.array([self.known[sentence] for sentence in self._choices], np.float32).reshape(-1, size)
+        self._last_reworded = ""
 
     @staticmethod
     def recognises(info: KeyInfo) -> bool:
@@ -74,6 +83,8 @@ class Text(Modality):
         if given.dtype.kind in "USO":
             sentences = [text.decode() if isinstance(text, bytes) else text for text in given.flat]
             require(all(isinstance(text, str) for text in sentences), f"'{self.key}' must be text.")
+            for sentence in sentences:
+                require(not (fault := blank_instruction(self.key, sentence, self.instructions)), fault)
             given = self.embed(sentences).reshape(*given.shape, -1)
         require(given.ndim, f"'{self.key}' must be text.")
         if leading and given.ndim < 3:
@@ -81,16 +92,31 @@ class Text(Modality):
             given = np.tile(given.reshape(-1, 1, given.shape[-1]), (rows, leading[1], 1))
         return super().convert(given, leading)
 
+    def alerts(self, values: np.ndarray) -> list[Alert]:
+        if not self._choices:
+            return []
+        distances = np.square(self._rows - values).sum(1)
+        nearest = self._choices[distances.argmin()]
+        if 1 - distances.min() / 2 < UNRELATED:
+            message = f"'{self.key}' is unlike any instruction in training. The policy takes it for {nearest!r}."
+            return [Alert(INSTRUCTION, self.key, message)]
+        if distances.min() and nearest != self._last_reworded:
+            self._last_reworded = nearest
+            log.info(f"The policy takes this instruction for {nearest!r}.")
+        return []
+
     def new_encoder(self) -> nn.Module:
+        import torch
+
         from diffpolicy.models.encoders.sentences import SentenceProjection
 
-        return SentenceProjection(self.tensor_shape[0])
+        return SentenceProjection(torch.tensor(self._rows))
 
     def check_fine_tune(self, old: Any) -> None:
         require(self.model == old.model, f"The policy in init_from reads text through text.model={old.model}. Keep it.")
 
     def server_metadata(self) -> dict[str, Any]:
-        return {"shape": [], "dtype": "str", "sentences": list(self.known)}
+        return {"shape": [], "dtype": "str", "sentences": self.instructions}
 
     def export_metadata(self, entries: dict[str, Any]) -> None:
         entries["sentence_model"] = without_folders(self.model)

@@ -7,7 +7,7 @@ import numpy as np
 
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.policy.chunking import stacked
-from diffpolicy.policy.inputs import checked_chunk, checked_observations
+from diffpolicy.policy.inputs import checked_chunk, checked_observations, modality_alerts
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.errors import as_user_errors
 from diffpolicy.utils.random import new_generator
@@ -58,6 +58,7 @@ class Agent:
         obs = checked_observations(observation, policy.spec, history=False)
         with as_user_errors():
             self.alerts = self._monitor.check({key: values.numpy() for key, values in obs.items()})
+            self.alerts += modality_alerts(obs, policy.spec)
             self._alert_log.report(self.alerts)
             if policy.spec.takes_commands and (sent := observation.get(PREVIOUS_ACTION)) is not None:
                 controller.last_command = checked_action(PREVIOUS_ACTION, sent, policy.spec.metadata)

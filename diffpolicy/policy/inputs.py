@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.errors import UserError, as_user_errors, require
+from diffpolicy_client.alerts import Alert
 from diffpolicy_client.keys import gather
 from diffpolicy_client.origins import relative
 
@@ -47,6 +48,11 @@ def checked_observations(obs: Mapping[str, ArrayLike], spec: PolicySpec, *, hist
         sizes = {key: len(values) for key, values in arrays.items()}
         require(len(set(sizes.values())) == 1, f"The observations differ in batch size: {sizes}.")
     return {key: torch.from_numpy(values) for key, values in arrays.items()}
+
+
+def modality_alerts(obs: Observations, spec: PolicySpec) -> list[Alert]:
+    """About one checked time step."""
+    return [alert for key, kind in spec.modalities.items() for alert in kind.alerts(obs[key].numpy())]
 
 
 def checked_commands(given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:

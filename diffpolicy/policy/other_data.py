@@ -16,7 +16,7 @@ def column_order(spec: PolicySpec) -> ColumnNames:
     observations = {key: columns.names or () for key, columns in spec.columns.items()}
     actions = spec.action_columns.names or () if spec.action_columns else ()
     sentences = {sentence for each in spec.observations.values() for sentence in each.get("known", ())}
-    return ColumnNames(observations, actions, spec.origins, sentences)
+    return ColumnNames(observations, actions, spec.origins, sentences, spec.action_dim)
 
 
 def warn_of_other_data(spec: PolicySpec, dataset: Dataset, stops: bool = False) -> None:

@@ -13,6 +13,7 @@ from diffpolicy.recipe import (
     colours,
     denoiser,
     encoder,
+    fine_tuning,
     object_frame,
     recovery,
     sizes,
@@ -51,7 +52,7 @@ RULES: dict[str, Rule] = {
     "train.batch_size": sizes.batch_size,
     "train.noise_draws": sizes.noise_draws,
     "train.mixup": recovery.mixup,
-    "train.steps": sizes.steps,
+    "train.steps": fine_tuning.steps,
     "eval.every": lambda context: (sizes.between_validations(context["train.steps"]), ""),
 }
 """Each may read the settings above it."""

@@ -9,7 +9,8 @@ import torch
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.action_checks import check_actions
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.data.dataset import Dataset
+from diffpolicy.data.dataset import Dataset, Pretrained
+from diffpolicy.data.fingerprints import read_split
 from diffpolicy.data.noise import say_noise, without_noise
 from diffpolicy.data.windows import Windows
 from diffpolicy.envs.demos import dataset_for
@@ -19,18 +20,19 @@ from diffpolicy.inspection.screening import check_sensors
 from diffpolicy.policy import Policy
 from diffpolicy.policy.calibration import calibrate
 from diffpolicy.policy.datasets import spec_for, windows_for, without_waits
-from diffpolicy.policy.fine_tuning import check_inputs, start_from
-from diffpolicy.policy.io.storage import load_policy, read_spec
+from diffpolicy.policy.fine_tuning import match_specs, start_from
+from diffpolicy.policy.io.storage import find_policy, load_policy, read_spec
 from diffpolicy.policy.other_data import column_order, warn_of_other_data
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import FROM_TRAINING_DATA, PolicySpec
 from diffpolicy.recipe import resolve, with_steps
+from diffpolicy.recipe.fine_tuning import adapted
 from diffpolicy.recipe.pairing import with_wraps
 from diffpolicy.registry import AUTO
 from diffpolicy.training.batches import Purpose, generator_for
 from diffpolicy.training.budget import steps_within_budget
 from diffpolicy.training.distributed import Distributed
-from diffpolicy.training.run_config import check_components, check_same_policy
+from diffpolicy.training.run_config import check_components, check_same_policy, has_data_of_source
 from diffpolicy.training.summary import describe_inputs, describe_policy
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.training.validation import Validator
@@ -60,6 +62,7 @@ def build_trainer(
         must_fit=True,
         order=order,
         resumes=bool(checkpoint),
+        pretrained=pretrained and _brought_by(pretrained, given),
         check_sensors=check_sensors,
     )
     given, dataset = given.model_copy(update={"env": env}), replace(dataset, robot_settings=given.robot)
@@ -69,15 +72,16 @@ def build_trainer(
         )
     for finding in check_actions(dataset.profile):
         log.warning(finding)
+    given = adapted(given, pretrained.spec, dataset, device) if pretrained else given
     config = resolve(given, dataset, device)
     config = config if earlier else with_wraps(config, dataset)
     distributed.check_batch(config.train.batch_size, config.train.mixup)
 
     spec = spec_for(config, dataset, earlier)
-    if earlier:
-        (check_same_policy if checkpoint else check_inputs)(spec, earlier)
+    if checkpoint and earlier:
+        check_same_policy(spec, earlier)
     if pretrained:
-        warn_of_other_data(pretrained.spec, dataset, stops=data.screen)
+        _check_fine_tune(spec, pretrained.spec, dataset, stops=data.screen)
     policy = _new_policy(spec, config.seed)
     describe_inputs(policy, dataset, device)
     if config.env and config.eval.episodes:
@@ -101,6 +105,21 @@ def build_trainer(
     trainer = Trainer(config, policy, windows, distributed, checkpoint)
     describe_policy(policy, trainer.dtype)
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)
+
+
+def _brought_by(source: Policy, config: TrainConfig) -> Pretrained:
+    kinds = {key: each["name"] for key, each in source.spec.observations.items()}
+    split = None if config.data.val_fraction == 0 else read_split(find_policy(str(config.init_from)))
+    return Pretrained(kinds, split, has_data_of_source(config))
+
+
+def _check_fine_tune(spec: PolicySpec, source: PolicySpec, dataset: Dataset, stops: bool) -> None:
+    match = match_specs(spec, source)
+    for key, earlier in match.keys.items():
+        spec.modalities[key].check_fine_tune(source.modalities[earlier])
+    if match.is_same_robot:
+        columns = {key: source.columns[earlier] for key, earlier in match.keys.items() if earlier in source.columns}
+        warn_of_other_data(source.model_copy(update={"columns": columns}), dataset, stops)
 
 
 def _new_policy(spec: PolicySpec, seed: int) -> Policy:
@@ -130,12 +149,14 @@ def _initialise(
     batches = (without_noise(windows.batch(indices, without=policy.spec.cameras), dataset.noise) for indices in parts)
     preprocessor.fit(batches, generator_for(config.seed, Purpose.STATISTICS))
     policy.process.check_limit(float(preprocessor.action_normalizer.limit))
+    if not (pretrained and pretrained.encoder.camera_encoders):
+        for encoder in policy.encoder.camera_encoders:
+            encoder.load_pretrained()
     if pretrained:
-        start_from(policy, pretrained)
         rates = config.optimizer
         muon = f" optimizer.muon_lr={rates.muon_lr:g}" if rates.name == "muon" else ""
         log.info(f"Starts    from {config.init_from}, with optimizer.lr={rates.lr:g}{muon}")
+        for line in start_from(policy, pretrained):
+            log.info(line)
     else:
         say_noise(dataset.source, dataset.noise)
-        for encoder in policy.encoder.camera_encoders:
-            encoder.load_pretrained()

@@ -11,9 +11,10 @@ import torch
 
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.design import PolicyDesign
-from diffpolicy.config.hydra_context import GROUPS
+from diffpolicy.config.hydra_context import GROUPS, option_names
 from diffpolicy.config.settings import TrainConfig, flatten
 from diffpolicy.config.stored import is_improvement, read_config
+from diffpolicy.data.fingerprints import run_of
 from diffpolicy.envs.pusht.demos import is_pusht
 from diffpolicy.policy.io import storage
 from diffpolicy.policy.size_limit import SizeLimit
@@ -40,6 +41,10 @@ FOR_SAMPLING = (
 FINE_TUNING_SHARE, GENTLE_RATE = 0.1, 1e-4  # rates that suit a fresh network make a trained one forget
 PUSHT_PRESETS, PUSHT_TASKS = ("best", "few_demos", "paper"), ("pusht_state", "pusht_keypoints", "pusht_image")
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
+HOW_DATA_IS_READ = (
+    *("path", "more_paths", "weights", "demos", "exclude", "screen"),
+    *("fps", "stride", "action_keys", "action_from", "joints"),
+)
 
 
 def config_for(overrides: Overrides, run_dir: str | None, resumes: bool, has_arrays: bool = False) -> TrainConfig:
@@ -135,20 +140,49 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
     return settings | {"init_from": absolute(config.init_from)}
 
 
+def has_data_of_source(config: TrainConfig) -> bool:
+    earlier = _run_of_source(str(config.init_from)).get("data", {}).get("path")
+    return any(_is_same_path(path, earlier) for path in (config.data.path, *config.data.more_paths))
+
+
+def _run_of_source(init_from: str) -> dict[str, Any]:
+    """Its settings. Empty for a policy that is apart from its run."""
+    run_dir = run_of(storage.find_policy(init_from))
+    return read_config(run_dir) if (run_dir / "config.yaml").exists() else {}
+
+
+def _is_same_path(first: str | None, second: str | None) -> bool:
+    return bool(first and second and Path(first).expanduser().resolve() == Path(second).resolve())
+
+
 def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
-    """As `overrides.compose`, with the design of the policy in `init_from` wherever they are silent."""
+    """As `overrides.compose`, with the design of the policy in `init_from` wherever they are silent.
+
+    Unless they name others, its run's data and simulator are taken too.
+    """
     spec = storage.read_spec(storage.find_policy(overrides.values["init_from"])).without_sampler()
-    given = overrides.given()
-    own = {key for key in given if key not in GROUPS and key.partition(".")[0] in INHERITED}
+    given, run, sections = overrides.given(), _run_of_source(overrides.values["init_from"]), INHERITED
+    old_data = run.get("data", {})
+    if given.keys() & {"data.path", "task"} and not _is_same_path(given.get("data.path"), old_data.get("path")):
+        old_data = {}
+    if old_data and "task" not in given:
+        task, sections = run.get("choices", {}).get("task"), INHERITED | {"env"}
+        is_known = task in option_names("task", overrides.config_dir)
+        overrides = replace(overrides, default_task=task if is_known else "auto")
+    own = {key for key in given if key not in GROUPS and key.partition(".")[0] in sections}
     settings, choices = overrides.only(lambda key: key not in own).compose()
-    design = spec.model_dump(mode="json", include=INHERITED - (given.keys() & GROUPS))
+    design = spec.model_dump(mode="json", include=sections - (given.keys() & GROUPS))
     choices |= {group: design[group]["name"] for group in GROUPS if group in design}
     data = settings["data"]
-    data["obs_keys"] = data["obs_keys"] or list(spec.observations)
+    named = {key.split(".")[1] for key in flatten(given) if key.startswith("data.")}
+    named |= {"weights"} if "more_paths" in named else set()
+    data |= {key: old_data[key] for key in HOW_DATA_IS_READ if key in old_data and key not in named}
+    if "task" not in given and "obs_keys" not in named:
+        data["obs_keys"] = None  # and not those of a task that was only implied
+    if (settings | design)["env"]:  # otherwise they are chosen beside the data
+        data["obs_keys"] = data["obs_keys"] or list(spec.observations)
     data["aliases"] = spec.alias_settings | data["aliases"]
-    data["kinds"] = {
-        key: spec.observations[key]["name"] for key in data["obs_keys"] if key in spec.observations
-    } | data["kinds"]
+    data["kinds"] = {key: each["name"] for key, each in spec.observations.items()} | data["kinds"]
     settings = overrides.only(own.__contains__).apply(settings | design)
     if settings["optimizer"]["muon_lr"] == AUTO:
         settings["optimizer"]["muon_lr"] = MUON_LR

@@ -72,7 +72,11 @@ def jobs_of(name: str, seeds: Sequence[int] | None, tasks: Sequence[str] | None,
     for seed in seeds or range(row.seeds):
         for task in (tasks or row.tasks) if row.tasks else [""]:
             folder = options.output / name / task / f"seed_{seed}"
-            yield (source := _training(row.policy or name, task, seed, options))
+            source = _training(row.policy or name, task, seed, options)
+            if earlier := ROWS[row.policy or name].init_from:
+                yield (pretraining := _training(earlier, "", seed, options))
+                source = _fine_tuning(source, pretraining)
+            yield source
             if row.improve:
                 yield (source := _using(source, "improve", [*row.improve.split(), f"seed={seed}"], name, folder))
             yield _using(source, "eval", scoring, name, folder / episodes)
@@ -81,10 +85,16 @@ def jobs_of(name: str, seeds: Sequence[int] | None, tasks: Sequence[str] | None,
 
 
 def _training(name: str, task: str, seed: int, options: Namespace) -> Job:
-    chosen = [f"env.kwargs.task={task}"] if task else []
+    chosen = [f"{ROWS[name].task_setting}={task}"] if task else []
     arguments = _merged([*_data_and_simulator(name, options), *chosen, f"seed={seed}", "eval.episodes=0", *options.set])
     record = Record("train", arguments, _composed("train", *arguments), name, task, seed, options.set)
     return Job(options.output / name / task / f"seed_{seed}", record)
+
+
+def _fine_tuning(job: Job, source: Job) -> Job:
+    job.record.arguments.append(f"init_from={source.folder / 'run'}")
+    job.record.settings = job.record.settings | {f"source's {key}": x for key, x in source.record.settings.items()}
+    return Job(job.folder, job.record, source.folder)
 
 
 def _using(source: Job, command: str, arguments: list[str], name: str, folder: Path) -> Job:

@@ -29,6 +29,8 @@ class Row(BaseModel, extra="forbid"):
     train: str = ""
     policy: str | None = None
     """The row whose training this one shares. It also gives the defaults of the `INHERITED` fields."""
+    init_from: str | None = None
+    """The row whose policy this one fine-tunes."""
     improve: str = ""
     evaluate: str = ""
     replay: Replay | None = None
@@ -37,6 +39,7 @@ class Row(BaseModel, extra="forbid"):
     """The replay row that is run with this one, and shown beside it."""
     tasks: list[str] = []
     """Of Meta-World, with a policy for each."""
+    task_setting: str = "env.kwargs.task"
     seeds: PositiveInt = 1
     """How many training seeds, from 0."""
     episodes: PositiveInt = 50

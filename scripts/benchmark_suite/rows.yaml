@@ -134,6 +134,23 @@ rows:
     policy: so101_text
     evaluate: env.wrong_sentence=true
     development_episodes: 25
+  so101_text_reworded:
+    title: SO-101 cube by sentence, scripted, unseen wording
+    policy: so101_text
+    evaluate: env.reworded=true
+  so101_10:
+    <<: &few {family: so101, episodes: 100}
+    title: SO-101 tray, scripted, state, 10 demonstrations
+    train: task=so101_state data.demos=10
+  so101_20:
+    <<: *few
+    title: SO-101 tray, scripted, state, 20 demonstrations
+    train: task=so101_state data.demos=20
+  so101_appended:
+    <<: *few
+    title: SO-101 tray, scripted, state, 10 demonstrations and 10 appended, fine-tuned
+    train: task=so101_state data.demos=20
+    init_from: so101_10
   so101_replay:
     <<: &so101_replay
       family: so101
@@ -216,6 +233,35 @@ rows:
     title: Meta-World, three tasks, no sentence
     family: metaworld
     train: task=metaworld_text data.obs_keys=[state]
+
+  # Meta-World with one policy for many tasks. A job has one thread, so its minutes are twice those on two cores.
+  mt10:
+    <<: &many {family: metaworld, episodes: 100, development_episodes: 100}
+    title: Meta-World MT10, camera and sentence
+    train: task=metaworld_mt10 train.minutes=90
+  mt50:
+    <<: *many
+    title: Meta-World MT50, camera and sentence, mean of the tasks
+    train: task=metaworld_mt50 train.minutes=480
+    episodes: 500
+    development_episodes: 250
+    published: "Mean of four groups: Diffusion Policy 10.5%, SmolVLA 57.3% and 68.2%, Evo-1 80.6%"
+  ml45:
+    <<: *many
+    title: Meta-World, 45 tasks, camera and sentence
+    train: task=metaworld_mt50 env.tasks=ml45 train.minutes=480
+    episodes: 450
+  new_task_from_scratch:
+    <<: &new_task
+      family: metaworld
+      tasks: [bin-picking-v3, box-close-v3, door-lock-v3, door-unlock-v3, hand-insert-v3]
+      task_setting: env.tasks
+      train: task=metaworld_mt50 data.demos=10 train.minutes=10
+    title: Meta-World, 10 demonstrations, from scratch
+  new_task:
+    <<: *new_task
+    title: Meta-World, 10 demonstrations, fine-tuned from 45 other tasks
+    init_from: ml45
 
   # Push-T with task knowledge, and with other parts
   best_state:

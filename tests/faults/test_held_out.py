@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from diffpolicy.cli.main import main
+from diffpolicy.config.stored import read_config
 from diffpolicy.data.split import hold_out
-from tests.faults.arm import arm, one_with, train, warnings, write_arm
+from tests.faults.arm import STATE, arm, one_with, train, warnings, write_arm
 
 EPISODES = arm(10, length=24)
 HELD_OUT = hold_out(range(10), 0.2)[1]
@@ -60,6 +61,22 @@ def test_a_fine_tune_is_told_what_its_source_was_trained_on(run, capsys):
     episode = min(set(range(10)) - set(HELD_OUT))
     train("d", "init_from=run", f"data.val_episodes=[{episode}]", name="tuned")
     assert one_with(warnings(capsys), f"init_from was trained on episode {episode}")
+
+
+@pytest.mark.parametrize("layout", ["as it was", "new ones first", "beside new data", "with another vector"])
+def test_a_fine_tune_keeps_each_of_its_sources_episodes_on_its_side(run, layout):
+    new, others = arm(8, length=24, seed=1), []
+    if layout == "new ones first":
+        write_arm(Path("d"), new + EPISODES)
+    elif layout == "beside new data":
+        others = [f"data.path={write_arm(Path('new'), new)}", "data.more_paths=[d]"]
+    elif layout == "with another vector":
+        others = [f"data.obs_keys=[{STATE},part]", f'+data.aliases.part="{STATE}[:2]"']
+    train("d", "init_from=run", *others, "train.stop_at=1", name="tuned")
+    held_out = read_config(Path("tuned"))["data"]["val_episodes"]
+    added = 8 * (layout in ("new ones first", "beside new data"))
+    assert [episode - added for episode in held_out if episode >= added] == HELD_OUT
+    assert sum(episode < added for episode in held_out) == added // 8
 
 
 def test_a_recording_that_is_there_twice_stays_on_one_side_of_the_split(tmp_path, capsys):

@@ -63,19 +63,36 @@ def _format_of(path: Path) -> ModuleType | None:
     return next((module for module in _formats() if module.recognises(path)), None)
 
 
-def _only_dataset_in(path: Path) -> Path:
-    """For a path that is no dataset itself: the one that it holds, as an unpacked archive or a repository may."""
+def task_folders(data: str | Path | Episodes) -> list[Path]:
+    """Of a folder that has a folder for each task, with a dataset in each. Empty for anything else."""
+    if not isinstance(data, str | Path) or not (path := Path(data).expanduser()).is_dir() or _is_dataset(path):
+        return []
+    if len(found := _datasets_in(path)) < 2 or any(each.parent == path and each.is_file() for each in found):
+        return []
+    folders = [folder for folder in sorted(path.glob("[!._]*/")) if _is_dataset(folder) or _datasets_in(folder)]
+    return folders if len(folders) > 1 else []
+
+
+def _datasets_in(path: Path) -> list[Path]:
+    """Those that lie least deep."""
     level = [path]
     for _ in range(LEVELS_SEARCHED):
         level = [entry for folder in level if folder.is_dir() for entry in sorted(folder.glob("[!._]*"))]
         del level[MAX_ENTRIES_SEARCHED:]
         if found := [entry for entry in level if entry.suffix != ".npz" and _is_dataset(entry)]:
-            require(
-                len(found) == 1,
-                f"{path} holds {len(found)} datasets: {listed(found)}. "
-                "Give one as data.path, and any others to train on as data.more_paths=[...].",
-            )
-            return found[0]
+            return found
+    return []
+
+
+def _only_dataset_in(path: Path) -> Path:
+    """For a path that is no dataset itself: the one that it holds, as an unpacked archive or a repository may."""
+    if found := _datasets_in(path):
+        require(
+            len(found) == 1,
+            f"{path} holds {len(found)} datasets: {listed(found)}. "
+            "Give one as data.path, and any others to train on as data.more_paths=[...].",
+        )
+        return found[0]
     for parent in path.absolute().parents[: LEVELS_SEARCHED + 1]:
         if (parent / "meta").is_dir() and _is_dataset(parent):
             raise UserError(f"{path} is only part of a dataset. Did you mean {parent}?")

@@ -24,6 +24,12 @@ CAMERAS = {"observation.images.front": "front", "observation.images.wrist": "wri
 CUBE_COLUMNS = "x", "y", "z", "cos_4yaw", "sin_4yaw"  # a cube looks the same after a quarter of a turn
 CUBES = {"tray": 1, "stack": 2, "colours": 3}
 INTO_TRAY = np.array([f"Put the {colour} cube in the tray." for colour in scene.COLOURS])
+OTHER_WORDINGS = (
+    "Pick up the {} block and drop it in the bin.",
+    "The {} one goes in the container, please.",
+    "Tidy the {} brick away into the tray.",
+    "Could you place the cube that is {} on the tray?",
+)
 STACK = np.array(["Put the red cube on the green cube."])
 
 FIELD = np.array([[0.16, -0.05], [0.26, 0.1]])  # the corners of where cubes start
@@ -40,8 +46,9 @@ MOVED_BY, CANDIDATES = (0.03, 0.05), 500
 class SO101:
     """Actions are six joint targets in degrees, but the gripper's from 0 to 100. Joints follow three steps behind.
 
-    In `colours`, seeds take the cubes in turn; with `wrong_sentence`, an episode is told to take another. The settings
-    from `light` on change the scene, by the episode's seed, and leave the starting positions as they are.
+    In `colours`, seeds take the cubes in turn; with `wrong_sentence`, an episode is told to take another, and
+    `reworded` tells it in words that no demonstration has. The settings from `light` on change the scene, by the
+    episode's seed, and leave the starting positions as they are.
     """
 
     action_dim, fps = 6, 30
@@ -59,10 +66,12 @@ class SO101:
         clutter: bool = False,
         grey_table: bool = False,
         moved_cube: bool = False,
+        reworded: bool = False,
     ) -> None:
         require(task == "colours" or not wrong_sentence, f"env.wrong_sentence needs env.task=colours, not {task}.")
+        require(task == "colours" or not reworded, f"env.reworded needs env.task=colours, not {task}.")
         self.task, self.max_steps, self._stop_on_success = task, max_steps, stop_on_success
-        self._wrong_sentence, self._moved_cube = wrong_sentence, moved_cube
+        self._wrong_sentence, self._reworded, self._moved_cube = wrong_sentence, reworded, moved_cube
         self._light, self._knocked_camera, self._clutter = light, knocked_camera, clutter
         self.obs_shapes: Mapping[str, tuple[int, ...]] = {
             JOINTS: (self.action_dim,),
@@ -96,6 +105,8 @@ class SO101:
         self.target = seed % len(self.cubes) if self.task == "colours" else 0  # the cube to move
         told = (self.target + (sentence.integers(1, len(self.cubes)) if self._wrong_sentence else 0)) % len(self.cubes)
         self._sentence = (STACK if self.task == "stack" else INTO_TRAY)[told, ...]  # one width, to be stored together
+        if self._reworded:
+            self._sentence = np.array(sentence.choice(OTHER_WORDINGS).format(list(scene.COLOURS)[told]))
 
         self._mujoco.mj_resetData(self.model, self.data)
         self.starts = _spaced_positions(start, len(self.cubes))

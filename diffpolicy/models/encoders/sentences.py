@@ -15,16 +15,26 @@ SENTENCES_AT_ONCE = 64
 
 
 class SentenceProjection(nn.Linear):
-    """Embeddings (B,T,size) -> the newest one's features (B,1,F)."""
+    """Embeddings (B,T,size) -> the newest one's features (B,1,F), or those of the nearest of the `known` (K,size).
+
+    Other wording moves an embedding several times as far as another colour or direction does, and along axes that a
+    few training sentences teach nothing about. It seldom changes which of them is nearest.
+    """
 
     steps, features = 1, 32
+    known: Tensor
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size, self.features)
+    def __init__(self, known: Tensor) -> None:
+        super().__init__(known.shape[1], self.features)
+        self.register_buffer("known", known, persistent=False)
 
     def forward(self, embeddings: Tensor) -> Tensor:
+        newest = embeddings[:, -1:]
+        if len(self.known):
+            with torch.autocast(newest.device.type, enabled=False):  # half precision would confuse like sentences
+                newest = self.known[(self.known.square().sum(1) - 2 * newest @ self.known.T).argmin(-1)]
         # An embedding has unit length, and layers expect entries of unit size.
-        return super().forward(embeddings[:, -1:] * self.in_features**0.5)
+        return super().forward(newest * self.in_features**0.5)
 
 
 @torch.no_grad()

@@ -97,6 +97,7 @@ def _new_card(policy: Policy, facts: Facts) -> str:
         f"An action is {spec.action_dim} numbers in the dataset's units."
         + (f" Run it at {spec.fps:g} Hz.\n" if spec.fps else "\n"),
         *_columns(spec),
+        *_instructions(spec),
         "## Design\n",
         _table(("Part", "Settings"), design),
     ]
@@ -114,6 +115,11 @@ def _columns(spec: PolicySpec) -> list[str]:
                 rows.append((_code(key), _code(name), f"{number(low)} to {number(high)}"))
     aliases = [f"{_code(key)} is the dataset's {_code('+'.join(map(str, of)))}.\n" for key, of in spec.aliases.items()]
     return [*aliases, _table(("Key", "Column", "Range in training"), rows)] if rows else aliases
+
+
+def _instructions(spec: PolicySpec) -> list[str]:
+    known = [text for each in spec.metadata["observations"].values() for text in each.get("sentences", ())]
+    return [_table(("Instructions that it knows",), [(_text(text),) for text in known])] if known else []
 
 
 def _component(component: Mapping[str, object]) -> str:

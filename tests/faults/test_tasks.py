@@ -1,0 +1,97 @@
+"""Several tasks in one dataset, and the instructions that a policy is given."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import diffpolicy
+from diffpolicy import UserError
+from diffpolicy.cli.main import main
+from diffpolicy.config.stored import read_config
+from diffpolicy.deploy import RealTimeAgent
+from tests.data.writers import write_buffer, write_npz
+from tests.faults.arm import arm, train
+from tests.helpers import newest_checkpoint
+from tests.recipe.recordings import auto_trainer
+
+WORDS = ["left", "right", "up", "go", "please", "coffee"]
+NOW = {"state": arm()[0]["state"][0]}
+QUICK = {"train.steps": 1, "train.batch_size": 4, "data.val_fraction": 0, "device": "cpu"}
+
+
+def embed(model, sentences):
+    counts = np.array([[sentence.count(word) for word in WORDS] + [0.1] for sentence in sentences], np.float32)
+    return counts / np.linalg.norm(counts, axis=1, keepdims=True)
+
+
+@pytest.fixture(autouse=True)
+def _words_are_counted(monkeypatch):
+    monkeypatch.setattr("diffpolicy.modalities.text._embed", embed)
+
+
+def told(**counts):
+    """So many episodes of each way to go."""
+    tasks = [f"go {way}" for way, count in counts.items() for _ in range(count)]
+    return [episode | {"task": task} for episode, task in zip(arm(len(tasks), 24), tasks, strict=True)]
+
+
+@pytest.fixture
+def policy():
+    return diffpolicy.train(told(left=2, right=2), QUICK, "run")
+
+
+@pytest.mark.parametrize(("counts", "shares"), [((24, 5, 9), (1, 1, 1)), ((45, 44, 1), (39, 39, 10))])
+def test_tasks_are_drawn_equally_and_each_is_held_out_but_a_stray_one_does_not_take_over(counts, shares):
+    episodes = told(**dict(zip(WORDS, counts, strict=False)))
+    trainer = auto_trainer(episodes, data__trim_idle=False, train__mixup=False)
+    held_out = {episodes[number]["task"] for number in trainer.config.data.val_episodes}
+    assert held_out == {f"go {way}" for way, count in zip(WORDS, counts, strict=False) if count > 1}
+    drawn = sum((trainer.load_batch(step).vectors["task"][:, -1, :3] > 0).sum(0) for step in range(10))
+    assert (drawn / drawn.sum()).tolist() == pytest.approx(np.divide(shares, sum(shares)), abs=0.025)
+
+
+def test_a_folder_for_each_task_names_it_and_the_run_resumes_and_is_scored():
+    Path("tasks").mkdir()
+    write_npz(Path("tasks/go_left"), arm(4, 24))
+    write_buffer(Path("tasks/go-right.zarr"), arm(4, 24, seed=1))
+    train("tasks", "train.stop_at=1")
+    assert main(["train", "resume=run"]) == 0
+    assert diffpolicy.load("run").spec.metadata["observations"]["task"]["sentences"] == ["go right", "go left"]
+    assert "| go right |\n| go left |" in (newest_checkpoint(Path("run")) / "policy/README.md").read_text()
+    assert [episode // 4 for episode in read_config(Path("run"))["data"]["val_episodes"]] == [0, 1]
+    assert diffpolicy.evaluate("run", data="tasks/go_left")["action_error"] > 0
+
+
+def test_several_paths_are_one_task_unless_the_instruction_is_asked_for():
+    paths = [write_npz(Path(name), arm(2, 24, seed)) for seed, name in enumerate(("left", "right"))]
+    for name, keys, known in (("one", "null", []), ("two", "[state,task]", ["left", "right"])):
+        train(paths[0], f"data.more_paths=[{paths[1]}]", f"data.obs_keys={keys}", "data.val_fraction=0", name=name)
+        assert list(diffpolicy.load(name).spec.observations.get("task", {}).get("known", [])) == known
+
+
+@pytest.mark.parametrize("blank", ["", "  "])
+def test_an_empty_instruction_is_refused(policy, blank):
+    history = {"state": np.tile(NOW["state"], (1, policy.n_obs_steps, 1)), "task": blank}
+    with pytest.raises(UserError, match="needs an instruction, such as 'go left'"):
+        policy.predict(history)
+    for agent in (policy.agent(), RealTimeAgent(policy)):  # the latter is what LeRobot's plugin drives
+        with pytest.raises(UserError, match="'task' is empty"):
+            agent.act(NOW | {"task": blank})
+
+
+def test_other_wording_acts_as_the_nearest_instruction_and_an_unrelated_one_is_an_alert(policy):
+    agents = [policy.agent(seed=0) for _ in range(4)]
+    given = "go left", "go right", "right, please", "make me a coffee"
+    left, right, reworded, _ = (agent.act(NOW | {"task": task}) for agent, task in zip(agents, given, strict=True))
+    assert np.array_equal(reworded, right) and not np.array_equal(left, right)
+    assert [[alert.kind for alert in agent.alerts] for agent in agents] == [[], [], [], ["instruction"]]
+    with pytest.raises(UserError, match="unlike any instruction"):
+        policy.agent(strict=True).act(NOW | {"task": given[-1]})
+
+
+def test_a_fine_tune_on_one_new_task_still_knows_the_old_instructions(policy, monkeypatch):
+    diffpolicy.train(told(up=2), QUICK | {"init_from": "run"}, "tuned")
+    monkeypatch.setattr("diffpolicy.modalities.text._embed", None)
+    tuned = diffpolicy.load("tuned")
+    assert len({tuned.agent(0).act(NOW | {"task": f"go {way}"}).tobytes() for way in WORDS[:3]}) == 3
