@@ -10,4 +10,5 @@ env:
   reworded: false  # true: in words that no demonstration has
 
 data:
+  demos: 150  # 50 of each cube
   obs_keys: [observation.images.front, observation.images.wrist, observation.state, task]

@@ -52,7 +52,7 @@ from diffpolicy.data.split import (
     predefined_split,
     subsample,
 )
-from diffpolicy.data.tasks import TASK, NamedSource, Tasks, balancing_weights, find_tasks
+from diffpolicy.data.tasks import TASK, NamedSource, Tasks, balancing_weights, find_tasks, instruction_from_name
 from diffpolicy.data.units import Ranges
 from diffpolicy.data.value_checks import check_pairing, check_values
 from diffpolicy.data.views import JoinedSource, StridedSource
@@ -141,7 +141,7 @@ def open_dataset(
     its split, whatever is wrong with it. `complete` lets a simulator add to each dataset, and `check_sensors`
     finds the episodes whose cameras failed. A `pretrained` policy keeps its observations, and its episodes their sides.
     """
-    sources, simulated = _open_sources(data, first, complete, pretrained.kinds if pretrained else ())
+    sources, simulated = _open_sources(data, first, complete, pretrained.kinds if pretrained else (), order)
     source = _join(sources, data.screen) if len(sources) > 1 else sources[0]
     action_keys = choose_action_keys(source, data.action_keys)
     if pretrained and order and order.action_dim != joined_width(source, action_keys):
@@ -237,11 +237,13 @@ def _open_sources(
     first: str | Path | Episodes,
     complete: Callable[[EpisodeSource], EpisodeSource],
     usual_keys: Collection[str],
+    order: ColumnNames | None,
 ) -> tuple[list[EpisodeSource], set[str]]:
     """Each dataset, and the keys that `complete` added."""
     folders = [(given, task_folders(given)) for given in (first, *data.more_paths)]
     locations = [location for given, own in folders for location in own or [given]]
-    count, is_by_name = len(locations), any(own for _, own in folders) or TASK in (data.obs_keys or ())
+    count, has_folders = len(locations), any(own for _, own in folders)
+    is_asked = TASK in (data.obs_keys or usual_keys)
     require(
         data.weights is None or len(data.weights) == count,
         f"data.weights has {len(data.weights or ())} numbers for {count} datasets. "
@@ -263,8 +265,12 @@ def _open_sources(
         stored = AliasedSource(source, _implicit_aliases(source, wanted))
         source = with_kinds(complete(stored), data.kinds)
         simulated |= source.keys.keys() - stored.keys.keys()
-        if is_by_name and TASK not in source.keys and isinstance(location, str | Path):
-            source = NamedSource(source, Path(location).absolute().name)
+        if isinstance(location, str | Path) and TASK not in (*source.keys, *source.gaps):
+            name = instruction_from_name(location)
+            # A lone dataset's name may be anything, such as "trials".
+            if has_folders or (is_asked and (count > 1 or (order and name in order.sentences))):
+                log.info(f"Task      {name!r}, after its name")
+                source = NamedSource(source, name)
         if data.action_from:
             source = NextStateSource(source, data.action_from, data.stride)
         wanted += [name for name in ACTION_NAMES if name in source.keys]

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -20,15 +21,20 @@ Tasks = Mapping[int, str]
 
 
 class NamedSource(View):
-    """Has its own name for an instruction: `open_the_drawer.zarr` is "open the drawer"."""
+    """Gives every episode one instruction."""
 
-    def __init__(self, source: EpisodeSource, name: str) -> None:
+    def __init__(self, source: EpisodeSource, instruction: str) -> None:
         super().__init__(source)
         self.keys = {**source.keys, TASK: TEXT}
-        self._instruction = re.sub(r"[_-]+", " ", name.partition(".")[0])
+        self._instruction = instruction
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
         return np.full(stop - start, self._instruction) if key == TASK else super().read(key, episode, start, stop)
+
+
+def instruction_from_name(path: str | Path) -> str:
+    """`tasks/open_the_drawer.zarr` -> "open the drawer"."""
+    return re.sub(r"[_-]+", " ", re.sub(r"(\.[a-z]\w*)+$", "", Path(path).absolute().name))
 
 
 def find_tasks(source: EpisodeSource, obs_keys: Sequence[str], episodes: Iterable[int]) -> Tasks:

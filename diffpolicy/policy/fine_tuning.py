@@ -47,7 +47,7 @@ def match_keys(observed: Mapping[str, tuple[str, Shape]], action_dim: int, sourc
         if fits and is_free and new not in keys and old not in keys.values():
             keys[new] = old
     vectors = {key for key, (kind, _) in observed.items() if kind == "vector"}
-    has_other_state = vectors - keys.keys() and source.vectors.keys() - keys.values()
+    has_other_state = vectors and source.vectors and vectors.isdisjoint(keys)
     if action_dim == source.action_dim and not has_other_state:
         return Match(keys, is_same_robot=True)
     return Match({new: old for new, old in keys.items() if new not in vectors}, is_same_robot=False)
@@ -68,7 +68,8 @@ def start_from(policy: Policy, source: Policy) -> list[str]:
     if source.sampler:
         log.warning("The critic of the improved policy is left behind, since it judges by features that will change.")
     fitted = {key: deepcopy(each) for key, each in policy.preprocessor.fitted.items()}
-    has_same_inputs = match.is_same_robot and policy.spec.obs_shapes.keys() == source.spec.obs_shapes.keys()
+    ours, theirs = ((set(each.observations), each.vectors, each.action_dim) for each in (policy.spec, source.spec))
+    has_same_inputs = ours == theirs
     kept = set[Tensor]()
     for network, weights in _counterparts(policy, source, match):
         if has_same_inputs and (misfit := first_misfit(weights, network)):

@@ -42,7 +42,7 @@ FINE_TUNING_SHARE, GENTLE_RATE = 0.1, 1e-4  # rates that suit a fresh network ma
 PUSHT_PRESETS, PUSHT_TASKS = ("best", "few_demos", "paper"), ("pusht_state", "pusht_keypoints", "pusht_image")
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
 HOW_DATA_IS_READ = (
-    *("path", "more_paths", "weights", "demos", "exclude", "screen"),
+    *("path", "more_paths", "weights", "demos", "exclude", "train_mask", "val_mask"),
     *("fps", "stride", "action_keys", "action_from", "joints"),
 )
 
@@ -141,8 +141,13 @@ def saved_form(config: TrainConfig) -> dict[str, Any]:
 
 
 def has_data_of_source(config: TrainConfig) -> bool:
-    earlier = _run_of_source(str(config.init_from)).get("data", {}).get("path")
-    return any(_is_same_path(path, earlier) for path in (config.data.path, *config.data.more_paths))
+    """Whether a fine-tune goes on learning from all that its source did."""
+    run, data = _run_of_source(str(config.init_from)), config.data
+    old = run.get("data", {})
+    if not (data.path or old.get("path")):  # built-in demonstrations always start from the same seed
+        return 0 < (old.get("demos") or 0) <= (data.demos or 0) and run.get("env") == config.env
+    paths = [data.path, *data.more_paths]
+    return all(any(_is_same_path(x, each) for x in paths) for each in (old.get("path"), *old.get("more_paths", ())))
 
 
 def _run_of_source(init_from: str) -> dict[str, Any]:
@@ -186,8 +191,9 @@ def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
     settings = overrides.only(own.__contains__).apply(settings | design)
     if settings["optimizer"]["muon_lr"] == AUTO:
         settings["optimizer"]["muon_lr"] = MUON_LR
-    rates = validate(TrainConfig, settings | {"choices": choices, "run_id": ""}).optimizer
-    if rates.name == "muon" or rates.lr > GENTLE_RATE:
+    config = validate(TrainConfig, settings | {"choices": choices, "run_id": ""})
+    rates = config.optimizer
+    if (rates.name == "muon" or rates.lr > GENTLE_RATE) and not has_data_of_source(config):
         for name in {"lr", "muon_lr"} - {key.removeprefix("optimizer.") for key in flatten(given)}:
             settings["optimizer"][name] = float(f"{getattr(rates, name) * FINE_TUNING_SHARE:.6g}")
     return settings, choices

@@ -170,7 +170,7 @@ rows:
   so101_text_replay:
     <<: *so101_replay
     title: SO-101 cube by sentence, scripted, nearest demonstration
-    train: task=so101_state env.task=colours
+    train: task=so101_state env.task=colours data.demos=150
     replay: {nearest: observation.environment_state, weights: [1, 1, 0, 0, 0, 1, 1, 0, 0, 0, 1, 1]}
 
   pusht_state:

@@ -28,7 +28,9 @@ def test_init_from_brings_the_design_keys_and_weights_under_the_overrides(train,
     assert (config["denoiser"], config["init_from"]) == (saved(source)["denoiser"], str(source))
     assert config["policy"] == saved(source)["policy"] | {"n_action_steps": 3}
     assert config["data"]["obs_keys"] == ["joints"]
-    assert config["optimizer"]["lr"] == pytest.approx(saved(source)["optimizer"]["lr"] / 10)
+    assert config["optimizer"]["lr"] == saved(source)["optimizer"]["lr"]  # on its own data, it has nothing to forget
+    elsewhere = new_config(Overrides.parse(["task=custom", "data.path=other", f"init_from={source}"]))
+    assert elsewhere.optimizer.lr == pytest.approx(saved(source)["optimizer"]["lr"] / 10)
     assert config["optimizer"]["muon_lr"] == 1e-9
     assert "Starts    from a source, 1" in capsys.readouterr().out
     weights = (dict(diffpolicy.load(path).named_parameters()) for path in (source, "tuned"))
