@@ -336,8 +336,9 @@ def _keys_to_fine_tune(source: EpisodeSource, detected: Sequence[str], pretraine
     new = [key for key in detected if key not in taken]
     if all(key in kept for key, kind in pretrained.kinds.items() if kind == "vector"):
         new = [key for key in new if source.keys[key].kind != "vector"]
-    if pretrained.knows_data and len(kept) == len(pretrained.kinds):
-        new = [key for key in new if source.keys[key].kind == "text"]  # a second task has been added
+    is_blind = set(pretrained.kinds.values()) <= {"vector", "text"}
+    if (pretrained.knows_data or is_blind) and len(kept) == len(pretrained.kinds):  # then it was meant to do without
+        new = [key for key in new if source.keys[key].kind == "text"]
     return [*kept, *new] or list(detected)
 
 

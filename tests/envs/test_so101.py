@@ -120,6 +120,7 @@ def test_a_stack_must_stand(offset, stays):
 
 def test_only_the_cube_that_the_sentence_names_counts():
     env, misled = SO101("colours"), SO101("colours", wrong_sentence=True)
+    reworded = SO101("colours", reworded=True)
     for seed in range(3):
         for cube, colour in enumerate(scene.COLOURS):
             env.reset(seed)
@@ -128,6 +129,9 @@ def test_only_the_cube_that_the_sentence_names_counts():
             assert outcome.done and outcome.success == (colour in str(env.observe(["task"])["task"])) == (cube == seed)
         misled.reset(seed)
         assert misled.target == env.target and misled.observe(["task"]) != env.observe(["task"])
+        reworded.reset(seed)
+        said = str(reworded.observe(["task"])["task"])
+        assert list(scene.COLOURS)[seed] in said and said != env.observe(["task"])["task"]
     with pytest.raises(UserError, match=r"needs env\.task=colours"):
         SO101(wrong_sentence=True)
 

@@ -123,6 +123,13 @@ def test_a_new_camera_is_used_and_a_missing_one_is_done_without(sources, capsys)
     assert not np.array_equal(two.predict(obs, seed=0), two.predict(obs | {"side": obs["wrist"]}, seed=0))
 
 
+def test_a_policy_from_state_gains_a_camera_only_when_it_is_asked_to():
+    diffpolicy.train(filmed(), QUICK, "blind")
+    for keys, cameras in ((None, []), (["state", "top"], ["top"])):
+        policy = diffpolicy.train(filmed("top"), QUICK | {"init_from": "blind", "data.obs_keys": keys})
+        assert list(policy.spec.cameras) == cameras
+
+
 def test_another_robot_keeps_the_inner_weights_and_nothing_of_the_old_units(sources, capsys):
     episodes = [
         e | {key: e[key][:, :4] / 57.3 for key in ("state", "action")} for e in filmed("front", "wrist", seed=1)
