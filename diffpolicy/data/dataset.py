@@ -240,7 +240,7 @@ def _open_sources(
     order: ColumnNames | None,
 ) -> tuple[list[EpisodeSource], set[str]]:
     """Each dataset, and the keys that `complete` added."""
-    folders = [(given, task_folders(given)) for given in (first, *data.more_paths)]
+    folders: list[tuple[Any, list[Path]]] = [(given, task_folders(given)) for given in (first, *data.more_paths)]
     locations = [location for given, own in folders for location in own or [given]]
     count, has_folders = len(locations), any(own for _, own in folders)
     is_asked = TASK in (data.obs_keys or usual_keys)
