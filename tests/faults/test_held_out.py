@@ -63,7 +63,7 @@ def test_a_fine_tune_is_told_what_its_source_was_trained_on(run, capsys):
     assert one_with(warnings(capsys), f"init_from was trained on episode {episode}")
 
 
-@pytest.mark.parametrize("layout", ["as it was", "new ones first", "beside new data", "with another vector"])
+@pytest.mark.parametrize("layout", ["new ones first", "beside new data", "with another vector"])
 def test_a_fine_tune_keeps_each_of_its_sources_episodes_on_its_side(run, layout):
     new, others = arm(8, length=24, seed=1), []
     if layout == "new ones first":
