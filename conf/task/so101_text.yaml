@@ -7,6 +7,8 @@ defaults:
 env:
   task: colours
   wrong_sentence: false  # true: each episode gets the sentence of one of the other two cubes
+  reworded: false  # true: in words that no demonstration has
 
 data:
+  demos: 150  # 50 of each cube
   obs_keys: [observation.images.front, observation.images.wrist, observation.state, task]
