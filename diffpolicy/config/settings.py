@@ -119,7 +119,7 @@ class RolloutSettings(Settings):
     n_envs: SmallCount = 64  # episodes that share a batch
     processes: Annotated[int, Field(ge=1, le=256)] | None = None  # simulator processes; null: one per thread
     videos: NonNegativeInt = 2  # videos to write: the worst episode, and then the first ones
-    overlay: bool = False  # draw the action chunk and the encoder's keypoints on the videos
+    overlay: bool = False  # draw the plans and the policy's attention on videos, of recordings too
 
 
 class ValidationSettings(RolloutSettings):
@@ -163,7 +163,7 @@ class OfflineDataSettings(Settings):
 
 class EvalConfig(Settings):
     checkpoint: UserPath | None = None  # a run folder (its newest checkpoint), a checkpoint or a policy folder
-    compare: UserPath | None = None  # a second policy, to roll out on the same seeds
+    compare: UserPath | None = None  # a second policy, to score on the same seeds or held-out episodes
     output_dir: UserPath | None = None  # null: a new folder under the run's eval/
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
     eval: FinalRolloutSettings = FinalRolloutSettings()

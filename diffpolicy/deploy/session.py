@@ -12,7 +12,7 @@ from diffpolicy.deploy.requests import RequestReader, read_reset
 from diffpolicy.deploy.skipped_steps import SkippedSteps
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import stacked
-from diffpolicy.policy.inputs import checked_chunk
+from diffpolicy.policy.inputs import checked_chunk, modality_alerts
 from diffpolicy.policy.metadata import encodes_history
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
@@ -95,6 +95,7 @@ class Session:
             self._reset(seed)
         is_agent, newest = request.get(protocol.AGENT) is True, observations[-1]
         alerts = [] if is_agent else self._check(newest, is_single=len(observations) == 1)
+        alerts += modality_alerts(newest, self._policy.spec)
         require(not (alerts and self._strict), " ".join(alert.message for alert in alerts))
         # An agent has a controller of its own, unless it asks to go on from its `previous_action`.
         joins = not is_agent or (self._policy.spec.takes_commands and PREVIOUS_ACTION in request)

@@ -132,7 +132,8 @@ class Expert(ABC):
 
 def dataset_for(data: DataSettings, env: Component | None) -> str | Path:
     """`data.path`, unless it was recorded for another task than `env`'s; or else built-in demonstrations."""
-    expert = next((expert(task, env) for expert in _experts().values() if env and (task := expert.task_of(env))), None)
+    experts = _experts().values() if env else ()  # which imports the simulators' packages
+    expert = next((expert(task, env) for expert in experts if env and (task := expert.task_of(env))), None)
     if data.path and expert:
         expert.check_dataset(Path(data.path))
     if data.path:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from diffpolicy.config.settings import EvalConfig
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.evaluation.offline import compare_offline
+from diffpolicy.evaluation.overlay import write_overlays
 from diffpolicy.evaluation.recordings import held_out_by_both, open_recordings, score_offline
 from diffpolicy.evaluation.report import FORMAT_VERSION, check_env, evaluate_rollouts
 from diffpolicy.evaluation.rollout import check_latency
@@ -48,7 +49,8 @@ def evaluations(config: EvalConfig, arrays: Episodes | None = None) -> Iterator[
         if "name" in env and arrays is None and not _given(dict(config.data)):
             yield from _roll_out(sources, policies, ENVS.check(env), config)
         else:
-            if unused := [f"eval.{name}" for name, value in config.eval if value != getattr(EvalConfig().eval, name)]:
+            changed = [name for name, value in config.eval if value != getattr(EvalConfig().eval, name)]
+            if unused := [f"eval.{name}" for name in changed if name not in ("overlay", "videos")]:
                 log.warning(f"Only rollouts in a simulator read {listed(unused)}. This evaluation is offline.")
             yield from _score(sources, policies, arrays, config)
 
@@ -64,6 +66,9 @@ def _score(
     ):
         reports.append(report := score_offline(source, policy, recordings, place))
         files = f"Results   {place / 'offline.json'}\nReport    {place / 'report.png'}"
+        if config.eval.overlay:
+            videos = write_overlays(policy, recordings.dataset, recordings.episodes[: config.eval.videos], place)
+            files += "".join(f"\nVideo     {video}" for video in videos)
         yield Result(place / "offline.json", f"{files}\n\n{report.describe()}")
     if config.compare:
         yield Result(folder / "comparison.json", compare_offline(reports[0], reports[1], folder))

@@ -43,12 +43,12 @@ def noise_draws(context: Context) -> Choice:
 
 
 def steps(context: Context) -> Choice:
-    """Success goes on rising long after the loss is flat. An encoder gets a step for each waypoint in the data."""
+    """Success goes on rising long after the loss is flat. An encoder gets two steps for each waypoint in the data."""
     frames = sum(context.dataset.source.episode_lengths[episode] for episode in context.dataset.training)
     count = STEPS
     if context.observed("frames", "others"):
         least, most = ENCODER_STEPS
-        count = round(min(max(frames // context["policy.waypoint_stride"], least), most), -2)
+        count = round(min(max(2 * frames // context["policy.waypoint_stride"], least), most), -2)
     reason = f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
     return count, "" if context["train.minutes"] else reason  # a budget replaces it, once a step can be timed
 

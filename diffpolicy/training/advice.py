@@ -35,7 +35,10 @@ def next_steps(run_dir: Path, config: TrainConfig) -> dict[str, str]:
     names = {finding["name"] for each in parts for finding in each.get("findings", ())}
     if "findings" not in report or names - {"unproven"}:
         inspect = f"{command_line('inspect')} {quote(config.data.path or 'PATH')} --all"
-        return (longer if "undertrained" in names else {"Look for bad episodes": inspect}) | ideas
+        first = longer if "undertrained" in names else {"Look for bad episodes": inspect}
+        if "few_demonstrations" in names:
+            first["See what to record next"] = f"{command_line('advise')} {quote(str(run_dir))}"
+        return first | ideas | {"Watch its plans": f"{command_line('view')} {quote(str(run_dir))}"}
     return ideas | {
         "Serve it to a robot": f"{command_line('serve')} {quote(str(run_dir))}",
         "Export it to ONNX": f"{command_line('export')} {quote(str(run_dir))}",

@@ -5,12 +5,14 @@ that are in like states and go on to do like things, the average is a fair demon
 obstacle it is not, so only near neighbours are mixed. Axes: N windows, K neighbours, F features.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from diffpolicy.data.tables import MemoryTable
 from diffpolicy.data.windows import Windows
 from diffpolicy.utils.console import progress
 
@@ -21,14 +23,25 @@ COMPARED_WAYPOINTS = 6
 WINDOWS_AT_ONCE = 32_000  # neighbours are sought among so many, which keeps the time in proportion to the data
 
 
-def find_neighbours(windows: Windows) -> Tensor:
-    """(N,K): each window's best matches, one an episode. Where too few are near, the window itself fills in."""
-    groups, parts = list(_groups(windows.counts)), []
+def find_neighbours(windows: Windows, text_keys: Collection[str] = ()) -> Tensor:
+    """(N,K): each window's best matches with its instruction, one an episode. It fills in for any that are far."""
+    every = torch.arange(len(windows))
+    newest = windows.frame_numbers(every, torch.zeros(1, dtype=torch.long))[0][:, 0]
+    sentences = [cast(MemoryTable, windows.observed[key].table).values[newest] for key in text_keys]
+    tasks = torch.stack([0 * every, *sentences], dim=1).unique(dim=0, return_inverse=True)[1]
+    episodes = torch.arange(len(windows.counts)).repeat_interleave(torch.tensor(windows.counts))
+    by_task = tasks.argsort(stable=True).split(tasks.bincount().tolist())
+    groups = [
+        (own[indices], counts)
+        for own in by_task
+        for indices, counts in _groups(episodes[own].unique_consecutive(return_counts=True)[1].tolist())
+    ]
+    found = every[:, None].repeat(1, MAX_NEIGHBOURS)
     with progress("Matching episodes", len(groups)) as advance:
         for indices, counts in groups:
-            parts.append(indices[_nearest(_features(windows, indices), counts)])
+            found[indices] = indices[_nearest(_features(windows, indices, text_keys), counts)]
             advance()
-    return torch.cat(parts)
+    return found
 
 
 def with_neighbours(indices: Tensor, neighbours: Tensor, generator: torch.Generator) -> Tensor:
@@ -46,9 +59,10 @@ def _groups(counts: list[int]) -> Iterator[tuple[Tensor, list[int]]]:
             yield torch.arange(sum(own)) + starts[episodes[0]], own
 
 
-def _features(windows: Windows, indices: Tensor) -> Tensor:
+def _features(windows: Windows, indices: Tensor, text_keys: Collection[str]) -> Tensor:
     """(N,F), in which the newest vectors count as much as the plan."""
-    batch = windows.batch(indices, without=[key for key, each in windows.observed.items() if each.group != "vectors"])
+    others = [key for key, each in windows.observed.items() if each.group != "vectors"]
+    batch = windows.batch(indices, without=[*others, *text_keys])
     parts = [batch.actions[:, :: max(1, batch.actions.shape[1] // COMPARED_WAYPOINTS)]]
     if batch.vectors:
         parts.append(torch.cat([values[:, -1].reshape(len(indices), 1, -1) for values in batch.vectors.values()], 2))

@@ -52,7 +52,8 @@ class Trainer:
         self.ema = Ema(policy, config.ema.power, config.ema.max_decay)
         self.optimizer = Optimizer(policy, config.optimizer, train.steps, scale_loss=self.dtype is torch.float16)
         self.micro_batches = distributed.micro_batches(train.batch_size, train.accumulation, train.mixup)
-        self._neighbours = find_neighbours(windows) if train.mixup else None
+        text_keys = [key for key, each in policy.spec.observations.items() if each["name"] == "text"]
+        self._neighbours = find_neighbours(windows, text_keys) if train.mixup else None
         self.state = TrainState.at_start(windows, distributed.world_size, train.accumulation)
         digests = distributed.all_gather(self.state.data_digest)
         require(len(set(digests)) == 1, "The processes see different data. Give every machine the same dataset.")

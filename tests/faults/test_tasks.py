@@ -95,3 +95,20 @@ def test_a_fine_tune_on_one_new_task_still_knows_the_old_instructions(policy, mo
     monkeypatch.setattr("diffpolicy.modalities.text._embed", None)
     tuned = diffpolicy.load("tuned")
     assert len({tuned.agent(0).act(NOW | {"task": f"go {way}"}).tobytes() for way in WORDS[:3]}) == 3
+
+
+def test_the_plugins_agent_hears_of_an_unrelated_instruction(policy):
+    agent = RealTimeAgent(policy, latency=0)
+    for task, kinds in (("make me a coffee", ["instruction"]), ("left, please", [])):
+        agent.reset()
+        agent.act(NOW | {"task": task})
+        assert [alert.kind for alert in agent.alerts] == kinds
+    with pytest.raises(UserError, match="unlike any instruction"):
+        RealTimeAgent(policy, strict=True).act(NOW | {"task": "make me a coffee"})
+
+
+def test_mixup_stays_within_a_task():
+    trainer = auto_trainer(told(left=16, right=2, up=2), data__val_fraction=0, data__by_task=False)
+    batch = trainer.load_batch(0)
+    assert not batch.actions[::2].equal(batch.actions[1::2])
+    assert batch.vectors["task"][::2].equal(batch.vectors["task"][1::2])
