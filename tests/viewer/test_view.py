@@ -16,11 +16,8 @@ from PIL import Image
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from diffpolicy.config.settings import OfflineDataSettings
 from diffpolicy.data.io.recorder import Recorder
 from diffpolicy.evaluation.attention import attention, attention_pictures
-from diffpolicy.evaluation.overlay import write_overlays
-from diffpolicy.evaluation.recordings import open_recordings
 from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.viewer import live, window
 from diffpolicy_client import Client
@@ -162,9 +159,8 @@ def test_attention_finds_what_any_encoder_looks_at_and_leaves_an_ignored_camera_
 
 
 def test_a_recording_gets_an_overlay(run):
-    policy = diffpolicy.load(run)
-    recordings = open_recordings(OfflineDataSettings(), None, find_policy(run), policy)
-    (video,) = write_overlays(policy, recordings.dataset, recordings.episodes, Path())
+    diffpolicy.evaluate(run, {"eval.overlay": True, "output_dir": "out"})
+    (video,) = Path("out").rglob("*.mp4")
     with av.open(video) as opened:
         frames = [frame.to_ndarray(format="rgb24") for frame in opened.decode(video=0)]
     assert (video.name, len(frames)) == (f"episode_{HELD_OUT}.mp4", STEPS)
