@@ -63,7 +63,7 @@ def train(recipe: str, run_dir: Path, device: str, settings: dict[str, Any]) -> 
 
 
 def learns(recipe: str, folder: Path, device: str, stop_at: int | None) -> None:
-    train(recipe, folder / recipe, device, {"train.stop_at": stop_at})
+    train(recipe, folder / recipe, device, {"train.stop_at": stop_at, "train.log_every": 10})
     first, *_, last = read_metrics(folder / recipe)
     print(f"Loss {first['loss']:.3g} at first, and {last['loss']:.3g} at step {last['step']}, in {last['seconds']} s")
     assert last["loss"] < first["loss"], "The loss did not fall."
@@ -123,7 +123,7 @@ def run(check: Check, log: Path, patience: int) -> tuple[str, str]:
     if check.lacks:
         return f"not run, since {check.lacks}", ""
     log.write_text("")
-    started, process = time.monotonic(), get_context("forkserver").Process(target=_logged, args=(check.work, log))
+    started, process = time.monotonic(), get_context("spawn").Process(target=_logged, args=(check.work, log))
     process.start()
     process.join(patience * check.limit_seconds)
     verdict = "FAILED to finish" if process.is_alive() else "FAILED" if process.exitcode else "passed"

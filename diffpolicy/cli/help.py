@@ -33,6 +33,7 @@ Choose a part with group=name (the first is the default):
   task       pusht_state, pusht_keypoints, pusht_image, kitchen, aloha, aloha_image, robomimic, robomimic_image,
              auto (no simulator; the default with data.path), so101, so101_state, so101_text,
              metaworld, metaworld_image, metaworld_rgb, metaworld_depth, metaworld_cloud, metaworld_text
+             metaworld_mt10, metaworld_mt50
   recipe     auto; for Push-T only: best, few_demos, paper
   denoiser   auto, unet, unet_paper, causal_unet, transformer, mlp
   encoder    auto, causal_video, small_cnn, resnet18, resnet18_pretrained, resnet50_pretrained, dinov2

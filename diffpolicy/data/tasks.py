@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from diffpolicy.data.columns import TEXT
+from diffpolicy.data.limits import MAX_REPEATED_WINDOWS
 from diffpolicy.data.source import EpisodeSource, View
-from diffpolicy.data.windows import MAX_REPEATED_WINDOWS
 from diffpolicy.utils.console import log
 from diffpolicy.utils.text import listed
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffpolicy.data.limits import MAX_REPEATED_WINDOWS
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.tables import Table
 from diffpolicy.utils.errors import require
@@ -18,7 +19,6 @@ Observations = dict[str, Tensor]
 PREVIOUS_ACTION = "previous_action"
 PER_WINDOW = ("_newest", "_first", "_stop", "_last_action")
 HOLDING_EVERY = 23  # windows
-MAX_REPEATED_WINDOWS = 20_000_000
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def arm_trainer(bench: Bench, recipe: str, compiles: bool = False) -> Trainer:
             "train.compile": compiles,
             "device": str(bench.device),
         }
-        config = config_for(Overrides.from_dict(settings), None, resumes=False, has_arrays=True)
+        config = config_for(Overrides.from_dict(settings | {"task": "auto"}), None, resumes=False, has_arrays=True)
         return build_trainer(config, Distributed(), arm.recording(arm.RECIPES[recipe]))[0]
 
 

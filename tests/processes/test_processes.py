@@ -5,6 +5,7 @@ from diffusers import DDIMScheduler, DDPMScheduler
 from diffpolicy.processes import Process
 from diffpolicy.processes.diffusion import Diffusion
 from diffpolicy.processes.flow import TIME_SCALE, FlowMatching
+from tests.policies import tiny_policy
 
 PREDICTIONS = ["epsilon", "v_prediction", "sample"]
 COND, LIMIT = torch.zeros(3, 1), torch.tensor(1.0)
@@ -80,10 +81,11 @@ def test_the_ideal_denoiser_has_no_loss_and_samples_its_data(process):
 
 
 def test_a_masked_loss_is_the_mean_over_real_steps():
-    actions = torch.tensor([[[1.0], [3.0], [100.0]]])
-    arguments = (lambda x, t, c: torch.zeros_like(x), actions, COND, torch.Generator())
-    assert diffusion("sample").loss(*arguments, mask=torch.tensor([[True, True, False]])) == 5
-    assert diffusion("sample").loss(*arguments) > 3000
+    policy, actions = tiny_policy(), torch.tensor([[[1.0], [3.0], [100.0]]])
+    policy.denoiser.forward = lambda x, t, c: torch.zeros_like(x)
+    arguments = {"joints": torch.zeros(1, 2, 4)}, None, diffusion("sample").noised(actions, torch.Generator())
+    assert policy.denoising_loss(*arguments, mask=torch.tensor([[True, True, False]]))[0] == 5
+    assert policy.denoising_loss(*arguments, mask=None)[0] > 3000
 
 
 @pytest.mark.parametrize("prediction", PREDICTIONS)

@@ -31,8 +31,8 @@ class SentenceProjection(nn.Linear):
     def forward(self, embeddings: Tensor) -> Tensor:
         newest = embeddings[:, -1:]
         if len(self.known):
-            with torch.autocast(newest.device.type, enabled=False):  # half precision would confuse like sentences
-                newest = self.known[(self.known.square().sum(1) - 2 * newest @ self.known.T).argmin(-1)]
+            # Not by a matrix product, which in half precision would confuse like sentences.
+            newest = self.known[(newest[:, :, None] - self.known).square().sum(-1).argmin(-1)]
         # An embedding has unit length, and layers expect entries of unit size.
         return super().forward(newest * self.in_features**0.5)
 
