@@ -75,12 +75,12 @@ def agrees_with_the_cpu(folder: Path, device: str) -> None:
         runs = {each: folder / f"{recipe}_{number}" for number, each in enumerate((device, "cpu"))}
         for each, run_dir in runs.items():
             train(recipe, run_dir, each, {"train.stop_at": COMPARED_STEPS, "train.log_every": 1})
-        losses = ([record["loss"] for record in read_metrics(run_dir)] for run_dir in runs.values())
-        np.testing.assert_allclose(*losses, rtol=TOLERANCE, err_msg=f"The {recipe} recipe's losses differ.")
+        ours, expected = ([record["loss"] for record in read_metrics(run_dir)] for run_dir in runs.values())
+        np.testing.assert_allclose(ours, expected, rtol=TOLERANCE, err_msg=f"The {recipe} recipe's losses differ.")
         episode, policies = arm.recording(keys)[0], [diffpolicy.load(folder / recipe, each) for each in runs]
         obs = {key: episode[key][None, : policies[0].n_obs_steps] for key in keys}
-        plans = (policy.predict(obs, seed=0) for policy in policies)
-        np.testing.assert_allclose(*plans, atol=TOLERANCE, err_msg=f"The {recipe} policy's plans differ.")
+        plan, on_the_cpu = (policy.predict(obs, seed=0) for policy in policies)
+        np.testing.assert_allclose(plan, on_the_cpu, atol=TOLERANCE, err_msg=f"The {recipe} policy's plans differ.")
 
 
 def resumes_exactly(folder: Path, device: str) -> None:
