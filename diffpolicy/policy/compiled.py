@@ -15,9 +15,9 @@ WARM_UPS = 3  # the first call compiles, and CUDA graphs are captured on the nex
 
 
 def compiled(function: Callable[..., Any], captures: bool) -> Callable[..., Any]:
-    """If it `captures` CUDA graphs, each call overwrites the last one's results."""
+    """If it `captures` CUDA graphs, each call overwrites the last one's results. A plugin may break the graph."""
     torch._dynamo.config.optimize_ddp = False  # which would cut the graph at each bucket of gradients
-    return torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if captures else None)
+    return torch.compile(function, dynamic=False, mode="reduce-overhead" if captures else None)
 
 
 class CompiledDenoise:

@@ -135,7 +135,8 @@ class Policy(nn.Module):
         """Compile the sampler for one robot, and warm it up, so that nothing compiles while the robot moves."""
         rows = self.sampler.samples if self.sampler else 1
         cond = torch.zeros(rows, self.encoder.output_dim, device=self.device)
-        vars(self)["denoise"] = CompiledDenoise(self.denoise, cond, self.draw_noise([new_generator(0)] * rows))
+        noise = self.draw_noise([new_generator(0)] * rows)
+        vars(self)["denoise"] = CompiledDenoise(partial(Policy.denoise, self), cond, noise)
 
     def seen_steps(self, obs: Observations) -> Observations:
         """(B, n_obs_steps, ...) -> (B,T,...)."""
