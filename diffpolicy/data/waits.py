@@ -1,4 +1,4 @@
-"""Finds where demonstrations wait, and the cues that they respond to. Axes: N frames, F features, C cameras.
+"""Finds where demonstrations wait, and the cues that they respond to. Axes: N frames, V views, C colours, H, W.
 
 A cue, such as a door opening or a contact, cannot be foreseen. A policy that learnt the response as part of an earlier
 chunk would make it without the cue. And while nothing that it observes changes, a policy cannot tell one frame of a
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from diffpolicy.data.noise import drifting_columns
 from diffpolicy.data.profile import Profile
@@ -19,6 +20,7 @@ MIN_WAIT, SETTLING, REACTION = 4, 2, 4  # in waypoints
 KEPT_AT_START, KEPT_IN_BETWEEN, KEPT_AT_END = 1, 4, 5  # likewise: enough to set off, to pause and to stop
 STILL, VISIBLE, CUE = 0.02, 0.05, 0.25  # changes, as shares of a column's range
 VISIBLE_LEVELS, CUE_LEVELS = 25, 60  # of a pixel of a small copy of the frame
+MARGIN, MAX_BUSY_SHARE = 3, 0.4  # pixels of that copy, round whatever keeps changing; of the view
 JITTERS = 5
 OVER_TWO = 2.001  # with commands in whole ticks, exactly 2 would leave ties for rounding to decide
 TURN, STEADY = 0.5, 0.5  # changes of velocity: a share of a column's top speed, and a share of that
@@ -27,7 +29,7 @@ MIN_RESTING_SHARE, RESTING = 0.75, 0.15  # of the episodes, or they only happen 
 HOME = 0.3  # an episode that ends this near its start keeps no closing wait, or the policy would never leave
 
 Pixels = Callable[[int, np.ndarray], np.ndarray]
-"""An episode's position in the list, and frame numbers -> (N,C,F): what the cameras show, from 0 to 255."""
+"""An episode's position in the list, and frame numbers -> (N,V,C,H,W): what the cameras show, from 0 to 255."""
 
 
 class Waits(NamedTuple):
@@ -94,10 +96,8 @@ class _Finder:
             states, pictures = trajectory.states[frames], self._pictures(episode, frames)
             settled = min(SETTLING * stride, len(frames) - 1)
             changed = (np.abs(states[settled:] - states[settled]) > self._cue).any(1)
-            changes = [
-                int(changed.argmax()),
-                *(_cue_in_view(each, SETTLING * stride) for each in pictures[settled:].swapaxes(0, 1)),
-            ]
+            views = [each for view in pictures[settled:].swapaxes(0, 1) for each in (view, _without_flicker(view))]
+            changes = [int(changed.argmax()), *(_cue_in_view(each, SETTLING * stride) for each in views)]
             if late := [each for each in changes if each >= SETTLING * stride]:  # earlier is the robot's own doing
                 cues.append(start + settled + min(late))
             kept = (KEPT_IN_BETWEEN if start else KEPT_AT_START) * stride
@@ -171,23 +171,43 @@ class _Finder:
     def _unlike_the_last(self, states: np.ndarray, pictures: np.ndarray) -> np.ndarray:
         """(N,): whether a policy could tell each frame from the last."""
         in_states, in_pictures = (np.abs(each - each[-1]) for each in (states, pictures))
-        return (in_states > self._visible).any(1) | (in_pictures > VISIBLE_LEVELS).any((1, 2))
+        return (in_states > self._visible).any(1) | (in_pictures > VISIBLE_LEVELS).any((1, 2, 3, 4))
 
 
 def _blank(frames: int) -> np.ndarray:
-    return np.zeros((frames, 1, 1))
+    return np.zeros((frames, 1, 1, 1, 1))
 
 
-def _cue_in_view(pixels_NF: np.ndarray, steps: int) -> int:
-    """The first frame with a large change after the view has been at rest for `steps`, or else 0.
+def _cue_in_view(pixels_NCHW: np.ndarray, steps: int) -> int:
+    """The first frame with a large change in a part of the view that has been at rest for `steps`, or else 0.
 
-    Until then, the robot is still settling or creeping, which moves sharp edges and all that a wrist camera sees.
+    While much of it changes, the robot is still settling or creeping, which moves all that a wrist camera sees.
     """
-    for start in range(0, len(pixels_NF) - steps, math.ceil(steps / 2)):
-        if np.abs(pixels_NF[start : start + steps + 1] - pixels_NF[start]).max() <= VISIBLE_LEVELS:
-            changed = np.abs(pixels_NF[start:] - pixels_NF[start]).max(1) > CUE_LEVELS
-            return start + int(changed.argmax()) if changed.any() else 0
+    starts = range(0, len(pixels_NCHW) - steps, math.ceil(steps / 2))
+    busy = [_widened((_changes(pixels_NCHW[start : start + steps + 1]) > VISIBLE_LEVELS).any(0)) for start in starts]
+    calm = [number for number, each in enumerate(busy) if each.mean() <= MAX_BUSY_SHARE]
+    # The calmest moment too, for a cue that shows where the robot was moving at first.
+    for number in sorted({calm[0], min(calm, key=lambda n: busy[n].sum())}) if calm else ():
+        is_busy = busy[number]
+        for frame, change in enumerate(_changes(pixels_NCHW[starts[number] :]), starts[number]):
+            is_busy = is_busy | _widened(is_busy & (change > VISIBLE_LEVELS))  # what was moving goes on its way
+            if (change[~is_busy] > CUE_LEVELS).any():
+                return frame
     return 0
+
+
+def _changes(pixels_NCHW: np.ndarray) -> np.ndarray:
+    """(N,H,W), since the first frame."""
+    return np.abs(pixels_NCHW - pixels_NCHW[0]).max(1)
+
+
+def _widened(mask_HW: np.ndarray) -> np.ndarray:
+    return sliding_window_view(np.pad(mask_HW, MARGIN), mask_HW.shape).any((0, 1))
+
+
+def _without_flicker(pixels_NCHW: np.ndarray) -> np.ndarray:
+    brightness = pixels_NCHW.mean((1, 2, 3), keepdims=True).clip(min=1)
+    return pixels_NCHW * (brightness.mean() / brightness)
 
 
 def _threshold(episodes: Sequence[np.ndarray], share: float) -> np.ndarray:

@@ -79,7 +79,7 @@ def without_waits(windows: Windows, dataset: Dataset) -> Windows:
         parts = []
         for block in torch.from_numpy(episodes[episode][frames]).split(FRAMES_AT_ONCE):
             small = [adaptive_avg_pool2d(table.gather(block[:, None])[:, 0].float(), COMPARED_SIZE) for table in tables]
-            parts.append(torch.stack(small, dim=1).flatten(2))
+            parts.append(torch.stack(small, dim=1))
         return torch.cat(parts).numpy()
 
     waits = dataset.waits(windows.episodes, pixels if tables else None)

@@ -68,13 +68,23 @@ def test_dawdling_is_trimmed_for_velocities_beside_an_open_gripper():
     assert not opened(episodes).waits([0])[0].is_kept[:50].any()
 
 
+@pytest.mark.parametrize("unrest", ["settling", "creeping", "conveyor", "lamp", "flicker"])
 @pytest.mark.parametrize(("opens_at", "cues"), [(999, []), (90, [90])])
-def test_a_view_that_the_robot_is_still_moving_is_no_cue_but_a_later_change_is(opens_at, cues):
+def test_what_was_already_changing_in_a_view_is_no_cue_and_hides_none(unrest, opens_at, cues):
     path = np.vstack([ease([0.0, 0.0], [0.5, 0.2], 40), hold([0.5, 0.2], 70), ease([0.5, 0.2], [1, 0.5], 40)])
 
     def pixels(episode, frames):
-        edge, door = 15 * np.abs(np.clip(frames, 0, 56) % 32 - 16), 200 * (frames >= opens_at)
-        return np.stack([edge, door], axis=1)[:, None]
+        pictures, time, across = np.full((len(frames), 24, 32), 100.0), frames[:, None, None], np.arange(32)
+        if unrest == "settling":
+            pictures[:] = 15 * np.abs(np.clip(time, 0, 56) % 32 - 16)
+        elif unrest == "creeping":
+            pictures[:, 16:20] += 120 * (np.abs(across - (time - 35) / 3) < 2)
+        elif unrest == "conveyor":
+            pictures[:, 21:] += 120 * ((across + time) % 8 < 3)
+        elif unrest == "lamp":
+            pictures[:, 18:, 26:] += 120 * (time % 4 < 2)
+        pictures[:, 2:6, 4:8] += 110 * (time >= opens_at)
+        return (pictures * (1 + 0.35 * np.sin(2 * time) * (unrest == "flicker")))[:, None, None]
 
     dataset = opened([episode(path * scale, [0, 0]) for scale in (1, 0.9, 1.1)])
     assert dataset.waits([0], pixels)[0].cues == cues
