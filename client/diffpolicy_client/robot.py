@@ -9,6 +9,7 @@ import numpy as np
 
 IMMEDIATE_KINDS = ("gripper", "velocity", "discrete")
 """An earlier chunk must never hold these back."""
+BRIEF_JOIN = 0.25  # of the usual one: a waypoint, by which even a gripper may be late
 IMPLAUSIBLE = 10  # times the largest demonstrated command
 
 
@@ -25,6 +26,8 @@ class Robot:
         self.max_lead, self._tolerance = limit("max_lead", np.inf), limit("tolerance", 0)
         self._period, self._middle = np.array([each["wrap"] or (0, 0) for each in self.columns], float).T
         self.is_position = np.array([each["kind"] == "position" for each in self.columns])
+        may_be_joint = np.array([each["kind"] == "unknown" and each["tolerance"] is not None for each in self.columns])
+        self._join_shares = self.is_position + BRIEF_JOIN * may_be_joint
         self._is_immediate = np.array([each["kind"] in IMMEDIATE_KINDS for each in self.columns])
         self._discrete = {n: np.array(each["values"]) for n, each in enumerate(self.columns) if each["values"]}
         sizes = np.where(self._period > 0, self._period + abs(self._middle), np.maximum(-self.low, self.high))
@@ -59,13 +62,14 @@ class Robot:
     def join(self, chunk: np.ndarray, last: np.ndarray, steps: int) -> np.ndarray:
         """Shift the position targets of `chunk` (N,A) to go on from `last`, and fade that shift out over `steps`.
 
-        Whatever the plan itself does shows in the commands at once, so joining delays no reaction.
+        Whatever the plan itself does shows in the commands at once, so joining delays no reaction. A column that may be
+        a joint or something else is joined only briefly.
         """
         if not steps or len(chunk) < 2:
             return chunk
         gap = self.difference(last + self.difference(chunk[1], chunk[0]), chunk[0])
-        fade = (1 - np.arange(1, len(chunk) + 1)[:, None] / (steps + 1)).clip(min=0)
-        return chunk + fade * np.where(self.is_position, np.nan_to_num(gap), 0)
+        fade = (1 - np.arange(1, len(chunk) + 1)[:, None] / (steps * self._join_shares + 1)).clip(min=0)
+        return chunk + fade * np.nan_to_num(gap)
 
     def limit(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
         """Within its range and a step of `last`. From outside the range it returns no faster than it moves anywhere."""

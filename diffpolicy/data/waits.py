@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from diffpolicy.data.noise import drifting_columns
 from diffpolicy.data.profile import Profile
@@ -202,7 +201,8 @@ def _changes(pixels_NCHW: np.ndarray) -> np.ndarray:
 
 
 def _widened(mask_HW: np.ndarray) -> np.ndarray:
-    return sliding_window_view(np.pad(mask_HW, MARGIN), mask_HW.shape).any((0, 1))
+    down, across = (np.tri(side, k=MARGIN) - np.tri(side, k=-MARGIN - 1) for side in mask_HW.shape)
+    return down @ mask_HW @ across > 0
 
 
 def _without_flicker(pixels_NCHW: np.ndarray) -> np.ndarray:

@@ -65,7 +65,8 @@ class Policy(nn.Module):
         encoders: dict[str, Any] = {key: built[kind.encoder_id] for key, kind in preprocessor.inputs.items()}
         self.encoder = ObservationEncoder(encoders, spec.policy.obs_mlp)
         streaming = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
-        self.streamed_keys = streaming if spec.policy.waypoint_stride == 1 else []  # else most frames are never seen
+        # Streaming encodes every frame, which pays only where a history would be encoded again.
+        self.streamed_keys = [key for key in streaming if spec.policy.waypoint_stride == 1 < spec.modalities[key].steps]
         self.denoiser: nn.Module = fuse(DENOISERS.build(spec.denoiser, self.sample_dim, self.encoder.output_dim))
         self.interpolation = Interpolation(spec, spec.controlled_robot)
         self.limits = ChunkLimits(spec.controlled_robot)

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.policy.transforms.rotations import from_6d, from_matrix, to_6d, to_matrix
-from diffpolicy.robot import RobotSpec
+from diffpolicy.robot import ActionColumn, RobotSpec
 
 
 class Interpolation(nn.Module):
-    """Linear, but position targets are also smoothed, and a discrete column takes its nearest waypoint's value.
+    """Linear, but joints are also smoothed, and a discrete column takes its nearest waypoint's value.
 
     The smoothing looks as far ahead in the plan as back, so it delays nothing.
     """
@@ -17,7 +17,7 @@ class Interpolation(nn.Module):
     linear: Tensor
     smooth: Tensor
     nearest: Tensor
-    is_position: Tensor
+    is_smoothed: Tensor
     is_discrete: Tensor
     period: Tensor
 
@@ -36,7 +36,7 @@ class Interpolation(nn.Module):
             "linear": linear[future],
             "smooth": _smoothed(linear, smoothing)[future],
             "nearest": (times[future] + 0.5).long(),
-            "is_position": torch.tensor([each.kind == "position" for each in robot.columns]),
+            "is_smoothed": torch.tensor([_may_be_joint(each) for each in robot.columns]),
             "is_discrete": torch.tensor([each.kind == "discrete" or len(each.values) == 2 for each in robot.columns]),
             "period": torch.tensor([each.wrap.period if each.wrap else 0.0 for each in robot.columns]),
         }
@@ -52,7 +52,7 @@ class Interpolation(nn.Module):
         if self._wraps:
             changes = shortest(waypoints[:, 1:] - waypoints[:, :-1], self.period)
             offsets = torch.cat([offsets[:, :1], changes.cumsum(1)], dim=1)
-        chunk = start + torch.where(self.is_position, self.smooth @ offsets, self.linear @ offsets)
+        chunk = start + torch.where(self.is_smoothed, self.smooth @ offsets, self.linear @ offsets)
         chunk = torch.where(self.is_discrete, waypoints[:, self.nearest], chunk)
         for rotation in self._rotations:
             first, stop = rotation.start, rotation.columns.stop
@@ -65,6 +65,10 @@ class Interpolation(nn.Module):
 def shortest(changes: Tensor, period: Tensor) -> Tensor:
     """Angles go the short way round. A period of 0 is for a column that does not wrap."""
     return changes - period * (changes / period.where(period > 0, 1.0)).round()
+
+
+def _may_be_joint(column: ActionColumn) -> bool:
+    return column.kind == "position" or (column.kind == "unknown" and column.tolerance is not None)
 
 
 def _smoothed(paths: Tensor, steps: float) -> Tensor:

@@ -16,10 +16,11 @@ from diffpolicy.robot.spec import SPEED_MARGIN, ActionColumn, Kind, RobotSpec, l
 
 WAYPOINTS_PER_TIME_SCALE = 10
 MAX_LAG, COMPARED, START_UP = 12, 4, 3  # in waypoints: the lags tried, the span of a change, and a leader's first leap
-MIN_CORRELATION, SURE_CORRELATION = 0.5, 0.99
+MIN_CORRELATION, SURE_CORRELATION, TIE = 0.5, 0.99, 1e-9
 MAX_TRANSIT_SHARE = 0.2  # of a two-level column's frames lie in the middle half of its range; of a ramp's, 0.5
 ABRUPT, ABRUPT_WAYPOINTS = 0.9, 3  # of its range, within this time
 STALLING = 0.08  # of its range: a joint follows its target far more closely than this
+STALLING_BESIDE_JOINTS, MIN_STALLING = 15, 0.02  # times the error of a column that follows well; likewise of its range
 PARKED = 0.05  # of the least that a joint moves
 AT_ZERO, OFTEN = 0.002, 0.2  # of a column's range; of the frames
 NAME_SUFFIX = re.compile(r"[._](pos|position|target|cmd|command|action|state)$")
@@ -177,7 +178,9 @@ class _Shape(NamedTuple):
 
 def _kinds(columns: Sequence[ActionColumn], shapes: dict[int, _Shape]) -> dict[int, Kind]:
     """A gripper and a measured velocity follow their state columns as a joint does, so their shapes must tell."""
-    kinds = {number: _evident_kind(columns[number], shape) for number, shape in shapes.items()}
+    errors = [error / shape.span for n, shape in shapes.items() if (error := columns[n].tolerance) is not None]
+    stalling = float(np.clip(STALLING_BESIDE_JOINTS * np.quantile(errors or 0, 0.25), MIN_STALLING, STALLING))
+    kinds = {number: _evident_kind(columns[number], shape, stalling) for number, shape in shapes.items()}
     joints = [shapes[number] for number, kind in kinds.items() if kind == "position"]
     has_gripper, has_arm = "gripper" in kinds.values(), any(not each.at_zero for each in joints)
     two_level = min(MAX_TRANSIT_SHARE, max((each.transit for each in joints), default=0) / 2)
@@ -188,7 +191,7 @@ def _kinds(columns: Sequence[ActionColumn], shapes: dict[int, _Shape]) -> dict[i
     return kinds
 
 
-def _evident_kind(column: ActionColumn, shape: _Shape) -> Kind:
+def _evident_kind(column: ActionColumn, shape: _Shape, stalling: float) -> Kind:
     is_followed, is_target = column.correlation > MIN_CORRELATION, column.tolerance is not None
     is_switch = len(shape.levels) == 2 or not shape.transit
     if is_followed and not is_target and (not is_switch or column.correlation > SURE_CORRELATION):
@@ -199,7 +202,7 @@ def _evident_kind(column: ActionColumn, shape: _Shape) -> Kind:
         return "gripper"
     if shape.levels and (is_switch or not is_followed):
         return "discrete"
-    if (column.tolerance or 0) > STALLING * shape.span and shape.transit < 1.5 * MAX_TRANSIT_SHARE:
+    if (column.tolerance or 0) > stalling * shape.span and shape.transit < 1.5 * MAX_TRANSIT_SHARE:
         return "gripper"  # its fingers stop at the object
     if shape.at_zero and (shape.is_abrupt or not is_target):
         return "velocity"
@@ -245,7 +248,9 @@ def _pairs(
         best_AS[a, s] += 1
     best_AS[list(is_constant)] = 0
     while best_AS.max() > MIN_CORRELATION:
-        a, s = map(int, np.unravel_index(best_AS.argmax(), best_AS.shape))
+        # Two grippers may get the very same commands. Then each one's reading lies where the other pairs suggest.
+        shift = np.median([pair.state - number for number, pair in pairs.items()] or 0)
+        a, s = min(np.argwhere(best_AS > best_AS.max() - TIE).tolist(), key=lambda pair: abs(pair[1] - pair[0] - shift))
         best_AS[a], best_AS[:, s] = 0, 0
         is_increment, lag = np.unravel_index(fits_KLAS[..., a, s].argmax(), fits_KLAS.shape[:2])
         pairs[a] = Pair(s, bool(is_increment), lags[lag], float(fits_KLAS[is_increment, lag, a, s]))

@@ -194,3 +194,9 @@ def test_the_history_starts_with_the_first_observation_and_a_key_that_is_left_ou
     assert [each["joints"][0] for each in controller.history] == [0, 0, 1]
     controller.observe({})
     assert [each["joints"][0] for each in controller.history] == [0, 1, 1]
+
+
+def test_what_may_be_a_joint_or_a_gripper_is_joined_within_a_waypoint():
+    controller = controller_for(8, 8, columns=[{"kind": "unknown", **FOLLOWED}, {"kind": "unknown"}], join_steps=8)
+    controller.commands(np.ones((8, 2)))
+    assert controller.commands(np.full((8, 2), 4.0))[:4].T.tolist() == [[2, 3, 4, 4], [4, 4, 4, 4]]

@@ -76,7 +76,7 @@ def test_what_was_already_changing_in_a_view_is_no_cue_and_hides_none(unrest, op
     def pixels(episode, frames):
         pictures, time, across = np.full((len(frames), 24, 32), 100.0), frames[:, None, None], np.arange(32)
         if unrest == "settling":
-            pictures[:] = 15 * np.abs(np.clip(time, 0, 56) % 32 - 16)
+            pictures[:] = 100 + 60 * np.sin((across + np.clip(time, 0, 56)) / 2)
         elif unrest == "creeping":
             pictures[:, 16:20] += 120 * (np.abs(across - (time - 35) / 3) < 2)
         elif unrest == "conveyor":
@@ -98,3 +98,13 @@ def test_waypoints_are_never_further_apart_than_a_trigger_is_long():
         opened([episode(path, HOME) | {"action": each} for path, each in zip(paths, fired, strict=True)]).profile.stride
         == 2
     )
+
+
+@pytest.mark.parametrize("stops_at", [(0.25, 0.35), (0.35, 0.25)])
+def test_slow_unnamed_grippers_with_the_same_commands_are_found_and_paired_in_order(stops_at):
+    grip = np.vstack([ease([0.1], [1.0], 25), hold([1.0], 35), ease([1.0], [0.1], 25), hold([0.1], 35)])
+    episodes = [episode(np.hstack([path, grip, grip]), [*HOME, 0.1, 0.1]) for path in reaches()]
+    for each in episodes:  # their fingers stop at the objects
+        each["state"][60:, 2:] = each["state"][60:, 2:].clip(min=stops_at)
+    grippers = robot_of(episodes).columns[2:]
+    assert [(each.kind, each.state) for each in grippers] == [("gripper", ("state", 2)), ("gripper", ("state", 3))]

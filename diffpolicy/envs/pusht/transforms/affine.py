@@ -9,6 +9,7 @@ from diffpolicy.policy.transforms.transform import Transform, column_of
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
+from diffpolicy.utils.transfers import upload
 
 
 @TRANSFORMS.register("affine")
@@ -25,6 +26,7 @@ class Affine(Transform):
         actions: Sequence[tuple[NonNegativeInt, float, float]] = (),
     ) -> None:
         self.observations, self.actions = observations, actions
+        self._units = {into: torch.tensor([c[2:] for c in each]).t().unbind() for into, each in observations.items()}
 
     def check(self, obs: Observations, action_dim: int) -> None:
         for into, columns in self.observations.items():
@@ -41,12 +43,12 @@ class Affine(Transform):
         return [columns[n] for n in leading] + [each for n, each in enumerate(columns) if n not in leading]
 
     def observe(self, obs: Observations) -> Observations:
-        return obs | {
-            into: torch.stack(
-                [column_of(obs[key], column) * gain + offset for key, column, gain, offset in columns], -1
-            )
-            for into, columns in self.observations.items()
-        }
+        added = {}
+        for into, columns in self.observations.items():
+            values = torch.stack([column_of(obs[key], column) for key, column, _, _ in columns], dim=-1)
+            gains, offsets = self._units[into]
+            added[into] = values * upload(gains, values) + upload(offsets, values)
+        return obs | added
 
     def encode(self, actions: Tensor, obs: Observations) -> Tensor:
         columns = dict(enumerate(actions.unbind(-1)))
