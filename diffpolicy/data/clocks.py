@@ -7,8 +7,8 @@ from statistics import median_low
 import numpy as np
 
 from diffpolicy.data.problems import Cause, Conflict, Problem, attempt
-from diffpolicy.data.source import EpisodeSource, rates_differ
-from diffpolicy.utils.text import episodes_named, listed
+from diffpolicy.data.source import EpisodeSource, named, rates_differ
+from diffpolicy.utils.text import listed
 
 TIMESTAMP = re.compile(
     r"(obs(ervations?)?[./])?(timestamps?|(?P<vague>times?|stamps?))(_(?P<unit>[mnu]?s))?", re.IGNORECASE
@@ -62,7 +62,7 @@ def set_rate(source: EpisodeSource, rates: Mapping[int, float]) -> None:
     if odd := {episode: rate for episode, rate in rates.items() if rates_differ(rate, usual)}:
         shown = listed([f"{rate:g}" for rate in sorted({float(f"{rate:.3g}") for rate in odd.values()})])
         found.append(
-            f"The clock of {episodes_named([source.label(episode) for episode in odd])} runs at {shown} Hz, against "
+            f"The clock of {named(source, odd)} runs at {shown} Hz, against "
             f"the dataset's {source.fps:g} fps, so the motion there has another speed."
         )
         far = [episode for episode, rate in odd.items() if max(rate / usual, usual / rate) > FAR_OFF]

@@ -139,7 +139,7 @@ class ColumnSource(EpisodeSource):
         self.problems: list[Problem] = []
         self.masks: dict[str, list[int]] = {}
         self.default_actions: list[str] = list(actions) or _action_keys(episodes)
-        self.refitted: dict[str, list[int]] = {}
+        self.refitted: dict[str, dict[int, int]] = {}
         self._episodes, self.episode_lengths = self._with_actions(episodes)
         limits.check_limit(path, sum(self.episode_lengths), limits.MAX_FRAMES, "frames")
 
@@ -188,9 +188,9 @@ class ColumnSource(EpisodeSource):
                 self.unread[episode.label] = length
             else:
                 columns = {key: _repaired(key, column, length) for key, column in episode.columns.items()}
-                for key, column in columns.items():
-                    if column is not episode.columns[key]:
-                        self.refitted.setdefault(key, []).append(len(kept))
+                for key, stored in episode.columns.items():
+                    if isinstance(stored, Column) and stored is not columns[key]:
+                        self.refitted.setdefault(key, {})[len(kept)] = stored.length
                 kept.append(Episode(episode.label, columns))
                 lengths.append(length)
         groups = group_by_cause(self.unread.items())

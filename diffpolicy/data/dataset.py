@@ -1,7 +1,6 @@
 """Opens the data that the settings name, and says what was found."""
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,56 +11,24 @@ from shlex import quote
 from typing import Any, NamedTuple
 
 from diffpolicy.config.settings import DataSettings
-from diffpolicy.data import limits
-from diffpolicy.data.aliases import AliasedSource, with_kinds
+from diffpolicy.data import limits, screening, selection, split, views
 from diffpolicy.data.arrays import Episodes
 from diffpolicy.data.cache.housekeeping import outside
-from diffpolicy.data.column_order import ColumnNames, in_policy_order
-from diffpolicy.data.copies import describe_copies, find_copies, true_copies
-from diffpolicy.data.fingerprints import Split, Summary, summarise
+from diffpolicy.data.fingerprints import Split, Summary, describe_copies, find_copies, summarise, true_copies
 from diffpolicy.data.formats import open_source, task_folders
-from diffpolicy.data.next_state import NextStateSource
+from diffpolicy.data.joining import ColumnNames, JoinedSource, in_policy_order
 from diffpolicy.data.noise import Noise, drifting_columns, noise_columns
-from diffpolicy.data.origins import Origins, ShiftedSource, choose_origins
 from diffpolicy.data.problems import Conflict, Problem
 from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
-from diffpolicy.data.screening import (
-    SensorCheck,
-    declared_spoilt,
-    mostly_spoilt,
-    report,
-    sound_episodes,
-    stuck_episodes,
-)
-from diffpolicy.data.selection import (
-    ACTION_NAMES,
-    OBJECT_STATE_REASON,
-    actions_copied_by,
-    choose_action_keys,
-    choose_obs_keys,
-    episodes_with,
-    is_broken_sensor,
-    object_state,
-)
-from diffpolicy.data.source import EpisodeSource, View, episode_numbers, joined_width
-from diffpolicy.data.split import (
-    choose_episodes,
-    hold_out_by_task,
-    hold_out_duplicates,
-    positions_of,
-    predefined_split,
-    subsample,
-)
-from diffpolicy.data.tasks import TASK, NamedSource, Tasks, balancing_weights, find_tasks, instruction_from_name
-from diffpolicy.data.units import Ranges
-from diffpolicy.data.value_checks import check_pairing, check_values
-from diffpolicy.data.views import JoinedSource, StridedSource
+from diffpolicy.data.screening import report
+from diffpolicy.data.selection import ACTION_NAMES
+from diffpolicy.data.source import EpisodeSource, View, episode_numbers, joined_width, readable, stored_keys
+from diffpolicy.data.units import Ranges, check_pairing, check_values
+from diffpolicy.data.views import TASK, AliasedSource, with_kinds
 from diffpolicy.data.waits import Pixels, Waits, find_waits
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require, suggest
-from diffpolicy.utils.text import counted, episodes_named, listed
-
-EVERY_EPISODE = "all"
+from diffpolicy.utils.text import counted, listed
 
 
 @dataclass(frozen=True)
@@ -77,7 +44,7 @@ class Dataset:
     fingerprints: Mapping[int, str] = field(default_factory=dict)
     ranges: Mapping[str, Ranges] = field(default_factory=dict)
     """Of each action key and observed vector, before any stride."""
-    origins: Origins = field(default_factory=dict)
+    origins: views.Origins = field(default_factory=dict)
     """Already subtracted from what `source` gives."""
     robot_settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -110,19 +77,6 @@ class Pretrained(NamedTuple):
     """Whether it learnt from this dataset, so that what it does not observe was left out on purpose."""
 
 
-@dataclass(frozen=True)
-class _Share:
-    """One dataset's episodes in the run, numbered over all datasets. Without `validation`, that is to be drawn."""
-
-    source: EpisodeSource
-    training: set[int]
-    validation: set[int] | None
-
-    @property
-    def episodes(self) -> set[int]:
-        return self.training | (self.validation or set())
-
-
 def open_dataset(
     data: DataSettings,
     first: str | Path | Episodes,
@@ -133,7 +87,7 @@ def open_dataset(
     resumes: bool = False,
     pretrained: Pretrained | None = None,
     complete: Callable[[EpisodeSource], EpisodeSource] = View,
-    check_sensors: SensorCheck = lambda source, keys, episodes: {},
+    check_sensors: screening.SensorCheck = lambda source, keys, episodes: {},
 ) -> Dataset:
     """`first` stands for `data.path`. Detection leaves `labels` out of the observations.
 
@@ -142,29 +96,31 @@ def open_dataset(
     finds the episodes whose cameras failed. A `pretrained` policy keeps its observations, and its episodes their sides.
     """
     sources, simulated = _open_sources(data, first, complete, pretrained.kinds if pretrained else (), order)
-    source = _join(sources, data.screen) if len(sources) > 1 else sources[0]
-    action_keys = choose_action_keys(source, data.action_keys)
+    source = sources[0]
+    if len(sources) > 1:
+        source = JoinedSource(sources)
+        report(source.problems, data.screen)
+        for key, reason in source.left_out.items():
+            if key not in (*source.not_observed, *ACTION_NAMES):
+                log.info(f"Unshared  {key}: {reason}")
+    action_keys = selection.choose_action_keys(source, data.action_keys)
     if pretrained and order and order.action_dim != joined_width(source, action_keys):
         order = None  # it is another robot's
     if order:
         source = in_policy_order(source, order, action_keys)
         report(source.problems, data.screen)
-        source = ShiftedSource(source, order.origins, action_keys)
-    numbers = episode_numbers(source)
-    wanted = set(choose_episodes(numbers, data.episodes)) - set(positions_of(numbers, data.exclude, "data.exclude"))
-    if only is not None:
-        wanted = _known_episodes(source, [*action_keys, *_vectors(source, data.obs_keys or ())], only)
-    shares = _shares(data, sources, wanted)
-    chosen = sorted(episode for share in shares for episode in share.episodes)
+        source = views.shifted(source, order.origins, action_keys)
+    parts = split.apply_masks(data, sources, _wanted_episodes(data, source, action_keys, only))
+    chosen = sorted(episode for part in parts for episode in part.episodes)
     require(chosen, "No episode is left by data.episodes, data.exclude and the masks together. Loosen one of them.")
 
     obs_keys, skipped = _observations(data, source, action_keys, chosen, pretrained)
-    spoilt = declared_spoilt(source, [*action_keys, *obs_keys])
+    spoilt = screening.declared_spoilt(source, [*action_keys, *obs_keys])
     if data.screen:
         for key, found in check_sensors(source, [key for key in obs_keys if key not in simulated], chosen).items():
             spoilt[key] |= found
     if data.screen and data.obs_keys is None:
-        skipped |= mostly_spoilt(source, spoilt, obs_keys, set(chosen))
+        skipped |= screening.mostly_spoilt(source, spoilt, obs_keys, set(chosen))
         obs_keys = [key for key in obs_keys if key not in skipped]
     if data.obs_keys is None and any(key in (*skipped, *labels) for each in sources for key in each.timed_by):
         # A resume will name only these keys, and must get the same steps.
@@ -176,59 +132,61 @@ def open_dataset(
 
     read_keys = [*action_keys, *obs_keys]
     obs_keys = [key for key in obs_keys if data.obs_keys or key not in labels]
-    usable = _usable(source, read_keys, chosen)
+    usable = selection.episodes_with(source, read_keys, chosen)
     if not data.screen and only is None:
-        usable = _without_refitted(source, sources, obs_keys, usable)
-    _check_size(source, read_keys, usable, data.stride)
+        usable = screening.without_refitted(source, obs_keys, usable)
+    size = 4 * joined_width(source, _vectors(source, read_keys)) * sum(source.episode_lengths[e] for e in usable)
+    fix = "They are held in memory: use fewer with data.episodes, data.stride or data.obs_keys."
+    limits.check_limit("This run", size // data.stride, limits.VECTOR_BYTES, "bytes of vectors", fix)
     vectors = [*action_keys, *_vectors(source, obs_keys)]
     summary, origins = summarise(source, vectors, sorted(usable)), order.origins if order else {}
-    if data.screen and not order and (origins := choose_origins(summary.ranges, action_keys)):
+    if data.screen and not order and (origins := views.choose_origins(summary.ranges, action_keys)):
         log.info(f"Shifts    {listed(list(origins))}: measured from an origin, or float32 would lose the motion")
-        source = ShiftedSource(source, origins, action_keys)
+        source = views.shifted(source, origins, action_keys)
         summary = summarise(source, vectors, sorted(usable))
 
-    recorded, source = source, source if data.stride == 1 else StridedSource(source, data.stride)
+    recorded, source = source, source if data.stride == 1 else views.StridedSource(source, data.stride)
     if data.screen:
         # A reader may have found more as it read.
         report((problem for each in sources for problem in each.problems if isinstance(problem, Conflict)), stops=True)
-        stuck = stuck_episodes(summary.ranges, obs_keys, action_keys)
+        stuck = screening.stuck_episodes(summary.ranges, obs_keys, action_keys)
         spoilt = {key: found for key, found in spoilt.items() if key not in skipped}
-        usable = sound_episodes(source, sources, usable, spoilt, stuck)
+        usable = screening.sound_episodes(source, sources, usable, spoilt, stuck)
         summary = summary.of(usable)
-    report(_check_values(source, summary, shares, obs_keys, action_keys), data.screen)
+    report(_check_values(source, summary, parts, obs_keys, action_keys), data.screen)
 
-    tasks = find_tasks(source, obs_keys, usable) if data.by_task else {}
+    texts = [key for key in obs_keys if data.by_task and source.keys[key].kind == "text"]
+    tasks = {episode: str(source.read(texts[0], episode, 0, 1)[0]) for episode in usable if texts}
     sides = _earlier_sides(recorded, pretrained, action_keys, summary) if pretrained else {}
-    training, validation = _split(data, shares, usable, numbers, tasks, sides)
+    numbers = episode_numbers(source)
+    if data.val_episodes is None:
+        held_out = [e for part in parts for e in split.held_out_of(part, usable, data.val_fraction, tasks, sides)]
+    else:
+        held_out = split.positions_of(numbers, data.val_episodes, "data.val_episodes")
+    trainable = usable & {episode for part in parts for episode in part.training}
+    training, validation = sorted(trainable.difference(held_out)), sorted(usable.intersection(held_out))
+    require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
     copies = find_copies(summary.row_hashes)
     if duplicates := true_copies(recorded, copies, [key for key in read_keys if key not in simulated]):
         log.warning(describe_copies(source, duplicates))
     originals = {episode: summary.fingerprints[copies.get(episode, episode)] for episode in usable}
-    training, validation = hold_out_duplicates(source, training, validation, originals, may_move=not resumes)
-    training = subsample(training, data.max_train_episodes)
+    training, validation = split.hold_out_duplicates(source, training, validation, originals, may_move=not resumes)
+    training = split.subsample(training, data.max_train_episodes)
     frames = sum(source.episode_lengths[episode] for episode in training)
     if only is None:
         log.info(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
     if validation:
         log.info(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
     _log_ignored(source, skipped)
-    if data.weights and len(sources) > 1:
-        episode_weights: list[float] | None = _episode_weights(source, shares, training, data.weights)
-    else:
-        episode_weights = balancing_weights(source, tasks, training)
+    weights = (
+        split.dataset_weights(source, parts, training, data.weights)
+        if data.weights and len(sources) > 1
+        else split.task_weights(source, tasks, training)
+    )
     cache_dir = outside(data.cache_dir, [each.path for each in sources])
     ranges = {key: Ranges.over(list(own.values())) for key, own in summary.ranges.items() if own}
     return Dataset(
-        source,
-        obs_keys,
-        action_keys,
-        training,
-        validation,
-        episode_weights,
-        cache_dir,
-        summary.fingerprints,
-        ranges,
-        origins,
+        source, obs_keys, action_keys, training, validation, weights, cache_dir, summary.fingerprints, ranges, origins
     )
 
 
@@ -257,22 +215,22 @@ def _open_sources(
         source.fps = data.fps or source.fps
         lengths, rate = source.episode_lengths, f" at {source.fps:g} fps" if source.fps else ""
         log.info(f"Data      {source.path}")
-        log.info(
-            f"Format    {source.format}: {counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}{rate}"
-        )
+        size = f"{counted(len(lengths), 'episode')}, {counted(sum(lengths), 'frame')}"
+        log.info(f"Format    {source.format}: {size}{rate}")
         report(source.problems, data.screen)
         source = AliasedSource(with_kinds(source, data.kinds), data.aliases)
         stored = AliasedSource(source, _implicit_aliases(source, wanted))
         source = with_kinds(complete(stored), data.kinds)
         simulated |= source.keys.keys() - stored.keys.keys()
         if isinstance(location, str | Path) and TASK not in (*source.keys, *source.gaps):
-            name = instruction_from_name(location)
+            # `tasks/open_the_drawer.zarr` is "open the drawer".
+            name = re.sub(r"[_-]+", " ", re.sub(r"(\.[a-z]\w*)+$", "", Path(location).absolute().name))
             # A lone dataset's name may be anything, such as "trials".
             if has_folders or (is_asked and (count > 1 or (order and name in order.sentences))):
                 log.info(f"Task      {name!r}, after its name")
-                source = NamedSource(source, name)
+                source = views.NamedSource(source, name)
         if data.action_from:
-            source = NextStateSource(source, data.action_from, data.stride)
+            source = views.NextStateSource(source, data.action_from, data.stride)
         wanted += [name for name in ACTION_NAMES if name in source.keys]
         sources.append(source)
     if data.stride > 1:
@@ -295,13 +253,19 @@ def _implicit_aliases(source: EpisodeSource, wanted: Sequence[str]) -> dict[str,
     return {name: keys[0] for name, keys in matches.items() if len(keys) == 1}
 
 
-def _join(sources: Sequence[EpisodeSource], stops: bool) -> EpisodeSource:
-    joined = JoinedSource(sources)
-    report(joined.problems, stops)
-    for key, reason in joined.left_out.items():
-        if key not in (*joined.not_observed, *ACTION_NAMES):
-            log.info(f"Unshared  {key}: {reason}")
-    return joined
+def _wanted_episodes(
+    data: DataSettings, source: EpisodeSource, action_keys: Sequence[str], only: Collection[str] | None
+) -> set[int]:
+    numbers = episode_numbers(source)
+    wanted = set(split.choose_episodes(numbers, data.episodes)) - set(
+        split.positions_of(numbers, data.exclude, "data.exclude")
+    )
+    if only is None:
+        return wanted
+    keys = [*action_keys, *_vectors(source, data.obs_keys or ())]
+    found = {e for e, known in summarise(source, keys, readable(source, keys)).fingerprints.items() if known in only}
+    require(found, f"{source.path} no longer has the run's episodes as they were. To score others, add data.path=PATH.")
+    return found
 
 
 def _observations(
@@ -312,17 +276,20 @@ def _observations(
     pretrained: Pretrained | None,
 ) -> tuple[list[str], dict[str, str]]:
     """The keys to observe, and why detection left out each of the others."""
-    obs_keys, skipped = choose_obs_keys(source, data.obs_keys, action_keys, episodes)
+    obs_keys, skipped = selection.choose_obs_keys(source, data.obs_keys, action_keys, episodes)
     if data.obs_keys is None:
         if data.hide_object_state:
-            skipped |= dict.fromkeys(object_state(source, obs_keys), OBJECT_STATE_REASON)
+            skipped |= dict.fromkeys(selection.object_state(source, obs_keys), selection.OBJECT_STATE_REASON)
             obs_keys = [key for key in obs_keys if key not in skipped]
         if pretrained:
             detected, obs_keys = obs_keys, _keys_to_fine_tune(source, obs_keys, pretrained)
             skipped |= dict.fromkeys(detected, "the policy in init_from does without; data.obs_keys can add it")
             skipped = {key: reason for key, reason in skipped.items() if key not in obs_keys}
-        if not (pretrained and set(obs_keys) == set(pretrained.kinds)):
-            _refuse_broken_sensors(source, obs_keys)
+        broken = [key for key in source.gaps if key not in obs_keys and selection.is_broken_sensor(source, key)]
+        if broken and not (pretrained and set(obs_keys) == set(pretrained.kinds)):
+            key, setting = broken[0], quote(f"data.obs_keys={json.dumps(obs_keys, ensure_ascii=False)}")
+            problem = next(iter(source.gaps[key].values()))
+            raise UserError(f"Cannot use '{key}'. {problem}\nTo train without it, add {setting}")
     for key in data.kinds:
         is_known = key in source.keys or (pretrained and key in pretrained.kinds)
         require(is_known, f"data.kinds names '{key}', which the data lacks. {suggest(key, source.keys)}")
@@ -332,8 +299,7 @@ def _observations(
 def _keys_to_fine_tune(source: EpisodeSource, detected: Sequence[str], pretrained: Pretrained) -> list[str]:
     """The policy's own, and new sensors and instructions. New vectors only stand in for missing ones."""
     kept = [key for key in pretrained.kinds if key in source.keys]
-    taken = {*kept, *(part for key in kept for part, _ in source.aliases.get(key, ()))}
-    new = [key for key in detected if key not in taken]
+    new = [key for key in detected if key not in stored_keys(source, kept)]
     if all(key in kept for key, kind in pretrained.kinds.items() if kind == "vector"):
         new = [key for key in new if source.keys[key].kind != "vector"]
     is_blind = set(pretrained.kinds.values()) <= {"vector", "text"}
@@ -346,144 +312,37 @@ def _earlier_sides(
     source: EpisodeSource, pretrained: Pretrained, action_keys: Sequence[str], summary: Summary
 ) -> dict[int, bool]:
     """For each episode that the policy's run had, whether it was held out."""
-    if not (split := pretrained.split):
+    if not (earlier := pretrained.split):
         return {}
     keys = [*action_keys, *_vectors(source, pretrained.kinds)]
     if keys != list(summary.ranges):  # which the fingerprints depend on
-        summary = summarise(source, keys, sorted(set(summary.fingerprints).difference(*_gaps(source, keys))))
-    known = split.trained | split.held_out
-    return {episode: each not in split.trained for episode, each in summary.fingerprints.items() if each in known}
-
-
-def _gaps(source: EpisodeSource, keys: Sequence[str]) -> list[Collection[int]]:
-    return [source.gaps.get(key, ()) for key in keys]
-
-
-def _usable(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> set[int]:
-    usable = set(episodes_with(source, keys, episodes))
-    if lost := [episode for episode in episodes if episode not in usable]:
-        lacking = [key for key in keys if not source.gaps.get(key, {}).keys().isdisjoint(lost)]
-        log.warning(
-            f"Leaving out {episodes_named([source.label(episode) for episode in lost])}, for lack of "
-            f"{listed(lacking)}. To use every episode, leave that out of data.obs_keys."
-        )
-    return usable
-
-
-def _without_refitted(
-    source: EpisodeSource, datasets: Sequence[EpisodeSource], keys: Sequence[str], episodes: set[int]
-) -> set[int]:
-    """Runs from before `data.screen` left out the few episodes whose cameras did not fit, and must resume so."""
-    stored, refitted, first = {*keys, *(part for key in keys for part, _ in source.aliases.get(key, ()))}, set[int](), 0
-    for dataset in datasets:
-        refitted |= episodes & {first + e for key in stored for e in dataset.refitted.get(key, ())}
-        first += len(dataset.episode_lengths)
-    if not 0 < len(refitted) < len(episodes) / 2:
-        return episodes
-    named = episodes_named([source.label(episode) for episode in sorted(refitted)])
-    log.warning(f"Leaving out {named}: data.screen=false repairs no camera that is a few frames off.")
-    return episodes - refitted
-
-
-def _split(
-    data: DataSettings,
-    shares: Sequence[_Share],
-    usable: set[int],
-    numbers: Sequence[int],
-    tasks: Tasks,
-    was_held_out: Mapping[int, bool],
-) -> tuple[list[int], list[int]]:
-    training, validation = [], []
-    for share in shares:
-        own, held_out = sorted(share.training & usable), sorted((share.validation or set()) & usable)
-        if data.val_episodes is not None:
-            named = set(positions_of(numbers, data.val_episodes, "data.val_episodes"))
-            own, held_out = sorted(set(own) - named), sorted(named.intersection([*own, *held_out]))
-        elif share.validation is None:
-            held_out = hold_out_by_task([e for e in own if e not in was_held_out], data.val_fraction, tasks)
-            held_out = sorted([*held_out, *(episode for episode in own if was_held_out.get(episode))])
-            own = sorted(set(own) - set(held_out))
-        training += own
-        validation += held_out
-    require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
-    return training, validation
+        summary = summarise(source, keys, readable(source, keys, summary.fingerprints))
+    known = earlier.trained | earlier.held_out
+    return {episode: each not in earlier.trained for episode, each in summary.fingerprints.items() if each in known}
 
 
 def _vectors(source: EpisodeSource, keys: Collection[str]) -> list[str]:
     return sorted(key for key in keys if key in source.keys and source.keys[key].kind == "vector")
 
 
-def _known_episodes(source: EpisodeSource, keys: Sequence[str], fingerprints: Collection[str]) -> set[int]:
-    readable = set(range(len(source.episode_lengths))).difference(*_gaps(source, keys))
-    found = {e for e, known in summarise(source, keys, sorted(readable)).fingerprints.items() if known in fingerprints}
-    require(found, f"{source.path} no longer has the run's episodes as they were. To score others, add data.path=PATH.")
-    return found
-
-
-def _refuse_broken_sensors(source: EpisodeSource, obs_keys: Sequence[str]) -> None:
-    for key, gaps in source.gaps.items():
-        if key not in obs_keys and is_broken_sensor(source, key):
-            setting = quote(f"data.obs_keys={json.dumps(obs_keys, ensure_ascii=False)}")
-            raise UserError(f"Cannot use '{key}'. {next(iter(gaps.values()))}\nTo train without it, add {setting}")
-
-
 def _check_values(
     source: EpisodeSource,
     summary: Summary,
-    shares: Sequence[_Share],
+    parts: Sequence[split.Part],
     obs_keys: Sequence[str],
     action_keys: Sequence[str],
 ) -> Iterator[Problem]:
-    datasets = [(share.source.path, share.episodes & summary.fingerprints.keys()) for share in shares]
+    datasets = [(part.path, own) for part in parts if (own := part.episodes & summary.fingerprints.keys())]
     for key, ranges in summary.ranges.items():
         yield from check_values(source, key, ranges, datasets)
-    if sum(bool(episodes) for _, episodes in datasets) > 1:
+    if len(datasets) > 1:
         yield from check_pairing(source, obs_keys, action_keys, datasets)
     for key in _vectors(source, obs_keys):
-        if copied := actions_copied_by(source, key, action_keys, list(summary.fingerprints)):
+        if copied := selection.actions_copied_by(source, key, action_keys, list(summary.fingerprints)):
             yield Problem(
                 f"'{key}' is observed, and {', '.join(copied)} is an exact copy of it. So the first action of each "
                 "chunk only repeats the state, and the robot lags a step. If you can, record the commands instead."
             )
-
-
-def _shares(data: DataSettings, sources: Sequence[EpisodeSource], chosen: set[int]) -> list[_Share]:
-    known = [EVERY_EPISODE, *(name for source in sources for name in source.masks)]
-    for setting, name in (("train_mask", data.train_mask), ("val_mask", data.val_mask)):
-        require(name in (None, *known), f"data.{setting}={name} is no mask of this data. {suggest(str(name), known)}")
-    shares, first = [], 0
-    for source in sources:
-        names = data.train_mask, data.val_mask
-        every = range(len(source.episode_lengths))
-        if (
-            names == (None, None)
-            and data.episodes is None
-            and data.val_fraction
-            and (own := predefined_split(source.masks))
-        ):
-            names = own
-            log.info(f"Split     by the masks {' and '.join(own)}; data.train_mask={EVERY_EPISODE} draws one instead")
-            if neither := sorted(set(every).difference(*(source.masks[name] for name in own))):
-                log.warning(
-                    f"Leaving out {episodes_named([source.label(e) for e in neither])}, which neither mask has."
-                )
-        training = {first + e for e in source.masks.get(names[0] or "", every)} & chosen
-        validation = None
-        if names[1] in source.masks or names[1] == EVERY_EPISODE:
-            validation = {first + e for e in source.masks.get(names[1] or "", every)} & chosen
-            if names[0] in source.masks and (both := training & validation):
-                log.warning(f"{len(both)} episodes are in both {names[0]} and {names[1]}. They are only validated on.")
-            training -= validation
-        shares.append(_Share(source, training, validation))
-        first += len(every)
-    return shares
-
-
-def _check_size(source: EpisodeSource, keys: Sequence[str], episodes: set[int], stride: int) -> None:
-    width = sum(math.prod(source.keys[key].shape) for key in keys if source.keys[key].kind == "vector")
-    size = 4 * width * sum(source.episode_lengths[episode] for episode in episodes) // stride
-    fix = "They are held in memory: use fewer with data.episodes, data.stride or data.obs_keys."
-    limits.check_limit("This run", size, limits.VECTOR_BYTES, "bytes of vectors", fix)
 
 
 def _log_ignored(source: EpisodeSource, reasons: dict[str, str]) -> None:
@@ -494,18 +353,3 @@ def _log_ignored(source: EpisodeSource, reasons: dict[str, str]) -> None:
         others = {key.split("/")[0] for key in source.keys if key not in keys}
         names = dict.fromkeys(key if key.split("/")[0] in others else re.sub(r"/.*", "/*", key) for key in keys)
         log.info(f"Ignores   {', '.join(names)}: {reason}")
-
-
-def _episode_weights(
-    source: EpisodeSource, shares: Sequence[_Share], training: Sequence[int], weights: Sequence[float]
-) -> list[float]:
-    """Gives each dataset its weight's share of the frames drawn. The mean over frames is 1."""
-    total = sum(source.episode_lengths[episode] for episode in training)
-    episode_weights: dict[int, float] = {}
-    for share, weight in zip(shares, weights, strict=True):
-        episodes = share.training.intersection(training)
-        require(episodes, f"data.weights gives a share to {share.source.path}, but none of it is trained on. Drop it.")
-        frames = sum(source.episode_lengths[episode] for episode in episodes)
-        episode_weights |= dict.fromkeys(episodes, weight / sum(weights) * total / frames)
-        log.info(f"Draws     {weight / sum(weights):.0%} from {share.source.path} ({frames / total:.0%} of the frames)")
-    return [episode_weights[episode] for episode in training]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, readable
 
 PROBED_EPISODES = 8
 PIXELS_ADVICE = "Store images as uint8, or as floats from 0 to 1 or 0 to 255; or leave the key out of data.obs_keys."
@@ -21,9 +21,8 @@ def probed_pixel_scale(source: EpisodeSource, key: str) -> int:
 
 def probed_frames(source: EpisodeSource, key: str) -> Iterator[np.ndarray]:
     """The middle frames of a few episodes."""
-    lengths, gaps = source.episode_lengths, source.gaps.get(key, {})
-    readable = [episode for episode in range(len(lengths)) if episode not in gaps]
-    probed = readable[:: max(1, len(readable) // PROBED_EPISODES)]
+    lengths, episodes = source.episode_lengths, readable(source, [key])
+    probed = episodes[:: max(1, len(episodes) // PROBED_EPISODES)]
     return (source.read(key, e, lengths[e] // 2, lengths[e] // 2 + 1) for e in probed)
 
 

@@ -25,9 +25,6 @@ class ResidentTable(Table):
     def fingerprint(self) -> bytes:
         return self._table.fingerprint()
 
-    def load(self) -> None:
-        pass
-
 
 def resident_bytes(windows: Windows) -> int:
     frame = sum(_first_frame(observed.table).nbytes for observed in windows.observed.values())

@@ -5,11 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from diffpolicy.data.outcomes import failed_episodes
 from diffpolicy.data.problems import Conflict, Problem
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, named, stored_keys
 from diffpolicy.data.units import Ranges
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require
-from diffpolicy.utils.text import episodes_named
 
 AS_IT_IS = "To train on the data as it is, add data.screen=false."
 MIN_ACTED = 0.05  # of an action's range; less is a resting hand's jitter, which a robot may not follow
@@ -29,7 +28,7 @@ def report(problems: Iterable[Problem], stops: bool) -> None:
 
 def declared_spoilt(source: EpisodeSource, keys: Iterable[str]) -> dict[str, dict[int, str]]:
     """What the reader found wrong with these keys, or with the stored ones that they are made from."""
-    stored = {key: [key, *(part for part, _ in source.aliases.get(key, ()))] for key in ("", *keys)}
+    stored = {key: stored_keys(source, [key]) for key in ("", *keys)}
     return {key: {e: why for part in stored[key] for e, why in source.spoilt.get(part, {}).items()} for key in stored}
 
 
@@ -84,5 +83,15 @@ def sound_episodes(
     require(sound, f"Every episode would be left out: {causes}. Repair that, or change data.obs_keys.\n{AS_IT_IS}")
     for reason, bad in reasons.items():
         if bad:
-            log.warning(f"Leaving out {episodes_named([source.label(e) for e in bad])}: {reason}. {AS_IT_IS}")
+            log.warning(f"Leaving out {named(source, bad)}: {reason}. {AS_IT_IS}")
     return sound
+
+
+def without_refitted(source: EpisodeSource, keys: Sequence[str], episodes: set[int]) -> set[int]:
+    """Runs from before `data.screen` left out the few episodes whose cameras did not fit, and must resume so."""
+    refitted = episodes & {episode for key in stored_keys(source, keys) for episode in source.refitted.get(key, ())}
+    if not 0 < len(refitted) < len(episodes) / 2:
+        return episodes
+    reason = "data.screen=false repairs no camera that is a few frames off"
+    log.warning(f"Leaving out {named(source, sorted(refitted))}: {reason}.")
+    return episodes - refitted

@@ -1,15 +1,15 @@
 """Which keys of a dataset are actions and observations, and which episodes have them."""
 
-import math
 import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from diffpolicy.data.keys import OTHER, KeyInfo
+from diffpolicy.data.keys import OTHER
 from diffpolicy.data.problems import Cause, Fault, group_by_cause
-from diffpolicy.data.source import INTACT, EpisodeSource, joined_width
+from diffpolicy.data.source import INTACT, EpisodeSource, joined_width, named, readable
 from diffpolicy.registry import MODALITIES
+from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import listed
 
@@ -50,9 +50,9 @@ def actions_by_name(keys: Collection[str]) -> list[str]:
 
 
 def choose_action_keys(source: EpisodeSource, requested: Sequence[str] | None) -> list[str]:
-    named = [key for key in actions_by_name(source.keys) if key in ACTION_NAMES or source.keys[key].kind == "vector"]
+    by_name = [key for key in actions_by_name(source.keys) if key in ACTION_NAMES or source.keys[key].kind == "vector"]
     unusable = [key for key in ACTION_NAMES if key in source.gaps]  # refused below, with the reason
-    keys = list(requested or source.default_actions or named or unusable)
+    keys = list(requested or source.default_actions or by_name or unusable)
     require(
         keys,
         f"{source.path} has no key named 'action'. Say which with data.action_keys=[KEY], or take the next state with "
@@ -110,12 +110,11 @@ def actions_copied_by(
         with np.errstate(over="ignore"):  # float32 is what training sees, and what a copy may have been stored as
             return np.hstack([source.read(name, episode, 0, length).reshape(length, -1) for name in names], dtype="f4")
 
-    gaps = set().union(*(source.gaps.get(name, {}) for name in (key, *action_keys)))
-    readable = [episode for episode in episodes if episode not in gaps]
-    readable = readable[:: len(readable) // MAX_COMPARED + 1]
-    for names in [*([action] for action in action_keys), action_keys] if readable else []:
+    compared = readable(source, [key, *action_keys], episodes)
+    compared = compared[:: len(compared) // MAX_COMPARED + 1]
+    for names in [*([action] for action in action_keys), action_keys] if compared else []:
         same_width = joined_width(source, [key]) == joined_width(source, names)
-        if same_width and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in readable):
+        if same_width and all(np.array_equal(flat([key], e), flat(names, e), equal_nan=True) for e in compared):
             return names
     return []
 
@@ -135,24 +134,28 @@ def object_state(source: EpisodeSource, obs_keys: Sequence[str]) -> list[str]:
     return [key for key in vectors if can_see and OBJECT_STATE.fullmatch(key)]
 
 
-def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> list[int]:
-    """Those of `episodes` that have all `keys`. A fault in any of them is refused."""
-    lost = set().union(*(_episodes_without(source, key) for key in keys))
-    kept = [episode for episode in episodes if episode not in lost]
+def episodes_with(source: EpisodeSource, keys: Sequence[str], episodes: Sequence[int]) -> set[int]:
+    """Those of `episodes` that have all `keys`. The others are named, and a fault in any key is refused."""
+    without = {key: lacking for key in keys if (lacking := _episodes_without(source, key).intersection(episodes))}
+    kept = set(episodes).difference(*without.values())
     for key in keys:
-        gaps = source.gaps.get(key, {})
-        if (episode := next((e for e in kept if e in gaps), None)) is not None:
-            has_others = any(all(e not in source.gaps.get(name, {}) for name in keys) for e in kept)
+        if faulty := sorted(kept.intersection(source.gaps.get(key, ()))):
+            has_others = bool(readable(source, keys, kept))
             others = f"train on the other episodes with data.train_mask={INTACT}, or " * has_others
             raise UserError(
-                f"Cannot use '{key}' in episode {source.label(episode)}. {gaps[episode]}\n"
+                f"Cannot use '{key}' in episode {source.label(faulty[0])}. {source.gaps[key][faulty[0]]}\n"
                 f"Or {others}leave it out of data.obs_keys."
             )
-    if episodes and not kept:
+    if not kept:
         key = next(key for key in keys if episodes[0] in source.gaps.get(key, {}))
         raise UserError(
             f"None of the chosen episodes has all of {', '.join(keys)}. Episode {source.label(episodes[0])} lacks "
             f"'{key}'. {source.gaps[key][episodes[0]]} Or change data.obs_keys or data.episodes."
+        )
+    if without:
+        log.warning(
+            f"Leaving out {named(source, sorted(set(episodes) - kept))}, for lack of {listed(list(without))}. "
+            "To use every episode, leave that out of data.obs_keys."
         )
     return kept
 
@@ -161,33 +164,26 @@ def _episodes_without(source: EpisodeSource, key: str) -> set[int]:
     return {episode for episode, reason in source.gaps.get(key, {}).items() if not isinstance(reason, Fault)}
 
 
-def _reason_from_name(key: str, info: KeyInfo) -> str:
-    is_bookkeeping = (
-        key in ACTION_NAMES
-        or BOOKKEEPING.fullmatch(key)
-        or (info.kind == "vector" and BOOKKEEPING_VECTORS.fullmatch(key))
-        or (math.prod(info.shape) == 1 and COUNTERS.fullmatch(key))
-    )
-    if is_bookkeeping:
-        return "not an observation, by its name"
-    if info.kind == "depth" and SEGMENTATION.fullmatch(key):
-        return "a segmentation, by its name"
-    if info.kind == "text" and not INSTRUCTION.search(key):  # dates, file names, operators
-        return "not an instruction, by its name"
-    return ""
-
-
 def _reason_to_skip(source: EpisodeSource, key: str, episodes: Sequence[int]) -> str:
-    kind = source.keys[key].kind
+    kind, width = source.keys[key].kind, joined_width(source, [key])
     if key in source.not_observed:
         return source.not_observed[key]
     if kind == OTHER:
         return "of no known kind; data.kinds can name one"
-    if reason := _reason_from_name(key, source.keys[key]):
-        return reason
-    if kind == "text" and (readable := [e for e in episodes if e not in source.gaps.get(key, {})]):
-        first = source.read(key, readable[0], 0, 1)[0]
-        if all((source.read(key, e, 0, source.episode_lengths[e]) == first).all() for e in readable):
+    if (
+        key in ACTION_NAMES
+        or BOOKKEEPING.fullmatch(key)
+        or (kind == "vector" and BOOKKEEPING_VECTORS.fullmatch(key))
+        or (width == 1 and COUNTERS.fullmatch(key))
+    ):
+        return "not an observation, by its name"
+    if kind == "depth" and SEGMENTATION.fullmatch(key):
+        return "a segmentation, by its name"
+    if kind == "text" and not INSTRUCTION.search(key):  # dates, file names, operators
+        return "not an instruction, by its name"
+    if kind == "text" and (having := readable(source, [key], episodes)):
+        first = source.read(key, having[0], 0, 1)[0]
+        if all((source.read(key, e, 0, source.episode_lengths[e]) == first).all() for e in having):
             return "the same sentence throughout"
     return ""
 

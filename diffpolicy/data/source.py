@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
@@ -11,6 +11,7 @@ import numpy as np
 
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.problems import Problem
+from diffpolicy.utils.text import episodes_named
 
 INTACT = "intact"
 """The mask of the episodes that have no `Fault`, nor a short video unless all of those do."""
@@ -52,8 +53,8 @@ class EpisodeSource(Protocol):
     """Key -> episode -> why `read` refuses it. A key that no episode has is here, and not in `keys`."""
     spoilt: Mapping[str, Mapping[int, str]] = MappingProxyType({})
     """Key -> episode -> why it should not be learnt from, though it reads. The key "" is the whole episode."""
-    refitted: Mapping[str, Sequence[int]] = MappingProxyType({})
-    """Key -> the episodes in which that camera was padded or trimmed to fit."""
+    refitted: Mapping[str, Mapping[int, int]] = MappingProxyType({})
+    """Key -> episode -> the frames that it had before it was padded or trimmed to fit."""
     default_actions: Sequence[str] = ()
     """The action keys, where the format knows better than detection by name."""
     not_observed: Mapping[str, str] = MappingProxyType({})
@@ -76,17 +77,22 @@ class EpisodeSource(Protocol):
 
 
 class View(EpisodeSource):
-    """Another source as it is, with defaults for the members that it lacks. Subclasses change parts of it."""
+    """Another source as it is, with defaults for the members that it lacks. Parts of it can then be changed."""
 
     def __init__(self, source: EpisodeSource) -> None:
         self.source = source
-        self.path, self.keys, self.episode_lengths = source.path, source.keys, source.episode_lengths
+        self._converters: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
         for member in EpisodeSource.__annotations__:
             if hasattr(source, member):
                 setattr(self, member, getattr(source, member))
 
+    def convert(self, key: str, converter: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Pass this key's frames through `converter` as they are read."""
+        self._converters[key] = converter
+
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-        return self.source.read(key, episode, start, stop)
+        values = self.source.read(key, episode, start, stop)
+        return self._converters[key](values) if key in self._converters else values
 
     def label(self, episode: int) -> str:
         return getattr(self.source, "label", super().label)(episode)
@@ -125,3 +131,18 @@ def episode_numbers(source: EpisodeSource) -> list[int]:
 def joined_width(source: EpisodeSource, keys: Iterable[str]) -> int:
     """The columns of these keys, flattened and side by side, as actions are."""
     return sum(math.prod(source.keys[key].shape) for key in keys)
+
+
+def stored_keys(source: EpisodeSource, keys: Iterable[str]) -> list[str]:
+    """These keys, and those that any aliases among them are made from."""
+    return [name for key in keys for name in (key, *(part for part, _ in source.aliases.get(key, ())))]
+
+
+def readable(source: EpisodeSource, keys: Iterable[str], episodes: Iterable[int] | None = None) -> list[int]:
+    """Those of `episodes`, or of all, in which none of the keys has a gap."""
+    gaps = set[int]().union(*(source.gaps.get(key, ()) for key in keys))
+    return [e for e in (range(len(source.episode_lengths)) if episodes is None else episodes) if e not in gaps]
+
+
+def named(source: EpisodeSource, episodes: Iterable[int]) -> str:
+    return episodes_named([source.label(episode) for episode in episodes])

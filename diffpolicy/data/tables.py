@@ -38,9 +38,6 @@ class MemoryTable(Table):
     def fingerprint(self) -> bytes:
         return self.values.numpy().tobytes()
 
-    def load(self) -> None:
-        pass
-
 
 class CachedTable(Table):
     """What a modality reads and prepares, in memory or on disk."""

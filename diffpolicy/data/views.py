@@ -1,22 +1,101 @@
-"""Datasets made from others: every Nth frame of one, or several end to end."""
+"""A dataset as the settings change it: with further keys, other kinds, fewer frames, or another origin."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from diffpolicy.core import resize
-from diffpolicy.data.clocks import SAME_LOOP, rate_problem
-from diffpolicy.data.column_order import ReorderedSource
-from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.limits import frame_bytes
-from diffpolicy.data.pixels import probed_frames, probed_pixel_scale
+from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Cause, Problem
-from diffpolicy.data.source import EpisodeSource, View, rates_differ
+from diffpolicy.data.profile import column_names
+from diffpolicy.data.selection import check_keys
+from diffpolicy.data.source import EpisodeSource, View, joined_width
+from diffpolicy.data.units import Ranges
+from diffpolicy.registry import MODALITIES
+from diffpolicy.utils.errors import require, suggest
+from diffpolicy.utils.text import split_columns
+from diffpolicy_client.protocol import ACTION
 
 READ_BYTES = 16 << 20
+TASK = "task"
+
+Origins = Mapping[str, Sequence[float]]
+"""For an observed key, or for `action`, which is all action keys: a number for each column."""
+
+
+class AliasedSource(View):
+    """A source with additional keys: a stored key (`img`), its columns (`state[:2]`), or vectors joined (`a+b[:2]`).
+
+    A stored key of the same name wins, and an alias of a key that is not stored is left out.
+    """
+
+    def __init__(self, source: EpisodeSource, aliases: Mapping[str, str]) -> None:
+        super().__init__(source)
+        self.keys: dict[str, KeyInfo] = dict(source.keys)
+        self.gaps: dict[str, Mapping[int, Problem]] = dict(self.gaps)
+        self.columns: dict[str, list[str]] = dict(self.columns)
+        self._parts: dict[str, list[tuple[str, slice]]] = {}
+        for alias, target in aliases.items():
+            parts = [split_columns(target)]
+            if parts[0][0] not in source.keys:
+                parts = [split_columns(part.strip()) for part in target.split("+")]
+            if alias not in source.keys and all(key in source.keys for key, _ in parts):
+                self._add(alias, parts)
+        self.aliases = {**self.aliases, **self._parts}
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        parts = []
+        for stored, columns in self._parts.get(key, [(key, slice(None))]):
+            values = self.source.read(stored, episode, start, stop)
+            parts.append(values[..., columns] if values.ndim > 1 else values)
+        return parts[0] if len(parts) == 1 else np.hstack([part.reshape(len(part), -1) for part in parts])
+
+    def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
+        if key not in self._parts:
+            return super().origin(key, episode)
+        files, locations = zip(*(View.origin(self, stored, episode) for stored, _ in self._parts[key]), strict=True)
+        return list(chain(*files)), (list(locations), self._parts[key])
+
+    def _add(self, alias: str, parts: list[tuple[str, slice]]) -> None:
+        infos = [_sliced(self.source.keys[key], columns) for key, columns in parts]
+        self._parts[alias] = parts
+        self.gaps[alias] = {episode: gap for key, _ in parts for episode, gap in self.gaps.get(key, {}).items()}
+        if len(parts) == 1:
+            self.keys[alias] = infos[0]
+        else:
+            require(all(info.kind == "vector" for info in infos), f"data.aliases.{alias} may join only vectors.")
+            self.keys[alias] = _side_by_side(infos)
+        names = [name for key, columns in parts for name in self.columns.get(key, [])[columns]]
+        if names and len(names) == math.prod(self.keys[alias].shape):
+            self.columns[alias] = names
+
+
+def with_kinds(source: EpisodeSource, kinds: Mapping[str, str]) -> EpisodeSource:
+    """`kinds` replace the guessed ones. Keys that the source lacks are passed over."""
+    view, known = View(source), MODALITIES.names()
+    view.keys = keys = dict(source.keys)
+    for key, kind in kinds.items():
+        require(kind in known, f"data.kinds: there is no kind '{kind}'. {suggest(kind, known)}")
+        if (info := keys.get(key)) and info.kind != kind:
+            holds = "numbers" if info.is_numeric else f"{info.dtype} of shape {info.shape}"
+            require(info.is_numeric and kind != "text", f"'{key}' holds {holds}, so data.kinds cannot make it {kind}.")
+            keys[key] = replace(info, declared_kind=kind)
+    return view
+
+
+def _sliced(info: KeyInfo, columns: slice) -> KeyInfo:
+    shape = (*info.shape[:-1], len(range(info.shape[-1])[columns])) if info.shape else ()
+    return KeyInfo(shape, info.dtype, metres=info.metres)
+
+
+def _side_by_side(infos: Sequence[KeyInfo]) -> KeyInfo:
+    return KeyInfo((sum(math.prod(info.shape) for info in infos),), np.result_type(*(info.dtype for info in infos)))
 
 
 class StridedSource(View):
@@ -40,121 +119,76 @@ class StridedSource(View):
         return files, (location, "stride", self._stride)
 
 
-class JoinedSource(EpisodeSource):
-    """The episodes of several sources, numbered on from one to the next, with the keys that all of them have.
+class NamedSource(View):
+    """Gives every episode one instruction."""
 
-    `left_out` has the reason for each key that is not shared.
-    A camera that differs only in size is resized to the first source's, and named columns are put in its order.
-    Depth is converted to its unit.
-    """
-
-    def __init__(self, sources: Sequence[EpisodeSource]) -> None:
-        first, names = sources[0], {key: own for source in sources[::-1] for key, own in source.columns.items()}
-        self.sources = [ReorderedSource(source, names, "the datasets before it") for source in sources]
-        self._episodes = [(source, e) for source in self.sources for e in range(len(source.episode_lengths))]
-        self.path, self.columns, self.default_actions = first.path, names, first.default_actions
-        self.aliases = first.aliases
-        self.format = " + ".join(dict.fromkeys(source.format for source in self.sources))
-        self.episode_lengths = [source.episode_lengths[episode] for source, episode in self._episodes]
-        self.not_observed = {key: why for source in self.sources for key, why in source.not_observed.items()}
-        self.in_memory = any(source.in_memory for source in self.sources)
-        self.problems: list[Problem] = [problem for source in self.sources for problem in source.problems]
-        self.keys: dict[str, KeyInfo] = {}
-        self.gaps: dict[str, dict[int, Problem]] = {}
-        self.spoilt: dict[str, dict[int, str]] = {}
-        self.left_out: dict[str, str] = {}
-        self._scales: dict[tuple[str, EpisodeSource], float] = {}
-        for key in dict.fromkeys(key for source in sources for key in source.keys):
-            self._add_key(key)
-
-        for number, (source, index) in enumerate(self._episodes):
-            for key, gaps in source.gaps.items():
-                if key in self.keys and index in gaps:
-                    self.gaps.setdefault(key, {})[number] = gaps[index]
-            for key, spoilt in source.spoilt.items():
-                if index in spoilt:
-                    self.spoilt.setdefault(key, {})[number] = spoilt[index]
-        self.gaps |= {key: dict.fromkeys(range(len(self._episodes)), Problem(r)) for key, r in self.left_out.items()}
-        rates = sorted({source.fps for source in self.sources if source.fps})
-        if rates and rates_differ(rates[0], rates[-1]):
-            found = " and ".join(f"{rate:g}" for rate in rates)
-            message = f"The datasets were recorded at {found} frames a second, so their time steps differ."
-            self.problems.append(rate_problem(rates[0], rates[-1], f"{message} Resample them to one rate."))
-        if not rates or rates[-1] / rates[0] <= SAME_LOOP:
-            self.fps = first.fps or (rates[0] if rates else None)
+    def __init__(self, source: EpisodeSource, instruction: str) -> None:
+        super().__init__(source)
+        self.keys = {**source.keys, TASK: TEXT}
+        self._instruction = instruction
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-        source, index = self._episodes[episode]
-        values, info = source.read(key, index, start, stop), self.keys[key]
-        if info.kind == "vector":
-            return values.reshape(-1, *info.shape).astype(info.dtype, copy=False)
-        if scale := self._scales.get((key, source)):
-            is_too_far = values == np.iinfo(np.uint16).max  # which only that type marks so
-            return np.where(is_too_far, 0, values * np.float32(scale)).astype(np.float32).reshape(-1, *info.shape)
-        if source.keys[key].shape != info.shape:
-            frames = torch.tensor(values).movedim(-1, 1)
-            return resize(frames, (info.shape[0], info.shape[1])).movedim(1, -1).contiguous().numpy()
-        return values
-
-    def label(self, episode: int) -> str:
-        source, index = self._episodes[episode]
-        return f"{source.label(index)} of {source.path.name} (number {episode})"
-
-    def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
-        source, index = self._episodes[episode]
-        files, location = source.origin(key, index)
-        return files, (location, self._scales[key, source]) if (key, source) in self._scales else location
-
-    def _add_key(self, key: str) -> None:
-        if lacking := [source for source in self.sources if key not in source.keys]:
-            self.left_out[key] = f"{lacking[0].path} does not have it. If it has another name there, add data.aliases."
-            return
-        first, *others = infos = [source.keys[key] for source in self.sources]
-        if all(info.kind == "vector" and (info.shape or (1,)) == (first.shape or (1,)) for info in infos):
-            self.keys[key] = KeyInfo(first.shape, np.result_type(*(info.dtype for info in infos)))
-        elif first.kind == "image" and len({probed_pixel_scale(source, key) for source in self.sources}) > 1:
-            self.left_out[key] = "Its pixels run to 1 in some datasets and to 255 in others."
-        elif all(info.kind == "depth" and info.image_shape == first.image_shape for info in infos):
-            self._add_depth(key)
-        elif all(info == first for info in others):
-            self.keys[key] = first
-        elif all(info.kind == "image" and (info.dtype, info.shape[-1]) == (np.uint8, 3) for info in infos):
-            self.keys[key] = first
-            message = f"'{key}' differs in size between the datasets. All is resized to {first.shape[:2]}."
-            self.problems.append(Problem(message, Cause.SHAPE))
-        else:
-            source, info = next((s, i) for s, i in zip(self.sources, infos, strict=True) if i != first)
-            self.left_out[key] = (
-                f"It is {first.dtype} of shape {first.shape} in {self.path}, but {info.dtype} of shape {info.shape} "
-                f"in {source.path}."
-            )
-
-    def _add_depth(self, key: str) -> None:
-        first = self.keys[key] = self.sources[0].keys[key]
-        scales: dict[tuple[str, EpisodeSource], float]
-        scales = {(key, source): _depth_scale(source, self.sources[0], key) for source in self.sources}
-        for (_, source), scale in scales.items():
-            if scale != 1:
-                message = (
-                    f"'{key}' in {source.path} is in another unit than in {self.path}, and is multiplied by {scale:g}."
-                )
-                self.problems.append(Problem(message, Cause.METADATA))
-        stored = {(source.keys[key].shape, source.keys[key].dtype, scale) for (_, source), scale in scales.items()}
-        if len(stored) > 1:
-            self.keys[key] = replace(first, dtype=np.dtype(np.float32), declared_kind="depth")
-            self._scales |= scales
+        return np.full(stop - start, self._instruction) if key == TASK else super().read(key, episode, start, stop)
 
 
-def _depth_scale(source: EpisodeSource, first: EpisodeSource, key: str) -> float:
-    """What turns a source's depths into the first's unit. Undeclared, only millimetres and metres are told apart."""
-    if (ours := source.keys[key].metres) and (theirs := first.keys[key].metres):
-        return ours / theirs
-    ratio = _usual_depth(first, key) / _usual_depth(source, key)
-    return 1000 if ratio > 100 else 0.001 if ratio < 0.01 else 1
+class NextStateSource(View):
+    """For a recording without actions: `action` is the vectors `keys`, side by side, `ahead` frames later.
+
+    Each episode is that much shorter.
+    """
+
+    def __init__(self, source: EpisodeSource, keys: Sequence[str], ahead: int) -> None:
+        super().__init__(source)
+        check_keys(source, keys, "data.action_from", ("vector",))
+        self._keys, self._ahead, self.default_actions = keys, ahead, [ACTION]
+        self.episode_lengths = [max(1, length - ahead) for length in source.episode_lengths]
+        self.keys = {**source.keys, ACTION: _side_by_side([source.keys[key] for key in keys])}
+        self.aliases = {key: parts for key, parts in source.aliases.items() if key != ACTION}
+        self.columns = {key: names for key, names in source.columns.items() if key != ACTION}
+        if any(key in source.columns for key in keys):
+            self.columns[ACTION] = column_names(source, keys)
+        too_short = Problem("It has no next state.", Cause.LENGTH)
+        gaps = {episode: too_short for episode, length in enumerate(source.episode_lengths) if length <= ahead}
+        gaps |= {episode: gap for key in keys for episode, gap in source.gaps.get(key, {}).items()}
+        self.gaps = {**source.gaps, ACTION: gaps}
+
+    def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
+        if key == ACTION or SUCCESS.fullmatch(key):  # the outcome moves along, so that the last frame's is not lost
+            ahead = min(self._ahead, self.source.episode_lengths[episode] - 1)
+            start, stop = start + ahead, stop + ahead
+        if key != ACTION:
+            return self.source.read(key, episode, start, stop)
+        return np.hstack(
+            [self.source.read(each, episode, start, stop).reshape(stop - start, -1) for each in self._keys]
+        )
 
 
-def _usual_depth(source: EpisodeSource, key: str) -> float:
-    """NaN if none is measured."""
-    depths = np.concatenate([[], *(frame.ravel() for frame in probed_frames(source, key))])
-    depths = depths[np.isfinite(depths) & (depths > 0)]
-    return float(np.median(depths)) if depths.size else np.nan
+def shifted(source: EpisodeSource, origins: Origins, action_keys: Sequence[str]) -> View:
+    """Measured from the `origins`, which keeps the motion that float32 would lose in columns far from zero."""
+    view = View(source)
+    found = {key: np.array(origin) for key, origin in origins.items() if key in source.keys and key != ACTION}
+    if ACTION in origins:
+        ends = np.cumsum([joined_width(source, [key]) for key in action_keys])
+        found |= dict(zip(action_keys, np.split(np.array(origins[ACTION]), ends[:-1]), strict=True))
+    for key, origin in found.items():
+        if origin.size == joined_width(source, [key]):  # a key of another width is refused later, with the cause
+            view.keys = {**view.keys, key: replace(source.keys[key], dtype=np.dtype(float))}
+            view.convert(key, partial(np.add, -origin.reshape(source.keys[key].shape)))
+    return view
+
+
+def choose_origins(ranges: Mapping[str, Mapping[int, Ranges]], action_keys: Sequence[str]) -> dict[str, list[float]]:
+    """From each key's ranges by episode. A target gets the same origin as its state, so that they still compare."""
+    totals = {key: Ranges.over(list(own.values())) for key, own in ranges.items() if own}
+    if set(action_keys) <= totals.keys():
+        totals[ACTION] = Ranges(*np.hstack([totals.pop(key) for key in action_keys]))
+    origins, chosen = {}, list[float]()
+    for key, total in totals.items():
+        origin = np.zeros(len(total.low))
+        for column in np.flatnonzero(total.lost_in_float32):
+            middle = float(np.round((total.low[column] + total.high[column]) / 2))
+            origin[column] = next((each for each in chosen if abs(each - middle) <= total.span[column] + 1), middle)
+            chosen.append(origin[column])
+        if origin.any():
+            origins[key] = origin.tolist()
+    return origins

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from diffpolicy.data.action_checks import check_actions
-from diffpolicy.data.copies import describe_copies
+from diffpolicy.data.fingerprints import describe_copies
 from diffpolicy.data.outcomes import failed_episodes
 from diffpolicy.data.problems import group_by_cause
 from diffpolicy.inspection.motion import Motion

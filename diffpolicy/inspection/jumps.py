@@ -3,7 +3,7 @@
 import numpy as np
 
 from diffpolicy.data.profile import Profile, column_names, read_trajectory
-from diffpolicy.data.value_checks import SURE_PAIR
+from diffpolicy.data.units import SURE_PAIR
 from diffpolicy.inspection.scan import Scan
 from diffpolicy.inspection.vector_stats import Anomaly
 from diffpolicy.robot.detection import GRIPPER_NAME, VELOCITY_NAME

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffpolicy.data.copies import find_copies, row_hashes, true_copies
+from diffpolicy.data.fingerprints import find_copies, row_hashes, true_copies
 from diffpolicy.data.profile import Profile, profile_actions, read_trajectory
 from diffpolicy.data.source import joined_width
 from diffpolicy.data.waits import find_waits

@@ -3,8 +3,8 @@
 import numpy as np
 
 from diffpolicy.data.clocks import rate_problem
-from diffpolicy.data.column_order import ColumnNames
 from diffpolicy.data.dataset import Dataset
+from diffpolicy.data.joining import ColumnNames
 from diffpolicy.data.profile import column_names
 from diffpolicy.data.screening import report
 from diffpolicy.data.source import rates_differ

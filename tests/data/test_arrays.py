@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from diffpolicy import UserError
-from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.views import JoinedSource, StridedSource
+from diffpolicy.data.joining import JoinedSource
+from diffpolicy.data.views import AliasedSource, StridedSource
 from tests.data.reading import everything, problem_with, whole
 from tests.data.writers import make_episodes, write_buffer, write_npz
 

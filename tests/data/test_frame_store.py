@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from diffpolicy import UserError
-from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.cache import frame_cache, frame_store
 from diffpolicy.data.cache.frame_store import open_frame_store
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.source import View
-from diffpolicy.data.views import StridedSource
+from diffpolicy.data.views import AliasedSource, StridedSource
 from tests.data.reading import camera_table
 from tests.data.writers import CAMERA, joined, make_episodes, write_buffer, write_lerobot, write_video
 

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffpolicy import UserError
-from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.data.split import choose_episodes, hold_out, subsample
+from diffpolicy.data.views import AliasedSource
 from tests.core.strategies import seeded
 from tests.data.reading import windows_of
 

@@ -15,10 +15,10 @@ import diffpolicy
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.config.settings import DataSettings
-from diffpolicy.data.column_order import ColumnNames
-from diffpolicy.data.copies import find_copies, row_hashes
 from diffpolicy.data.dataset import open_dataset
+from diffpolicy.data.fingerprints import find_copies, row_hashes
 from diffpolicy.data.formats import open_source
+from diffpolicy.data.joining import ColumnNames
 from diffpolicy.inspection.screening import check_sensors
 from tests.data import writers
 from tests.data.reading import dataset, everything, problem_with, whole

@@ -14,7 +14,7 @@ from types import ModuleType
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data.arrays import Episodes, open_arrays
 from diffpolicy.data.clocks import follow_timestamps
-from diffpolicy.data.io.read_errors import check_file
+from diffpolicy.data.problems import check_file
 from diffpolicy.data.source import EpisodeSource, View
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.hub import download_dataset, is_address

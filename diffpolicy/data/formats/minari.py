@@ -9,9 +9,8 @@ from typing import Any
 
 from diffpolicy.data.columns import Column, ColumnSource
 from diffpolicy.data.io import hdf5
-from diffpolicy.data.io.read_errors import reading
 from diffpolicy.data.outcomes import SUCCESS
-from diffpolicy.data.problems import Problem, attempt
+from diffpolicy.data.problems import Problem, attempt, reading
 from diffpolicy.data.selection import ACTION_NAMES
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import require

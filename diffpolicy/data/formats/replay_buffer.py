@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from itertools import count, takewhile
 from pathlib import Path
 
-from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.io.zarr_source import GROUP_MARKERS, ZarrSource
 from diffpolicy.data.problems import Problem
 from diffpolicy.data.selection import actions_by_name
 from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.views import AliasedSource
 from diffpolicy.utils.files import starts_with
 
 OTHER_ZIP_FILES = (".npz", ".pt", ".pth", ".ckpt")

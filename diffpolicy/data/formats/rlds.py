@@ -16,11 +16,10 @@ from diffpolicy.data.columns import NOT_RECORDED, Column, ColumnSource, Episode,
 from diffpolicy.data.io.episode_files import open_all
 from diffpolicy.data.io.image_files import decode_float_images, decode_images
 from diffpolicy.data.io.layouts import steps_in
-from diffpolicy.data.io.read_errors import reading
 from diffpolicy.data.io.tfrecord import read_example, record_offsets
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.outcomes import SUCCESS
-from diffpolicy.data.problems import Cause, Problem, attempt
+from diffpolicy.data.problems import Cause, Problem, attempt, reading
 from diffpolicy.data.selection import INSTRUCTION, actions_by_name
 from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import require

@@ -24,10 +24,9 @@ from diffpolicy.data.columns import (
 from diffpolicy.data.io.episode_files import natural_order
 from diffpolicy.data.io.hdf5_heap import HeapCheckingFile
 from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
-from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.outcomes import SUCCESS
-from diffpolicy.data.problems import Cause, DataError, Problem, attempt
+from diffpolicy.data.problems import Cause, DataError, Problem, attempt, check_file, reading
 from diffpolicy.data.selection import ACTION_NAMES
 from diffpolicy.data.source import RATE_NAMES
 from diffpolicy.utils.errors import import_extra, require

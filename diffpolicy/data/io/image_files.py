@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from diffpolicy.data import limits
-from diffpolicy.data.io.read_errors import reading
 from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.problems import reading
 from diffpolicy.utils.errors import require
 
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"

@@ -12,9 +12,8 @@ from numpy.lib import format as npy
 
 from diffpolicy.data import limits
 from diffpolicy.data.columns import SINGLE_VALUE, Column, as_described, describe, sentence_column, text_of
-from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.outcomes import SUCCESS
-from diffpolicy.data.problems import Problem, attempt
+from diffpolicy.data.problems import Problem, attempt, check_file, reading
 from diffpolicy.data.source import RATE_NAMES
 from diffpolicy.utils.errors import require
 

@@ -12,9 +12,8 @@ from diffpolicy.data import limits
 from diffpolicy.data.columns import Column, describe
 from diffpolicy.data.io.cursors import CursorPool
 from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
-from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.problems import Problem, attempt
+from diffpolicy.data.problems import Problem, attempt, check_file, reading
 from diffpolicy.utils.errors import UserError, import_extra, require
 from diffpolicy.utils.parallel import THREADS
 

@@ -7,7 +7,7 @@ from struct import unpack
 from typing import Any
 
 from diffpolicy.data import limits
-from diffpolicy.data.io.read_errors import check_file, reading
+from diffpolicy.data.problems import check_file, reading
 from diffpolicy.utils.errors import import_extra
 
 HEADER_BYTES, CHECKSUM_BYTES = 12, 4

@@ -12,9 +12,8 @@ from av.video.reformatter import VideoReformatter
 from diffpolicy.data import limits
 from diffpolicy.data.columns import Column
 from diffpolicy.data.io.cursors import CursorPool
-from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.problems import Cause, DataError, Problem
+from diffpolicy.data.problems import Cause, DataError, Problem, check_file, reading
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.parallel import THREADS
 

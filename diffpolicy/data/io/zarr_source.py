@@ -17,10 +17,9 @@ from zarr.storage import LocalStore, ZipStore
 
 from diffpolicy.data import limits
 from diffpolicy.data.columns import as_described, describe
-from diffpolicy.data.io.read_errors import check_file, reading
 from diffpolicy.data.io.zarr_chunks import with_checks
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.problems import Cause, Conflict, Problem
+from diffpolicy.data.problems import Cause, Conflict, Problem, check_file, reading
 from diffpolicy.data.selection import ACTION_NAMES, STATE
 from diffpolicy.data.source import EpisodeSource, fitting_names, frame_rate
 from diffpolicy.utils.console import log

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.selection import choose_action_keys
 from diffpolicy.data.source import EpisodeSource, joined_width, rates_differ
+from diffpolicy.data.views import AliasedSource
 from diffpolicy.envs.aloha.env import CAMERAS, IMAGE_SIZE, NAMES, OBJECT_COLUMNS, SPELLINGS, Aloha, import_gym_aloha
 from diffpolicy.envs.replay import Replay
 from diffpolicy.registry import ENVS, Component

@@ -9,8 +9,7 @@ from typing import Any
 
 from diffpolicy.data import limits
 from diffpolicy.data.io.parquet import read_records
-from diffpolicy.data.io.read_errors import check_file, reading
-from diffpolicy.data.problems import ReaderError
+from diffpolicy.data.problems import ReaderError, check_file, reading
 from diffpolicy.data.source import frame_rate
 from diffpolicy.utils.errors import UserError, require
 

@@ -14,8 +14,7 @@ from diffpolicy.data import limits
 from diffpolicy.data.formats.rosbag.containers import CONTAINERS, Channel, Container, Message
 from diffpolicy.data.formats.rosbag.messages import Reading, deserialise, kind_of, readings, stamp_of
 from diffpolicy.data.formats.rosbag.signals import Signal, Stream
-from diffpolicy.data.io.read_errors import check_file, reading
-from diffpolicy.data.problems import Cause, DataError, Problem, as_problem, attempt
+from diffpolicy.data.problems import Cause, DataError, Problem, as_problem, attempt, check_file, reading
 from diffpolicy.utils.errors import UserError, import_extra
 
 PLACE = ("file", "block", "record")

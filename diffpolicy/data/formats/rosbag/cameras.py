@@ -13,9 +13,8 @@ from diffpolicy.data.columns import Column
 from diffpolicy.data.formats.rosbag.containers import Container
 from diffpolicy.data.formats.rosbag.messages import deserialise
 from diffpolicy.data.io.image_files import decode_images, is_image
-from diffpolicy.data.io.read_errors import reading
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.problems import Cause, DataError
+from diffpolicy.data.problems import Cause, DataError, reading
 from diffpolicy.utils.errors import require
 
 ENCODINGS = {
