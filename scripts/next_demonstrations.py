@@ -15,7 +15,7 @@ import numpy as np
 
 import diffpolicy
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.io.zarr_writer import write_replay_buffer
+from diffpolicy.data.io.zarr_source import write_replay_buffer
 from diffpolicy.envs.so101.demos import SO101Expert
 from diffpolicy.envs.so101.env import CAMERAS, CUBE, FIELD, OBJECTS
 from diffpolicy.inspection.recordings import open_alone

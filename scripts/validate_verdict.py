@@ -19,7 +19,7 @@ import numpy as np
 import diffpolicy
 from benchmark_suite.rows import DEVELOPMENT_SEED, TEST_SEED
 from diffpolicy.data.formats import open_source
-from diffpolicy.data.io.zarr_writer import write_replay_buffer
+from diffpolicy.data.io.zarr_source import write_replay_buffer
 from diffpolicy.envs.demos import expert_for_task
 from diffpolicy.envs.metaworld.env import ID as METAWORLD
 from diffpolicy.evaluation.rollout import roll_out

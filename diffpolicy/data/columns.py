@@ -56,11 +56,38 @@ class Column:
         return replace(self, length=len(rows), read=read)
 
 
+Columns = dict[str, Column | Problem]
+Found = dict[str, Columns | Problem]
+"""Each episode by its label, or the reason why it does not open."""
+
+
 @dataclass(frozen=True)
 class Episode:
     label: str
     columns: Mapping[str, Column | Problem | str]
     """A key that cannot be read has the reason in place of its column."""
+
+
+def episodes_and_unread(found: Found) -> tuple[list[Episode], dict[str, Problem]]:
+    """As `ColumnSource` takes them."""
+    episodes = [Episode(label, columns) for label, columns in found.items() if not isinstance(columns, Problem)]
+    return episodes, {label: problem for label, problem in found.items() if isinstance(problem, Problem)}
+
+
+def only_columns(columns: Mapping[str, object]) -> dict[str, Column]:
+    return {key: column for key, column in columns.items() if isinstance(column, Column)}
+
+
+def steps_in(columns: Mapping[str, object]) -> int:
+    """The usual length of an episode's actions, or else of all its columns."""
+    lengths = {key: column.length for key, column in only_columns(columns).items()}
+    return mode([lengths[key] for key in actions_by_name(lengths) or lengths] or [0])
+
+
+def without_final_row(columns: Columns, steps: int) -> Columns:
+    """Less the row that follows the last of `steps` actions. Only an outcome needs it."""
+    longer = {key: each for key, each in only_columns(columns).items() if each.length == steps + 1}
+    return columns | {key: replace(each, length=steps) for key, each in longer.items() if not SUCCESS.fullmatch(key)}
 
 
 def camera_slack(rows: int) -> int:
@@ -102,9 +129,7 @@ def end_to_end(columns: Sequence[Column]) -> Column:
             if start < column.length and stop > 0:
                 pieces.append(column.read(max(start, 0), min(stop, column.length)))
             start, stop = start - column.length, stop - column.length
-        require(
-            len({piece.shape[1:] for piece in pieces}) == 1, "Its rows differ in width. Store one width throughout."
-        )
+        require(len({each.shape[1:] for each in pieces}) == 1, "Its rows differ in width. Store one width throughout.")
         return np.concatenate(pieces)
 
     files, locations = [file for column in columns for file in column.files], [column.location for column in columns]
@@ -113,9 +138,7 @@ def end_to_end(columns: Sequence[Column]) -> Column:
 
 def sentence_column(sentence: str, beside: Mapping[str, object]) -> Column:
     """An episode's one sentence, repeated for each action of its other columns."""
-    lengths = {key: column.length for key, column in beside.items() if isinstance(column, Column)}
-    length = mode([lengths[key] for key in actions_by_name(lengths) or lengths] or [0])
-    return Column(TEXT, length, lambda start, stop: np.full(stop - start, sentence))
+    return Column(TEXT, steps_in(beside), lambda start, stop: np.full(stop - start, sentence))
 
 
 class ColumnSource(EpisodeSource):
@@ -188,8 +211,8 @@ class ColumnSource(EpisodeSource):
                 self.unread[episode.label] = length
             else:
                 columns = {key: _repaired(key, column, length) for key, column in episode.columns.items()}
-                for key, stored in episode.columns.items():
-                    if isinstance(stored, Column) and stored is not columns[key]:
+                for key, stored in only_columns(episode.columns).items():
+                    if stored is not columns[key]:
                         self.refitted.setdefault(key, {})[len(kept)] = stored.length
                 kept.append(Episode(episode.label, columns))
                 lengths.append(length)
@@ -260,7 +283,7 @@ def _action_keys(episodes: Sequence[Episode]) -> list[str]:
 def _episode_length(episode: Episode, actions: Mapping[str, KeyInfo | None]) -> int | Problem:
     """The number of actions, all of which must be readable. Without known actions, the length of most columns."""
     if not actions:
-        lengths = [c.length for c in episode.columns.values() if isinstance(c, Column) and c.length]
+        lengths = [column.length for column in only_columns(episode.columns).values() if column.length]
         return mode(lengths) if lengths else NO_FRAMES
     length = 0
     for key, usual in actions.items():
@@ -284,12 +307,8 @@ def _repaired(key: str, column: Column | Problem | str, length: int) -> Column |
         return column
     if SUCCESS.fullmatch(key) and column.length in (1, length + 1):  # the last row tells how the episode ended
         return column.take(np.arange(1, length + 1).clip(max=column.length - 1))
-    lacking = length - column.length
-    if (
-        column.info.kind not in CAMERA_KINDS
-        or lacking == -1
-        or abs(lacking) > min(camera_slack(length), column.length - 1)
-    ):
+    lacking, slack = length - column.length, min(camera_slack(length), column.length - 1)
+    if column.info.kind not in CAMERA_KINDS or lacking == -1 or abs(lacking) > slack:
         return column
     remedy = "the last is repeated" if lacking > 0 else "the excess is trimmed"
     cause = Cause.SHORT_VIDEO if lacking > 1 else Cause.LENGTH

@@ -159,13 +159,7 @@ def open_dataset(
     tasks = {episode: str(source.read(texts[0], episode, 0, 1)[0]) for episode in usable if texts}
     sides = _earlier_sides(recorded, pretrained, action_keys, summary) if pretrained else {}
     numbers = episode_numbers(source)
-    if data.val_episodes is None:
-        held_out = [e for part in parts for e in split.held_out_of(part, usable, data.val_fraction, tasks, sides)]
-    else:
-        held_out = split.positions_of(numbers, data.val_episodes, "data.val_episodes")
-    trainable = usable & {episode for part in parts for episode in part.training}
-    training, validation = sorted(trainable.difference(held_out)), sorted(usable.intersection(held_out))
-    require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
+    training, validation = split.divide(data, parts, usable, numbers, tasks, sides)
     copies = find_copies(summary.row_hashes)
     if duplicates := true_copies(recorded, copies, [key for key in read_keys if key not in simulated]):
         log.warning(describe_copies(source, duplicates))

@@ -81,6 +81,7 @@ class View(EpisodeSource):
 
     def __init__(self, source: EpisodeSource) -> None:
         self.source = source
+        self.path, self.keys, self.episode_lengths = source.path, source.keys, source.episode_lengths
         self._converters: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
         for member in EpisodeSource.__annotations__:
             if hasattr(source, member):

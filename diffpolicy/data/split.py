@@ -27,6 +27,8 @@ MAX_REPEATS = 10  # or one episode with a misspelt instruction would be drawn as
 
 Tasks = Mapping[int, str]
 """Each episode's instruction at its first frame. Empty if none is observed."""
+Sides = Mapping[int, bool]
+"""For the episodes that an earlier run had, whether it held them out. They stay on that side."""
 
 
 class Part(NamedTuple):
@@ -87,8 +89,21 @@ def apply_masks(data: DataSettings, sources: Sequence[EpisodeSource], chosen: se
     return parts
 
 
-def held_out_of(part: Part, usable: set[int], val_fraction: float, tasks: Tasks, sides: Mapping[int, bool]) -> set[int]:
-    """Its mask, or else the same share of each task. Episodes in `sides` are not drawn, and held out if it says so."""
+def divide(
+    data: DataSettings, parts: Sequence[Part], usable: set[int], numbers: Sequence[int], tasks: Tasks, sides: Sides
+) -> tuple[list[int], list[int]]:
+    """The `usable` episodes to train on, and those to hold out. Each dataset is split on its own."""
+    if data.val_episodes is None:
+        held_out = [episode for part in parts for episode in _held_out(part, usable, data.val_fraction, tasks, sides)]
+    else:
+        held_out = positions_of(numbers, data.val_episodes, "data.val_episodes")
+    training = sorted(usable.difference(held_out) & {episode for part in parts for episode in part.training})
+    require(training, "No episode is left to train on. Check data.train_mask, data.val_mask and data.episodes.")
+    return training, sorted(usable.intersection(held_out))
+
+
+def _held_out(part: Part, usable: set[int], val_fraction: float, tasks: Tasks, sides: Sides) -> set[int]:
+    """Its mask, or else the same share of each task, and at least one episode."""
     if part.validation is not None:
         return part.validation
     episodes = sorted((part.training & usable) - sides.keys())

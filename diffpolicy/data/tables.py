@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.data.cache.frame_cache import FrameReader
-from diffpolicy.data.cache.frame_store import FrameStore, open_frame_store
+from diffpolicy.data.cache.frame_store import FrameReader, FrameStore, open_frame_store
 from diffpolicy.data.source import EpisodeSource
 
 
@@ -23,6 +22,7 @@ class Table(Protocol):
 
     def load(self) -> None:
         """Do now whatever would make the first `gather` slow."""
+        return None
 
 
 class MemoryTable(Table):

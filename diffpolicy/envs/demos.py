@@ -88,7 +88,7 @@ class Expert(ABC):
                     self._write(path, episodes, obs_keys)
 
     def _write(self, path: Path, episodes: int, obs_keys: Collection[str]) -> None:
-        from diffpolicy.data.io.zarr_writer import write_replay_buffer  # rollout workers have no need of zarr
+        from diffpolicy.data.io.zarr_source import write_replay_buffer  # rollout workers have no need of zarr
 
         require(0 < episodes <= MAX_EPISODES, f"--episodes must be 1 to {MAX_EPISODES}: later seeds are for tests.")
         write_replay_buffer(path, self._successes(episodes, self._sensors(obs_keys)), self.attributes)

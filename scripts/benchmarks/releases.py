@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.subjects import PAPER
 from benchmarks.timing import MIN_ROUNDS, Bench, print_table
-from diffpolicy.data.io.zarr_writer import write_replay_buffer
+from diffpolicy.data.io.zarr_source import write_replay_buffer
 from diffpolicy.training.metrics import read_metrics
 
 ROOT = Path(__file__).resolve().parents[2]

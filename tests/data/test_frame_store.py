@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from diffpolicy import UserError
-from diffpolicy.data.cache import frame_cache, frame_store
+from diffpolicy.data.cache import frame_store, housekeeping
 from diffpolicy.data.cache.frame_store import open_frame_store
 from diffpolicy.data.formats import open_source
 from diffpolicy.data.keys import KeyInfo
@@ -24,9 +24,9 @@ FRAMES = joined(EPISODES, "camera")
 @pytest.fixture(autouse=True)
 def _small_sizes(monkeypatch):
     monkeypatch.setattr(frame_store, "IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(frame_store, "SPARE_DISK_BYTES", 0)
-    monkeypatch.setattr(frame_cache, "SHARD_BYTES", 5 * FRAMES[0].nbytes)
-    monkeypatch.setattr(frame_cache, "READ_BYTES", 2 * FRAMES[0].nbytes)
+    monkeypatch.setattr(housekeeping, "SPARE_DISK_BYTES", 0)
+    monkeypatch.setattr(frame_store, "SHARD_BYTES", 5 * FRAMES[0].nbytes)
+    monkeypatch.setattr(frame_store, "READ_BYTES", 2 * FRAMES[0].nbytes)
 
 
 @pytest.fixture

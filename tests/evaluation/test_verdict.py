@@ -9,7 +9,7 @@ import pytest
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from diffpolicy.data.io.zarr_writer import write_replay_buffer
+from diffpolicy.data.io.zarr_source import write_replay_buffer
 from diffpolicy.evaluation.statistics import ratio_of_means, student_mean
 from tests.behaviour.plants import drive, ease, episode
 from tests.helpers import TINY

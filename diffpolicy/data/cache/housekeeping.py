@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from diffpolicy.utils.errors import require
 
 LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "DIFFPOLICY_CACHE_GB", 100
 CACHE_FILE = re.compile(r"frames-[0-9a-f]{24}/[0-9a-f]{24}")
+SPARE_DISK_BYTES = 2 << 30
 HOLDS, ABOUT = "frames-*/.held-*.txt", ".about"
 
 
@@ -60,6 +62,15 @@ def unused_files(cache_dir: Path) -> dict[Path, int]:
     _drop_stale_holds(cache_dir)
     held = {hold.with_name(name) for hold in cache_dir.glob(HOLDS) for name in hold.read_text().split()}
     return {file: stat.st_size for file, stat in cached_files(cache_dir).items() if file not in held}
+
+
+def make_room(cache_dir: Path, needed: int) -> None:
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    past_limit = sum(stat.st_size for stat in cached_files(cache_dir).values()) + needed - limit_bytes()
+    past_disk = needed + SPARE_DISK_BYTES - shutil.disk_usage(cache_dir).free
+    if not evict(cache_dir, max(past_limit, past_disk)):
+        where = f" within {LIMIT_VARIABLE}={limit_bytes() / 1e9:g}" * (past_limit > past_disk)
+        raise OSError(f"no room for {needed / 1e9:.1f} GB{where}")
 
 
 def evict(cache_dir: Path, size: int) -> bool:

@@ -1,14 +1,12 @@
 """ManiSkill's `trajectory.h5`: a group `traj_<n>` for each episode, whose observations end with the final one."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.data.columns import Column, ColumnSource
+from diffpolicy.data.columns import Columns, ColumnSource, episodes_and_unread, steps_in, without_final_row
 from diffpolicy.data.io import hdf5
-from diffpolicy.data.io.layouts import steps_in
-from diffpolicy.data.problems import Problem, attempt
+from diffpolicy.data.problems import attempt
 from diffpolicy.data.source import EpisodeSource, frame_rate
 from diffpolicy.utils.files import read_json
 
@@ -22,8 +20,8 @@ def recognises(path: Path) -> bool:
 
 def open_source(path: Path) -> EpisodeSource:
     with hdf5.opened(path) as file:
-        episodes, unread = hdf5.open_episodes(file, _columns)
-    source = ColumnSource(path, "maniskill", episodes, unread, _skip_reason)
+        found = hdf5.open_groups(file, _columns)
+    source = ColumnSource(path, "maniskill", *episodes_and_unread(found), _skip_reason)
     match attempt(read_json, path.with_suffix(".json")):
         case {"env_info": {"env_kwargs": {"sim_config": {"control_freq": rate}} | {"control_freq": rate}}}:
             source.fps = frame_rate(rate)
@@ -43,13 +41,10 @@ def _holds_trajectories(path: Path) -> bool:
         return "actions" in first and any(name in first for name in ("env_states", "env_init_state", "terminated"))
 
 
-def _columns(label: str, group: Any) -> dict[str, Column | Problem]:
+def _columns(group: Any) -> Columns:
     columns = hdf5.columns_of(group)
-    steps = steps_in(columns)
-    for key, column in columns.items():
-        if isinstance(column, Column) and key.startswith(("obs", "env_states")) and column.length == steps + 1:
-            columns[key] = replace(column, length=steps)
-    return columns
+    observed = {key: column for key, column in columns.items() if key.startswith(("obs", "env_states"))}
+    return columns | without_final_row(observed, steps_in(columns))
 
 
 def _skip_reason(key: str) -> str:

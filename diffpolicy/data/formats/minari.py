@@ -3,13 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from diffpolicy.data.columns import Column, ColumnSource
+from diffpolicy.data.columns import Column, Columns, ColumnSource, episodes_and_unread, only_columns, without_final_row
 from diffpolicy.data.io import hdf5
-from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Problem, attempt, reading
 from diffpolicy.data.selection import ACTION_NAMES
 from diffpolicy.data.source import EpisodeSource
@@ -40,8 +38,8 @@ def open_source(path: Path) -> EpisodeSource:
         'with data_format="hdf5", or pass its episodes to diffpolicy.train as arrays.',
     )
     with hdf5.opened(folder / MAIN_FILE) as file:
-        episodes, unread = hdf5.open_episodes(file, _columns)
-    source = ColumnSource(path, "minari", episodes, unread, _skip_reason)
+        found = hdf5.open_groups(file, _columns)
+    source = ColumnSource(path, "minari", *episodes_and_unread(found), _skip_reason)
     if ACTIONS not in source.keys and (folder / METADATA).is_file():
         with reading(folder / METADATA):
             space = json.loads(read_json(folder / METADATA)["action_space"])
@@ -60,21 +58,11 @@ def _holds_episodes(path: Path) -> bool:
         return f"episode_0/{OBSERVATIONS}" in file
 
 
-def _columns(label: str, group: Any) -> dict[str, Column | Problem]:
+def _columns(group: Any) -> Columns:
     stored = {TUPLE_INDEX.sub("", key): column for key, column in hdf5.columns_of(group).items()}
-    steps = _count_steps(stored)
-    columns = {}
-    for key, column in stored.items():
-        # The last row is what followed the last action. Only an outcome needs it.
-        if isinstance(column, Column) and column.length == steps + 1 and not SUCCESS.fullmatch(key):
-            column = replace(column, length=steps)
-        columns[_gymnasium_name(key, column)] = column
-    return columns
-
-
-def _count_steps(columns: Mapping[str, Column | Problem]) -> int:
-    actions = [column for key, column in columns.items() if key.split("/")[0] == ACTIONS]
-    return max((column.length for column in actions if isinstance(column, Column)), default=0)
+    lengths = [column.length for key, column in only_columns(stored).items() if key.split("/")[0] == ACTIONS]
+    columns = without_final_row(stored, max(lengths, default=0))
+    return {_gymnasium_name(key, column): column for key, column in columns.items()}
 
 
 def _gymnasium_name(key: str, column: Column | Problem) -> str:

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from diffpolicy.data.columns import Column, ColumnSource, end_to_end
+from diffpolicy.data import limits
+from diffpolicy.data.columns import Column, Columns, ColumnSource, end_to_end, episodes_and_unread
 from diffpolicy.data.io import npz
-from diffpolicy.data.io.episode_files import open_episodes
+from diffpolicy.data.io.episode_files import episode_labels, natural_order, open_all
 from diffpolicy.data.io.recorder import DESCRIPTION, EPISODES, FORMAT_VERSION, PARTS
-from diffpolicy.data.problems import Problem
 from diffpolicy.data.source import EpisodeSource, fitting_names, frame_rate
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import check_version, read_json
@@ -20,20 +20,20 @@ def open_source(path: Path) -> EpisodeSource:
     description = read_json(path / DESCRIPTION)
     check_version(path / DESCRIPTION, description.get("format_version"), FORMAT_VERSION)
     # A whole file takes the place of the parts that it was joined from.
-    found = [
-        *{part.parent for part in path.glob(f"{EPISODES}/[!.]*{PARTS}/*.npz")},
-        *path.glob(f"{EPISODES}/[!.]*.npz"),
-    ]
-    require(files := list({file.stem: file for file in found}.values()), f"{path} has no episode yet.")
+    unfinished = {part.parent for part in path.glob(f"{EPISODES}/[!.]*{PARTS}/*.npz")}
+    by_name = {file.stem: file for file in [*unfinished, *path.glob(f"{EPISODES}/[!.]*.npz")]}
+    require(files := sorted(by_name.values(), key=natural_order), f"{path} has no episode yet.")
     columns = description.get("columns")
     require(isinstance(columns, dict), f"{path / DESCRIPTION} has lost its columns. Restore it from a copy.")
-    source = ColumnSource(path, "rollouts", *open_episodes(path / EPISODES, files, _columns_in))
+    limits.check_limit(path / EPISODES, len(files), limits.MAX_EPISODES, "episodes")
+    labels, opened = episode_labels(path / EPISODES, files), open_all("Opening episodes", _columns_in, files)
+    source = ColumnSource(path, "rollouts", *episodes_and_unread({labels[file]: opened[file] for file in files}))
     source.fps = frame_rate(description.get("fps"))
     source.columns = fitting_names(columns, source.keys)
     return source
 
 
-def _columns_in(path: Path) -> dict[str, Column | Problem]:
+def _columns_in(path: Path) -> Columns:
     """Of an episode that has not ended, what has been written so far."""
     if not path.is_dir():
         return npz.columns_in(path)

@@ -1,12 +1,10 @@
 """Datasets that are spread over many files."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from diffpolicy.data import limits
-from diffpolicy.data.columns import Column, Episode
 from diffpolicy.data.problems import Problem, Result, attempt
 from diffpolicy.utils.parallel import in_parallel
 
@@ -33,14 +31,3 @@ def episode_labels(folder: Path, files: Sequence[Path]) -> dict[Path, str]:
     if len(set(labels.values())) == len(files):
         return labels
     return {file: (file if file.is_dir() else file.with_suffix("")).relative_to(folder).as_posix() for file in files}
-
-
-def open_episodes(
-    folder: Path, files: Sequence[Path], columns_in: Callable[[Path], Mapping[str, Column | Problem]]
-) -> tuple[list[Episode], dict[str, Problem]]:
-    """An episode per file, and those that do not open."""
-    limits.check_limit(folder, len(files), limits.MAX_EPISODES, "episodes")
-    labels = episode_labels(folder, files)
-    opened = open_all("Opening episodes", columns_in, sorted(files, key=natural_order)).items()
-    episodes = [Episode(labels[file], columns) for file, columns in opened if not isinstance(columns, Problem)]
-    return episodes, {labels[file]: problem for file, problem in opened if isinstance(problem, Problem)}

@@ -1,5 +1,6 @@
 """The arrays of an HDF5 group, as columns."""
 
+import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,15 +15,14 @@ from diffpolicy.data import limits
 from diffpolicy.data.columns import (
     SINGLE_VALUE,
     Column,
-    Episode,
+    Columns,
+    Found,
     array_column,
-    as_described,
     describe,
     sentence_column,
     text_of,
 )
 from diffpolicy.data.io.episode_files import natural_order
-from diffpolicy.data.io.hdf5_heap import HeapCheckingFile
 from diffpolicy.data.io.image_files import decode_images, describe_image, is_image
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.outcomes import SUCCESS
@@ -37,6 +37,8 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MAX_NESTING = 8
 LANGUAGE = ("lang", "language", "language_instruction", "language_raw", "instruction", "task_description")
 """The names under which an episode's sentence is found."""
+
+HEAP_SIGNATURE, HEAP_HEADER_BYTES = b"GCOL\x01", 16
 
 
 @cache
@@ -57,7 +59,7 @@ def opened(path: Path, for_strings: bool = False) -> Iterator[Any]:
     advice = "It is damaged, incomplete or still being written: copy it again."
     with (
         reading(path, advice),
-        HeapCheckingFile(path) if for_strings else nullcontext(path) as content,
+        _HeapCheckingFile(path) if for_strings else nullcontext(path) as content,
         h5py().File(content, "r") as file,
     ):
         yield file
@@ -83,35 +85,26 @@ def holds_demos(path: Path) -> bool:
         return "env_args" in data.attrs or not len(data) or any(name.startswith("demo_") for name in map(text_of, data))
 
 
-def open_episodes(
-    parent: Any, columns_in: Callable[[str, Any], dict[str, Column | Problem]], names: Sequence[str] = ()
-) -> tuple[list[Episode], dict[str, Problem]]:
-    """An episode per group in `parent`, or in `names`, and those that do not open.
-
-    `columns_in` takes a label and its group.
-    """
+def open_groups(parent: Any, columns_in: Callable[[Any], Columns], names: Sequence[str] = ()) -> Found:
+    """An episode for each group in `parent`, or in `names`."""
     limits.check_limit(parent.file.filename, len(parent), limits.MAX_EPISODES, "episodes")
 
-    def open_group(name: str) -> dict[str, Column | Problem]:
+    def open_group(name: str) -> Columns:
         where = f"{parent.name}/{text_of(name)} in {parent.file.filename}".lstrip("/")
         with reading(where):
             require(isinstance(group := parent[name], h5py().Group), f"{where} is no group of arrays.")
-            return columns_in(text_of(name), group)
+            return columns_in(group)
 
-    found = {text_of(name): attempt(open_group, name) for name in names or sorted(parent, key=natural_order)}
-    episodes = [Episode(label, columns) for label, columns in found.items() if not isinstance(columns, Problem)]
-    return episodes, {label: problem for label, problem in found.items() if isinstance(problem, Problem)}
+    return {text_of(name): attempt(open_group, name) for name in names or sorted(parent, key=natural_order)}
 
 
-def columns_of(group: Any, sentence: str = "", opencv_order: bool = False) -> dict[str, Column | Problem]:
+def columns_of(group: Any, sentence: str = "", opencv_order: bool = False) -> Columns:
     """Every array below `group`, by its path from there, and the episode's sentence as `task`.
 
     With `opencv_order`, compressed images get the channel order that OpenCV would decode them to.
     """
-    columns: dict[str, Column | Problem] = {}
     sentences = [sentence, *map(text_of, attributes(group, *LANGUAGE).values())]
-    for key, outcome in attributes(group, "success").items():
-        columns[key] = array_column(np.ravel(outcome))
+    columns: Columns = {key: array_column(np.ravel(outcome)) for key, outcome in attributes(group, "success").items()}
     for count, (key, array) in enumerate(_arrays_in(group), 1):
         limits.check_limit(f"{group.name} in {group.file.filename}", count, limits.MAX_KEYS, "arrays and groups")
         if array is not None and not isinstance(array, h5py().Dataset):
@@ -171,17 +164,15 @@ def _column(array: Any, opencv_order: bool) -> Column:
     path, name, dtype, length = Path(array.file.filename), array.name, array.dtype, array.shape[0]
     info, problem = describe(array.shape, dtype), None
     if array.size and not array.is_virtual and not array.id.get_storage_size():
-        message = (
-            f"{path} declares it but stores no values, so it reads as {array.fillvalue}. Was the recording cut off?"
-        )
-        problem = Problem(message, Cause.NOT_RECORDED)
+        found = f"{path} declares it but stores no values, so it reads as {array.fillvalue}."
+        problem = Problem(f"{found} Was the recording cut off?", Cause.NOT_RECORDED)
     column = Column(info, length, lambda a, b: _read(path, name, dtype, slice(a, b)), [path], name, problem)
     may_be_images = (array.ndim, dtype) == (2, np.uint8) or (array.ndim == 1 and dtype.kind in "OSV")
     if length and may_be_images and is_image(first := _bytes_of(values_of(array, 0))):
         where = f"{name} of {path}"
         return column.map(partial(_decode, where=where, opencv_order=opencv_order), describe_image(first, where))
     if h5py().check_string_dtype(dtype) and math.prod(array.shape[1:]) == 1:
-        return column.map(partial(as_described, info=TEXT), TEXT)
+        return column.map(lambda cells: np.array([text_of(cell) for cell in cells], str), TEXT)
     return column
 
 
@@ -198,3 +189,32 @@ def _read(path: Path, name: str, dtype: np.dtype, rows: object) -> Any:
 def _decode(cells: np.ndarray, where: str, opencv_order: bool) -> np.ndarray:
     frames = decode_images([_bytes_of(cell) for cell in cells], where)
     return np.ascontiguousarray(frames[..., ::-1]) if opencv_order else frames
+
+
+class _HeapCheckingFile(io.FileIO):
+    """A file for h5py to read through, which walks each heap before the library does.
+
+    Heaps hold strings and other values of varying length, and the library loops for ever on a damaged one.
+    """
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        count = super().readinto(buffer) or 0
+        if bytes(memoryview(buffer)[: len(HEAP_SIGNATURE)]) == HEAP_SIGNATURE:
+            self._check_heap(start)
+            self.seek(start + count)
+        return count
+
+    def _check_heap(self, start: int) -> None:
+        end, position = start + self._header(start)[1], start + HEAP_HEADER_BYTES
+        while position + HEAP_HEADER_BYTES <= end:
+            number, size = self._header(position)
+            step = HEAP_HEADER_BYTES + -(-size // 8) * 8 if number else size  # object 0 is the free space
+            if not 0 < step <= end - position:
+                raise OSError(f"the heap at byte {start} is broken")
+            position += step
+
+    def _header(self, position: int) -> tuple[int, int]:
+        self.seek(position)
+        header = self.read(HEAP_HEADER_BYTES) or b""
+        return int.from_bytes(header[:2], "little"), int.from_bytes(header[8:], "little")

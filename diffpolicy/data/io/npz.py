@@ -11,14 +11,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import SINGLE_VALUE, Column, as_described, describe, sentence_column, text_of
+from diffpolicy.data.columns import SINGLE_VALUE, Column, Columns, as_described, describe, sentence_column, text_of
 from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Problem, attempt, check_file, reading
 from diffpolicy.data.source import RATE_NAMES
 from diffpolicy.utils.errors import require
 
 
-def columns_in(path: Path) -> dict[str, Column | Problem]:
+def columns_in(path: Path) -> Columns:
     """Of an `.npy` file, its one array."""
     check_file(path)
     if path.suffix == ".npy":

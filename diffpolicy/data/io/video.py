@@ -1,4 +1,4 @@
-"""Exact frames from a video file."""
+"""Exact frames from a video file, and the one rule for which of them goes with each row of an episode."""
 
 from collections.abc import Iterator
 from hashlib import sha256
@@ -10,12 +10,14 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from diffpolicy.data import limits
-from diffpolicy.data.columns import Column
+from diffpolicy.data.columns import Column, camera_slack
 from diffpolicy.data.io.cursors import CursorPool
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.problems import Cause, DataError, Problem, check_file, reading
+from diffpolicy.data.problems import Cause, DataError, Fault, Problem, check_file, reading
+from diffpolicy.data.source import rates_differ
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.parallel import THREADS
+from diffpolicy.utils.text import counted
 
 SUFFIXES = (".mp4", ".mkv", ".mov", ".webm", ".avi")
 MAX_FRAMES_WITHOUT_SEEK = 32
@@ -75,7 +77,7 @@ class Video:
         return images
 
 
-def nearest(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _nearest(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """For each of `wanted`, the position of the closest of the sorted `values`."""
     after = np.searchsorted(values, wanted).clip(max=len(values) - 1)
     before = (after - 1).clip(min=0)
@@ -127,7 +129,7 @@ class _Decoder:
 
     def _step(self) -> None:
         self._frame, ticks = next(self._frames, None), self._video.ticks
-        self._position = len(ticks) if self._frame is None else int(nearest(ticks, np.array(self._frame.pts)))
+        self._position = len(ticks) if self._frame is None else int(_nearest(ticks, np.array(self._frame.pts)))
 
 
 _decoders: CursorPool[_Decoder] = CursorPool(THREADS + 2)
@@ -160,3 +162,57 @@ def _ticks_from_header(container: Any, stream: Any) -> np.ndarray:
         if tail and tail == [(tick, duration // count, True) for tick in ticks[-len(tail) :].tolist()]:
             return ticks
     return np.array([])
+
+
+def match_frames(video: Video, span: range, times: np.ndarray) -> Column:
+    """For the rows at `times`, in seconds from the first of the episode's `span` of frames.
+
+    Clocks are often off, so about as many frames as rows pair in order, unless the clocks explain the difference.
+    Otherwise each row gets the nearest frame.
+    """
+    rows, count = len(times), len(span)
+    if count == rows:
+        return video.column(np.array(span))
+    if not count:
+        too_short = Fault(f"{video.path} ends before the episode starts. Copy it again.", Cause.SHORT_VIDEO)
+        return video.column(np.zeros(rows, int), too_short)
+    shown = video.times[span] - video.times[span.start]
+    if times[0] > shown[-1]:  # a wall clock
+        times = times - times[0]
+    slack = camera_slack(rows)
+    if abs(count - rows) <= min(slack, abs(shown[-1] - times[-1]) / video.interval + 0.5):
+        frames, is_missing = np.arange(rows).clip(max=count - 1), np.arange(rows) >= count
+        spare, clocks = count - rows, _clocks(video, times)
+    else:
+        frames = _nearest(shown, times)
+        is_missing = np.abs(shown[frames] - times) > 0.75 * video.interval
+        spare, clocks = count - 1 - int(frames[-1]), ""
+        if spare * video.interval <= slack * _step(times):
+            spare = 0
+
+    problem: Problem | None = None
+    if len(missing := np.flatnonzero(is_missing)):
+        lacks = f"lacks {len(missing)} of the episode's {rows} frames, from frame {missing[0]} on"
+        longest = np.diff(np.flatnonzero([True, *~is_missing, True])).max() - 1
+        if longest > slack or video.is_cut_off:
+            problem = Fault(f"{video.path} {lacks}. Copy it again.", Cause.SHORT_VIDEO)
+        else:
+            cause = Cause.SHORT_VIDEO if longest > 1 else Cause.LENGTH
+            problem = Problem(f"{video.path} {lacks}, so the nearest is repeated.{clocks}", cause)
+    elif spare > 0:
+        trimmed = f"has {counted(spare, 'frame')} past the last of the episode's {rows} rows. The excess is trimmed."
+        problem = Problem(f"{video.path} {trimmed}{clocks}", Cause.LENGTH)
+    return video.column(span.start + frames, problem)
+
+
+def _step(times: np.ndarray) -> float:
+    return float(np.median(np.diff(times))) if len(times) > 1 else np.inf
+
+
+def _clocks(video: Video, times: np.ndarray) -> str:
+    if len(times) < 2 or not rates_differ(1 / _step(times), 1 / video.interval):
+        return ""
+    return (
+        f" The clocks disagree, at {1 / _step(times):.3g} Hz for the rows and {1 / video.interval:.3g} fps for the "
+        "video, so the two are paired in order."
+    )

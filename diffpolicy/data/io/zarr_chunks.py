@@ -15,6 +15,7 @@ from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import ShardingCodec
 
 from diffpolicy.data import limits
+from diffpolicy.utils.errors import require
 
 BLOSC_HEADER_BYTES = 16
 STREAMS: dict[str, Callable[[], Any]] = {
@@ -23,13 +24,20 @@ STREAMS: dict[str, Callable[[], Any]] = {
     "bz2": bz2.BZ2Decompressor,
     "lzma": lzma.LZMADecompressor,
 }
-CHECKED = ("blosc", "lz4", "zstd", *STREAMS)
 
 
 def with_checks(array: zarr.Array, subject: str) -> zarr.Array:
-    """The same array, read through a check before each of its decompressors."""
+    """The same array, read through a check before each of its decompressors. What it declares is checked now."""
+    chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+    limits.check_limit(subject, chunk_bytes, limits.BLOCK_BYTES, "bytes in one chunk")
+    limits.check_limit(subject, array.nchunks, limits.MAX_FRAMES, "chunks")
+    is_pickled = any("pickle" in type(codec).__name__.lower() for codec in [*array.filters, *array.compressors])
+    require(not is_pickled, f"{subject} is pickled, and reading it could run code. Store numbers.")
+    if array.shards:  # its index has an entry for each chunk, even past the array's end
+        chunks = math.prod(array.shards) // math.prod(array.chunks)
+        limits.check_limit(subject, 16 * chunks, limits.METADATA_BYTES, "bytes in a shard's index")
     stored: Any = array.metadata
-    check = _Check(subject, math.prod(array.chunks) * array.dtype.itemsize)
+    check = _Check(subject, chunk_bytes)
     if stored.zarr_format == 2:
         filters = [_Checked(codec, check) for codec in stored.filters] if stored.filters else None
         metadata = replace(stored, filters=filters, compressor=stored.compressor and _Checked(stored.compressor, check))
@@ -45,11 +53,8 @@ class _Check:
 
     def __call__(self, codec: object, chunk: Any) -> None:
         """Strings declare no size, so any chunk may be fairly large."""
-        name, limit = (
-            type(codec).__name__.lower().removesuffix("codec"),
-            max(2 * self.chunk_bytes, limits.LARGE_MEMBER_BYTES),
-        )
-        size = _expanded_size(name, memoryview(chunk).cast("B"), limit) if name in CHECKED else 0
+        limit = max(2 * self.chunk_bytes, limits.LARGE_MEMBER_BYTES)
+        size = _expanded_size(type(codec).__name__.lower().removesuffix("codec"), chunk, limit)
         limits.check_limit(f"A chunk of {self.subject}", size, limit, "bytes once expanded")
 
 
@@ -97,8 +102,11 @@ def _with_guards(codecs: Sequence[Any], check: _Check) -> list[Any]:
     return guarded
 
 
-def _expanded_size(codec: str, chunk: memoryview, limit: int) -> int:
-    """By its header, or by decompressing it as far as `limit`."""
+def _expanded_size(codec: str, stored: Any, limit: int) -> int:
+    """By its header, or by decompressing it as far as `limit`. 0 for a codec that is no known compressor."""
+    if codec not in ("blosc", "lz4", "zstd", *STREAMS):
+        return 0
+    chunk = memoryview(stored).cast("B")
     if codec == "blosc":  # it would decode whatever lies in memory past a cut chunk
         if len(chunk) < BLOSC_HEADER_BYTES or int.from_bytes(chunk[12:16], "little") > len(chunk):
             raise ValueError("a chunk is cut short")

@@ -1,8 +1,7 @@
 """Diffusion Policy's replay buffer: `data/<key>` holds episodes end to end, `meta/episode_ends` their ends."""
 
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from pathlib import Path
@@ -24,6 +23,7 @@ from diffpolicy.data.selection import ACTION_NAMES, STATE
 from diffpolicy.data.source import EpisodeSource, fitting_names, frame_rate
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, import_extra, require
+from diffpolicy.utils.files import staged
 from diffpolicy.utils.text import listed
 
 GROUP_MARKERS = (".zgroup", "zarr.json")
@@ -32,6 +32,8 @@ COPY_AGAIN = "copy the dataset again, hidden files included"
 SMALL_ARRAY_BYTES = 32 << 20
 HOLE_ROWS = 16
 PROBED_CHUNKS = 4
+
+WRITTEN_CHUNK_BYTES = 2 << 20
 
 
 class ZarrSource(EpisodeSource):
@@ -56,11 +58,10 @@ class ZarrSource(EpisodeSource):
             assert isinstance(ends_array, zarr.Array), "meta/episode_ends is not an array"
             limits.check_limit(f"{path}: meta/episode_ends", ends_array.size, limits.MAX_EPISODES, "entries")
             limits.check_limit(f"{path}: meta/episode_ends", ends_array.nbytes, limits.METADATA_BYTES, "bytes")
-            ends = self._checked_ends(np.asarray(self._safe("meta/episode_ends", ends_array)[...]))
+            ends = self._checked_ends(np.asarray(with_checks(ends_array, f"'meta/episode_ends' in {path}")[...]))
             self.keys = {key: describe(array.shape, np.dtype(array.dtype)) for key, array in self._arrays.items()}
             self.fps = frame_rate(root.attrs.get("fps"))
             self.columns = fitting_names(root.attrs.get("columns"), self.keys)
-        self._folder = path / "data" if path.is_dir() else None
         self._starts = [0, *ends[:-1]]
         self._blocks: dict[str, _Blocks] = {}
         self.episode_lengths = [end - start for start, end in zip(self._starts, ends, strict=True)]
@@ -70,13 +71,12 @@ class ZarrSource(EpisodeSource):
             limits.check_array(f"'{key}' in {path}", longest, KeyInfo(array.shape[1:], np.dtype(array.dtype)))
 
     def origin(self, key: str, episode: int) -> tuple[Sequence[Path], object]:
-        return [self._folder / key if self._folder else self.path], (key, self._starts[episode])
+        return [self.path / "data" / key if self.path.is_dir() else self.path], (key, self._starts[episode])
 
     def read(self, key: str, episode: int, start: int, stop: int) -> np.ndarray:
-        rows = slice(self._starts[episode] + start, self._starts[episode] + stop)
         with self._reading(f"'{key}' of episode {episode}"):
             if key not in self._blocks:
-                array = self._safe(key, self._arrays[key])
+                array = with_checks(self._arrays[key], f"'{key}' in {self.path}")
                 self._blocks[key] = _Blocks(array, array.shape[0] // len(self._starts))
                 if absent := array.nchunks - array.nchunks_initialized:  # zarr may leave out chunks of zeros
                     message = (
@@ -84,11 +84,10 @@ class ZarrSource(EpisodeSource):
                         f"{array.fill_value}. Unless that is what was recorded, the copy is incomplete."
                     )
                     is_motion = (key in ACTION_NAMES or STATE.search(key)) and self.keys[key].kind == "vector"
-                    self.problems.append(
-                        (Conflict if is_motion and _has_hole(array) else Problem)(message, Cause.MISSING)
-                    )
+                    kind = Conflict if is_motion and _has_hole(array) else Problem
+                    self.problems.append(kind(message, Cause.MISSING))
                     log.warning(message)
-            values = self._blocks[key].read(rows.start, rows.stop)
+            values = self._blocks[key].read(self._starts[episode] + start, self._starts[episode] + stop)
         return as_described(values, self.keys[key])
 
     def _checked_ends(self, stored: np.ndarray) -> list[int]:
@@ -103,20 +102,6 @@ class ZarrSource(EpisodeSource):
         wrong = ", ".join(f"data/{key} has {length}" for key, length in lengths.items() if length != ends[-1])
         require(not wrong, f"{name}[{len(ends) - 1}] says there are {ends[-1]} frames, but {wrong}. Make them agree.")
         return ends
-
-    def _safe(self, key: str, array: zarr.Array) -> zarr.Array:
-        chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
-        limits.check_limit(f"'{key}' in {self.path}", chunk_bytes, limits.BLOCK_BYTES, "bytes in one chunk")
-        limits.check_limit(f"'{key}' in {self.path}", array.nchunks, limits.MAX_FRAMES, "chunks")
-        codecs = [*array.filters, *array.compressors]
-        is_pickled = any("pickle" in type(codec).__name__.lower() for codec in codecs)
-        require(not is_pickled, f"'{key}' in {self.path} is pickled, and reading it could run code. Store numbers.")
-        if array.shards:  # its index has an entry for each chunk, even past the array's end
-            chunks = math.prod(array.shards) // math.prod(array.chunks)
-            limits.check_limit(
-                f"'{key}' in {self.path}", 16 * chunks, limits.METADATA_BYTES, "bytes in a shard's index"
-            )
-        return with_checks(array, f"'{key}' in {self.path}")
 
     def _reading(self, what: str) -> AbstractContextManager[None]:
         advice = "It is damaged or needs a missing codec. Copy it again (after a git clone, run `git lfs pull`)."
@@ -212,3 +197,21 @@ def _open_store(path: Path, problems: list[Problem]) -> tuple[Store, str]:
     if any(name.endswith(".mp4") for _, _, name in members):
         problems.append(Problem(f"The videos in {path} are not read. To use them, unzip it and give the folder."))
     return ZipStore(path, mode="r"), roots[0]
+
+
+def write_replay_buffer(path: Path, episodes: Iterable[Mapping[str, np.ndarray]], attributes: Mapping) -> None:
+    """Each episode maps keys to (T, ...) arrays. Zarr format 2, which the original code reads too."""
+    require(not path.exists(), f"{path} already exists. Choose another path, or delete it first.")
+    with staged(path) as draft:
+        root = zarr.open_group(draft, mode="w", zarr_format=2, attributes=dict(attributes))
+        data = root.create_group("data")
+        arrays: dict[str, zarr.Array] = {}
+        lengths = []
+        for episode in episodes:
+            for key, values in episode.items():
+                if key not in arrays:
+                    chunks = (max(1, min(4096, WRITTEN_CHUNK_BYTES // values[0].nbytes)), *values.shape[1:])
+                    arrays[key] = data.create_array(key, shape=(0, *chunks[1:]), chunks=chunks, dtype=values.dtype)
+                arrays[key].append(values)
+            lengths.append(len(values))
+        root.create_group("meta").create_array("episode_ends", data=np.cumsum(lengths, dtype=np.int64))

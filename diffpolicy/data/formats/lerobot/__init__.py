@@ -8,15 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from diffpolicy.data.columns import NOT_RECORDED, Column, ColumnSource, Episode, sentence_column
-from diffpolicy.data.formats.lerobot.cameras import video_columns
-from diffpolicy.data.formats.lerobot.depth_codes import metres_per_unit
+from diffpolicy.data.columns import NOT_RECORDED, Column, Columns, ColumnSource, Episode, sentence_column
+from diffpolicy.data.formats.lerobot.cameras import metres_per_unit, video_columns
 from diffpolicy.data.formats.lerobot.metadata import Metadata, as_int
 from diffpolicy.data.formats.lerobot.rows import Rows, column_of, find_episodes, scalars_of
 from diffpolicy.data.io.parquet import pyarrow
 from diffpolicy.data.keys import TEXT, KeyInfo
 from diffpolicy.data.problems import Cause, Problem
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.source import EpisodeSource, fitting_names
 from diffpolicy.utils.text import episodes_named
 
 OBSERVED = re.compile(r"observations?[._/].*|task|states?([._/].*)?|(.*[._/])?(images?|depth)([._/].*)?")
@@ -39,9 +38,8 @@ def open_source(path: Path) -> EpisodeSource:
         for number, parts in rows.items()
     ]
     uses_prefix = any(key.startswith("observation") for key, _ in stored)
-    has_declared_video = any(
-        isinstance(c, Column) for key in videos if key in meta.features for c in videos[key].values()
-    )
+    declared = [column for key in videos if key in meta.features for column in videos[key].values()]
+    has_declared_video = any(isinstance(column, Column) for column in declared)
 
     def skip_reason(key: str) -> str:
         if key in videos:
@@ -52,14 +50,10 @@ def open_source(path: Path) -> EpisodeSource:
 
     source = ColumnSource(path, f"lerobot {meta.version}".strip(), episodes, unread, skip_reason)
     source.fps = meta.fps
-    numbers = [int(source.label(episode)) for episode in range(len(source.episode_lengths))]
     for name, span in meta.splits().items():
-        source.add_mask(name, (str(number) for number in numbers if number in span))
-    source.columns = {
-        key: names
-        for key, info in source.keys.items()
-        if info.kind == "vector" and len(names := meta.names(key)) == math.prod(info.shape)
-    }
+        source.add_mask(name, (str(number) for number in rows if number in span))
+    vectors = [key for key, info in source.keys.items() if info.kind == "vector"]
+    source.columns = fitting_names({key: meta.names(key) for key in vectors}, source.keys)
     for key, info in source.keys.items():
         if info.kind == "depth":
             source.keys[key] = replace(info, metres=metres_per_unit(meta.video_settings(key)))
@@ -68,8 +62,8 @@ def open_source(path: Path) -> EpisodeSource:
     return source
 
 
-def _columns(meta: Metadata, number: int, parts: Sequence[Rows]) -> dict[str, Column | Problem]:
-    columns: dict[str, Column | Problem] = dict.fromkeys(meta.features, NOT_RECORDED)
+def _columns(meta: Metadata, number: int, parts: Sequence[Rows]) -> Columns:
+    columns: Columns = dict.fromkeys(meta.features, NOT_RECORDED)
     for key in parts[0].table.infos:
         column = column_of(parts, key)
         columns[key] = _reshaped(column, meta.shape(key)) if isinstance(column, Column) else column

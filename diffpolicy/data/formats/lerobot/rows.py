@@ -91,13 +91,6 @@ def scalars_of(parts: Sequence[Rows], name: str) -> np.ndarray | Problem | None:
     return attempt(lambda: column.read(0, column.length).reshape(column.length, -1)[:, 0])
 
 
-def timestamps_of(parts: Sequence[Rows]) -> np.ndarray | None:
-    """In seconds. None unless they rise."""
-    times = scalars_of(parts, "timestamp")
-    is_usable = isinstance(times, np.ndarray) and np.isfinite(times).all() and (np.diff(times.astype(float)) > 0).all()
-    return np.asarray(times, float) if is_usable else None
-
-
 def _split(table: Table) -> Iterator[tuple[int, Rows]]:
     numbers, frames = table.scalars("episode_index"), table.scalars("frame_index")
     named = EPISODE_FILE.fullmatch(table.path.stem)

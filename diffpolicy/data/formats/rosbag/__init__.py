@@ -8,15 +8,13 @@ import numpy as np
 
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data import limits
-from diffpolicy.data.columns import Column, ColumnSource, Episode, array_column
+from diffpolicy.data.columns import Column, Columns, ColumnSource, Episode, array_column
 from diffpolicy.data.formats.rosbag.bags import PLACE, Bag, bag_files, read_bags
-from diffpolicy.data.formats.rosbag.cameras import camera_column
 from diffpolicy.data.formats.rosbag.health import Health
-from diffpolicy.data.formats.rosbag.markers import Mark, marked_spans, marks_of
-from diffpolicy.data.formats.rosbag.messages import kind_of, short_type
+from diffpolicy.data.formats.rosbag.messages import camera_column, kind_of, short_type
 from diffpolicy.data.formats.rosbag.roles import Roles, is_command
 from diffpolicy.data.formats.rosbag.signals import Signal
-from diffpolicy.data.formats.rosbag.timeline import Span, Timeline
+from diffpolicy.data.formats.rosbag.timeline import Mark, Span, Timeline, marked_spans, marks_of
 from diffpolicy.data.io.episode_files import holds_other_format, natural_order
 from diffpolicy.data.problems import Cause, Conflict, Problem, attempt, group_by_cause
 from diffpolicy.data.source import EpisodeSource, TopicRow, fitting_names
@@ -63,12 +61,12 @@ def open_source(path: Path, data: DataSettings) -> EpisodeSource:
     source.columns = fitting_names({k: v for k, v in roles.columns.items() if roles.kinds[k] != "camera"}, source.keys)
     source.problems += health.problems()
     if not (data.action_keys or data.action_from):
-        source.problems += _doubts(topics, roles)
+        source.problems += _incomplete_action(topics, roles)
     return source
 
 
-def _doubts(topics: Sequence[TopicRow], roles: Roles) -> Iterator[Conflict]:
-    """That the proposed action is the whole of it."""
+def _incomplete_action(topics: Sequence[TopicRow], roles: Roles) -> Iterator[Conflict]:
+    """Signs that the proposed action lacks some of the robot's commands."""
     unread = [row for row in topics if row.use.startswith("no: its type") and is_command(row.topic)]
     if unread:
         yield Conflict(
@@ -84,7 +82,7 @@ def _doubts(topics: Sequence[TopicRow], roles: Roles) -> Iterator[Conflict]:
         )
 
 
-def _episodes(bag: Bag, roles: Roles, fps: float, health: Health) -> Iterator[dict[str, Column | Problem]]:
+def _episodes(bag: Bag, roles: Roles, fps: float, health: Health) -> Iterator[Columns]:
     signals, texts = bag.signals(roles.signals + roles.markers + roles.outcomes + roles.instructions), list(bag.texts)
     if signals.keys().isdisjoint(roles.actions + roles.observed):
         return
@@ -99,9 +97,8 @@ def _episodes(bag: Bag, roles: Roles, fps: float, health: Health) -> Iterator[di
         messages = timeline.messages(span)
         if (length := len(messages[timeline.lead])) < (MIN_SECONDS * fps if len(spans) > 1 else 1):
             continue
-        columns = {
-            key: _column(bag, signals[key], key, messages[key], roles) for key in roles.signals if key in messages
-        }
+        keys = [key for key in roles.signals if key in messages]
+        columns = {key: _column(bag, signals[key], key, messages[key], roles) for key in keys}
         for key in signals.keys() & roles.instructions:
             (number,) = signals[key].values(signals[key].latest(np.array([np.mean(span)])).clip(0), [key])[0]
             columns[key] = array_column(np.broadcast_to(texts[int(number)], length))
@@ -141,10 +138,8 @@ def _topic_rows(bags: Sequence[Bag], roles: Roles) -> list[TopicRow]:
         found = [bag.topics[name] for bag in bags if name in bag.topics]
         count, seconds = sum(each.messages for each in found), sum(each.last - each.first for each in found)
         keys = {key for bag in bags for key, topic in bag.topic_of.items() if topic is bag.topics.get(name)}
-        unused = (
-            f"no: {roles.skipped.get(name, 'not needed')}" if kind_of(found[0].channel) else "no: its type is not read"
-        )
-        use = next((use for use, own in uses.items() if keys.intersection(own)), unused)
+        unused = roles.skipped.get(name, "not needed") if kind_of(found[0].channel) else "its type is not read"
+        use = next((use for use, own in uses.items() if keys.intersection(own)), f"no: {unused}")
         rate = float(f"{(count - len(found)) / seconds:.3g}") if seconds else None
         rows.append(TopicRow(f"/{name}", short_type(found[0].channel), count, rate, use))
     return rows

@@ -84,11 +84,8 @@ class Bag:
         if not (topic := self.topics.get(name)):
             limits.check_limit(self.files[-1].path, len(self.topics) + 1, limits.MAX_KEYS, "topics")
             topic = self.topics[name] = Topic(message.channel)
-        topic.messages, topic.first, topic.last = (
-            topic.messages + 1,
-            min(topic.first, arrival),
-            max(topic.last, arrival),
-        )
+        topic.messages += 1
+        topic.first, topic.last = min(topic.first, arrival), max(topic.last, arrival)
         limits.check_limit(f"/{name} in {self.files[-1].path}", topic.messages, limits.MAX_FRAMES, "messages")
         if not kind or (kind in ("text", "event") and not WANTED_TEXT.search(name)):
             return

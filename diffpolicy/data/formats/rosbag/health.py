@@ -41,13 +41,10 @@ class Health:
         self._bags += 1
         if bag.damage:
             self._damaged.append(Problem(f"{bag.damage} What comes before is used.", Cause.DAMAGED))
-        amounts: list[tuple[str, str, float]] = [
-            ("undecoded", key, topic.undecoded) for key, topic in bag.topics.items()
-        ]
+        amounts = [("undecoded", key, float(topic.undecoded)) for key, topic in bag.topics.items()]
         # Commands pause between marked episodes as a matter of course.
-        amounts += [
-            ("gap", key, b - a) for key, (a, b) in timeline.gaps() if not (has_marker and key in timeline.actions)
-        ]
+        gaps = [(key, span) for key, span in timeline.gaps() if not (has_marker and key in timeline.actions)]
+        amounts += [("gap", key, stop - start) for key, (start, stop) in gaps]
         lead = signals[timeline.lead]
         too_long = max(MAX_LATENESS, MAX_LOST_SHARE * np.ptp(lead.arrivals))
         for key in timeline.actions + timeline.observed:
@@ -77,9 +74,8 @@ class Health:
     def _dropped(self, signal: Signal) -> int:
         """Those that a step would have used. Messages that are merely late are followed by early ones."""
         periods = np.diff(signal.beats) * signal.rate
-        is_hole = (periods > LATE * max(1, signal.rate / self._fps)) & (
-            periods < max(MAX_GAP * signal.rate, MAX_GAP_PERIODS)
-        )
+        shortest, longest = LATE * max(1, signal.rate / self._fps), max(MAX_GAP * signal.rate, MAX_GAP_PERIODS)
+        is_hole = (shortest < periods) & (periods < longest)
         holes, behind = np.flatnonzero(is_hole), np.append(0, np.cumsum(periods - 1))
         missing = np.round(periods[holes]).astype(int) - 1
         lasting = behind[np.minimum(holes + 1 + missing, len(periods))] - behind[np.maximum(holes - 1, 0)]

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from statistics import median
 
 from diffpolicy.config.settings import DataSettings
@@ -114,11 +115,7 @@ def _column_order(bags: Sequence[Bag], key: str) -> list[str]:
     """The columns that most bags have, in the messages' order if they all agree on one, and else by name."""
     having = [list(bag.streams[key].values()) for bag in bags if key in bag.streams]
     counts = Counter(name for streams in having for name in {name for stream in streams for name in stream.names})
-    orders = sorted(
-        {tuple(stream.names) for streams in having for stream in streams}, key=lambda names: (-len(names), names)
-    )
+    orders = sorted({tuple(s.names) for own in having for s in own}, key=lambda names: (-len(names), names))
     agree = len(orders) == len(set(map(frozenset, orders))) and not any(s.is_shuffled for own in having for s in own)
-    names = (
-        list(dict.fromkeys(name for order in orders for name in order)) if agree else sorted(counts, key=natural_order)
-    )
+    names = list(dict.fromkeys(chain(*orders))) if agree else sorted(counts, key=natural_order)
     return [name for name in names if 2 * counts[name] > len(having)] or names

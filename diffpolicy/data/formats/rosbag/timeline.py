@@ -4,12 +4,15 @@ Everything goes by when the recorder received it, which is one clock for all top
 the robot would have had. Stamps that agree with that clock can only make an observation older.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from diffpolicy.data import limits
-from diffpolicy.data.formats.rosbag.roles import MIN_STEADY_RATE, Roles
+from diffpolicy.data.formats.rosbag.roles import BEGINS, ENDS, MIN_STEADY_RATE, Roles
 from diffpolicy.data.formats.rosbag.signals import Signal
 from diffpolicy.data.source import rates_differ
 
@@ -20,21 +23,17 @@ MIN_STEADY_MESSAGES = 5
 
 Span = tuple[float, float]
 
+FAILS = re.compile(r"fail|abort|discard|cancel|unsucce", re.IGNORECASE)
+
 
 class Timeline:
     def __init__(self, signals: Mapping[str, Signal], roles: Roles, fps: float) -> None:
         self._signals, self._roles, self._period = signals, roles, 1 / fps
         self.actions, self.observed = ([k for k in keys if k in signals] for keys in (roles.actions, roles.observed))
         self.steady = [key for key in self.actions + self.observed if self._is_steady(key)]
-        self.lead = min(
-            self.actions + self.observed,
-            key=lambda key: (
-                key not in self.steady,
-                key not in self.actions,
-                roles.kinds[key] == "camera",
-                -len(roles.columns[key]),
-            ),
-        )
+        candidates = self.steady or self.actions + self.observed
+        candidates = [key for key in candidates if key in self.actions] or candidates
+        self.lead = min(candidates, key=lambda key: (roles.kinds[key] == "camera", -len(roles.columns[key])))
         """The key whose messages the steps follow."""
 
     def gaps(self) -> Iterator[tuple[str, Span]]:
@@ -50,17 +49,13 @@ class Timeline:
 
     def spans(self, marked: Sequence[Span]) -> Iterator[Span]:
         """The parts of the `marked` spans in which every topic is there."""
-        used = [self._signals[key] for key in self.actions + self.observed]
-        ends = [
-            self._signals[key].beats[-1] + 1.5 / self._signals[key].rate
-            for key in self.steady
-            if key not in self.actions
-        ]
+        sensors = [self._signals[key] for key in self.steady if key not in self.actions]
+        ends = [signal.beats[-1] + 1.5 / signal.rate for signal in sensors]
         if self.lead in self.actions or not ends:
             ends.append(max(self._signals[key].arrivals[-1] for key in self.actions or self.observed) + 1e-6)
         first, last = self._signals[self.lead].start, min(ends)
         if self.lead not in self.steady:
-            first = max(signal.start for signal in used)
+            first = max(self._signals[key].start for key in self.actions + self.observed)
         gaps = sorted(gap for _, gap in self.gaps())
         for start, stop in marked:
             start, stop = max(start, first), min(stop, last)
@@ -106,6 +101,44 @@ class Timeline:
         if self.lead not in self.steady or rates_differ(lead.rate, 1 / period) or not len(beats):
             return np.arange(start, stop, period)
         counts = np.maximum(1, np.diff(beats, append=stop) / period + 0.25).astype(int)
-        return np.repeat(beats, counts) + period * (
-            np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-        )
+        steps_since_message = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        return np.repeat(beats, counts) + period * steps_since_message
+
+
+class Mark(NamedTuple):
+    time: float
+    opens: bool
+    fails: bool
+
+
+def marks_of(key: str, marker: Signal, texts: Sequence[str] | None, is_flag: bool) -> Iterator[Mark]:
+    """`texts` are by number. Where a message has no words, the topic's name may say what it means."""
+    values = marker.values(np.arange(len(marker.arrivals)), list(marker.names))[:, 0]
+    name = key.rpartition("/")[2]
+    # A state that is published over and over counts when it changes. One value, sent now and then, is an event.
+    is_event = len(set(values)) == 1 and marker.rate < MIN_STEADY_RATE
+    has_words = texts and any(texts[int(value)] for value in values)
+    for n, (time, value) in enumerate(zip(marker.arrivals, values, strict=True)):
+        if n and not is_event and value == values[n - 1]:
+            continue
+        word = texts[int(value)] if texts else ""
+        if BEGINS.search(name) or ENDS.search(name):
+            if value or not is_flag:
+                yield Mark(time, not ENDS.search(name), bool(FAILS.search(f"{name} {word}")))
+        elif has_words and not BEGINS.match(word):
+            yield Mark(time, bool(word) and not ENDS.search(word), bool(FAILS.search(word)))
+        else:
+            yield Mark(time, value > 0 if is_flag else value >= 0, False)
+
+
+def marked_spans(marks: Sequence[Mark]) -> dict[Span, bool]:
+    """Each episode, with whether it was called a failure. `marks` are in order."""
+    if not (starts := [n for n, mark in enumerate(marks) if mark.opens]):
+        ends = [-np.inf, *(mark.time for mark in marks)]
+        return dict(zip(pairwise(ends), (mark.fails for mark in marks), strict=True)) or {(-np.inf, np.inf): False}
+    # The verdict may follow the end, so all that is said until the next start counts.
+    times = [*(mark.time for mark in marks), np.inf]
+    return {
+        (times[n], times[n + 1]): any(mark.fails for mark in marks[n:following])
+        for n, following in pairwise([*starts, len(marks)])
+    }
