@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,6 +11,11 @@ from diffpolicy.data.io.zarr_source import ZarrSource
 from tests.helpers import make_trainer, reference_file, robot_data, write_zarr
 
 
+@cache
+def samples(path):
+    return vars(make_trainer(path).windows.batch(torch.arange(12)))
+
+
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("packing", ["folder", "zip", "zipped folder"])
 def test_every_layout_gives_the_same_samples(robot, tmp_path, zarr_format, packing):
@@ -17,8 +23,7 @@ def test_every_layout_gives_the_same_samples(robot, tmp_path, zarr_format, packi
     if packing != "folder":
         folders = (path, ".") if packing == "zip" else (tmp_path, path.name)
         path = shutil.make_archive(str(path), "zip", *folders)
-    ours, expected = (vars(make_trainer(p).windows.batch(torch.arange(12))) for p in (path, robot))
-    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    torch.testing.assert_close(samples(path), samples(robot), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,15 @@ def score(*overrides):
 
 
 @pytest.fixture
-def run(tmp_path):
-    train(write_arm(tmp_path / "d", EPISODES), "data.val_fraction=0.2")
-    return tmp_path / "run"
+def run(tmp_path_factory, monkeypatch):
+    """Trained once. The run knows its data by an absolute path, so each test gets a fresh copy in the same place."""
+    folder, saved = (tmp_path_factory.getbasetemp() / name for name in ("held_out", "held_out_saved"))
+    shutil.rmtree(folder, ignore_errors=True)
+    if not saved.exists():
+        train(write_arm(folder / "d", EPISODES), "data.val_fraction=0.2", name=folder / "run")
+        folder.rename(saved)
+    monkeypatch.chdir(shutil.copytree(saved, folder, symlinks=True))
+    return folder / "run"
 
 
 @pytest.mark.parametrize("new_first", [False, True])

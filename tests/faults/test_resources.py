@@ -125,9 +125,13 @@ def test_a_parquet_list_that_is_far_too_wide_is_refused_in_any_row(tmp_path, mon
 def filmed(monkeypatch, tmp_path):
     """Makes a dataset whose frames, of 0.04 MB in all, go to the disk."""
     monkeypatch.setattr("diffpolicy.data.cache.frame_store.IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr("diffpolicy.data.cache.frame_store.SPARE_DISK_BYTES", 0)
+    monkeypatch.setattr("diffpolicy.data.cache.housekeeping.SPARE_DISK_BYTES", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     return lambda name, seed=0: writers.write_lerobot(tmp_path / name, writers.make_episodes(seed=seed))
+
+
+def fill_cache(path):
+    make_trainer(path, *SMALL, "data.val_fraction=0")
 
 
 def cached(folder="data/cache"):
@@ -137,12 +141,12 @@ def cached(folder="data/cache"):
 
 def test_the_cache_outlasts_chmod_and_mv(filmed, capsys):
     root = filmed("d")
-    train(root)
+    fill_cache(root)
     before = cached()
     for path in root.rglob("*"):
         path.chmod(0o755)
     capsys.readouterr()
-    train(root.rename("moved"), name="again")
+    fill_cache(root.rename("moved"))
     assert "Caching" not in capsys.readouterr().out
     assert cached() == before != set()
 
@@ -151,7 +155,7 @@ def test_files_of_one_size_and_time_do_not_share_frames(filmed, tmp_path):
     for seed in (0, 1):
         for file in writers.write_npz(tmp_path / f"d{seed}", writers.make_episodes(seed=seed)).iterdir():
             os.utime(file, (0, 0))
-        train(f"d{seed}", name=f"run{seed}")
+        fill_cache(f"d{seed}")
     assert len(cached()) == 6
 
 
@@ -159,7 +163,7 @@ def test_the_cache_keeps_to_its_limit_and_is_listed_and_cleared(filmed, monkeypa
     monkeypatch.setenv("DIFFPOLICY_CACHE_GB", "0.00008")
     files = []
     for seed in range(3):
-        train(filmed(f"d{seed}", seed), name=f"run{seed}")
+        fill_cache(filmed(f"d{seed}", seed))
         files.append(cached())
     assert sum(file.stat().st_size for file in files[2]) <= 80_000
     assert files[1] - files[0] < files[2]  # the least recently used went

@@ -116,10 +116,11 @@ def test_episodes_in_other_units_or_at_another_rate_or_with_a_wild_value_are_nam
     assert one_with(warnings(capsys), "episode 1 runs at 15 Hz")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def in_degrees(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("degrees")
-    train(write_arm(folder / "d", arm()), name=folder / "run")
+    """Trained once, but within a test, where no plots are drawn."""
+    if not (folder := tmp_path_factory.getbasetemp() / "degrees").exists():
+        train(write_arm(folder / "d", arm()), name=folder / "run")
     return folder / "run"
 
 
