@@ -14,8 +14,7 @@ from diffpolicy.data import limits
 from diffpolicy.data.formats.rosbag.containers import CONTAINERS, Channel, Container, Message
 from diffpolicy.data.formats.rosbag.messages import Reading, deserialise, kind_of, readings, stamp_of
 from diffpolicy.data.formats.rosbag.signals import Signal, Stream
-from diffpolicy.data.io.read_errors import check_file, reading
-from diffpolicy.data.problems import Cause, DataError, Problem, as_problem, attempt
+from diffpolicy.data.problems import Cause, DataError, Problem, as_problem, attempt, check_file, reading
 from diffpolicy.utils.errors import UserError, import_extra
 
 PLACE = ("file", "block", "record")
@@ -85,11 +84,8 @@ class Bag:
         if not (topic := self.topics.get(name)):
             limits.check_limit(self.files[-1].path, len(self.topics) + 1, limits.MAX_KEYS, "topics")
             topic = self.topics[name] = Topic(message.channel)
-        topic.messages, topic.first, topic.last = (
-            topic.messages + 1,
-            min(topic.first, arrival),
-            max(topic.last, arrival),
-        )
+        topic.messages += 1
+        topic.first, topic.last = min(topic.first, arrival), max(topic.last, arrival)
         limits.check_limit(f"/{name} in {self.files[-1].path}", topic.messages, limits.MAX_FRAMES, "messages")
         if not kind or (kind in ("text", "event") and not WANTED_TEXT.search(name)):
             return
