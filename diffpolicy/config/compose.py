@@ -3,12 +3,15 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self, cast
 
 from hydra import compose
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from pydantic import BaseModel
@@ -26,6 +29,10 @@ PATH_KEYS = (
 )
 COMPONENTS = REGISTRIES | {"logger": LOGGERS}
 BASE = "diffpolicy_base"  # what conf/config.yaml builds on
+GRAMMAR = (
+    "Write a list as 'key=[a,b]', and quote text that has commas, spaces, brackets or non-Latin letters twice, "
+    "as in \"key='a b'\" or \"key=['a b',c]\"."
+)
 
 
 def defaults(schema: type[BaseModel]) -> dict[str, Any]:
@@ -83,35 +90,46 @@ class Overrides:
     def compose(self) -> tuple[dict[str, Any], dict[str, str]]:
         """Training's settings: the defaults, the chosen YAML files, then these. And each group's option."""
         groups = [text for text in self.arguments if text.partition("=")[0] in GROUPS]
-        task = dict(text.split("=", 1) for text in groups).get("task", self.default_task)
-        implied = [f"task={task}"] if task else []
-        with hydra_context(self.config_dir) as search_path:
-            store = ConfigStore.instance()
-            store.store(BASE, defaults(TrainConfig), package="_global_")
-            for group, _, name in (text.partition("=") for text in groups):
-                has_file = name in option_names(group, self.config_dir)
-                if not has_file and group in COMPONENTS and name in COMPONENTS[group].names():
-                    store.store(name, {"name": name}, group)  # a registered component needs no YAML file
-            config = compose("config", [*search_path, *implied, *groups], return_hydra_config=True)
-            choices = {group: name for group, name in config.hydra.runtime.choices.items() if group in GROUPS}
-            chosen = cast(dict[str, Any], OmegaConf.to_container(config))
-            del chosen["hydra"]
-            return replace(self, arguments=[a for a in self.arguments if a not in groups])._override(chosen), choices
+        options = [f"task={self.default_task}", *groups] if self.default_task else groups
+        load = _load_options.__wrapped__ if self.config_dir else _load_options  # the user's files may have changed
+        settings, choices = load(self.config_dir, *options)
+        return replace(self, arguments=[a for a in self.arguments if a not in groups])._override(settings), {**choices}
 
     def apply(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that are complete already, such as a run's saved ones, with these on top."""
-        with hydra_context():
-            return self._override(_escaped(settings))
+        return self._override(_escaped(settings))
 
-    def _override(self, base: Mapping[str, Any]) -> dict[str, Any]:
+    def _override(self, base: dict[str, Any]) -> dict[str, Any]:
         self.given()  # for its refusals, which are clearer than Hydra's
+        known = flatten(base)
         for text in (*self.arguments, *self.values):
-            _check_known(text.partition("=")[0], flatten(base))
-        ConfigStore.instance().store(BASE, dict(base), package="_global_")
-        config = compose(BASE, [text if text.startswith("~") else f"++{text.lstrip('+')}" for text in self.arguments])
-        for key, value in self.values.items():
-            OmegaConf.update(config, _key(key), _escaped(value), force_add=True)
-        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+            _check_known(text.partition("=")[0], known)
+        forced = [parse_override(text if text.startswith("~") else f"++{text.lstrip('+')}") for text in self.arguments]
+        with hydra_context():
+            config = OmegaConf.create(base)
+            ConfigLoaderImpl._apply_overrides_to_config(forced, config)  # as `compose` would, which is far slower
+            for key, value in self.values.items():
+                OmegaConf.update(config, _key(key), _escaped(value), force_add=True)
+            return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+@cache
+def _load_options(config_dir: Path | None, *options: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The defaults under these `group=option` files, with interpolations left open; and each group's option."""
+    with hydra_context(config_dir) as search_path:
+        store = ConfigStore.instance()
+        store.store(BASE, defaults(TrainConfig), package="_global_")
+        for group, _, name in (text.partition("=") for text in options):
+            if (
+                name not in option_names(group, config_dir)
+                and group in COMPONENTS
+                and name in COMPONENTS[group].names()
+            ):
+                store.store(name, {"name": name}, group)  # a registered component needs no YAML file
+        config = compose("config", [*search_path, *options], return_hydra_config=True)
+        settings = cast(dict[str, Any], OmegaConf.to_container(config))
+    choices = settings.pop("hydra")["runtime"]["choices"]
+    return settings, {group: name for group, name in choices.items() if group in GROUPS}
 
 
 def eval_config(overrides: Overrides) -> EvalConfig:
@@ -122,17 +140,16 @@ def _key(text: str) -> str:
     return text.partition("=")[0].lstrip("+~")
 
 
-def _parse_value(text: str) -> Any:
+def parse_override(text: str) -> Override:
     try:
-        parsed = OverridesParser.create().parse_overrides([text])[0]
-    except HydraException:
-        parsed = None
-    if parsed is None or parsed.is_sweep_override():
-        raise UserError(
-            f"Cannot read the setting {text}. Write a list as 'key=[a,b]', and quote text that has commas, "
-            "spaces, brackets or non-Latin letters twice, as in \"key='a b'\" or \"key=['a b',c]\". "
-            "To train with each of several values, add --multirun."
-        )
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException as error:
+        raise UserError(f"Cannot read the setting {text}. {GRAMMAR}") from error
+
+
+def _parse_value(text: str) -> Any:
+    parsed, fix = parse_override(text), "To train with each of several values, add --multirun."
+    require(not parsed.is_sweep_override(), f"Cannot read the setting {text}. {GRAMMAR} {fix}")
     return parsed.value()
 
 

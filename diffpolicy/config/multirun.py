@@ -12,11 +12,9 @@ from typing import Any
 
 from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
-from hydra.errors import HydraException
 
-from diffpolicy.config.compose import Overrides
+from diffpolicy.config.compose import Overrides, parse_override
 from diffpolicy.config.hydra_context import hydra_context, option_names, quoted
 from diffpolicy.utils.errors import UserError, import_extra, require
 
@@ -47,7 +45,7 @@ def expand(overrides: Overrides) -> list[Job]:
         if key != "run_dir" and path and "," in path and not Path(path).expanduser().exists():
             axes[key] = path.split(",")
     for text in overrides.only(lambda key: not _is_hydras(key)).arguments:
-        parsed = _parse(text)
+        parsed = parse_override(text)
         if parsed.is_sweep_override():
             axes[parsed.get_key_element()] = list(_values(parsed, overrides.config_dir))
         elif parsed.get_key_element() == "seed":  # named even so, in case more are added later
@@ -63,7 +61,7 @@ def expand(overrides: Overrides) -> list[Job]:
     for chosen in (dict(zip(axes, values, strict=True)) for values in product(*axes.values())):
         paths = {key: chosen[key] for key in chosen.keys() & overrides.values.keys()}
         own = {key: f"{key}={value}" for key, value in chosen.items() if key not in paths}
-        unquoted = {key: value for key, text in own.items() if isinstance(value := _parse(text).value(), str)}
+        unquoted = {key: value for key, text in own.items() if isinstance(value := parse_override(text).value(), str)}
         job = replace(overrides, arguments=[*shared, *own.values()], values=overrides.values | paths)
         jobs.append(Job(job, chosen | unquoted))
     return jobs
@@ -118,13 +116,3 @@ def _values(sweep: Override, config_dir: Path | None) -> Iterable[str]:
     if isinstance(pattern := sweep.value(), Glob):  # Hydra's own listing would miss the user's options
         return pattern.filter(option_names(sweep.key_or_group, config_dir))
     return islice(sweep.sweep_string_iterator(), MAX_JOBS + 1)
-
-
-def _parse(text: str) -> Override:
-    try:
-        return OverridesParser.create().parse_overrides([text])[0]
-    except HydraException as error:
-        raise UserError(
-            f"Cannot read the setting {text}. Sweep with key=a,b or 'key=range(5)', write a list as 'key=[a,b]', "
-            "and quote text that has spaces, brackets or non-Latin letters twice, as in \"key='a b','c d'\"."
-        ) from error
