@@ -20,7 +20,7 @@ from pydantic_core import to_jsonable_python
 from diffpolicy.config.design import REGISTRIES
 from diffpolicy.config.hydra_context import GROUPS, hydra_context, option_names
 from diffpolicy.config.settings import EvalConfig, TrainConfig, flatten
-from diffpolicy.registry import LOGGERS, validate
+from diffpolicy.registry import AUTO, LOGGERS, validate
 from diffpolicy.utils.errors import UserError, require, suggest
 
 PATH_KEYS = (
@@ -93,6 +93,10 @@ class Overrides:
         options = [f"task={self.default_task}", *groups] if self.default_task else groups
         load = _load_options.__wrapped__ if self.config_dir else _load_options  # the user's files may have changed
         settings, choices = load(self.config_dir, *options)
+        # A denoiser that is named in place of `auto` gets its option's sizes. The UNet class's own are the paper's.
+        name = self.given().get("denoiser.name", flatten(settings).get("denoiser.name"))
+        if choices["denoiser"] == AUTO != name and name in option_names("denoiser", self.config_dir):
+            settings, choices = load(self.config_dir, *options, f"denoiser={name}")
         return replace(self, arguments=[a for a in self.arguments if a not in groups])._override(settings), {**choices}
 
     def apply(self, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,6 +73,16 @@ def test_the_paper_recipe_has_the_papers_sizes(capsys):
     assert (image["encoder"]["name"], image["image"]["crop"], image["image"]["history"]) == ("resnet18", [84, 84], None)
 
 
+def test_naming_a_denoiser_gives_the_sizes_of_its_option(capsys):
+    Path("mine/task").mkdir(parents=True)
+    Path("mine/task/arm.yaml").write_text("denoiser: {name: unet}\ndata: {path: arm.zarr}")
+    for name in ("mlp", "causal_unet", "unet"):
+        expected = settings(capsys, f"denoiser={name}")["denoiser"]
+        assert settings(capsys, f"denoiser.name={name}")["denoiser"] == expected
+    assert settings(capsys, "--config-dir", "mine", "task=arm")["denoiser"] == expected
+    assert settings(capsys, "denoiser=unet_paper", "denoiser.name=unet")["denoiser"]["down_dims"] == [256, 512, 1024]
+
+
 @pytest.mark.parametrize(
     "option", [f"{g}={path.stem}" for g in GROUPS for path in sorted(CONF_DIR.glob(f"{g}/*.yaml"))]
 )
