@@ -10,12 +10,9 @@ from hypothesis import strategies as st
 from diffpolicy import UserError
 from diffpolicy.data.windows import Batch
 from diffpolicy.envs.pusht.env import PushT
-from diffpolicy.envs.pusht.transforms.goal import Goal
 from diffpolicy.envs.pusht.transforms.history_dropout import HistoryDropout
-from diffpolicy.envs.pusht.transforms.mirror import Mirror
-from diffpolicy.envs.pusht.transforms.planar_frame import PlanarFrame
-from diffpolicy.envs.pusht.transforms.plane import rotate
-from diffpolicy.policy.transforms.relative_actions import RelativeActions
+from diffpolicy.envs.pusht.transforms.planar import Goal, Mirror, PlanarFrame, rotate
+from diffpolicy.policy.transforms.relative import RelativeActions
 from tests.core.strategies import seeded
 from tests.helpers import loss_of, make_policy, make_trainer
 

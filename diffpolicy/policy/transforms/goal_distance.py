@@ -28,7 +28,7 @@ class GoalDistance(Transform):
 
     def check(self, obs: Observations, action_dim: int) -> None:
         for key, column in self.columns:
-            self.require_column(obs, key, column)
+            self.require_columns(obs, key, [column])
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         return replace(batch, vectors=batch.vectors | {KEY: self._gathered(batch.final_obs)})

@@ -49,9 +49,7 @@ class StateNoise(Transform):
         named += [pair for link in self.links for pair in (link[:2], link[2:4])]
         for key, column in named:
             require(column < len(self.deviations.get(key, ())), f"state_noise has no deviation for '{key}'[{column}].")
-        require(
-            all(each[0] < action_dim for each in self.increments), f"state_noise: actions have {action_dim} columns."
-        )
+        self.require_action_columns(action_dim, (each[0] for each in self.increments))
 
     def augment(self, batch: Batch, generator: torch.Generator) -> Batch:
         rows, actions = len(batch.actions), batch.actions.clone()

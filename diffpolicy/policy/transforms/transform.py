@@ -1,6 +1,6 @@
 """The interface of a transform. Axes: B batch, T observation steps, H horizon, A action."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -53,9 +53,14 @@ class Transform:
         """
         return columns
 
-    def require_column(self, obs: Observations, key: str, column: int) -> None:
+    def require_action_columns(self, action_dim: int, columns: Iterable[int]) -> None:
+        fits = max(columns, default=0) < action_dim
+        require(fits, f"{type(self).__name__}: the action's columns are 0 to {action_dim - 1}.")
+
+    def require_columns(self, obs: Observations, key: str, columns: Iterable[int]) -> None:
         self.require_key(obs, key)
-        require(column < obs[key][0, 0].numel(), f"{type(self).__name__}: '{key}' has no column {column}.")
+        for column in columns:
+            require(column < obs[key][0, 0].numel(), f"{type(self).__name__}: '{key}' has no column {column}.")
 
     def require_key(self, obs: Observations, key: str, width: int | None = None) -> None:
         name = type(self).__name__

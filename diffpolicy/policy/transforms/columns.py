@@ -1,9 +1,33 @@
+"""Zeroes columns of an observation, or appends one to the actions."""
+
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor
 
 from diffpolicy.data.windows import Observations
 from diffpolicy.policy.transforms.transform import Transform
 from diffpolicy.registry import TRANSFORMS
+from diffpolicy.utils.transfers import upload
+
+
+@TRANSFORMS.register("ignore_columns")
+class IgnoreColumns(Transform):
+    """Sets columns of observations to zero. The robot still sends them, as it recorded them."""
+
+    def __init__(self, columns: dict[str, list[NonNegativeInt]]) -> None:
+        self.columns = columns
+
+    def check(self, obs: Observations, action_dim: int) -> None:
+        for key, columns in self.columns.items():
+            self.require_columns(obs, key, columns)
+
+    def observe(self, obs: Observations) -> Observations:
+        obs = dict(obs)
+        for key, columns in self.columns.items():
+            shape = obs[key].shape[2:]
+            is_kept = torch.tensor([n not in columns for n in range(shape.numel())]).view(shape)
+            obs[key] = obs[key] * upload(is_kept, obs[key])
+        return obs
 
 
 @TRANSFORMS.register("append_observation")

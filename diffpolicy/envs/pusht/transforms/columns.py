@@ -1,7 +1,9 @@
+"""Brings a dataset's columns into the layout that the planar transforms expect."""
+
 from collections.abc import Sequence
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from diffpolicy.data.windows import Observations
@@ -9,6 +11,22 @@ from diffpolicy.policy.transforms.transform import Transform, column_of
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.robot import ActionColumn, RobotSpec
 from diffpolicy.utils.errors import require
+
+
+@TRANSFORMS.register("split")
+class Split(Transform):
+    """Cuts the vector `key` into named parts of the given widths, for later transforms to refer to."""
+
+    def __init__(self, key: str, into: dict[str, PositiveInt]) -> None:
+        self.key, self.into = key, into
+
+    def check(self, obs: Observations, action_dim: int) -> None:
+        self.require_key(obs, self.key, sum(self.into.values()))
+
+    def observe(self, obs: Observations) -> Observations:
+        rest = dict(obs)
+        parts = rest.pop(self.key).split(list(self.into.values()), dim=-1)
+        return rest | dict(zip(self.into, parts, strict=True))
 
 
 @TRANSFORMS.register("affine")
@@ -30,7 +48,7 @@ class Affine(Transform):
         for into, columns in self.observations.items():
             require(columns and into not in obs, f"affine: '{into}' needs columns, and a name that is not taken.")
             for key, column, _, _ in columns:
-                self.require_column(obs, key, column)
+                self.require_columns(obs, key, [column])
         valid = {column for column, gain, _ in self.actions if gain and column < action_dim}
         require(
             len(valid) == len(self.actions), f"affine: actions need gains, and distinct columns below {action_dim}."
