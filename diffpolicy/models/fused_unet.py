@@ -17,10 +17,8 @@ from torch.nn.modules import module as torch_module
 from diffpolicy.core.fused.memo import Memo
 from diffpolicy.core.fused.native import suits_kernel
 from diffpolicy.core.fused.program import Program
-from diffpolicy.models.causal_unet import CausalUnet1D
-from diffpolicy.models.inpainting_unet import InpaintingUnet1D
 from diffpolicy.models.step_embedding import Timestep
-from diffpolicy.models.unet import ConditionalUnet1D
+from diffpolicy.models.unet import CausalUnet1D, ConditionalUnet1D, InpaintingUnet1D
 
 HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 Model = TypeVar("Model", bound=nn.Module)

@@ -1,4 +1,4 @@
-"""The temporal UNet of Diffusion Policy (Chi et al., 2023), under the original's parameter names.
+"""The temporal UNet of Diffusion Policy (Chi et al., 2023), under the original's parameter names, and two variants.
 
 Activations are channels-last throughout. Axes: B batch, T time, C channels, G condition.
 """
@@ -6,7 +6,7 @@ Activations are channels-last throughout. Axes: B batch, T time, C channels, G c
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -131,3 +131,64 @@ class ConditionalUnet1D(nn.Module):
             # input, so there that skip has to.
             x = double(x, residual=skips[0] if self.causal and len(skips) == 1 else None)
         return self.final_conv(x)
+
+
+@DENOISERS.register("causal_unet")
+class CausalUnet1D(ConditionalUnet1D):
+    """No output step depends on a later input step: it pads in front only, and normalises each step by itself.
+
+    Halving makes coarse step j from fine steps up to 2j, and doubling hands it to steps 2j and later.
+    """
+
+    causal = True
+    final_groups = 1  # everywhere: one step has too few values for several groups to have steady statistics
+
+    def __init__(
+        self,
+        input_dim: int,
+        global_cond_dim: int,
+        diffusion_step_embed_dim: PositiveInt,
+        down_dims: Sequence[PositiveInt],
+        kernel_size: PositiveInt,
+        padding_mode: Literal["constant", "replicate", "edge"] = "constant",
+    ) -> None:
+        groups = self.final_groups
+        super().__init__(
+            input_dim, global_cond_dim, diffusion_step_embed_dim, down_dims, kernel_size, groups, padding_mode
+        )
+
+
+@DENOISERS.register("inpainting_unet")
+class InpaintingUnet1D(nn.Module):
+    """Denoises actions and observations together. The known observations are written over the sample's first steps.
+
+    They are its last `observed` columns, for which the transform `append_observation` makes room. The original's
+    published Push-T keypoint policies are conditioned in this way.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        global_cond_dim: int,
+        observed: PositiveInt,
+        diffusion_step_embed_dim: PositiveInt,
+        down_dims: Sequence[PositiveInt],
+        kernel_size: PositiveInt,
+        n_groups: PositiveInt,
+    ) -> None:
+        super().__init__()
+        self.observed = observed
+        self.unet = ConditionalUnet1D(input_dim, None, diffusion_step_embed_dim, down_dims, kernel_size, n_groups)
+
+    def forward(self, sample: Tensor, timestep: Timestep, global_cond: Tensor) -> Tensor:
+        return self.unet(self.inpaint(sample, global_cond), timestep)
+
+    def inpaint(self, sample: Tensor, global_cond: Tensor) -> Tensor:
+        require(
+            sample.shape[-1] > self.observed and global_cond.shape[-1] % self.observed == 0,
+            "inpainting_unet needs its observation as it is: keep policy.obs_mlp=[] and the append_observation "
+            "transform.",
+        )
+        known = global_cond.unflatten(1, (global_cond.shape[-1] // self.observed, self.observed)).to(sample.dtype)
+        observations = torch.cat([known, sample[:, known.shape[1] :, -self.observed :]], dim=1)
+        return torch.cat([sample[..., : -self.observed], observations], dim=-1)

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from diffpolicy import UserError
 from diffpolicy.models import ConditionalUnet1D, fuse
-from diffpolicy.models.causal_unet import CausalUnet1D
 from diffpolicy.models.fused_unet import _trace_of
+from diffpolicy.models.unet import CausalUnet1D
 from tests.helpers import needs_cuda, reference_file
 
 
