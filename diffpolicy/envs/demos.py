@@ -35,6 +35,8 @@ class Expert(ABC):
     """What is recorded only for a policy that observes it: the simulator's key, and the key that it is stored under."""
     cameras: ClassVar[tuple[str, ...]] = ("image",)  # the sensor keys that `demos --images` records
     keeps_final_obs = False  # as a last step that repeats the action
+    task_setting = ""
+    """The setting that chooses among a simulator's tasks. Its value goes in `attributes`, as SIMULATOR_task."""
 
     def __init__(self, task: str, env: Component | None = None) -> None:
         self.task, self.env = task, env or {}
@@ -67,34 +69,41 @@ class Expert(ABC):
         """Words for a cached recording's name, which tell it from those with other settings."""
         return ["images" if key == "image" else key for key in sensors]
 
-    def check_dataset(self, path: Path) -> None:  # noqa: B027 (a simulator with one task has nothing to check)
+    def check_dataset(self, path: Path) -> None:
         """Refuse a recording of another of the simulator's tasks."""
+        try:
+            recorded = json.loads((path / ".zattrs").read_bytes())[name := f"{self.simulator}_task"]
+        except (OSError, ValueError, LookupError, TypeError):  # it is not the expert's recording
+            return
+        require(
+            not self.task_setting or recorded == self.attributes[name],
+            f"{path} shows {recorded}, but rollouts would be of {self.attributes.get(name)}. "
+            f"Add {self.task_setting}={recorded}.",
+        )
 
     def record(self, episodes: int, obs_keys: Collection[str], path: Path | None = None) -> Path:
         """Write successful episodes, from seed 0 upwards, to a new `path`; or else once, under `data/`."""
+        sensors = [key for key in self.sensor_keys if key in obs_keys]
         if path:
-            self._write(path, episodes, obs_keys)
+            self._write(path, episodes, sensors)
             return path
-        name = "_".join([f"{self.task}_scripted_v{self.version}_{episodes}", *self.variant(self._sensors(obs_keys))])
-        self._record_once(path := DATA / f"{name}.zarr", episodes, obs_keys, self.task)
+        name = "_".join([f"{self.task}_scripted_v{self.version}_{episodes}", *self.variant(sensors)])
+        self._write_once(path := DATA / f"{name}.zarr", episodes, sensors, self.task)
         return path
 
-    def _record_once(self, path: Path, episodes: int, obs_keys: Collection[str], title: str) -> None:
+    def _write_once(self, path: Path, episodes: int, sensors: Sequence[str], title: str) -> None:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.parent / ".lock"):  # runs that start together record once
                 if not path.exists():
                     log.info(f"Recording {episodes} {title} demonstrations. Later runs reuse them.")
-                    self._write(path, episodes, obs_keys)
+                    self._write(path, episodes, sensors)
 
-    def _write(self, path: Path, episodes: int, obs_keys: Collection[str]) -> None:
+    def _write(self, path: Path, episodes: int, sensors: Sequence[str]) -> None:
         from diffpolicy.data.io.zarr_writer import write_replay_buffer  # rollout workers have no need of zarr
 
         require(0 < episodes <= MAX_EPISODES, f"--episodes must be 1 to {MAX_EPISODES}: later seeds are for tests.")
-        write_replay_buffer(path, self._successes(episodes, self._sensors(obs_keys)), self.attributes)
-
-    def _sensors(self, obs_keys: Collection[str]) -> list[str]:
-        return [key for key in self.sensor_keys if key in obs_keys]
+        write_replay_buffer(path, self._successes(episodes, sensors), self.attributes)
 
     def _successes(self, episodes: int, sensors: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
         env = self.make_env(sensors)
@@ -151,14 +160,6 @@ def expert_for_task(task: str) -> Expert:
         experts = {name: expert for expert in likely or experts.values() for name in expert.tasks()}
     require(task in experts, f"There is no scripted expert for '{task}'. {suggest(task, experts)}")
     return experts[task](task)
-
-
-def recorded_attribute(path: Path, name: str) -> Any:
-    """One of an expert's `attributes`, or None if the dataset is not its recording."""
-    try:
-        return json.loads((path / ".zattrs").read_bytes())[name]
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
 
 
 def _experts() -> dict[str, type[Expert]]:

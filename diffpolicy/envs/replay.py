@@ -4,8 +4,8 @@ A simulator's package offers this by defining a subclass of `Replay`. Runs open 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
@@ -17,10 +17,12 @@ from filelock import FileLock
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.data.cache.housekeeping import outside
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.data.selection import choose_action_keys
+from diffpolicy.data.source import EpisodeSource, View, joined_width, rates_differ
+from diffpolicy.envs.environment import close_env
 from diffpolicy.registry import ENVS, Component
 from diffpolicy.utils.console import log, progress
-from diffpolicy.utils.errors import require
+from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import staged
 from diffpolicy.utils.text import counted
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:  # rollout workers import this module, and have no need of tor
     from diffpolicy.data.dataset import Dataset
 
 FRAMES_PER_CHUNK = 32
+OTHER_DATA = "For data that is not from this simulator, or to train without rollouts, leave out task."
 
 
 class Replay(ABC):
@@ -41,6 +44,7 @@ class Replay(ABC):
 
     def __init__(self, env: Component) -> None:
         self.env = env
+        self._player: Any = None
 
     @abstractmethod
     def fit(self, source: EpisodeSource) -> EpisodeSource:
@@ -59,14 +63,38 @@ class Replay(ABC):
 
     @abstractmethod
     def inputs(self, source: EpisodeSource, episode: int) -> Mapping[str, np.ndarray | str]:
-        """All that `play` needs of an episode. With `env`, this names the cached result."""
+        """All that `steps` needs of an episode. With `env`, this names the cached result."""
 
     @abstractmethod
-    def play(self, inputs: Mapping[str, Any], keys: Sequence[str]) -> Mapping[str, np.ndarray]:
-        """Each key (T, *shape), as it was before each of the episode's T actions."""
+    def steps(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+        """Yields for each of the episode's T actions, with `player` in the state before it."""
 
-    def close(self) -> None:  # noqa: B027 (there may be nothing to free)
-        """Free what `play` has opened."""
+    @property
+    def player(self) -> Any:
+        """The simulator that `env` describes, built when it is first needed."""
+        self._player = self._player or ENVS.build(self.env)
+        return self._player
+
+    def play(self, inputs: Mapping[str, Any], keys: Sequence[str]) -> Mapping[str, np.ndarray]:
+        """Each key (T, *shape)."""
+        steps = [self.player.observe(keys) for _ in self.steps(inputs)]
+        return {key: np.stack([step[key] for step in steps]) for key in keys}
+
+    def close(self) -> None:
+        close_env(self._player)
+        self._player = None
+
+
+def check_actions(source: EpisodeSource, simulator: str, action_dim: int, fps: int) -> Sequence[str]:
+    """Refuse actions of another width or rate than the simulator's. Returns their keys."""
+    width = joined_width(source, keys := choose_action_keys(source, None))
+    require(
+        width == action_dim,
+        f"{source.path} has actions of {width} columns, but {simulator} takes {action_dim}. {OTHER_DATA}",
+    )
+    if source.fps and rates_differ(source.fps, fps):
+        raise UserError(f"{source.path} was recorded at {source.fps:g} Hz, but {simulator} runs at {fps}. {OTHER_DATA}")
+    return keys
 
 
 def open_with_simulator(
@@ -115,8 +143,7 @@ def open_with_simulator(
             }
         return completed
 
-    with ExitStack() as stack:
-        stack.callback(replay.close)
+    with closing(replay):
         dataset = open_dataset(data, first, labels, complete=complete, **options)
         # Now, since frames are later read by several threads, and OpenGL belongs to one.
         used, start = sorted([*dataset.training, *dataset.validation]), 0

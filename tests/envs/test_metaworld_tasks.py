@@ -33,7 +33,7 @@ def test_a_stopped_recording_goes_on_and_rollouts_are_reported_by_task_and_group
     assert [f"Recording 1 {task}" in printed for task in tasks] == [False, False, True]
 
     def only_reaching_succeeds(self, action):
-        return many.Outcome(0.0, self._task == "reach-v3", done=True)
+        return many.Outcome(0.0, self.task == "reach-v3", done=True)
 
     monkeypatch.setattr(many.MetaWorldTasks, "step", only_reaching_succeeds)
     assert main(["eval", "checkpoint=run", "eval.episodes=3", "eval.n_envs=1", "eval.videos=0", "output_dir=out"]) == 0

@@ -8,7 +8,7 @@ import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.data.formats import open_source
 from diffpolicy.envs.metaworld.demos import scripted_action
-from diffpolicy.envs.metaworld.text import TASKS, MetaWorldText
+from diffpolicy.envs.metaworld.many import SENTENCES_AND_GOALS, MetaWorldText
 from diffpolicy.evaluation.rollout import roll_out
 from tests.helpers import TINY
 
@@ -27,22 +27,22 @@ def test_nothing_but_the_sentence_tells_the_tasks_apart():
             yield env.observe(["state"])["state"]
             env.step(action)
 
-    first, *others = ([list(states(env, seed)) for seed in range(4)] for env in map(MetaWorldText, TASKS))
+    first, *others = ([list(states(env, seed)) for seed in range(4)] for env in map(MetaWorldText, SENTENCES_AND_GOALS))
     np.testing.assert_allclose(others, [first, first], rtol=0, atol=1e-12)
     assert len(np.unique(first, axis=0)) == 4
 
 
 def test_seeds_take_the_tasks_in_turn_and_a_wrong_sentence_is_either_other():
     right, wrong = MetaWorldText(), MetaWorldText(wrong_sentence=True)
-    sentences = [task.sentence for task in TASKS.values()]
+    sentences = [sentence for sentence, _ in SENTENCES_AND_GOALS.values()]
     assert [told(right, seed) for seed in range(6)] == sentences * 2
     assert {told(wrong, seed) for seed in range(0, 30, 3)} == set(sentences[1:])
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", SENTENCES_AND_GOALS)
 def test_only_a_tasks_own_expert_succeeds_at_it(task):
     env = MetaWorldText(task, max_steps=90)
-    for doing, (_, goal) in TASKS.items():
+    for doing, (_, goal) in SENTENCES_AND_GOALS.items():
         env.reset(0)
         while not (outcome := env.step(scripted_action(doing, np.r_[env.full_state[:-3], goal]))).done:
             pass
@@ -56,7 +56,9 @@ def test_the_task_trains_and_rollouts_give_the_policy_their_sentence(monkeypatch
     monkeypatch.setattr("diffpolicy.modalities.text._embed", embed)
     assert main(["train", "task=metaworld_text", "data.demos=3", "data.val_fraction=0", "run_dir=run", *TINY]) == 0
     source = open_source("data")
-    assert [source.read("task", e, 0, 1)[0] for e in range(3)] == [task.sentence for task in TASKS.values()]
+    assert [source.read("task", e, 0, 1)[0] for e in range(3)] == [
+        sentence for sentence, _ in SENTENCES_AND_GOALS.values()
+    ]
 
     short = ["eval.episodes=3", "eval.videos=0", "env.max_steps=2", "env.wrong_sentence=true"]
     assert main(["eval", "checkpoint=run", *short, "output_dir=scores"]) == 0

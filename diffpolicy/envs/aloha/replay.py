@@ -1,6 +1,6 @@
 """Recordings of the simulated ALOHA, in our keys, LeRobot's or ACT's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,17 +8,16 @@ import numpy as np
 from diffpolicy.data.aliases import AliasedSource
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.selection import choose_action_keys
-from diffpolicy.data.source import EpisodeSource, joined_width, rates_differ
+from diffpolicy.data.source import EpisodeSource
 from diffpolicy.envs.aloha.env import CAMERAS, IMAGE_SIZE, NAMES, OBJECT_COLUMNS, SPELLINGS, Aloha, import_gym_aloha
-from diffpolicy.envs.replay import Replay
-from diffpolicy.registry import ENVS, Component
+from diffpolicy.envs.replay import OTHER_DATA, Replay, check_actions
+from diffpolicy.registry import Component
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import require
 
 TASK_WORDS = {"transfer_cube": "transfer", "insertion": "insert"}
 PUBLISHED_SIZE = (480, 640)
 MAX_RADIANS = 2 * np.pi
-OTHER_DATA = "For data that is not from the simulated ALOHA, leave out task."
 
 
 class AlohaReplay(Replay):
@@ -28,7 +27,6 @@ class AlohaReplay(Replay):
     def __init__(self, env: Component) -> None:
         import_gym_aloha()
         super().__init__(env)
-        self._player: Aloha | None = None
 
     def fit(self, source: EpisodeSource) -> EpisodeSource:
         _check_robot(source)
@@ -51,7 +49,7 @@ class AlohaReplay(Replay):
             f"{source.path} has no {', '.join(known)}, and cannot be replayed, since it does not say where the objects "
             "were. Use task=aloha without data.obs_keys, which trains on what it has.",
         )
-        shapes = self._simulator().obs_shapes
+        shapes = self.player.obs_shapes
         return {key: KeyInfo(shapes[key], np.dtype("uint8" if NAMES[key] in CAMERAS else "float32")) for key in known}
 
     def inputs(self, source: EpisodeSource, episode: int) -> Mapping[str, np.ndarray]:
@@ -60,23 +58,13 @@ class AlohaReplay(Replay):
         states = {name: source.read(recorded[name], episode, 0, length) for name in ("joints", "objects")}
         return states | {"actions": actions}
 
-    def play(self, inputs: Mapping[str, Any], keys: Sequence[str]) -> Mapping[str, np.ndarray]:
+    def steps(self, inputs: Mapping[str, Any]) -> Iterator[None]:
         """Left to itself a replay can drop the cube, so each step starts from the recorded positions."""
-        simulator, steps = self._simulator(), []
-        simulator.reset(0)
+        self.player.reset(0)
         for joints, objects, action in zip(inputs["joints"], inputs["objects"], inputs["actions"], strict=True):
-            simulator.place(joints, objects)
-            steps.append(simulator.observe(keys))
-            simulator.step(action)
-        return {key: np.stack([step[key] for step in steps]) for key in keys}
-
-    def close(self) -> None:
-        if self._player:
-            self._player.close()
-
-    def _simulator(self) -> Aloha:
-        self._player = self._player or ENVS.build(self.env)
-        return self._player
+            self.player.place(joints, objects)
+            yield
+            self.player.step(action)
 
     def _fit_task(self, source: EpisodeSource) -> None:
         """The objects say for certain. A sentence, or else the dataset's name, only stands in for the setting."""
@@ -121,9 +109,8 @@ def _recorded(source: EpisodeSource) -> dict[str, str]:
 
 
 def _check_robot(source: EpisodeSource) -> None:
-    recorded, path, actions = _recorded(source), source.path, choose_action_keys(source, None)
-    width = joined_width(source, actions)
-    require(width == Aloha.action_dim, f"{path} has actions of {width} columns, and ALOHA takes 14. {OTHER_DATA}")
+    recorded, path = _recorded(source), source.path
+    actions = check_actions(source, "ALOHA", Aloha.action_dim, Aloha.fps)
     require(
         "joints" in recorded and source.keys[recorded["joints"]].shape == (14,),
         f"{path} has no 14 joint positions under any of {', '.join(SPELLINGS['joints'])}. "
@@ -133,10 +120,6 @@ def _check_robot(source: EpisodeSource) -> None:
         recorded.keys() & {"objects", *CAMERAS},
         f"{path} has neither 'objects' nor any of the simulator's cameras ({', '.join(CAMERAS)}). "
         f"If it has one by another name, add +data.aliases.top=KEY. {OTHER_DATA}",
-    )
-    require(
-        not (source.fps and rates_differ(source.fps, Aloha.fps)),
-        f"{path} was recorded at {source.fps or 0:g} Hz, and ALOHA runs at {Aloha.fps}. {OTHER_DATA}",
     )
     require(
         not (np.abs(source.read(actions[0], 0, 0, source.episode_lengths[0])) > MAX_RADIANS).any(),

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from diffpolicy.envs.demos import Expert, recorded_attribute
+from diffpolicy.envs.demos import DATA, Expert
 from diffpolicy.envs.gym.env import GymnasiumEnv
 from diffpolicy.envs.metaworld import env as metaworld
+from diffpolicy.envs.metaworld import many
 from diffpolicy.registry import Component
-from diffpolicy.utils.errors import import_extra, require
+from diffpolicy.utils.errors import import_extra
 
 IMAGE_SIZE = 96
 MIN_STEPS = 200  # what the experts may need, however short the rollouts are
@@ -20,6 +21,7 @@ MIN_STEPS = 200  # what the experts may need, however short the rollouts are
 class MetaWorldExpert(Expert):
     simulator, description, default_episodes = "metaworld", "Meta-World's scripted expert", 50
     sensor_keys: ClassVar = {key: key for key in ("image", "depth", "point_cloud", "hand")}
+    task_setting = "env.kwargs.task"
 
     def __init__(self, task: str, env: Component | None = None) -> None:
         super().__init__(task, env)
@@ -59,12 +61,50 @@ class MetaWorldExpert(Expert):
     def train_settings(self, with_images: bool) -> dict[str, str]:
         return {"task": "metaworld_image" if with_images else "metaworld", "env.kwargs.task": self.task}
 
-    def check_dataset(self, path: Path) -> None:
-        recorded = recorded_attribute(path, "metaworld_task")
-        require(
-            recorded in (None, self.task),
-            f"{path} shows {recorded}, but rollouts would be of {self.task}. Add env.kwargs.task={recorded}.",
-        )
+
+class MetaWorldTasksExpert(Expert):
+    """Records a dataset for each task, so that a recording that is stopped keeps the tasks that it has finished."""
+
+    simulator, description, default_episodes = "metaworld_tasks", MetaWorldExpert.description, 50
+    keys = ("state", "hand", "task")
+
+    def record(self, episodes: int, obs_keys: Collection[str], path: Path | None = None) -> Path:
+        """`episodes` of each task."""
+        tasks, self._size = self.env.get("tasks", "mt50"), self.env.get("size", many.SIZE)
+        names, sensors = many.task_names(tasks), ["image"] if "image" in obs_keys else []
+        camera = f"_{self._size}px" if sensors else ""
+        folder = path or DATA / f"metaworld_{tasks}_scripted_v{self.version}_{episodes}{camera}"
+        self.attributes["fps"] = many.MetaWorldTasks.fps
+        for number, name in enumerate(names, start=1):
+            self._name = name
+            self._write_once(folder / f"{name}.zarr", episodes, sensors, f"{name} (task {number} of {len(names)})")
+        return folder
+
+    def make_env(self, sensors: Sequence[str]) -> many.MetaWorldTasks:
+        return many.MetaWorldTasks(self._name, self._size)
+
+    def act(self, state: np.ndarray) -> np.ndarray:
+        return scripted_action(self._name, state)
+
+    def train_settings(self, with_images: bool) -> dict[str, str]:
+        return {"task": "metaworld_mt50"} | ({} if with_images else {"data.obs_keys": "[state,task]"})
+
+
+class MetaWorldTextExpert(Expert):
+    """Always shows all three tasks, each with its own sentence."""
+
+    simulator, description, default_episodes = "metaworld_text", MetaWorldExpert.description, 60
+    keys, sensor_keys = ("state", "task"), {}
+
+    def make_env(self, sensors: Sequence[str]) -> many.MetaWorldText:
+        self._simulator = many.MetaWorldText()
+        return self._simulator
+
+    def act(self, state: np.ndarray) -> np.ndarray:
+        return scripted_action(self._simulator.task, self._simulator.full_state)  # which has the goal
+
+    def train_settings(self, with_images: bool) -> dict[str, str]:
+        return {"task": "metaworld_text"}
 
 
 def scripted_action(task: str, state: np.ndarray) -> np.ndarray:

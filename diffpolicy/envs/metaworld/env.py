@@ -27,10 +27,10 @@ def task_classes() -> dict[str, Any]:
     return import_extra("metaworld", "metaworld").ALL_V3_ENVIRONMENTS
 
 
-class SeededGoals(gymnasium.Wrapper):
-    """Draws each goal afresh from the range that Meta-World draws its fixed ones from."""
+class MetaWorld(gymnasium.Wrapper):
+    """Draws each goal afresh from the range that Meta-World draws its fixed ones from, and turns the camera upright."""
 
-    def __init__(self, arm: Any) -> None:
+    def __init__(self, arm: Any, camera: str, size: int) -> None:
         arm._partially_observable, arm._freeze_rand_vec = False, False
         arm._set_task_called = arm.seeded_rand_vec = True
         arm.max_path_length = np.inf  # the caller has the step limit
@@ -38,6 +38,8 @@ class SeededGoals(gymnasium.Wrapper):
         arm.observation_space = arm.sawyer_observation_space
         super().__init__(arm)
         self._arm, self._layout = arm, (arm.model.body_pos.copy(), arm.model.site_pos.copy())
+        self._camera = Camera(arm.model, arm.data, camera, size, size, scene=arm.fullpath)
+        self._upright = np.s_[::-1, ::-1] if camera in UPSIDE_DOWN_CAMERAS else np.s_[:, :]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         # Some tasks place things relative to where the last episode left them.
@@ -47,18 +49,9 @@ class SeededGoals(gymnasium.Wrapper):
             self._arm.seed(seed)
         return self._arm.reset()
 
-
-class Sensors(gymnasium.Wrapper):
-    """The camera, upright, and what `env.observations` can name beside the state."""
-
-    def __init__(self, env: gymnasium.Env, camera: str, size: int) -> None:
-        super().__init__(env)
-        arm: Any = env.unwrapped
-        self._arm, self._camera = arm, Camera(arm.model, arm.data, camera, size, size, scene=arm.fullpath)
-        self._is_upside_down = camera in UPSIDE_DOWN_CAMERAS
-
     @property
     def lazy_observations(self) -> dict[str, Callable[[], np.ndarray]]:
+        """What `env.observations` can name beside the state."""
         return {"hand": self.hand, "depth": self.depth, "point_cloud": self.point_cloud}
 
     def hand(self) -> np.ndarray:
@@ -69,26 +62,23 @@ class Sensors(gymnasium.Wrapper):
 
     def depth(self) -> np.ndarray:
         """(size, size, 1), in metres. As from a real sensor, what is out of range is 0."""
-        depth = self._upright(self._camera.depth())
+        depth = self._camera.depth()[self._upright]
         return np.where(depth < DEPTH_RANGE, depth, 0).astype(np.float32)[..., None]
 
     def point_cloud(self) -> np.ndarray:
         return workspace_cloud(self._camera.points())
 
     def render(self) -> Any:
-        return self._upright(self._camera.image() if self.render_mode == "rgb_array" else self._arm.render())
+        return self._camera.image()[self._upright]
 
     def close(self) -> None:
         self._camera.close()
         super().close()
 
-    def _upright(self, frame: np.ndarray) -> np.ndarray:
-        return frame[::-1, ::-1] if self._is_upside_down else frame
-
 
 def make(
     task: str = DEFAULT_TASK, camera: str = DEFAULT_CAMERA, size: int = DEFAULT_SIZE, render_mode: str | None = None
-) -> Sensors:
+) -> MetaWorld:
     tasks = task_classes()
     require(task in tasks, f"Meta-World has no task '{task}'. {suggest(task, tasks)}")
     name = DP3_BASE_CAMERA if camera == DP3_CAMERA else camera
@@ -100,7 +90,7 @@ def make(
     draw_cheaply(model, antialias=camera != DP3_CAMERA)
     if camera == DP3_CAMERA:
         model.camera(name).pos = DP3_POSITION
-    return Sensors(SeededGoals(arm), name, size)
+    return MetaWorld(arm, name, size)
 
 
 gymnasium.register(ID, f"{__name__}:make", max_episode_steps=MAX_STEPS)

@@ -1,22 +1,27 @@
 """Many of Meta-World's tasks for one policy, which is told each by a sentence."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from diffpolicy.envs.demos import DATA, Expert
 from diffpolicy.envs.environment import Outcome
 from diffpolicy.envs.metaworld import env as metaworld
-from diffpolicy.envs.metaworld.demos import MetaWorldExpert, scripted_action
 from diffpolicy.envs.metaworld.sentences import GROUPS, SENTENCES
 from diffpolicy.registry import ENVS
 from diffpolicy.utils.errors import import_extra, require, suggest
 
-HAND, STATE = 4, 39  # the hand's position and opening are the state's first columns
+HAND, HAND_AND_PUCK, STATE = 4, 7, 39  # the state's leading columns: the hand's position and opening, then the puck's
 SIZE = 112
+# Of `metaworld_text`. The goals are fixed, since a policy that saw them would not need the sentence; and far enough
+# apart that doing one task does not do another.
+SENTENCES_AND_GOALS = {
+    "reach-v3": ("Move the empty hand to the far left.", (-0.1, 0.85, 0.25)),
+    "push-v3": ("Push the puck across the table.", (0.0, 0.85, 0.02)),
+    "pick-place-v3": ("Pick the puck up and hold it in the air.", (0.1, 0.85, 0.2)),
+}
+PUCK_RANGE = (-0.1, 0.6, 0.02), (0.1, 0.7, 0.02)  # Meta-World's, for all three
 
 
 def task_names(tasks: str) -> list[str]:
@@ -29,9 +34,10 @@ def task_names(tasks: str) -> list[str]:
 
 @ENVS.register("metaworld_tasks")
 class MetaWorldTasks:
-    """Seeds take the tasks in turn. Only the current one's simulator is kept."""
+    """Seeds take the tasks in turn."""
 
     action_dim, fps = 4, 80
+    camera, simulators_kept = metaworld.DP3_CAMERA, 1
     task_groups: ClassVar = {sentence: name for name, group in GROUPS.items() for sentence in group.values()}
 
     def __init__(
@@ -47,56 +53,59 @@ class MetaWorldTasks:
             "state": (STATE,),
             "task": (),
         }
-        self._task = ""
+        self._envs: dict[str, metaworld.MetaWorld] = {}
 
     def reset(self, seed: int) -> None:
-        if (task := self._names[seed % len(self._names)]) != self._task:
-            self.close()
-            self._task, self._env = task, metaworld.make(task, metaworld.DP3_CAMERA, self._size, "rgb_array")
-        (self._state, _), self._steps = self._env.reset(seed=seed), 0
+        self.task, self._steps = self._names[seed % len(self._names)], 0
+        if self.task not in self._envs:
+            if len(self._envs) == self.simulators_kept:
+                self.close()
+            self._envs[self.task] = metaworld.make(self.task, self.camera, self._size)
+        self.full_state, _ = self._envs[self.task].reset(seed=seed)
+        self._sentence = np.array(SENTENCES[self.task])
 
     def step(self, action: np.ndarray) -> Outcome:
-        self._state, *_, info = self._env.step(np.clip(action, -1, 1))
+        self.full_state, *_, info = self._envs[self.task].step(np.clip(action, -1, 1))
         self._steps += 1
         success = bool(info["success"])
         return Outcome(float(success), success, done=success or self._steps >= self.max_steps)
 
     def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
-        state = self._state.astype(np.float32)
-        offered = {"hand": state[:HAND].copy(), "state": state, "task": np.array(SENTENCES[self._task])}
-        return {key: self.render() if key == "image" else offered[key] for key in keys}
+        state = self.full_state[: self.obs_shapes["state"][0]].astype(np.float32)
+        offered = {"hand": state[:HAND], "state": state, "task": self._sentence}
+        return {key: self.render() if key == "image" else offered[key].copy() for key in keys}
 
     def render(self) -> np.ndarray:
-        return self._env.render().copy()
+        return self._envs[self.task].render().copy()
 
     def close(self) -> None:
-        if self._task:
-            self._task = ""
-            self._env.close()
+        while self._envs:
+            self._envs.popitem()[1].close()
 
 
-class MetaWorldTasksExpert(Expert):
-    """Records a dataset for each task, so that a recording that is stopped keeps the tasks that it has finished."""
+@ENVS.register("metaworld_text")
+class MetaWorldText(MetaWorldTasks):
+    """Three tasks in one scene, which only a sentence tells apart. `wrong_sentence` gives another task's."""
 
-    simulator, description, default_episodes = "metaworld_tasks", MetaWorldExpert.description, 50
-    keys = ("state", "hand", "task")
+    camera, simulators_kept = metaworld.DEFAULT_CAMERA, len(SENTENCES_AND_GOALS)
 
-    def record(self, episodes: int, obs_keys: Collection[str], path: Path | None = None) -> Path:
-        """`episodes` of each task."""
-        tasks, self._size = self.env.get("tasks", "mt50"), self.env.get("size", SIZE)
-        names, camera = task_names(tasks), f"_{self._size}px" * ("image" in obs_keys)
-        folder = path or DATA / f"metaworld_{tasks}_scripted_v{self.version}_{episodes}{camera}"
-        self.attributes["fps"] = MetaWorldTasks.fps
-        for number, name in enumerate(names, start=1):
-            self._name = name
-            self._record_once(folder / f"{name}.zarr", episodes, obs_keys, f"{name} (task {number} of {len(names)})")
-        return folder
+    def __init__(
+        self,
+        task: Literal["reach-v3", "push-v3", "pick-place-v3"] | None = None,
+        wrong_sentence: bool = False,
+        max_steps: PositiveInt = 200,
+    ) -> None:
+        super().__init__(size=metaworld.DEFAULT_SIZE, max_steps=max_steps)
+        self._names, self._wrong_sentence = [task] if task else list(SENTENCES_AND_GOALS), wrong_sentence
+        self.obs_shapes = {"state": (HAND_AND_PUCK,), "task": ()}
 
-    def make_env(self, sensors: Sequence[str]) -> MetaWorldTasks:
-        return MetaWorldTasks(self._name, self._size)
-
-    def act(self, state: np.ndarray) -> np.ndarray:
-        return scripted_action(self._name, state)
-
-    def train_settings(self, with_images: bool) -> dict[str, str]:
-        return {"task": "metaworld_mt50"} | ({} if with_images else {"data.obs_keys": "[state,task]"})
+    def reset(self, seed: int) -> None:
+        super().reset(seed)
+        arm: Any = self._envs[self.task].unwrapped
+        random, (sentences, goals) = np.random.default_rng(seed), zip(*SENTENCES_AND_GOALS.values(), strict=True)
+        number = list(SENTENCES_AND_GOALS).index(self.task)
+        arm._target_pos = arm.model.site("goal").pos = np.array(goals[number])
+        arm._set_obj_xyz(random.uniform(*PUCK_RANGE))  # the tasks' own draws differ a little, which would tell
+        self.full_state = arm._get_obs()
+        told = number + (random.integers(1, len(sentences)) if self._wrong_sentence else 0)
+        self._sentence = np.array(sentences)[told % len(sentences), ...]  # one width, to be stored together

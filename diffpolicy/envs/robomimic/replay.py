@@ -1,19 +1,18 @@
 """robomimic's files: the task that their `env_args` describe, and the observations that their `states` give."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
 
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.data.selection import choose_action_keys
-from diffpolicy.data.source import EpisodeSource, joined_width, rates_differ
-from diffpolicy.envs.replay import Replay
-from diffpolicy.envs.robomimic.env import IMAGE_SIZE, PREFIX, Robomimic
+from diffpolicy.data.source import EpisodeSource
+from diffpolicy.envs.replay import OTHER_DATA, Replay, check_actions
+from diffpolicy.envs.robomimic.env import IMAGE_SIZE, PREFIX
 from diffpolicy.envs.robomimic.simulator import RELEASES, installed_version, task_settings
-from diffpolicy.registry import ENVS, Component
+from diffpolicy.registry import Component
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import UserError, require, suggest
 
@@ -23,7 +22,6 @@ OBJECT = PREFIX + "object"
 COMPARED_FRAMES = 20
 TOLERANCE = 0.05  # files that were recorded live are a physics step behind their states
 NEAR_THE_HAND = 0.15  # metres
-OTHER_DATA = "To train without rollouts, leave out task."
 
 
 class RobomimicReplay(Replay):
@@ -33,29 +31,27 @@ class RobomimicReplay(Replay):
     def __init__(self, env: Component) -> None:
         installed_version()
         super().__init__(env)
-        self._player: Robomimic | None = None
         self._controllers: list[Any] = []  # of each file
 
     def fit(self, source: EpisodeSource) -> EpisodeSource:
         is_first = not self.env["task"]
         self._fit_task(source)
         self._fit_cameras(source)
-        self._player = None
-        simulator = self._simulator()
-        self.env["max_steps"] = simulator.max_steps
+        self.close()  # the settings may have changed
+        self.env["max_steps"] = self.player.max_steps
         if is_first:
-            log.info(f"Task      {simulator.id} of robosuite {self.env['version']}, by the file's env_args")
+            log.info(f"Task      {self.player.id} of robosuite {self.env['version']}, by the file's env_args")
         self._check_actions(source)
         self._check_observations(source)
         return source
 
     def default_keys(self, source: EpisodeSource) -> Sequence[str]:
-        offered = self._simulator().obs_shapes
+        offered = self.player.obs_shapes
         cameras = _cameras(source) or [*filter(USUAL_CAMERAS.fullmatch, offered)]
         return [*(cameras if self.env["from_cameras"] else [OBJECT]), *filter(HANDS.fullmatch, offered)]
 
     def describe(self, source: EpisodeSource, keys: Sequence[str]) -> Mapping[str, KeyInfo]:
-        shapes = self._simulator().obs_shapes
+        shapes = self.player.obs_shapes
         for key in keys:
             if key not in shapes:
                 names = [name for name in shapes if name.startswith(PREFIX) == key.startswith(PREFIX)]
@@ -74,27 +70,22 @@ class RobomimicReplay(Replay):
         require(np.isfinite(states).all(), f"The states of {label} are not all finite. Leave it out with data.exclude.")
         return {"states": states, "model_file": model_file(source.path, label)}
 
-    def play(self, inputs: Mapping[str, Any], keys: Sequence[str]) -> Mapping[str, np.ndarray]:
-        simulator, steps = self._simulator(), []
+    def steps(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+        player = self.player
         try:
-            simulator.reset_to(inputs["states"][0], inputs["model_file"])
+            player.reset_to(inputs["states"][0], inputs["model_file"])
         except (ElementTree.ParseError, ValueError, AttributeError) as error:
             raise UserError(f"An episode's model_file is damaged ({error}). Copy the dataset again.") from error
         for state in inputs["states"]:
-            simulator.set_state(state)
-            steps.append(simulator.observe(keys))
-        return {key: np.stack([step[key] for step in steps]) for key in keys}
-
-    def _simulator(self) -> Robomimic:
-        self._player = self._player or ENVS.build(self.env)
-        return self._player
+            player.set_state(state)
+            yield
 
     def _can_replay(self, source: EpisodeSource) -> bool:
         """States say neither where a door stands, nor what has been wiped."""
         from diffpolicy.data.formats.robomimic import model_file
 
         task, states = self.env["task"], source.keys.get("states")
-        if source.format != "robomimic" or not states or states.shape != (self._simulator().state_dim,):
+        if source.format != "robomimic" or not states or states.shape != (self.player.state_dim,):
             return False
         return task != "Wipe" and (task != "Door" or bool(model_file(source.path, source.label(0))))
 
@@ -133,19 +124,9 @@ class RobomimicReplay(Replay):
             self.env["full_quality"] = bool(cameras)
 
     def _check_actions(self, source: EpisodeSource) -> None:
-        simulator, keys = self._simulator(), choose_action_keys(source, None)
-        width = joined_width(source, keys)
-        require(
-            width == simulator.action_dim,
-            f"{source.path} has actions of {width} columns, but {simulator.id} takes {simulator.action_dim}. "
-            + OTHER_DATA,
-        )
-        require(
-            not (source.fps and rates_differ(source.fps, simulator.fps)),
-            f"{source.path} is at {source.fps or 0:g} Hz, but {simulator.id} runs at {simulator.fps}. {OTHER_DATA}",
-        )
+        keys = check_actions(source, self.player.id, self.player.action_dim, self.player.fps)
         # Diffusion Policy's *_abs.hdf5 hold poses, but their env_args still say increments.
-        if simulator.takes_increments and _has_first(source, hand := PREFIX + "robot0_eef_pos"):
+        if self.player.takes_increments and _has_first(source, hand := PREFIX + "robot0_eef_pos"):
             targets, hands = (source.read(key, 0, 0, source.episode_lengths[0])[:, :3] for key in (keys[0], hand))
             setting = "control_delta=false" if self.env["version"] == "1.4" else "body_parts.right.input_type=absolute"
             require(
@@ -156,7 +137,7 @@ class RobomimicReplay(Replay):
 
     def _check_observations(self, source: EpisodeSource) -> None:
         """A key that means something else in the simulator would ruin every rollout, and nothing would say why."""
-        shapes = self._simulator().obs_shapes
+        shapes = self.player.obs_shapes
         usual = [key for key in self.default_keys(source) if key in shapes and _has_first(source, key)]
         keys = [key for key in usual if source.keys[key].kind == "vector"]
         differing = [key for key in keys if source.keys[key].shape != shapes[key]]

@@ -1,17 +1,15 @@
 """Records the scripted demonstrator under LeRobot's keys and names."""
 
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
-from diffpolicy.envs.demos import Expert, recorded_attribute
+from diffpolicy.envs.demos import Expert
 from diffpolicy.envs.so101 import arm, scene
 from diffpolicy.envs.so101 import env as so101
 from diffpolicy.envs.so101.demonstrator import Demonstrator
 from diffpolicy.registry import Component
-from diffpolicy.utils.errors import require
 
 TASKS: dict[str, so101.Task] = {"so101": "tray", "so101_stack": "stack", "so101_colours": "colours"}
 MAX_STEPS = 900  # time for a slow demonstration with a retry to reach home
@@ -21,7 +19,7 @@ class SO101Expert(Expert):
     """Of a config's `env`, only the task and the size of the frames reach a recording."""
 
     simulator, description, default_episodes = "so101", "diffpolicy's scripted SO-101 demonstrator", 50
-    version = 2
+    version, task_setting = 2, "env.task"
     keys, cameras = (so101.JOINTS, so101.OBJECTS, so101.SENTENCE), tuple(so101.CAMERAS)
     sensor_keys: ClassVar = {key: key for key in so101.CAMERAS}
 
@@ -61,10 +59,3 @@ class SO101Expert(Expert):
             keys = {} if with_images else {"data.obs_keys": f"[{','.join(self.keys)}]"}
             return {"task": "so101_text", **keys}
         return {"task": "so101" if with_images else "so101_state", "env.task": self._task}
-
-    def check_dataset(self, path: Path) -> None:
-        recorded = recorded_attribute(path, "so101_task")
-        require(
-            recorded in (None, self._task),
-            f"{path} shows the task {recorded}, but rollouts would be of {self._task}. Add env.task={recorded}.",
-        )

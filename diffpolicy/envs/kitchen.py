@@ -1,4 +1,7 @@
-"""Gymnasium-Robotics' FrankaKitchen-v1, in which any four of the seven subtasks are a success."""
+"""Gymnasium-Robotics' FrankaKitchen-v1, in which any four of the seven subtasks are a success.
+
+It has no scripted expert: its demonstrations are people's.
+"""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -9,6 +12,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from diffpolicy.envs import opengl
+from diffpolicy.envs.camera import draw_cheaply
 from diffpolicy.envs.environment import Outcome
 from diffpolicy.envs.gym.mujoco_models import compiled_once
 from diffpolicy.registry import ENVS
@@ -63,6 +67,5 @@ def _new_simulator() -> Any:
         kitchen = import_extra("gymnasium_robotics.envs.franka_kitchen", "kitchen")
     with compiled_once(share=True):
         env = kitchen.KitchenEnv(render_mode="rgb_array", width=VIDEO_SIZE, height=VIDEO_SIZE)
-    model = env.model
-    model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0  # slow without a GPU
+    draw_cheaply(env.model)
     return env
