@@ -28,10 +28,10 @@ def run(arguments: Sequence[str]) -> None:
 
 def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
     from diffpolicy.training import run_folder
-    from diffpolicy.training.advice import next_steps
     from diffpolicy.training.distributed import exit_if_peer_lost
     from diffpolicy.training.run import train
     from diffpolicy.training.run_config import config_for
+    from diffpolicy.training.summary import next_steps
     from diffpolicy.training.sweep import checked_jobs
 
     if only_print and is_sweep:
@@ -53,8 +53,7 @@ def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
 
 
 def _sweep(overrides: Overrides) -> None:
-    from diffpolicy.training.sweep import Sweep
-    from diffpolicy.training.sweep_table import write_table
+    from diffpolicy.training.sweep import Sweep, write_table
 
     sweep = Sweep(overrides)
     try:

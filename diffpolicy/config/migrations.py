@@ -39,6 +39,12 @@ def migrate_policy(config: Stored, version: int) -> Stored:
         return _design_to_4(config, config.get("fps"))
 
 
+def migrate_progress(progress: Stored, trims: bool) -> Stored:
+    """Before version 4 of a run's config, the digest also covered which waits were trimmed, so it cannot be matched."""
+    parts = progress.get("data_parts")
+    return progress | {"data_digest": ""} if trims and parts and "all" not in parts else progress
+
+
 @contextmanager
 def _as_user_errors() -> Iterator[None]:
     """A file is only checked against its schema once it has been migrated."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from diffpolicy.config.migrations import migrate_progress
 from diffpolicy.data.windows import Windows
 from diffpolicy.training.checkpoints import FORMAT_VERSION, step_name
 from diffpolicy.training.loggers import Record
@@ -23,6 +24,7 @@ class TrainState:
     """The fields are the keys of `progress.json`."""
 
     data_digest: str
+    """Empty if the data can only be known by its parts."""
     threads: int
     step: int = 0
     seconds: float = 0.0
@@ -46,15 +48,9 @@ class TrainState:
 
     def resumed_from(self, checkpoint: Path, on_cpu: bool, trims: bool) -> "TrainState":
         """The saved state, if it is of the same data as this fresh one."""
-        saved = _read(checkpoint)
-        # Before version 4 of the run's config, the digest also covered which waits were trimmed.
-        is_by_parts = trims and saved.data_parts and WHOLE not in saved.data_parts
-        is_same = (
-            saved.data_parts.items() <= self.data_parts.items()
-            if is_by_parts
-            else saved.data_digest == self.data_digest
-        )
-        if not is_same:
+        saved = _read(checkpoint, trims)
+        has_same_parts = saved.data_parts.items() <= self.data_parts.items()
+        if not (saved.data_digest == self.data_digest if saved.data_digest else has_same_parts):
             raise UserError(
                 f"The dataset has changed since this run began: {_data_change(saved.data_parts, self.data_parts)}. "
                 "Point data.path at the original data, or start a new run from this one with init_from."
@@ -68,12 +64,12 @@ class TrainState:
         )
 
 
-def _read(checkpoint: Path) -> TrainState:
+def _read(checkpoint: Path, trims: bool) -> TrainState:
     stored = read_json(path := checkpoint / "state" / "progress.json")
     check_version(path, stored.pop("format_version", None), FORMAT_VERSION)
     with suppress(TypeError, ValidationError):
         TypeAdapter(TrainState).validate_python(stored)
-        if step_name((state := TrainState(**stored)).step) == checkpoint.name:
+        if step_name((state := TrainState(**migrate_progress(stored, trims))).step) == checkpoint.name:
             return state
     raise UserError(
         f"{path} is damaged, or is another step's. "

@@ -1,6 +1,12 @@
-"""A sweep: an ordinary run for each job, in a folder of its own."""
+"""A sweep: an ordinary run for each job, in a folder of its own, and a table of their results."""
 
+import csv
+import io
 import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -8,14 +14,19 @@ import torch
 
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.multirun import Job, Launcher, expand
+from diffpolicy.config.stored import read_config
 from diffpolicy.training import run_folder
 from diffpolicy.training.distributed import exit_if_peer_lost
+from diffpolicy.training.loggers import Record
+from diffpolicy.training.metrics import read_metrics
 from diffpolicy.training.run import train
 from diffpolicy.training.run_config import config_for
 from diffpolicy.utils.console import HEADING, log, progress
 from diffpolicy.utils.errors import UserError, import_extra, require
-from diffpolicy.utils.files import OUTPUTS, new_output_folder
+from diffpolicy.utils.files import OUTPUTS, new_output_folder, write_text
 from diffpolicy.utils.text import counted
+
+MEASURES = ("score", "success", "action_error", "val_loss", "loss")
 
 
 def checked_jobs(overrides: Overrides) -> list[Job]:
@@ -92,3 +103,42 @@ def _export_submitit_ranks() -> None:
         if job.num_nodes == 1:
             environment.master_addr = "127.0.0.1"
         environment.export(set_cuda_visible_devices=False, overwrite=True)
+
+
+def write_table(folder: Path, jobs: Sequence[Job]) -> tuple[list[list[str]], int]:
+    """Write `results.csv`: the results at each job's last step, averaged over seeds.
+
+    Returns the headings and rows to show, which are empty if no job finished, and how many did not.
+    """
+    keys = [key for key in jobs[0].swept if key != "seed"]
+    groups: dict[tuple[str, ...], list[Record | None]] = defaultdict(list)
+    for job in jobs:
+        groups[tuple(job.swept[key] for key in keys)].append(_last_record(folder / job.name))
+    records = [record for group in groups.values() for record in group]
+    measures = [name for name in MEASURES if any(name in record for record in records if record)]
+
+    shown = [[*keys, "seeds", *measures]]
+    stored: list[list[object]] = [[*keys, "seeds", *(f"{m}_{part}" for m in measures for part in ("mean", "std"))]]
+    for labels, group in groups.items():
+        finished = [record for record in group if record]
+        spreads = [_mean_and_deviation([record[name] for record in finished if name in record]) for name in measures]
+        count = str(len(finished)) + (f" of {len(group)}" if len(finished) < len(group) else "")
+        cells = [" +- ".join(f"{number:.3f}" for number in spread if number is not None) for spread in spreads]
+        shown.append([*labels, count, *cells])
+        stored.append([*labels, len(finished), *(number for spread in spreads for number in spread)])
+
+    if any(records):
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(stored)
+        write_text(folder / "results.csv", text.getvalue())
+    return shown if any(records) else [], records.count(None)
+
+
+def _last_record(run_dir: Path) -> Record | None:
+    with suppress(UserError):  # it never began
+        steps = read_config(run_dir)["train"]["steps"]
+        return next((record for record in read_metrics(run_dir) if record["step"] == steps), None)
+    return None
+
+
+def _mean_and_deviation(values: Sequence[float]) -> tuple[float | None, float | None]:
+    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None

@@ -10,9 +10,9 @@ import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
 from diffpolicy.evaluation.offline import evaluate_offline
-from diffpolicy.training.advice import next_steps
 from diffpolicy.training.metrics import read_metrics
 from diffpolicy.training.run_config import resumed_config
+from diffpolicy.training.summary import next_steps
 from tests.helpers import TINY, build, newest_checkpoint, robot_data, write_zarr
 
 
