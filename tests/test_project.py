@@ -81,8 +81,8 @@ def test_pusht_is_simulated_without_torch_and_its_transforms_are_found_without_t
 
 
 def test_a_first_action_imports_no_heavy_library(train):
-    run = train("data.obs_keys=[joints]")
-    modules = imported_by(f"import diffpolicy\ndiffpolicy.load({str(run)!r}).agent().act({{'joints': [0] * 4}})")
+    obs = "{'joints': [0] * 4, 'wrist.rgb': numpy.ones((16, 20, 3), 'u1')}"
+    modules = imported_by(f"import diffpolicy, numpy\ndiffpolicy.load({str(train())!r}).agent().act({obs})")
     assert not {"diffusers", "hydra", "matplotlib", "zarr", "pyarrow", "torch._dynamo", "sympy"} & set(modules)
 
 

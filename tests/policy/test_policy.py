@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from itertools import product
 
 import numpy as np
@@ -122,12 +120,6 @@ def test_a_streaming_agent_encodes_each_frame_once_and_acts_as_the_window_does(r
         window = np.arange(step - 5, step + 1).clip(0)
         expected = policy.predict({key: values[None, window] for key, values in video.items()})[0]
         np.testing.assert_allclose(actions[step : step + 2], expected, atol=1e-5)
-
-
-def test_loading_needs_no_hydra_and_no_dataset_reader(policy, tmp_path):
-    save_policy(policy, tmp_path / "policy")
-    script = "import sys, diffpolicy; diffpolicy.load('policy'); assert not {'hydra', 'zarr'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(
