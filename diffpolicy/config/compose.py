@@ -158,6 +158,7 @@ def _parse_value(text: str) -> Any:
 
 
 def _check_known(key: str, known: Mapping[str, Any]) -> None:
+    require(key not in ("+task", "+recipe"), f"Write {key[1:]}=NAME, without the plus.")
     parent = key.rpartition(".")[0]
     # A component's constructor has settings that its YAML file leaves out. Its registry checks those.
     if (

@@ -100,6 +100,7 @@ def test_every_option_is_valid_and_in_the_help(capsys, option):
         ("train.stesp=5", "Did you mean 'train.steps'"),
         ("tsak=custom", "Did you mean 'task'"),
         ("task=pusht_imgae", "Did you mean 'pusht_image'"),
+        ("+task=aloha", "without the plus"),
         ("+train.colour=1", "train.colour is not a setting"),
         ("denoiser=unet +denoiser.colour=1", "denoiser.colour is not a setting"),
         ("data.path=ROBOT +denoiser.colour=1", "denoiser.colour is not a setting"),
