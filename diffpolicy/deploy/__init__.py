@@ -1,5 +1,5 @@
 """From a checkpoint to a robot: serving, control without pauses, and export."""
 
-from diffpolicy.deploy.real_time import RealTimeAgent
+from diffpolicy.deploy.session import RealTimeAgent
 
 __all__ = ["RealTimeAgent"]

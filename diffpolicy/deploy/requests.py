@@ -9,7 +9,7 @@ import numpy as np
 
 from diffpolicy.data.io.recorder import Step
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
-from diffpolicy.deploy.frames import fitted_frames
+from diffpolicy.deploy.openpi import fitted_frames
 from diffpolicy.policy import Policy
 from diffpolicy.policy.inputs import checked_commands, checked_observations
 from diffpolicy.utils.errors import UserError, as_user_errors, require, suggest
@@ -114,9 +114,8 @@ class RequestReader:
         require(is_valid, f"'{protocol.RECORD}' must be a list of maps, each with observations and an action.")
         for step in (each | {protocol.AGENT: request.get(protocol.AGENT)} for each in given):
             action = self._actions(step, protocol.ACTION, (self._spec.action_dim,))
-            steps.append(
-                self.recorded(step, self.observations(step)[-1]) | self.marks(step) | {protocol.ACTION: action}
-            )
+            observed = self.recorded(step, self.observations(step)[-1])
+            steps.append(observed | self.marks(step) | {protocol.ACTION: action})
         return steps
 
     def _actions(self, request: Mapping[str, Any], key: str, shape: tuple[int | None, ...]) -> np.ndarray | None:

@@ -1,24 +1,25 @@
-"""One robot's dealings with a policy: requests in, replies out, whatever carries them."""
+"""One robot's dealings with a policy: requests in, replies out, over a network or within the process."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from diffpolicy.data.io.recorder import Recorder, Recording, Step
 from diffpolicy.data.windows import PREVIOUS_ACTION, Observations
-from diffpolicy.deploy.commands import SilentClient
+from diffpolicy.deploy.openpi import SilentClient, SkippedSteps
 from diffpolicy.deploy.requests import RequestReader, read_reset
-from diffpolicy.deploy.skipped_steps import SkippedSteps
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import stacked
 from diffpolicy.policy.inputs import checked_chunk, modality_alerts
 from diffpolicy.policy.metadata import encodes_history
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
-from diffpolicy_client import Limits, protocol
+from diffpolicy_client import ChunkAgent, Limits, protocol
 from diffpolicy_client.alerts import Alert, Monitor
-from diffpolicy_client.controller import ChunkRequest, Controller
+from diffpolicy_client.controller import ChunkRequest, Controller, Join
 from diffpolicy_client.origins import absolute
 
 HistoryMode = Literal["requests", "repeat"]
@@ -175,3 +176,24 @@ class Session:
         if skips and is_single and self._history_mode == "requests" and self.metadata["encodes_history"]:
             return [*alerts, SKIPS_HISTORY]
         return [*alerts, SKIPS_RECORDING] if skips and self._recorder else alerts
+
+
+class RealTimeAgent(ChunkAgent):
+    """`Client.real_time_agent` with no server between. The policy runs in a thread of its own."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        seed: int | None = None,
+        latency: int | None = None,
+        join: Join = "rtc",
+        limits: Limits | None = None,
+        strict: bool = False,
+    ) -> None:
+        with as_user_errors():
+            super().__init__(Session(policy, seed, limits, strict=strict), seed, latency, join)
+
+    def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
+        on_cpu = {key: v.detach().cpu() if isinstance(v, Tensor) else v for key, v in observation.items()}
+        with as_user_errors():
+            return super().act(on_cpu)

@@ -8,7 +8,7 @@ import pytest
 
 from diffpolicy.cli.main import main
 from diffpolicy.deploy import RealTimeAgent
-from diffpolicy.deploy.commands import SilentClient
+from diffpolicy.deploy.openpi import SilentClient
 from diffpolicy.deploy.session import Session
 from diffpolicy.envs import Outcome
 from diffpolicy.evaluation.rollout import roll_out

@@ -24,8 +24,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 ir = pytest.importorskip("onnxscript").ir
 
 from diffpolicy.deploy.export import writing  # noqa: E402
-from diffpolicy.deploy.export.steps import steps_of  # noqa: E402
-from diffpolicy.deploy.export.substitutes import ExactOperations  # noqa: E402
+from diffpolicy.deploy.export.tracing import ExactOperations, steps_of  # noqa: E402
 
 SENTENCE = np.array([0.6, 0.0, -0.8], "<f4")
 STATE = {

@@ -59,15 +59,11 @@ def name_values(graph: ir.Graph, names: Sequence[str], batch: str) -> None:
         value.name = next(fresh) if value.name != "" else ""  # an empty name is an output left out
         value.metadata_props.clear()
         if value.shape is not None:
-            value.shape = ir.Shape([_axis(size, symbols, batch) for size in value.shape])
+            value.shape = ir.Shape([n if isinstance(n, int) else batch if n in symbols else None for n in value.shape])
     for value, name in zip(public, names, strict=True):
         value.name = name
     for value in weights:
         graph.register_initializer(value)
-
-
-def _axis(size: int | ir.SymbolicDim, symbols: set[int | ir.SymbolicDim], batch: str) -> int | str | None:
-    return size if isinstance(size, int) else batch if size in symbols else None
 
 
 def _dependents(graph: ir.Graph, sources: Iterable[ir.Value]) -> list[ir.Node]:

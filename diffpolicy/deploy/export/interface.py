@@ -19,7 +19,7 @@ def output_name(policy: Policy) -> str:
     return "next_actions" if "actions" in policy.spec.obs_shapes else "actions"
 
 
-def example_inputs(policy: Policy, rows: int, dataset_keys: bool = False) -> dict[str, np.ndarray]:
+def example_inputs(policy: Policy, rows: int, dataset_keys: bool) -> dict[str, np.ndarray]:
     """Random values for each of the graph's inputs, in their order, always the same for the same `rows`."""
     spec, random = policy.spec, np.random.default_rng(rows)
     require(
@@ -46,7 +46,7 @@ def with_aliases(policy: Policy, inputs: Observations) -> Observations:
     return {key: values for key, values in obs.items() if key in policy.spec.modalities}
 
 
-def metadata(policy: Policy, dataset_keys: bool = False) -> dict[str, str]:
+def metadata(policy: Policy, dataset_keys: bool) -> dict[str, str]:
     """Each value is JSON."""
     spec = policy.spec
     entries: dict[str, Any] = {

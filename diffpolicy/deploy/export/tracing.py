@@ -1,24 +1,37 @@
-"""Turns a policy into an ONNX model."""
+"""Turns a policy into an ONNX model, with stand-ins for the operations that torch would export wrongly."""
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from onnxscript import ir
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
+from torch.overrides import TorchFunctionMode
 
 from diffpolicy.deploy.export.graph import close_loop, name_values
 from diffpolicy.deploy.export.interface import BATCH, NOISE, example_inputs, metadata, output_name, with_aliases
-from diffpolicy.deploy.export.steps import Steps, steps_of
-from diffpolicy.deploy.export.substitutes import ExactOperations
 from diffpolicy.policy import Policy
+from diffpolicy.processes import Process
+from diffpolicy.processes.diffusion import Diffusion, Update
+from diffpolicy.processes.flow import FlowMatching
 from diffpolicy.utils.errors import UserError, require
 
 OPSET = 18
 MIN_TORCH = "2.13"  # that exports are tested with; 2.6 fails
+
+
+class Steps(NamedTuple):
+    """Sampling as one step that repeats, with whatever differs between steps in a row of a table."""
+
+    table: Tensor
+    """(steps, 1 + K): each step's timestep, then its K weights."""
+    advance: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    """The sample, the denoiser's prediction, K weights and the normalised actions' limit -> the next sample."""
 
 
 class Sampler(nn.Module):
@@ -53,7 +66,7 @@ class Sampler(nn.Module):
         return torch.zeros_like(noise)
 
 
-def to_onnx(policy: Policy, dataset_keys: bool = False) -> ir.Model:
+def to_onnx(policy: Policy, dataset_keys: bool) -> ir.Model:
     """The model of a policy on the CPU whose sampler draws no fresh noise."""
     obs = {key: torch.from_numpy(values) for key, values in example_inputs(policy, 2, dataset_keys).items()}
     noise, steps = obs.pop(NOISE), None if policy.sampler else steps_of(policy.process)  # a loop has one sample a row
@@ -105,3 +118,61 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def steps_of(process: Process) -> Steps | None:
+    """Without fresh noise. None for a process from elsewhere, whose `sample` must be traced from end to end."""
+    if type(process) is FlowMatching:
+        table = torch.tensor(process.timesteps())[:, None]
+        return Steps(table, lambda x, velocity, weights, limit: process.advance(x, velocity))
+    if type(process) is Diffusion:
+        timesteps, updates = process.schedule()
+
+        def advance(x: Tensor, prediction: Tensor, weights: Any, limit: Tensor) -> Tensor:
+            return process.advance(x, prediction, Update(*weights), process.bounds(limit))
+
+        return Steps(torch.tensor([(time, *update) for time, update in zip(timesteps, updates, strict=True)]), advance)
+    return None
+
+
+class ExactOperations(TorchFunctionMode):
+    """Run the model once on real tensors in this mode, which works out the constants, before tracing it in it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._filters: dict[tuple[str, int, int], Tensor] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is interpolate and kwargs.get("antialias") and kwargs.get("size") and not kwargs.get("align_corners"):
+            return self._resize(args[0], kwargs["size"], kwargs["mode"])
+        if func in (torch.atan2, torch.arctan2, Tensor.atan2, Tensor.arctan2):
+            return _atan2(*args, **kwargs)
+        if func is Tensor.unflatten:  # strict export cannot follow the method from inside a mode
+            return torch.unflatten(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _resize(self, images: Tensor, size: int | Sequence[int], mode: str) -> Tensor:
+        """Two matrix products with torch's own filter weights, since exporters and runtimes differ on antialiasing."""
+        height, width = (size, size) if isinstance(size, int) else size
+        rows, columns = self._filter(mode, images.shape[-2], height), self._filter(mode, images.shape[-1], width)
+        return rows.T.to(images.dtype) @ (images @ columns.to(images.dtype))
+
+    def _filter(self, mode: str, old: int, new: int) -> Tensor:
+        """(old, new): each pixel's share in each resized one."""
+        if (mode, old, new) not in self._filters:
+            pixels = torch.eye(old)[None, None]
+            self._filters[mode, old, new] = interpolate(pixels, (old, new), mode=mode, antialias=True)[0, 0]
+        return self._filters[mode, old, new]
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The exporter's own gives -pi for an exact half turn, where torch gives pi."""
+    angle = torch.where((x == 0) & (y == 0), 0.0, torch.atan(y / x))
+    return torch.where(_has_minus(x), torch.where(_has_minus(y), angle - torch.pi, angle + torch.pi), angle)
+
+
+def _has_minus(values: Tensor) -> Tensor:
+    return (values < 0) | (values.reciprocal() < 0)  # the second is for -0.0

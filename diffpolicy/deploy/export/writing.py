@@ -1,19 +1,26 @@
-"""Writes a policy's ONNX file, but only once that has passed its check."""
+"""Writes a policy's ONNX file, but only once ONNX Runtime has matched `Policy.predict` with it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import onnxruntime
+import torch
 from onnxscript import ir
 
-from diffpolicy.deploy.export.check import largest_difference
+from diffpolicy.deploy.export.interface import NOISE, example_inputs
 from diffpolicy.deploy.export.tracing import to_onnx
 from diffpolicy.policy import Policy
+from diffpolicy.policy.inputs import checked_observations
 from diffpolicy.policy.io.storage import find_policy, load_policy, read_spec
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.files import staged
 
 MAX_SINGLE_FILE_BYTES = 1900 * 2**20  # the format's limit is 2 GiB
+BATCH_SIZES = (1, 3)  # neither is the size that was traced
+ROUNDING = 4 * np.finfo(np.float32).eps
+UNIT_SAMPLES = 16
 
 
 class Export(NamedTuple):
@@ -46,7 +53,7 @@ def export_policy(
         advance(0, "tracing")
         ir.save(to_onnx(policy, dataset_keys), draft, external_data=weights.name if is_large else None)
         advance(note="checking")
-        difference = largest_difference(policy, draft, dataset_keys)
+        difference = _largest_difference(policy, draft, dataset_keys)
         require(
             difference <= tolerance,
             f"ONNX Runtime's actions differ from the policy's by {difference:.1e} normalised units, more than "
@@ -57,3 +64,36 @@ def export_policy(
             with staged(weights) as weights_draft:
                 draft.with_name(weights.name).rename(weights_draft)
     return Export(policy, overrides, files, difference)
+
+
+def _largest_difference(policy: Policy, path: Path, dataset_keys: bool) -> float:
+    """In normalised units and beyond the actions' own rounding, on random inputs. NaN if an action is not finite."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    differences = []
+    for rows in BATCH_SIZES:
+        inputs = example_inputs(policy, rows, dataset_keys)
+        expected, (actual,) = policy.predict(inputs, noise=inputs[NOISE]), session.run(None, inputs)
+        assert actual.shape == expected.shape, f"The graph gives {actual.shape}, and the policy {expected.shape}."
+        magnitude = np.abs(expected)
+        if policy.preprocessor.transforms:  # which may mix columns with each other, and with sines and cosines
+            magnitude = magnitude.max(axis=-1, keepdims=True).clip(min=1)
+        beyond_rounding = (np.abs(actual - expected) - ROUNDING * magnitude).clip(min=0)
+        differences.append(np.max(beyond_rounding / _unit(policy, inputs)))
+    return float(np.max(differences))
+
+
+@torch.inference_mode()
+def _unit(policy: Policy, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    """(B, n_action_steps, A): about how far one normalised unit moves each action, through the transforms too."""
+    preprocessor = policy.preprocessor
+    obs = policy.seen_steps(checked_observations(inputs, policy.spec, history=True))
+    stages = policy.encode_obs(preprocessor.prepare(obs)).stages
+    shape = (UNIT_SAMPLES, *inputs[NOISE].shape)
+    samples = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    samples = (samples - samples.mean(dim=0)) / samples.std(dim=0)
+    spread = torch.stack([preprocessor.decode_actions(sample, stages) for sample in samples]).std(dim=0)
+    waypoints = policy.first_action + torch.arange(policy.n_action_steps) // policy.spec.policy.waypoint_stride
+    executed = spread[:, waypoints]
+    return torch.where(executed > 0, executed, 1.0).numpy()
