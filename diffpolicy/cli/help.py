@@ -1,24 +1,25 @@
 """What `--help` prints."""
 
-from collections.abc import Sequence
+from argparse import ArgumentParser
 
-OVERVIEW = """\
-Train a Diffusion Policy on robot demonstrations.
+COMMANDS = {
+    "train": ("train", "train or resume; with no arguments, Push-T from built-in demonstrations"),
+    "eval": ("train", "score a checkpoint in its simulator or on held-out episodes, or compare two"),
+    "improve": ("train", "learn from rollouts and corrections, in a simulator or from a robot"),
+    "inspect": ("inspect", "describe a dataset, its problems, and how to train on it"),
+    "view": ("data", "scrub through episodes in Rerun, with what a policy looks at and plans"),
+    "advise": ("data", "show which demonstrations to record next"),
+    "demos": ("data", "record a scripted expert"),
+    "download": ("data", "fetch the official Push-T demonstrations"),
+    "serve": ("serve", "answer a robot's requests, in openpi's websocket protocol"),
+    "export": ("convert", "write a policy as one ONNX graph, or for LeRobot"),
+    "import": ("convert", "convert a checkpoint of the original code or of LeRobot"),
+    "cache": ("data", "list or clear the decoded frames on disk"),
+}
+"""Each command's module, which has a function `run_COMMAND`, and its summary."""
 
-  diffpolicy train      train or resume; with no arguments, Push-T from built-in demonstrations
-  diffpolicy eval       score a checkpoint in its simulator or on held-out episodes, or compare two
-  diffpolicy improve    learn from rollouts and corrections, in a simulator or from a robot
-  diffpolicy inspect    describe a dataset and its problems
-  diffpolicy view       scrub through episodes in Rerun, with what a policy looks at and plans
-  diffpolicy advise     show which demonstrations to record next
-  diffpolicy demos      record a scripted expert
-  diffpolicy download   fetch the official Push-T demonstrations
-  diffpolicy serve      answer a robot's requests over a websocket
-  diffpolicy export     write a policy as one ONNX graph, or for LeRobot
-  diffpolicy import     convert a checkpoint of the original code or of LeRobot
-  diffpolicy cache      list or clear the decoded frames on disk
-
-Add --help to any of them."""
+_LISTED = "".join(f"  diffpolicy {name:<11}{summary}\n" for name, (_, summary) in COMMANDS.items())
+OVERVIEW = f"Train a Diffusion Policy on robot demonstrations.\n\n{_LISTED}\nAdd --help to any of them."
 
 TRAIN = """\
 Train a Diffusion Policy. `python train.py` and `diffpolicy train` are the same.
@@ -78,7 +79,6 @@ Other settings, for example:
 COMMAND_HELP = {"train": TRAIN, "eval": EVAL, "improve": IMPROVE}
 
 
-def cfg_flags(arguments: Sequence[str]) -> set[str]:
-    """The arguments that ask to print the settings and stop. Hydra's own spelling is --cfg job."""
-    flags = {argument for argument in arguments if argument.partition("=")[0] == "--cfg"}
-    return flags and flags | {"job"}
+def new_parser(command: str) -> ArgumentParser:
+    summary = COMMANDS[command][1]
+    return ArgumentParser(f"diffpolicy {command}", description=f"{summary[0].upper()}{summary[1:]}.")

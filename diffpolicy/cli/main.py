@@ -4,26 +4,10 @@ import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from keyword import iskeyword
 
-from diffpolicy.cli.help import COMMAND_HELP, OVERVIEW
+from diffpolicy.cli.help import COMMAND_HELP, COMMANDS, OVERVIEW
 from diffpolicy.utils.errors import UserError, require, suggest
 from diffpolicy.utils.text import printable
-
-COMMANDS = (
-    "train",
-    "eval",
-    "improve",
-    "inspect",
-    "view",
-    "advise",
-    "demos",
-    "download",
-    "serve",
-    "export",
-    "import",
-    "cache",
-)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,8 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(COMMAND_HELP[command])
         else:
             require(command in COMMANDS, f"There is no command '{command}'. {suggest(command, COMMANDS)}")
-            module = f"diffpolicy.cli.{command}{'_' * iskeyword(command)}"
-            import_module(module).run(rest)  # late, so that help does not wait for torch
+            module = import_module(f"diffpolicy.cli.{COMMANDS[command][0]}")  # late, so that help waits for no import
+            getattr(module, f"run_{command}")(rest)
     except UserError as error:
         print(f"Error: {_printable(error)}", file=sys.stderr)
         return 2

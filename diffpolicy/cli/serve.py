@@ -4,7 +4,7 @@ import ipaddress
 import math
 import os
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,6 +12,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
+from diffpolicy.cli.help import new_parser
 from diffpolicy.cli.output import say
 from diffpolicy.utils.errors import import_extra, require
 from diffpolicy.viewer.window import check_target
@@ -19,7 +20,7 @@ from diffpolicy_client import Limits
 from diffpolicy_client.protocol import API_KEY_VARIABLE
 
 
-def run(arguments: Sequence[str]) -> None:
+def run_serve(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     for module in ("websockets.asyncio.server", "msgpack"):
         import_extra(module, "serve")
@@ -86,7 +87,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _parse(arguments: Sequence[str]) -> Namespace:
-    parser = ArgumentParser("diffpolicy serve", description="Answer robots' requests, in openpi's websocket protocol.")
+    parser = new_parser("serve")
     parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")  # argparse takes -inf and -1e-3 for flags
     add = parser.add_argument
     add("path", help="a run folder, a checkpoint, a policy folder or hf://owner/name")
@@ -94,12 +95,8 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     add("--seed", type=int, default=0, help="where each connection's noise starts (default: %(default)s)")
     add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best present)")
-    add(
-        "--history",
-        choices=["requests", "repeat"],
-        default="requests",
-        help="what comes before a request's single observation: the earlier requests' (default), or itself",
-    )
+    history = "what comes before a request's single observation: the earlier requests' (default), or itself"
+    add("--history", choices=["requests", "repeat"], default="requests", help=history)
     add("--rename", nargs="+", action="extend", default=[], metavar="THEIRS=OURS", help="as images/cam_high=top")
     add("--strict", action="store_true", help="refuse an observation that raises an alert")
     add("--record", type=Path, metavar="DIR", help="keep the episodes there, as a dataset")
@@ -120,16 +117,12 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     if options.api_key is None and not options.no_api_key:
         options.api_key = os.getenv(API_KEY_VARIABLE)
     require(options.host, "--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for all.")
-    require(
-        all("=" in pair for pair in options.rename), "Give --rename the client's key and the policy's: THEIRS=OURS."
-    )
+    require(all("=" in pair for pair in options.rename), "Give --rename as THEIRS=OURS, with the client's key first.")
     require(0 <= options.port <= 65535, "--port must be 0 to 65535.")
     require(0 <= options.seed < 2**63, "--seed must be 0 or more, and below 2**63.")
     require(options.max_connections > 0, "--max-connections must be 1 or more.")
-    require(
-        options.max_message_mb is None or 0 < options.max_message_mb <= 4096,
-        "--max-message-mb must be over 0, and at most 4096.",
-    )
+    megabytes = options.max_message_mb
+    require(megabytes is None or 0 < megabytes <= 4096, "--max-message-mb must be over 0, and at most 4096.")
     require(
         options.api_key is None or re.fullmatch(r"[!-~]+", options.api_key),
         f"The API key (--api-key or {API_KEY_VARIABLE}) is empty, or holds spaces or characters beyond ASCII. "

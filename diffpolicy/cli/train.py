@@ -1,32 +1,26 @@
-"""`diffpolicy train`"""
+"""`train`, `eval` and `improve`, which take key=value. They import late, so that a typo does not wait for torch."""
 
 from collections.abc import Sequence
 from shlex import quote
 
 import yaml
+from pydantic import BaseModel
 
-from diffpolicy.cli import improve
-from diffpolicy.cli.help import cfg_flags
-from diffpolicy.cli.output import say
-from diffpolicy.config.compose import Overrides
+from diffpolicy.cli.output import say, say_table
+from diffpolicy.config.compose import Overrides, eval_config
 from diffpolicy.config.stored import is_improvement
 from diffpolicy.utils.errors import require
 
 SWEEP_FLAGS = {"--multirun", "-m"}
 
 
-def run(arguments: Sequence[str]) -> None:
-    flags = {*SWEEP_FLAGS, *cfg_flags(arguments)}
-    overrides = Overrides.parse([argument for argument in arguments if argument not in flags])
+def run_train(arguments: Sequence[str]) -> None:
+    overrides, only_print = _parse([argument for argument in arguments if argument not in SWEEP_FLAGS])
     is_sweep = SWEEP_FLAGS & set(arguments)
     if (resume := overrides.values.get("resume")) and is_improvement(resume):
-        return improve.run(arguments)
+        return run_improve(arguments)
     if not is_sweep and not overrides.values.keys() & {"resume", "init_from"}:  # which bring settings of their own
-        overrides.compose()  # so that a misspelt setting does not wait for torch
-    _train(overrides, bool(is_sweep), only_print=bool(cfg_flags(arguments)))
-
-
-def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
+        overrides.compose()
     from diffpolicy.training import run_folder
     from diffpolicy.training.advice import next_steps
     from diffpolicy.training.distributed import exit_if_peer_lost
@@ -37,8 +31,7 @@ def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
     if only_print and is_sweep:
         print("\n".join(job.name for job in checked_jobs(overrides)))
     elif only_print:
-        config = config_for(overrides, *run_folder.find(overrides))
-        print(yaml.safe_dump(config.model_dump(mode="json", exclude={"choices", "run_id"}), sort_keys=False))
+        _print_settings(config_for(overrides, *run_folder.find(overrides)), exclude={"choices", "run_id"})
     elif is_sweep:
         _sweep(overrides)
     else:
@@ -52,6 +45,40 @@ def _train(overrides: Overrides, is_sweep: bool, only_print: bool) -> None:
                 say(f"  {idea}:\n    {command}")
 
 
+def run_eval(arguments: Sequence[str]) -> None:
+    overrides, only_print = _parse(arguments)
+    config = eval_config(overrides)
+    if only_print:
+        return _print_settings(config)
+    from diffpolicy.evaluation.run import evaluations
+
+    for result in evaluations(config):
+        say(result.summary)
+
+
+def run_improve(arguments: Sequence[str]) -> None:
+    from diffpolicy.improvement.settings import improve_config
+
+    overrides, only_print = _parse(arguments)
+    config = improve_config(overrides)
+    if only_print:
+        return _print_settings(config)
+    from diffpolicy.improvement.run import improve
+
+    say(improve(config).summary)
+
+
+def _parse(arguments: Sequence[str]) -> tuple[Overrides, bool]:
+    """The settings, and whether to print them and stop. Hydra's own spelling of that is --cfg job."""
+    flags = {argument for argument in arguments if argument.partition("=")[0] == "--cfg"}
+    flags |= {"job"} if flags else set()
+    return Overrides.parse([argument for argument in arguments if argument not in flags]), bool(flags)
+
+
+def _print_settings(config: BaseModel, exclude: set[str] | None = None) -> None:
+    print(yaml.safe_dump(config.model_dump(mode="json", exclude=exclude), sort_keys=False))
+
+
 def _sweep(overrides: Overrides) -> None:
     from diffpolicy.training.sweep import Sweep
     from diffpolicy.training.sweep_table import write_table
@@ -62,10 +89,8 @@ def _sweep(overrides: Overrides) -> None:
     finally:
         rows, unfinished = write_table(sweep.folder, sweep.jobs)
         if rows:
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             say("\nAt the last step: the mean over seeds +- their standard deviation", style="bold")
-            for row in rows:
-                say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+            say_table(rows)
             say(f"Table     {sweep.folder / 'results.csv'}")
         if unfinished:
             say(f"\nTo continue, repeat the command with run_dir={quote(str(sweep.folder))}")

@@ -1,6 +1,7 @@
 """Draws what a policy sees and intends over an episode's video, to show why it fails."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,8 +16,7 @@ from diffpolicy.data.profile import read_trajectory
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.data.windows import Observations
 from diffpolicy.envs import Environment
-from diffpolicy.evaluation.attention import attention_pictures
-from diffpolicy.evaluation.plans import plans_along
+from diffpolicy.evaluation.plans import attention_pictures, plans_along
 from diffpolicy.evaluation.rollout import Episode
 from diffpolicy.evaluation.video import pictures, side_by_side, write_video
 from diffpolicy.models.encoders.camera import SpatialSoftmax
@@ -80,10 +80,8 @@ def _plots(width: int, names: list[str], actions: np.ndarray, plans: np.ndarray,
     image = Image.new("RGB", (width, PLOT_HEIGHT * -(-len(names) // across)))
     draw, low, span = ImageDraw.Draw(image), actions.min(0), np.maximum(np.ptp(actions, axis=0), 1e-9)
     first = max(0, start - len(plans))
-    lines = [
-        (first, actions[first : start + 2 * len(plans)], RECORDED),
-        *((start, p, PENDING) for p in plans.swapaxes(0, 1)),
-    ]
+    lines = [(first, actions[first : start + 2 * len(plans)], RECORDED)]
+    lines += [(start, plan, PENDING) for plan in plans.swapaxes(0, 1)]
     for column, name in enumerate(names):
         left, top = column % across * width / across, column // across * PLOT_HEIGHT
         x = left + (np.arange(len(actions)) - start + len(plans)) / len(plans) * 0.3 * width / across
@@ -96,35 +94,30 @@ def _plots(width: int, names: list[str], actions: np.ndarray, plans: np.ndarray,
 
 
 @torch.inference_mode()
-def camera_keypoints(policy: Policy, obs: Observations) -> dict[str, tuple[Tensor, Tensor]]:
-    """For each camera, the first row's newest frame (3,H,W) uint8, and keypoints (K,2) in it: x and y from -1 to 1."""
+def camera_keypoints(policy: Policy, obs: Observations) -> dict[str, Tensor]:
+    """For each camera, the keypoints (K,2) in the first row's newest frame: x and y from -1 to 1."""
     frames = {key: values[:1].to(policy.device) for key, values in policy.preprocessor.prepare(obs).items()}
-    found = {key: points for each in policy.objectives.values() for key, points in each.keypoints(frames).items()}
-    seen = {key: (frames[key][0, -1], points[0]) for key, points in found.items()}
+    found = {key: points[0] for each in policy.objectives.values() for key, points in each.keypoints(frames).items()}
     for key, pixels in policy.preprocessor.normalize(frames).items():
-        image = ((pixels[0, -1] + 1) * 127.5).round().to(torch.uint8)
-        seen[key] = image, _pooled_keypoints(policy.encoder.by_key[key], pixels)
-    return seen
+        found[key] = _pooled_keypoints(policy.encoder.by_key[key], pixels)
+    return found
 
 
 def _pooled_keypoints(encoder: torch.nn.Module, pixels: Tensor) -> Tensor:
     found = [pixels.new_empty(0)]
-    pools = [module for module in encoder.modules() if isinstance(module, SpatialSoftmax)]
-    hooks = [pool.register_forward_hook(lambda _, __, keypoints: found.append(keypoints[-1])) for pool in pools]
-    try:
+    with ExitStack() as hooks:
+        for pool in (module for module in encoder.modules() if isinstance(module, SpatialSoftmax)):
+            hooks.enter_context(pool.register_forward_hook(lambda _, __, keypoints: found.append(keypoints[-1])))
         encoder(pixels)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return torch.cat(found).view(-1, 2)
 
 
 def _panels(policy: Policy, obs: Observations) -> list[Image.Image]:
     """Each camera with the policy's attention, and with its encoder's keypoints if it has any."""
-    seen, panels = camera_keypoints(policy, {key: obs[key] for key in policy.spec.cameras}), []
+    keypoints, panels = camera_keypoints(policy, {key: obs[key] for key in policy.spec.cameras}), []
     for key, image in attention_pictures(policy, obs).items():
         panels.append(image := Image.fromarray(side_by_side([image], HEIGHT)))
-        for number, place in enumerate((seen[key][1].cpu().numpy() + 1) / 2 * image.size if key in seen else ()):
+        for number, place in enumerate((keypoints[key].cpu().numpy() + 1) / 2 * image.size if key in keypoints else ()):
             _dot(image, place, 4, COLOURS[number % len(COLOURS)])
     return panels
 

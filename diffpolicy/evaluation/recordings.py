@@ -14,7 +14,7 @@ from diffpolicy.data.profile import read_trajectory
 from diffpolicy.data.source import episode_numbers
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.replay import open_with_simulator
-from diffpolicy.evaluation.offline import OfflineReport, evaluate_offline, training_sample
+from diffpolicy.evaluation.offline.report import OfflineReport, evaluate_offline, training_sample
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import check_readable, windows_for
 from diffpolicy.policy.io.model_card import add_result
@@ -48,10 +48,10 @@ def open_recordings(given: OfflineDataSettings, arrays: Episodes | None, source:
     own = (split.held_out or split.trained) if split and is_held_out else None
     if own or not is_held_out:
         settings |= dict.fromkeys(SELECTION) | {"val_fraction": 0, "screen": False}
-    if own:
+    if own or is_other:
         settings |= {"weights": None, "exclude": []}
     if is_other:
-        settings |= {"more_paths": [], "weights": None, "exclude": []}
+        settings["more_paths"] = []
     kinds = {key: each["name"] for key, each in policy.spec.observations.items()}
     settings |= given.model_dump(exclude_none=True) | {"obs_keys": list(kinds), "kinds": kinds}
     data = validate(DataSettings, settings, "data")
@@ -95,7 +95,6 @@ def held_out_by_both(sources: Sequence[Path], both: Sequence[Recordings]) -> lis
 def score_offline(source: Path, policy: Policy, recordings: Recordings, folder: Path) -> OfflineReport:
     """Writes the report into `folder`."""
     dataset, episodes = recordings
-    check_readable(policy.spec, dataset)
     log.info(f"\nPolicy    {source}, on {counted(len(episodes), 'episode')}", extra=HEADING)
     warn_of_other_data(policy.spec, dataset)
     conditions = {"offline on": dataset.source.path, "episodes": len(episodes), "action steps": policy.n_action_steps}

@@ -1,9 +1,9 @@
-"""Evaluates a policy into a folder: `results.json` and videos."""
+"""Evaluates a policy into a folder: `results.json`, videos, and if asked the rollouts as a dataset."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,23 @@ from typing import Any
 import numpy as np
 
 from diffpolicy.config.settings import RolloutSettings
+from diffpolicy.data.io.recorder import EPISODES, Recorder, Step
 from diffpolicy.envs.environment import Environment, close_env
 from diffpolicy.evaluation.overlay import annotated_replay
-from diffpolicy.evaluation.record import recording
-from diffpolicy.evaluation.rollout import Episode, check_compatible, roll_out
+from diffpolicy.evaluation.rollout import Episode, roll_out
 from diffpolicy.evaluation.smoothness import jumps
 from diffpolicy.evaluation.statistics import Estimate, bootstrap_mean, success_rate
 from diffpolicy.evaluation.video import replay, write_video
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.model_card import Facts, add_result
+from diffpolicy.policy.metadata import names_by_key
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import ENVS
 from diffpolicy.utils.console import log
-from diffpolicy.utils.errors import UserError
+from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import write_json
 from diffpolicy_client.controller import Join
+from diffpolicy_client.protocol import ACTION, SUCCESS
 
 FORMAT_VERSION = 1
 MEAN = "mean of the groups"
@@ -41,8 +43,8 @@ class Report:
     success: Estimate
     videos: list[Path]
     """The worst episode's comes last."""
-    conditions: Facts = field(default_factory=dict)
-    by_task: dict[str, dict[str, float]] = field(default_factory=dict)
+    conditions: Facts
+    by_task: dict[str, dict[str, float]]
     """Success rates: of the `tasks`, if there are several, and of any `groups` that the simulator puts them in."""
 
     def add_to_card(self, policy_folder: Path, policy: Policy) -> None:
@@ -71,39 +73,37 @@ def evaluate_rollouts(
 ) -> Report | None:
     """Roll out the seeds from `settings.seed` upwards, and film the worst episode and the first few."""
     seeds = range(settings.seed, settings.seed + settings.episodes)
-    n_envs, processes = settings.n_envs, settings.processes
-    roll_out_seeds = partial(roll_out, policy, env, n_envs=n_envs, processes=processes, latency=latency, join=join)
-    with recording(record, policy.spec, env) if record else nullcontext() as on_finished:
-        roll_out_seeds = partial(roll_out_seeds, on_finished=on_finished)
+    with _recording(record, policy.spec, env) if record else nullcontext() as on_finished:
+
+        def roll_out_seeds(own: Sequence[int]) -> list[Episode]:
+            return roll_out(policy, env, own, settings.n_envs, settings.processes, latency, join, on_finished)
+
         results = share(roll_out_seeds, seeds) if share else roll_out_seeds(seeds)
     if results is None:
         return None
     score, success = bootstrap_mean([e.score for e in results]), success_rate([e.success for e in results])
     by_task = _success_by_task(results, getattr(ENVS[env["name"]], "task_groups", {}))
-    write_json(
-        folder / "results.json",
-        {
-            "format_version": FORMAT_VERSION,
-            "env": dict(env),
-            "n_action_steps": policy.n_action_steps,
-            "process": policy.spec.process,
-            "latency": latency,
-            "join": join,
-            "jumps": jumps(results)._asdict(),
-            "score": score.mean,
-            "score_interval": [score.low, score.high],
-            "success_rate": success.mean,
-            "success_interval": [success.low, success.high],
-            **by_task,
-            "episodes": [
-                {"seed": e.seed, "score": e.score, "success": e.success, "steps": len(e.actions)}
-                | ({"task": e.task} if e.task else {})
-                for e in results
-            ],
-        },
-    )
-    frames_of: Any = partial(annotated_replay, policy=policy) if settings.overlay else replay
-    filmed = _film(env, results, folder, settings.videos, frames_of)
+    content = {
+        "format_version": FORMAT_VERSION,
+        "env": dict(env),
+        "n_action_steps": policy.n_action_steps,
+        "process": policy.spec.process,
+        "latency": latency,
+        "join": join,
+        "jumps": jumps(results)._asdict(),
+        "score": score.mean,
+        "score_interval": [score.low, score.high],
+        "success_rate": success.mean,
+        "success_interval": [success.low, success.high],
+        **by_task,
+        "episodes": [
+            {"seed": e.seed, "score": e.score, "success": e.success, "steps": len(e.actions)}
+            | ({"task": e.task} if e.task else {})
+            for e in results
+        ],
+    }
+    write_json(folder / "results.json", content)
+    filmed = _film(policy, env, results, folder, settings) if settings.videos else []
     conditions = {
         "simulator": env.get("id", env["name"]),
         "task": env.get("task") or env.get("tasks") or (env.get("kwargs") or {}).get("task"),
@@ -134,7 +134,15 @@ def _success_by_task(episodes: Sequence[Episode], group_of: Mapping[str, str]) -
 def check_env(spec: PolicySpec, env: Mapping[str, Any]) -> None:
     """Refuse a simulator that does not give what the policy observes, or take its actions."""
     with opened(env) as simulator:
-        check_compatible(spec, simulator)
+        name = getattr(simulator, "id", type(simulator).__name__)
+        offered, width = simulator.obs_shapes, simulator.action_dim
+    require(not spec.origins, f"{name} gives float32, which loses the motion of {list(spec.origins)}. Leave out task.")
+    fix = "For data that is not from this simulator, leave out task."
+    for key, shape in spec.obs_shapes.items():
+        fits = offered.get(key) == shape
+        require(fits, f"The policy observes '{key}' of shape {shape}, but {name} offers {offered}. {fix}")
+    fits = spec.action_dim == width
+    require(fits, f"The policy's actions have {spec.action_dim} columns, but {name} takes {width}. {fix}")
 
 
 @contextmanager
@@ -147,17 +155,12 @@ def opened(env: Mapping[str, Any]) -> Iterator[Environment]:
 
 
 def _film(
-    env: Mapping[str, Any],
-    episodes: Sequence[Episode],
-    folder: Path,
-    count: int,
-    frames_of: Callable[[Environment, Episode], Iterator[np.ndarray]],
+    policy: Policy, env: Mapping[str, Any], episodes: Sequence[Episode], folder: Path, settings: RolloutSettings
 ) -> list[Path]:
-    if not count:
-        return []
     worst = min(episodes, key=lambda episode: (episode.score, -len(episode.actions)))
-    filmed = [*[e for e in episodes if e is not worst][: count - 1], worst]
+    filmed = [*[e for e in episodes if e is not worst][: settings.videos - 1], worst]
     paths = [folder / f"{'worst_' if e is worst else ''}seed_{e.seed}.mp4" for e in filmed]
+    frames_of: Any = partial(annotated_replay, policy=policy) if settings.overlay else replay
     with opened(env) as simulator:
         try:
             for episode, path in zip(filmed, paths, strict=True):
@@ -166,3 +169,26 @@ def _film(
             log.warning(f"There are no videos. {error}")
             return []
     return paths
+
+
+@contextmanager
+def _recording(folder: Path, spec: PolicySpec, env: Mapping[str, Any]) -> Iterator[Callable[[Episode], None]]:
+    """Yields what records a finished episode: the policy's observations, and any of its labels that `env` has.
+
+    A rollout observes only what its policy needs, so each is played again.
+    """
+    require(not (folder / EPISODES).exists(), f"{folder} already holds rollouts. Choose another eval.record.")
+    with opened(env) as simulator:
+        keys = [key for key in (*spec.modalities, *spec.labels) if key in simulator.obs_shapes]
+        columns = dict.fromkeys(keys) | names_by_key(spec)
+        with closing(Recorder(folder, spec.fps or simulator.fps, columns)) as recorder:
+            yield lambda episode: recorder.add(_recorded_steps(simulator, episode, keys))
+
+
+def _recorded_steps(simulator: Environment, episode: Episode, keys: list[str]) -> list[Step]:
+    simulator.reset(episode.seed)
+    steps = []
+    for action in episode.actions:
+        observation: Step = simulator.observe(keys)
+        steps.append(observation | {ACTION: action, SUCCESS: bool(simulator.step(action).success)})
+    return steps

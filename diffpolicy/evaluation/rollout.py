@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from diffpolicy.envs import Environment, Outcome
+from diffpolicy.envs import Outcome
 from diffpolicy.envs.pool import EnvPool, Transitions
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import stacked
-from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
@@ -40,9 +39,9 @@ class Episode:
 class _Rollout:
     """An episode in progress."""
 
-    def __init__(self, episode: Episode, spec: PolicySpec, controller: Controller, keeps_steps: bool) -> None:
+    def __init__(self, episode: Episode, policy: Policy, controller: Controller, keeps_steps: bool) -> None:
         self.episode, self.generator, self.controller = episode, new_generator(episode.seed), controller
-        self._modalities, self._keeps_steps = spec.modalities, keeps_steps
+        self._modalities, self._keeps_steps = policy.spec.modalities, keeps_steps
 
     def actions_until_next_request(self, chunk: np.ndarray) -> np.ndarray:
         """`chunk` has just been asked for, and is held back for as long as the latency says."""
@@ -93,7 +92,7 @@ def roll_out(
     Each acts as `policy.agent(seed)` would, or given a `latency` in steps or a `join`, as `RealTimeAgent` would.
     By default there is a process for each of torch's threads.
     """
-    check_latency(policy, latency, join)
+    new_controller(policy, latency, join)  # before the simulators start
     episodes = [Episode(seed) for seed in seeds]
     waiting, free = deque(episodes), list(range(min(n_envs, len(episodes))))
     processes = processes or max(1, min(torch.get_num_threads(), len(free) // ENVS_WORTH_A_PROCESS))
@@ -103,7 +102,7 @@ def roll_out(
         while running or waiting:
             starting = {free.pop(): waiting.popleft() for _ in range(min(len(free), len(waiting)))}
             for slot, observation in pool.reset({slot: episode.seed for slot, episode in starting.items()}).items():
-                running[slot] = _Rollout(starting[slot], policy.spec, _controller(policy, latency, join), keeps_steps)
+                running[slot] = _Rollout(starting[slot], policy, new_controller(policy, latency, join), keeps_steps)
                 running[slot].observe(observation)
             actions = dict(zip(running, _plan(policy, list(running.values())), strict=True))
             for slot, transitions in pool.step(actions).items():
@@ -125,8 +124,10 @@ def _plan(policy: Policy, rollouts: Sequence[_Rollout]) -> list[np.ndarray]:
     return [rollout.actions_until_next_request(chunk) for rollout, chunk in zip(rollouts, chunks, strict=True)]
 
 
-def _controller(policy: Policy, latency: int, join: Join | None) -> Controller:
-    return Controller(policy.spec.metadata, latency, join or ("rtc" if latency else "plain"))
+def new_controller(policy: Policy, latency: int, join: Join | None) -> Controller:
+    """Refuses a latency or a join that the policy cannot take."""
+    with as_user_errors():
+        return Controller(policy.spec.metadata, latency, join or ("rtc" if latency else "plain"))
 
 
 def _observed_steps(policy: Policy, latency: int, keeps_steps: bool) -> dict[str, range]:
@@ -134,33 +135,8 @@ def _observed_steps(policy: Policy, latency: int, keeps_steps: bool) -> dict[str
     settings = policy.spec.policy
     if keeps_steps:
         return dict.fromkeys(policy.spec.obs_steps, range(settings.max_action_steps))
-    stride = settings.waypoint_stride
+    stride, executed = settings.waypoint_stride, settings.n_action_steps
     # Otherwise a history may reach back past the last request, to any of the steps before that one.
-    is_aligned = not latency and (
-        settings.n_action_steps % stride == 0 or settings.n_action_steps >= settings.n_obs_steps
-    )
-    return {
-        key: range(0, (steps - 1) * stride + 1, stride if is_aligned else 1)
-        for key, steps in policy.spec.obs_steps.items()
-    }
-
-
-def check_latency(policy: Policy, latency: int, join: Join | None) -> None:
-    with as_user_errors():
-        _controller(policy, latency, join)
-
-
-def check_compatible(spec: PolicySpec, env: Environment) -> None:
-    name = getattr(env, "id", type(env).__name__)
-    require(not spec.origins, f"{name} gives float32, which loses the motion of {list(spec.origins)}. Leave out task.")
-    for key, shape in spec.obs_shapes.items():
-        require(
-            env.obs_shapes.get(key) == shape,
-            f"The policy observes '{key}' of shape {shape}, but {name} offers {env.obs_shapes}. "
-            "For data that is not from this simulator, leave out task.",
-        )
-    require(
-        spec.action_dim == env.action_dim,
-        f"The policy's actions have {spec.action_dim} columns, but {name} takes {env.action_dim}. "
-        "For data that is not from this simulator, leave out task.",
-    )
+    is_aligned = not latency and (executed % stride == 0 or executed >= settings.n_obs_steps)
+    every = stride if is_aligned else 1
+    return {key: range(0, (steps - 1) * stride + 1, every) for key, steps in policy.spec.obs_steps.items()}

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from diffpolicy.config.settings import EvalConfig
 from diffpolicy.data.arrays import Episodes
-from diffpolicy.evaluation.offline import compare_offline
+from diffpolicy.evaluation.offline.report import compare_offline
 from diffpolicy.evaluation.overlay import write_overlays
 from diffpolicy.evaluation.recordings import held_out_by_both, open_recordings, score_offline
 from diffpolicy.evaluation.report import FORMAT_VERSION, check_env, evaluate_rollouts
-from diffpolicy.evaluation.rollout import check_latency
+from diffpolicy.evaluation.rollout import new_controller
 from diffpolicy.evaluation.statistics import compare
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.storage import find_policy, load_policy
@@ -61,9 +61,8 @@ def _score(
     opened = [open_recordings(config.data, arrays, *each) for each in zip(sources, policies, strict=True)]
     opened = held_out_by_both(sources, opened) if config.compare else opened
     folder, reports = _output_folder(config, sources[0], "offline"), []
-    for source, policy, recordings, place in zip(
-        sources, policies, opened, (folder, folder / "compared"), strict=False
-    ):
+    places = folder, folder / "compared"
+    for source, policy, recordings, place in zip(sources, policies, opened, places, strict=False):
         reports.append(report := score_offline(source, policy, recordings, place))
         files = f"Results   {place / 'offline.json'}\nReport    {place / 'report.png'}"
         if config.eval.overlay:
@@ -79,7 +78,7 @@ def _roll_out(
 ) -> Iterator[Result]:
     for policy in policies:
         check_env(policy.spec, env)
-        check_latency(policy, config.eval.latency, config.eval.join)
+        new_controller(policy, config.eval.latency, config.eval.join)
     folder = _output_folder(config, sources[0], f"seed_{config.eval.seed}")
     settings, episodes = config.eval, []
     for source, policy, subfolder in zip(sources, policies, ("", "compared"), strict=False):
@@ -96,31 +95,24 @@ def _roll_out(
         content = {name: asdict(difference) for name, difference in differences.items()}
         write_json(folder / "comparison.json", {"format_version": FORMAT_VERSION, **content})
         score, success = differences["score"].describe("+.3f"), differences["success"].describe("+.1%")
-        yield Result(
-            folder / "comparison.json", f"First minus second, seed by seed\nScore     {score}\nSuccess   {success}"
-        )
+        summary = f"First minus second, seed by seed\nScore     {score}\nSuccess   {success}"
+        yield Result(folder / "comparison.json", summary)
 
 
 def _output_folder(config: EvalConfig, policy_folder: Path, label: str) -> Path:
+    checkpoint = policy_folder.parent
     try:
-        return _claim_folder(config, policy_folder, label)
+        if folder := config.output_dir:
+            is_used = any((folder / name).exists() for name in ("results.json", "offline.json"))
+            require(not is_used, f"{folder} already holds results. Choose another output_dir.")
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        if checkpoint.parent.name == "checkpoints":
+            return new_folder(checkpoint.parents[1] / "eval", f"{checkpoint.name}_{label}")
+        return new_output_folder("eval")
     except OSError as error:
         fix = "Name a folder that you may write to with output_dir=DIR."
         raise UserError(f"Cannot keep the results in {error.filename}: {error.strerror}. {fix}") from error
-
-
-def _claim_folder(config: EvalConfig, policy_folder: Path, label: str) -> Path:
-    if folder := config.output_dir:
-        require(
-            not any((folder / name).exists() for name in ("results.json", "offline.json")),
-            f"{folder} already holds results. Choose another output_dir.",
-        )
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
-    checkpoint = policy_folder.parent
-    if checkpoint.parent.name == "checkpoints":
-        return new_folder(checkpoint.parents[1] / "eval", f"{checkpoint.name}_{label}")
-    return new_output_folder("eval")
 
 
 def _given(overrides: dict[str, Any]) -> dict[str, Any]:

@@ -31,19 +31,13 @@ def pictures(
     for first in range(start, stop, FRAMES_AT_ONCE):
         for frame in source.read(key, episode, first, min(first + FRAMES_AT_ONCE, stop)):
             if info.dtype == np.uint8:
-                yield picture(channels_last(frame[None], info)[0])
+                pixels = channels_last(frame[None], info)[0]
             else:
                 frame = np.nan_to_num(frame, posinf=0, neginf=0)
-                yield picture(
-                    255 * info.modality.preview(frame, info, float(frame.min()), float(frame.max())).clip(0, 1)
-                )
-
-
-def picture(frame: np.ndarray) -> Image.Image:
-    """From (H,W,C) values of 0 to 255."""
-    image = Image.fromarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).astype(np.uint8))
-    image.thumbnail((MAX_SIDE, MAX_SIDE))
-    return image
+                pixels = 255 * info.modality.preview(frame, info, float(frame.min()), float(frame.max())).clip(0, 1)
+            image = Image.fromarray(np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3)).astype(np.uint8))
+            image.thumbnail((MAX_SIDE, MAX_SIDE))
+            yield image
 
 
 def side_by_side(images: Sequence[Image.Image], height: int | None = None) -> np.ndarray:

@@ -1,21 +1,35 @@
 """Tells a black, frozen or stalling camera from a still scene, by what the robot does meanwhile.
 
+Of a video, only where it is black and where its image changes is kept.
 A `path` is (frames, columns): the robot's state in one episode, with each column divided by its range.
 """
 
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from hashlib import shake_128
 from itertools import pairwise
 from statistics import median_high, median_low
 from typing import Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 
+from diffpolicy.data.keys import KeyInfo
+from diffpolicy.data.pixels import pixel_scale
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.inspection.footage import ABRUPT_CHANGE, Footage, Hold
-from diffpolicy.inspection.vector_stats import runs
+from diffpolicy.inspection.sampling import SafeReader, Span, runs
+from diffpolicy.modalities.image import channels_last
+from diffpolicy.utils.parallel import in_parallel
+from diffpolicy.utils.text import printable
 
+NUMBERS_PER_READ = 16_000_000
+CELL_PIXELS, MIN_CELLS, MAX_CELLS = 8, 12, 32  # a cell averages a codec's noise away, and still shows a finger move
+BORDER = 2  # cells, where an arm that enters the view appears from nowhere
+LONG_HOLD = 8  # frames, beyond which a codec may redraw a still image at another quality
+# In grey levels, of 255:
+CODEC_NOISE, ABRUPT_CHANGE = 5, 10
+BLACK_CELL, BLACK_PIXEL = 16, 64
 GOAL_IMAGE = re.compile(r"goal", re.IGNORECASE)
 ASSUMED_FPS = 20
 FREEZE_JUMP = 30  # grey levels
@@ -30,6 +44,74 @@ SLOW_RATE = 2 / 3  # of the camera's usual rate
 SLOW_HOLD = 1.5  # times the usual time between a slow camera's images, up to which it is not frozen
 
 
+class Hold(NamedTuple):
+    """Frames that show one image. A sound camera on a moving scene holds each for one frame."""
+
+    start: int
+    stop: int
+    largest_change: float
+    """Of a cell inside the border, from the frame before `start`."""
+    mean_change: float
+
+    @property
+    def frames(self) -> int:
+        return self.stop - self.start
+
+
+class Footage(NamedTuple):
+    holds: list[Hold]
+    black: np.ndarray
+    """(frames,) bool."""
+
+
+def watch(reader: SafeReader, key: str, episodes: Sequence[int]) -> dict[int, Footage]:
+    """Streams these episodes whole, and leaves out those with a frame that cannot be read."""
+    lengths, info = reader.source.episode_lengths, reader.source.keys[key]
+    count = max(1, NUMBERS_PER_READ // math.prod(info.shape))
+
+    def images(episode: int) -> Iterator[Image.Image]:
+        for start in range(0, lengths[episode], count):
+            if (frames := reader.frames(key, Span(episode, start, min(start + count, lengths[episode])))) is None:
+                return
+            yield from grey_images(frames, info)
+
+    read = in_parallel(f"Watching {printable(key)}", lambda episode: summarise(images(episode)), episodes)
+    return {e: footage for e, footage in zip(episodes, read, strict=True) if len(footage.black) == lengths[e]}
+
+
+def summarise(images: Iterable[Image.Image]) -> Footage:
+    """Each is compared with the first of its hold, so that a slow movement adds up to a change."""
+    holds: list[Hold] = []
+    black = []
+    held = previous = np.zeros((0, 0), np.float32)
+    for frame, image in enumerate(images):
+        across, down = (min(max(side // CELL_PIXELS, MIN_CELLS), MAX_CELLS) for side in image.size)
+        cells = np.asarray(image.resize((across, down), Image.Resampling.BOX), np.float32)
+        black.append(cells.max() < BLACK_CELL and np.asarray(image).max() < BLACK_PIXEL)
+        tolerance = ABRUPT_CHANGE if holds and holds[-1].frames > LONG_HOLD else CODEC_NOISE
+        if holds and np.abs(cells - held).max() <= tolerance:
+            holds[-1] = holds[-1]._replace(stop=frame + 1)
+        else:
+            change = np.abs(cells - previous) if holds else np.zeros_like(cells)
+            inner = change[BORDER:-BORDER, BORDER:-BORDER]
+            holds.append(Hold(frame, frame + 1, float(inner.max()), float(change.mean())))
+            held = cells
+        previous = cells
+    return Footage(holds, np.array(black, bool))
+
+
+def grey_images(frames: np.ndarray, info: KeyInfo) -> Iterator[Image.Image]:
+    """Of frames as they are stored. Depth has no grey levels, so it shows only whether a frame is repeated exactly."""
+    if info.kind == "depth":
+        size = MIN_CELLS, MIN_CELLS
+        yield from (Image.frombytes("L", size, shake_128(frame.tobytes()).digest(MIN_CELLS**2)) for frame in frames)
+        return
+    if frames.dtype != np.uint8:
+        frames = (frames * (255 / pixel_scale(frames))).clip(0, 255).astype(np.uint8)
+    for frame in channels_last(frames, info):
+        yield Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame).convert("L")
+
+
 class CameraFault(NamedTuple):
     episode: int
     kind: Literal["black", "frozen", "stalling"]
@@ -42,8 +124,7 @@ class CameraFault(NamedTuple):
         return sum(map(len, self.spans))
 
 
-@dataclass(frozen=True)
-class Camera:
+class Camera(NamedTuple):
     faults: list[CameraFault]
     rate: float | None
     """The share of the frames that are new while the scene moves, in the median episode; None if few moved enough."""
@@ -67,7 +148,6 @@ def check_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.nda
         elif _is_slide_show(footage[episode].holds, moving[episode], second):
             rates[episode] = 1 / max(hold.frames for hold in footage[episode].holds)
     usual_rate = median_high(rates.values()) if len(rates) > len(footage) / 2 else None
-
     usual_frames = SLOW_HOLD / usual_rate if usual_rate else 0
 
     faults = []
@@ -77,10 +157,8 @@ def check_camera(footage: Mapping[int, Footage], path_of: Callable[[int], np.nda
         if dark := [span for span in runs(black) if span.start in cuts]:
             faults.append(CameraFault(episode, "black", dark, sum(map(len, dark)) >= min(second, len(black) / 2)))
         freezes = _freezes(holds, path_of(episode)[:, in_view], moving[episode], second, too_long)
-        if frozen := [
-            range(hold.start, hold.stop) for hold in freezes if not black[hold.start] and hold.frames > usual_frames
-        ]:
-            faults.append(CameraFault(episode, "frozen", frozen, True))
+        if frozen := [hold for hold in freezes if not black[hold.start] and hold.frames > usual_frames]:
+            faults.append(CameraFault(episode, "frozen", [range(hold.start, hold.stop) for hold in frozen], True))
         repeats = [range(hold.start + 1, hold.stop) for hold in judged[episode] if hold.frames > 1]
         stalls = [span for span in repeats if len(span) >= max(2, STALL_SECONDS * second)]
         if rates.get(episode, 1) < SLOW_RATE * (usual_rate or 1):

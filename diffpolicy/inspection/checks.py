@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from diffpolicy.data.action_checks import check_actions
-from diffpolicy.data.copies import describe_copies
 from diffpolicy.data.outcomes import failed_episodes
 from diffpolicy.data.problems import group_by_cause
-from diffpolicy.inspection.motion import Motion
-from diffpolicy.inspection.scan import SHORT_EPISODE, Scan
-from diffpolicy.inspection.vector_stats import Anomaly
+from diffpolicy.data.profile import Profile, column_names, read_trajectory
+from diffpolicy.data.value_checks import SURE_PAIR
+from diffpolicy.inspection.scan import SHORT_EPISODE, Anomaly, Scan
+from diffpolicy.robot.detection import GRIPPER_NAME, VELOCITY_NAME
 from diffpolicy.utils.text import counted, listed, number
 
 MIN_CAMERA_RATE = 0.7  # of the dataset's
@@ -22,23 +21,19 @@ FAILED_RECORDINGS = {
     "never moves": "The robot never moves",
     "state stuck": "The state never changes although the actions do",
 }
+FOLLOWED = 0.5  # of a leap
 
 
 def find_problems(scan: Scan) -> list[str]:
     """The most serious first."""
-    serious = (_unreadable, _not_finite, _camera_faults, _dead_sensors, _failed_recordings, _failures)
-    checks = (*serious, _slow_cameras, _timestamps, _jumps, _idle, _constant, _short)
+    serious = _unreadable, _not_finite, _camera_faults, _dead_sensors, _failed_episodes
+    checks = *serious, _slow_cameras, _timestamps, _jumps, _idle, _constant, _short
     return [*map(str, scan.source.problems), *(problem for check in checks for problem in check(scan))]
 
 
-def motion_problems(scan: Scan, motion: Motion) -> Iterator[str]:
-    if motion.copies:
-        yield describe_copies(scan.source, motion.copies)
-    if motion.profile:
-        yield from check_actions(motion.profile)
-
-
-def _failures(scan: Scan) -> Iterator[str]:
+def _failed_episodes(scan: Scan) -> Iterator[str]:
+    for failure, episodes in scan.failed_recordings.items():
+        yield f"{FAILED_RECORDINGS[failure]} in {_episodes(scan, episodes)}. Leave that out with data.exclude."
     if failed := failed_episodes(scan.source):
         yield f"Marked as failed: {_episodes(scan, failed)}. Training leaves that out, and `improve` learns from it."
 
@@ -81,20 +76,13 @@ def _slow_cameras(scan: Scan) -> Iterator[str]:
         if camera.rate and camera.rate < MIN_CAMERA_RATE:
             fps = scan.source.fps
             rate = f": about {camera.rate * fps:.2g} new images a second, at {fps:.4g} fps" if fps else ""
+            advice = "Training works; run the policy with the camera set as it was."
+            if camera.rate * scan.second < MIN_IMAGES:
+                advice = "Check the camera: a policy cannot react to what it shows."
             yield (
                 f"'{key}' is slower than the recording, and {1 - camera.rate:.0%} of its frames repeat in a typical "
-                f"episode{rate}. "
-                + (
-                    "Check the camera: a policy cannot react to what it shows."
-                    if camera.rate * scan.second < MIN_IMAGES
-                    else "Training works; run the policy with the camera set as it was."
-                )
+                f"episode{rate}. {advice}"
             )
-
-
-def _failed_recordings(scan: Scan) -> Iterator[str]:
-    for failure, episodes in scan.failed_recordings.items():
-        yield f"{FAILED_RECORDINGS[failure]} in {_episodes(scan, episodes)}. Leave that out with data.exclude."
 
 
 def _dead_sensors(scan: Scan) -> Iterator[str]:
@@ -118,7 +106,7 @@ def _timestamps(scan: Scan) -> Iterator[str]:
 def _jumps(scan: Scan) -> Iterator[str]:
     for key, columns in scan.vectors.items():
         if columns.jumps:
-            worst = columns.largest_jumps()[0]
+            worst = max(columns.jumps, key=lambda jump: jump.size / columns.range[jump.column])
             wraps = any(math.isclose(worst.size, turn, rel_tol=0.03) for turn in (math.tau, 360))
             hint = "That looks like an angle wrapping round." if wraps else "Look for a glitch, a reset or a sign flip."
             yield (
@@ -175,3 +163,47 @@ def _counted_labels(labels: Sequence[str]) -> str:
 def _position(scan: Scan, key: str, anomaly: Anomaly) -> str:
     label, column = scan.source.label(anomaly.episode), scan.column_name(key, anomaly.column)
     return f"episode {label}, frame {anomaly.frame}, column {column}"
+
+
+def drop_explained_jumps(scan: Scan, profile: Profile) -> None:
+    """Tells a glitch from a large step that belongs to the motion, by what is known of the robot."""
+    places = [(key, column) for key in scan.action_keys for column in range(len(scan.vectors[key].low))]
+    abrupt = _abrupt_columns(profile, places)
+    joints = {place: n for n in profile.driven("position") for place in (places[n], profile.robot.columns[n].state)}
+    for key, stats in scan.vectors.items():
+        names = [f"{key} {name}" for name in column_names(scan.source, [key])]
+        stats.jumps = [
+            jump
+            for jump in stats.jumps
+            if (place := (key, jump.column)) not in abrupt
+            and not VELOCITY_NAME.search(names[jump.column])
+            and not GRIPPER_NAME.search(names[jump.column])
+            and not (place in joints and _was_commanded(scan, profile, joints[place], jump, place in places))
+        ]
+
+
+def _abrupt_columns(profile: Profile, places: list[tuple[str, int]]) -> set[tuple[str, int] | None]:
+    """Training encodes angles that wrap and rotations that flip. Only a position has to be continuous."""
+    columns = profile.robot.columns
+    actions = [n for n, each in enumerate(columns) if each.wrap or each.kind not in ("position", "unknown")]
+    if profile.robot.of_kind("increment"):  # then a column that only loosely goes with a position is likely one too
+        actions += [n for n, each in enumerate(columns) if each.correlation < SURE_PAIR]
+    states = [n for n, wrap in enumerate(profile.state_wraps) if wrap]
+    states += [n for rotation in profile.state_rotations for n in rotation.columns]
+    states += profile.driven("gripper", "velocity", "discrete").values()
+    return {*(places[n] for n in actions), *(profile.state_columns[n] for n in states)}
+
+
+def _was_commanded(scan: Scan, profile: Profile, action: int, jump: Anomaly, is_action: bool) -> bool:
+    """Whether the target leapt first and the joint then followed. In a reset, both leap in the same frame."""
+    if jump.episode in scan.lost([*profile.keys(), *scan.action_keys]):
+        return False
+    states, actions = read_trajectory(scan.source, profile.keys(), scan.action_keys, jump.episode)
+    column, frame = profile.robot.columns[action], jump.frame
+    targets, reached, reach = actions[:, action], column.gain * states[:, profile.driven()[action]], 2 * column.lag + 2
+    if is_action:
+        leap, answers = targets[frame] - targets[frame - 1], reached[frame : frame + reach + 1] - reached[frame]
+    else:
+        leap = reached[frame] - reached[frame - 1]
+        answers = targets[frame - 1] - targets[max(0, frame - reach - 1) : frame]
+    return bool((answers * np.sign(leap)).max() > FOLLOWED * abs(leap))

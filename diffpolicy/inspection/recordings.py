@@ -11,7 +11,7 @@ import numpy as np
 from diffpolicy.config.settings import DataSettings
 from diffpolicy.config.stored import read_config
 from diffpolicy.data.fingerprints import read_split, run_of, summarise
-from diffpolicy.data.formats import open_source, rollouts
+from diffpolicy.data.formats import rollouts
 from diffpolicy.data.outcomes import success_key
 from diffpolicy.data.profile import Profile, profile_actions
 from diffpolicy.data.selection import choose_action_keys, choose_obs_keys
@@ -19,7 +19,7 @@ from diffpolicy.data.source import EpisodeSource, episode_numbers
 from diffpolicy.data.views import StridedSource
 from diffpolicy.envs.demos import dataset_for
 from diffpolicy.envs.replay import open_with_simulator
-from diffpolicy.inspection.sampling import evenly_spaced
+from diffpolicy.inspection.sampling import evenly_spaced, open_data
 from diffpolicy.policy.datasets import check_readable
 from diffpolicy.policy.io.storage import WEIGHTS, read_spec
 from diffpolicy.policy.other_data import column_order
@@ -61,6 +61,9 @@ class Recordings:
         sample = evenly_spaced(self.episodes, PROFILED_EPISODES)
         return profile_actions(self.source, self.obs_keys, self.action_keys, sample)
 
+    def cameras_in(self, episode: int) -> list[str]:
+        return [key for key in self.cameras if episode not in self.source.gaps.get(key, ())]
+
     def flag(self, key: str, episode: int) -> np.ndarray | None:
         """(frames,) bool, or None if the episode does not say."""
         info = self.source.keys.get(key)
@@ -85,9 +88,8 @@ class Recordings:
         """A fixed sample of at most `count` of the policy's training episodes."""
         vectors = [key for key in self.obs_keys if self.source.keys[key].kind == "vector"]
         shuffled = np.random.default_rng(0).permutation(self.episodes).tolist()
-        return sorted(
-            islice((e for e in shuffled if self.role(e, policy_folder, vectors) in ("trained on", "")), count)
-        )
+        trained = (e for e in shuffled if self.role(e, policy_folder, vectors) in ("trained on", ""))
+        return sorted(islice(trained, count))
 
 
 def holds_policy(path: str | Path) -> bool:
@@ -95,7 +97,7 @@ def holds_policy(path: str | Path) -> bool:
 
 
 def open_alone(path: str | Path) -> Recordings:
-    source = open_source(path)
+    source = open_data(path)
     action_keys = choose_action_keys(source, None)
     found = Recordings(source, choose_obs_keys(source, None, action_keys)[0], action_keys)
     require(found.episodes, f"No episode of {path} can be read whole. `diffpolicy inspect` says why.")
@@ -117,13 +119,13 @@ def open_for_policy(policy_folder: Path, path: str | Path | None = None) -> Reco
     settings = {name: own[name] for name in kept if name in own} | {"obs_keys": list(kinds), "kinds": kinds}
     data = validate(DataSettings, settings | {"val_fraction": 0, "screen": False}, "data")
     first = path or data.path or dataset_for(data, spec.env)
-    open_data = partial(open_with_simulator, env=spec.env, first=first, order=column_order(spec), resumes=True)
+    open_run = partial(open_with_simulator, env=spec.env, first=first, order=column_order(spec), resumes=True)
     with silenced():
         try:  # Opening reads every chosen episode, so only one is. The others can still be read.
-            dataset, _ = open_data(data.model_copy(update={"episodes": 1}))
+            dataset, _ = open_run(data.model_copy(update={"episodes": 1}))
         except UserError:  # that one may be damaged
             selection = {name: own[name] for name in ("episodes", "exclude", "train_mask") if name in own and not path}
-            dataset, _ = open_data(data.model_copy(update=selection))
+            dataset, _ = open_run(data.model_copy(update=selection))
     check_readable(spec, dataset)
     held_out = () if path else own.get("val_episodes") or ()
     return Recordings(dataset.source, dataset.obs_keys, dataset.action_keys, held_out)

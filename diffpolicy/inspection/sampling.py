@@ -1,13 +1,19 @@
-"""Reads a bounded, evenly spread sample of a dataset, and records read errors instead of raising them."""
+"""Opens a dataset, reads a bounded and evenly spread sample of it, and records read errors instead of raising them."""
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from diffpolicy.config.settings import DataSettings
+from diffpolicy.data.arrays import Episodes
+from diffpolicy.data.formats import open_source, task_folders
 from diffpolicy.data.problems import Cause, Problem, as_problem
-from diffpolicy.data.source import EpisodeSource
+from diffpolicy.data.selection import ACTION_NAMES
+from diffpolicy.data.source import EpisodeSource, View
+from diffpolicy.utils.console import silenced
 from diffpolicy.utils.errors import UserError
 
 MAX_SPANS = 1000
@@ -60,6 +66,23 @@ class SafeReader:
         return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
 
 
+def open_data(data: str | Path | Episodes) -> EpisodeSource:
+    """Whatever `data.path` takes. A folder with a dataset for each task is joined and numbered as in training."""
+    if not task_folders(data):
+        return open_source(data)
+    from diffpolicy.data.dataset import _open_sources  # late, since it needs torch
+    from diffpolicy.data.views import JoinedSource
+
+    with silenced():
+        sources, _ = _open_sources(DataSettings(screen=False), data, View, (), None)
+    joined = JoinedSource(sources)
+    joined.problems += [Problem(f"In {each.path.name}: {problem}") for each in sources for problem in each.problems]
+    for key, reason in joined.left_out.items():
+        if key not in (*joined.not_observed, *ACTION_NAMES):
+            joined.problems.append(Problem(f"Training leaves out '{key}', which the tasks do not share. {reason}"))
+    return joined
+
+
 def choose_spans(source: EpisodeSource, all_episodes: bool) -> list[Span]:
     width = max(1, sum(math.prod(info.shape) for info in source.keys.values() if info.kind == "vector"))
     longest = max(1, NUMBERS_PER_SPAN // width)
@@ -79,3 +102,9 @@ def choose_spans(source: EpisodeSource, all_episodes: bool) -> list[Span]:
 def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` of them, at even intervals from the first to the last."""
     return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(count, len(items)))]
+
+
+def runs(mask: np.ndarray) -> list[range]:
+    """Where it is true."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]

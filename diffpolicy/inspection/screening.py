@@ -8,8 +8,7 @@ import numpy as np
 from diffpolicy.data.profile import read_trajectory
 from diffpolicy.data.screening import Spoilt
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.inspection.cameras import GOAL_IMAGE, check_camera, frames_in_a_second
-from diffpolicy.inspection.footage import grey_images, read_footage, summarise
+from diffpolicy.inspection.cameras import GOAL_IMAGE, check_camera, frames_in_a_second, grey_images, summarise, watch
 from diffpolicy.inspection.sampling import SafeReader, Span, evenly_spaced
 from diffpolicy.utils.parallel import in_parallel
 from diffpolicy.utils.text import printable
@@ -47,9 +46,8 @@ def _probe(reader: SafeReader, key: str, episode: int) -> str:
         return "" if np.nan_to_num(frames, posinf=0, neginf=0).any() else "blank"
     holds, black = summarise(grey_images(frames, info))
     if black.all():
-        more = (
-            reader.frames(key, Span(episode, n, n + 1)) for n in evenly_spaced(range(length // 4, length), DARK_PROBES)
-        )
+        numbers = evenly_spaced(range(length // 4, length), DARK_PROBES)
+        more = (reader.frames(key, Span(episode, n, n + 1)) for n in numbers)
         is_black = all(each is None or summarise(grey_images(each, info)).black.all() for each in more)
         return "black" if is_black else SUSPECT
     return "" if len(holds) == len(frames) and not black.any() else STILL if len(holds) == 1 else SUSPECT
@@ -58,9 +56,8 @@ def _probe(reader: SafeReader, key: str, episode: int) -> str:
 def _watch(
     reader: SafeReader, key: str, vectors: Sequence[str], suspects: list[int], sound: list[int], is_usual: bool
 ) -> dict[int, str]:
-    source, episodes = reader.source, [*suspects, *sound]
-    read = in_parallel(f"Watching {printable(key)}", partial(read_footage, reader, key), episodes)
-    if not (footage := {episode: each for episode, each in zip(episodes, read, strict=True) if each}):
+    source = reader.source
+    if not (footage := watch(reader, key, [*suspects, *sound])):
         return {}
     paths = {e: np.nan_to_num(read_trajectory(source, vectors, (), e).states) for e in footage}
     ranges = np.ptp(np.concatenate(list(paths.values())), axis=0)

@@ -32,15 +32,14 @@ def plan_training(scan: Scan) -> TrainingPlan:
     if scan.selection_error:
         action_can_be_named = not scan.action_keys and scan.vectors
         return TrainingPlan(error="" if action_can_be_named else scan.selection_error)
-    count, gaps = len(scan.source.episode_lengths), scan.source.gaps
+    count = len(scan.source.episode_lengths)
     usable_keys = [key for key in scan.obs_keys if not _is_mostly_broken(scan, key)]
     obs_keys = usable_keys if set(usable_keys) - scan.texts.keys() else scan.obs_keys
     refused = set().union(*(scan.unusable(key) for key in scan.action_keys + obs_keys))
-    lost = refused.union(*(gaps.get(key, ()) for key in scan.action_keys + obs_keys))
+    lost = scan.lost(scan.action_keys + obs_keys)
     if len(lost) == count:
-        return TrainingPlan(
-            error="Every episode has an action or observation that is unreadable or not finite. Repair them."
-        )
+        error = "Every episode has an action or observation that is unreadable or not finite. Repair them."
+        return TrainingPlan(error=error)
     spoilt = set().union(*scan.failed_recordings.values(), *(_bad_camera_episodes(scan, key) for key in obs_keys))
     return TrainingPlan(obs_keys, refused | spoilt if len(lost | spoilt) < count else refused)
 
@@ -68,7 +67,7 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
     # The command line reads null as no path, and takes quotes off.
     settings = {"data.path": f"./{location}" if location == "null" or location.startswith(("'", '"')) else location}
     task = scan.source.simulator
-    rollouts = {"With rollouts in its simulator": _shell_command(settings, task)} if task else {}
+    rollouts = {"With rollouts in its simulator": _shell_command({"task": task} | settings)} if task else {}
     if plan.error:
         return rollouts
     if not scan.action_keys:
@@ -77,10 +76,9 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
             "Or, to take a key's next value as the action": _shell_command(settings | {"data.action_from": "[KEY]"}),
         }
     keys = {"data.obs_keys": _key_list(plan.obs_keys), "data.action_keys": _key_list(scan.action_keys)}
-    left_out = [f"'{printable(key)}'" for key in scan.obs_keys if key not in plan.obs_keys]
+    broken_keys = [key for key in scan.obs_keys if key not in plan.obs_keys]
     unopened = [key for key in scan.source.gaps if key not in scan.obs_keys and is_broken_sensor(scan.source, key)]
-    left_out += [f"'{printable(key)}'" for key in unopened]
-    if left_out:
+    if left_out := [f"'{printable(key)}'" for key in broken_keys + unopened]:
         settings["data.obs_keys"] = keys["data.obs_keys"]
     caption = "To train on it"
     if plan.bad_episodes:
@@ -98,11 +96,11 @@ def train_commands(location: str, scan: Scan, plan: TrainingPlan) -> dict[str, s
     } | rollouts
 
 
-def _shell_command(settings: dict[str, str], task: str | None = None) -> str:
+def _shell_command(settings: dict[str, str]) -> str:
     """A character that cannot be shown stands inside single quotes here, and becomes the shell's escape for it."""
     return "".join(
         c if c.isprintable() else "'$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(c)) + "''"
-        for c in command_line("train", **({"task": task} if task else {}), **settings)
+        for c in command_line("train", **settings)
     )
 
 

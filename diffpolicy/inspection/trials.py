@@ -10,7 +10,7 @@ import numpy as np
 from diffpolicy.data.outcomes import flags_by_episode, success_key
 from diffpolicy.data.source import EpisodeSource, episode_numbers
 from diffpolicy.data.split import positions_of
-from diffpolicy.evaluation.statistics import Difference, Estimate, success_rate
+from diffpolicy.evaluation.statistics import SIGNIFICANCE, Difference, Estimate, success_rate
 from diffpolicy.utils.errors import UserError
 from diffpolicy.utils.text import counted
 
@@ -77,3 +77,45 @@ def _fisher(first: Sequence[bool], second: Sequence[bool]) -> float:
     total = sum(first) + sum(second)
     ways = [math.comb(len(first), count) * math.comb(len(second), total - count) for count in range(total + 1)]
     return sum(each for each in ways if each <= ways[sum(first)]) / sum(ways)
+
+
+@dataclass(frozen=True)
+class SequentialTest:
+    """Compares two policies pair of trials by pair, and stays valid however often one looks.
+
+    If the policies are equally good, each is as likely as the other to win a pair that only one succeeds in. The
+    likelihood of the wins under a uniform prior on that chance, over their likelihood at one half, is then a martingale
+    (Robbins, 1970). By Ville's inequality, the chance that it ever reaches 1 / p is at most p.
+    """
+
+    pairs: int
+    """Up to the one that decided it, if any did."""
+    wins: tuple[int, int]
+    """Of the first policy and of the second."""
+
+    @property
+    def better(self) -> str | None:
+        count = sum(self.wins)
+        likelihood_ratio = 2**count / ((count + 1) * math.comb(count, self.wins[0]))
+        if likelihood_ratio < 1 / SIGNIFICANCE:
+            return None
+        return "first" if self.wins[0] > self.wins[1] else "second"
+
+    def describe(self) -> str:
+        tally = f"{self.wins[0]} to {self.wins[1]} after {counted(self.pairs, 'pair')}"
+        if self.better:
+            return f"{tally}: the {self.better} is better, so you can stop"
+        more, (ahead, behind) = 1, sorted(self.wins, reverse=True)
+        while not SequentialTest(0, (ahead + more, behind)).better:
+            more += 1
+        return f"{tally}: neither is better yet, and at least {counted(more, 'more pair')} would be needed"
+
+
+def sequential_test(first: Sequence[bool], second: Sequence[bool]) -> SequentialTest:
+    """Of each policy's successes, in the order of the trials. One without a partner waits for it."""
+    test = SequentialTest(0, (0, 0))
+    for one, other in zip(first, second, strict=False):
+        test = SequentialTest(test.pairs + 1, (test.wins[0] + (one > other), test.wins[1] + (other > one)))
+        if test.better:
+            break
+    return test

@@ -45,9 +45,8 @@ def main() -> None:
         observation = message["observation"]
         canvas.states(step, {key: values[None] for key, values in observation.items()})
         for number, frame in enumerate(observation[key] for key in cameras):
-            canvas.picture(
-                f"cameras/{number}", step, Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame[..., :3])
-            )
+            image = Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame[..., :3])
+            canvas.picture(f"cameras/{number}", step, image)
         # An agent checks its observations itself, so the server has no alerts of theirs.
         own = monitor.check(observation, min(step - last_step, about["max_action_steps"]))
         alerts = {(kind, key): text for kind, key, text in [*own, *message["alerts"]]}

@@ -20,9 +20,8 @@ SECONDS_TO_OPEN = 60
 def check_target(file: Path | None, option: str) -> None:
     """Refuse now what would fail after the work. `option` is how the user names a file."""
     if file:
-        require(
-            file.suffix == ".rrd" and not file.is_dir(), f"{option} must name a file that ends in .rrd, not {file}."
-        )
+        is_fit = file.suffix == ".rrd" and not file.is_dir()
+        require(is_fit, f"{option} must name a file that ends in .rrd, not {file}.")
     else:
         has_display = sys.platform != "linux" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")
         require(has_display, f"This machine has no display. Save the view with {option} FILE.rrd.")

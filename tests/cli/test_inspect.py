@@ -8,11 +8,11 @@ import h5py
 import numpy as np
 import pytest
 
-from diffpolicy import UserError, inspect, load
+from diffpolicy import UserError, advise, inspect, load
 from diffpolicy.cli.main import main
 from diffpolicy.config.compose import Overrides
 from diffpolicy.inspection.train_command import _key_list
-from tests.data.writers import write_robomimic
+from tests.data.writers import write_buffer, write_npz, write_robomimic
 from tests.helpers import ROOT, TINY, reference_file, robot_data, write_zarr
 from tests.inspection.sources import recording
 
@@ -120,6 +120,25 @@ def test_the_suggested_commands_exclude_by_the_datasets_own_numbers_and_hide_obj
         output = capsys.readouterr().out
         assert "2 to train on" in output and "1 to validate" in output
         assert "obs/object" not in load(f"run{n}").spec.observations
+
+
+def test_a_folder_for_each_task_is_joined_and_numbered_as_training_does(capsys, monkeypatch):
+    monkeypatch.setattr("diffpolicy.modalities.text._embed", lambda model, texts: np.eye(len(texts), 4, dtype="f4"))
+    episodes = recording(6, frames=30)
+    episodes[4]["state"][7] = np.nan
+    Path("tasks").mkdir()
+    write_npz(Path("tasks/go_left"), episodes[:3])
+    write_buffer(
+        Path("tasks/go_right.zarr"), [{key: each[key] for key in ("action", "state")} for each in episodes[3:]]
+    )
+    report = inspect("tasks")
+    assert (report["episodes"], report["exclude"], report["keys"]["task"]["kind"]) == (6, [4], "text")
+    assert any("leaves out 'camera'" in problem for problem in report["problems"])
+    assert {start["episode"] for start in advise("tasks")["starts"]} <= set(range(6))
+    short, spelt_out = suggested(capsys, "tasks", "--html", "page.html")
+    assert short == ["data.path=tasks", "data.exclude=[4]"] and "data.obs_keys=[state,task]" in spelt_out
+    assert main(["train", *spelt_out, "run_dir=run", *TINY]) == 0
+    assert load("run").spec.metadata["observations"]["task"]["sentences"] == ["go left", "go right"]
 
 
 def test_any_key_survives_the_command_line():

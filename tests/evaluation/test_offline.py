@@ -70,14 +70,15 @@ def test_a_lone_policy_is_scored_on_the_dataset_given(train, robot, refused, tmp
     assert len(json.loads((tmp_path / "out/offline.json").read_text())["policy"]["by_column"]) == 3
 
 
-@pytest.mark.parametrize(("errors", "idea"), [((1.0, 2.0), "It overfitted"), ((2.0, 1.0), "Train for longer")])
-def test_the_advice_follows_the_held_out_error(train, errors, idea):
+def test_the_advice_follows_the_held_out_error(train):
     run_dir = train("checkpoint.every=1")
-    lines = [json.dumps({"step": step, "action_error": error}) for step, error in enumerate(errors, start=1)]
-    (run_dir / "metrics.jsonl").write_text("\n".join(lines))
     shutil.rmtree(run_dir / "offline")  # whose findings have their own remedies
-    ideas = next_steps(run_dir, resumed_config(Overrides(), run_dir))
-    assert [each[: len(idea)] for each in ideas if each.startswith(("It overfitted", "Train for longer"))] == [idea]
+    expected = {"It overfitted": (1.0, 2.0), "Train for longer": (2.0, 1.0)}
+    for idea, errors in expected.items():
+        lines = [json.dumps({"step": step, "action_error": error}) for step, error in enumerate(errors, start=1)]
+        (run_dir / "metrics.jsonl").write_text("\n".join(lines))
+        ideas = next_steps(run_dir, resumed_config(Overrides(), run_dir))
+        assert [each[: len(idea)] for each in ideas if each.startswith(tuple(expected))] == [idea]
 
 
 def test_a_fine_tune_shows_where_it_started_and_what_it_forgot(train, tmp_path, capsys):

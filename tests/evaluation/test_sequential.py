@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from diffpolicy.evaluation.sequential import sequential_test
+from diffpolicy.inspection.trials import sequential_test
 
 
 def decisions(first, second, pairs, runs=400):

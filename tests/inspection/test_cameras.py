@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import diffpolicy
-from diffpolicy.inspection import footage
+from diffpolicy.inspection import cameras
 from diffpolicy.inspection.report import make_report
 from tests.data.writers import CAMERA, write_lerobot
 from tests.helpers import reference_file
@@ -41,7 +41,7 @@ def test_faults_are_found_through_a_lossy_codec(tmp_path):
     "stored", [lambda x: x, lambda x: np.moveaxis(x, -1, 1) / np.float32(255), lambda x: x[..., :1]]
 )
 def test_a_freeze_is_placed_however_frames_are_stored_and_read(stored, monkeypatch):
-    monkeypatch.setattr(footage, "NUMBERS_PER_READ", 100_000)
+    monkeypatch.setattr(cameras, "NUMBERS_PER_READ", 100_000)
     episodes = recording()
     episodes[1]["camera"] = episodes[1]["camera"][held(20, 55)]
     episodes = [episode | {"camera": stored(episode["camera"])} for episode in episodes]

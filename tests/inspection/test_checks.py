@@ -127,7 +127,7 @@ def test_a_large_dataset_is_sampled_and_says_so(size, monkeypatch):
     some, whole = Scan(source), Scan(source, all_episodes=True)
     assert (some.frames, whole.frames_read) == (5000, 5000) and 500 < some.frames_read <= 1000
     assert some.spans[-1] == (size[0] - 1, size[1] - 100, size[1])
-    monkeypatch.setattr("diffpolicy.inspection.report.open_source", lambda location: source)
+    monkeypatch.setattr("diffpolicy.inspection.report.open_data", lambda location: source)
     sampled, complete = make_report("data"), make_report("data", all_episodes=True)
     assert "--all" in overview(sampled)["Checked"] and "Checked" not in overview(complete)
     assert len(sampled.episodes) == size[0] and any(

@@ -8,7 +8,7 @@ from PIL import Image
 
 from diffpolicy.cli.main import main
 from diffpolicy.data.keys import KeyInfo
-from diffpolicy.inspection import figures
+from diffpolicy.inspection import page
 from diffpolicy.inspection.sampling import Span
 from tests.inspection.sources import Arrays, moving
 
@@ -30,7 +30,7 @@ def written(monkeypatch, tmp_path):
     source = Arrays(**arrays)
     source.label = lambda episode: f"{text} {episode}"
     source.format, source.problems, source.masks, source.columns = text, [text], {text: [0]}, {"action": [text] * 3}
-    monkeypatch.setattr("diffpolicy.inspection.report.open_source", lambda location: source)
+    monkeypatch.setattr("diffpolicy.inspection.report.open_data", lambda location: source)
     assert main(["inspect", f"</title>{text}", "--html", "page.html"]) == 0
     return tmp_path / "page.html"
 
@@ -91,7 +91,7 @@ def test_control_characters_never_reach_the_terminal(capsys, written):
     ],
 )
 def test_frames_keep_their_colours_however_they_are_stored(frame, high, colour):
-    address = figures.thumbnail(frame, KeyInfo(frame.shape, frame.dtype), 0, high)
+    address = page.thumbnail(frame, KeyInfo(frame.shape, frame.dtype), 0, high)
     image = Image.open(BytesIO(b64decode(address.partition(",")[2]))).convert("RGB")
     assert image.getpixel((4, 4)) == pytest.approx(colour, abs=3)
 
@@ -99,5 +99,5 @@ def test_frames_keep_their_colours_however_they_are_stored(frame, high, colour):
 def test_thinning_a_long_plot_keeps_a_spike():
     values = np.zeros(100_001)
     values[50_000] = 1
-    plot = figures.trace(Span(0, 0, len(values)), values, 0, 1, [], [])
+    plot = page.trace(Span(0, 0, len(values)), values, 0, 1, [], [])
     assert " 300,0 " in plot and len(plot) < 3000

@@ -90,7 +90,7 @@ def test_the_best_pixel_policy_takes_only_the_image_and_the_pusher(train, pusht,
     action = policy.agent(0).act(obs)
     np.testing.assert_array_equal(action, policy.agent(0).act(obs | {"keypoint": np.ones((9, 2))}))
     assert not np.allclose(action, policy.agent(0).act(obs | {"image": image[::-1]}))
-    assert camera_keypoints(policy, {"image": torch.tensor(image).expand(1, 2, -1, -1, -1)})["image"][1].shape == (9, 2)
+    assert camera_keypoints(policy, {"image": torch.tensor(image).expand(1, 2, -1, -1, -1)})["image"].shape == (9, 2)
 
     short = ["eval.episodes=1", "env.max_steps=7", "eval.overlay=true", "output_dir=out"]
     assert main(["eval", f"checkpoint={run_dir}", *short]) == 0
@@ -102,8 +102,7 @@ def test_the_best_pixel_policy_takes_only_the_image_and_the_pusher(train, pusht,
 def test_an_encoders_keypoints_are_those_that_it_gives_the_denoiser(robot):
     policy = make_trainer(robot, "image.crop=[12,16]").ema.policy
     frames = torch.randint(256, (1, 2, 16, 20, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    picture, keypoints = camera_keypoints(policy, {"wrist.rgb": frames})["wrist.rgb"]
-    assert torch.equal(picture.movedim(0, -1), frames[0, -1, 2:14, 2:18])
+    keypoints = camera_keypoints(policy, {"wrist.rgb": frames})["wrist.rgb"]
     features = policy.encoder.encode(policy.preprocessor.normalize(policy.preprocessor.prepare({"wrist.rgb": frames})))[
         "wrist.rgb"
     ]

@@ -17,7 +17,7 @@ from PIL import Image
 import diffpolicy
 from diffpolicy.cli.main import main
 from diffpolicy.data.io.recorder import Recorder
-from diffpolicy.evaluation.attention import attention, attention_pictures
+from diffpolicy.evaluation.plans import attention, attention_pictures
 from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.viewer import live, window
 from diffpolicy_client import Client

@@ -29,9 +29,6 @@ class Errors(NamedTuple):
     sums_EPSA: np.ndarray
     counts_EPS: np.ndarray
 
-    def of(self, episodes: np.ndarray) -> "Errors":
-        return Errors(self.sums_EPSA[episodes], self.counts_EPS[episodes])
-
     def by_episode(self, steps: int | None, phase: int | None = None, weights: np.ndarray | None = None) -> np.ndarray:
         """(E,): means over the first `steps`, and over the columns by their `weights`. NaN where there is no window."""
         part = np.s_[:, slice(None) if phase is None else slice(phase, phase + 1), :steps]

@@ -5,7 +5,6 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -24,15 +23,11 @@ Breakdown = dict[str, dict[str, Estimate]]
 """A way to group the errors, such as by phase -> each group's."""
 
 
-class Trace(NamedTuple):
-    """One episode in consecutive chunks: (chunks, steps, A), NaN past its end."""
-
-    predicted: np.ndarray
-    recorded: np.ndarray
-
-
-def draw_report(path: Path, verdict: str, evidence: Evidence, breakdown: Breakdown, trace: Trace) -> None:
-    spans = np.nanmax(trace.recorded, axis=(0, 1)) - np.nanmin(trace.recorded, axis=(0, 1))
+def draw_report(
+    path: Path, verdict: str, evidence: Evidence, breakdown: Breakdown, predicted: np.ndarray, recorded: np.ndarray
+) -> None:
+    """The last two are one episode's actions in consecutive chunks: (chunks, steps, A)."""
+    spans = np.nanmax(recorded, axis=(0, 1)) - np.nanmin(recorded, axis=(0, 1))
     columns = sorted(np.argsort(-spans, kind="stable")[:MAX_TRACES])
     across = min(3, len(columns))
     down = math.ceil(len(columns) / across)
@@ -48,8 +43,13 @@ def draw_report(path: Path, verdict: str, evidence: Evidence, breakdown: Breakdo
     by_step.legend(fontsize=8)
     _draw_breakdown(others, breakdown)
     bottom.suptitle("One episode: recorded actions (black), and chunks from the recorded observations (blue)")
+    times = np.arange(math.prod(predicted.shape[:2])).reshape(predicted.shape[:2])
     for place, column in enumerate(columns, start=1):
-        _draw_trace(bottom.add_subplot(down, across, place), trace, column, evidence.labels[column])
+        axes = bottom.add_subplot(down, across, place)
+        axes.plot(recorded[..., column].ravel(), color="black", linewidth=1)
+        axes.plot(times.T, predicted[..., column].T, ".-", color=COLOURS["policy"], linewidth=1, markersize=1.5)
+        axes.set_title(evidence.labels[column][-48:], size=9, parse_math=False)
+        axes.tick_params(labelsize=7)
     _save(figure, path)
 
 
@@ -75,12 +75,3 @@ def _draw_breakdown(panels: Sequence[Axes], breakdown: Breakdown) -> None:
         if len(groups) <= MAX_NAMED_BARS:
             short = [printable(label[-24:]) for label in groups]
             axes.set_xticks(range(len(groups)), short, rotation=60, ha="right", size=7, parse_math=False)
-
-
-def _draw_trace(axes: Axes, trace: Trace, column: int, label: str) -> None:
-    chunks, steps, _ = trace.predicted.shape
-    times = np.arange(chunks * steps).reshape(chunks, steps).T
-    axes.plot(trace.recorded[..., column].ravel(), color="black", linewidth=1)
-    axes.plot(times, trace.predicted[..., column].T, ".-", color=COLOURS["policy"], linewidth=1, markersize=1.5)
-    axes.set_title(label[-48:], size=9, parse_math=False)
-    axes.tick_params(labelsize=7)

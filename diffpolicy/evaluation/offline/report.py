@@ -1,4 +1,4 @@
-"""Runs an offline evaluation, and writes `offline.json` and `report.png`. Axes: W windows, S steps, A action."""
+"""Runs an offline evaluation or compares two, and writes the JSON and the plots. Axes: W windows, S steps, A action."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,17 +12,23 @@ import torch
 
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.windows import Windows
-from diffpolicy.evaluation.offline import probes
 from diffpolicy.evaluation.offline.chunks import PHASES, Errors, Recorded, predicted
-from diffpolicy.evaluation.offline.findings import Evidence, Finding, findings
-from diffpolicy.evaluation.offline.plots import Breakdown, Trace, draw_report
+from diffpolicy.evaluation.offline.findings import (
+    Evidence,
+    Finding,
+    findings,
+    gripper_travel,
+    progress_from_start,
+    with_another_scene,
+)
+from diffpolicy.evaluation.offline.plots import Breakdown, draw_comparison, draw_report
 from diffpolicy.evaluation.statistics import student_mean
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import windows_for
 from diffpolicy.utils.files import write_json
 from diffpolicy.utils.text import counted, listed, printable
 
-FORMAT_VERSION = 2
+FORMAT_VERSION, COMPARISON_VERSION = 2, 1
 MAX_TRACED_CHUNKS = 100
 TRAINING_EPISODES, MAX_TRAINING_EPISODES = 8, 32
 MIN_EPISODES, MIN_TASK_EPISODES = 3, 2
@@ -66,7 +72,7 @@ class OfflineReport:
         breakdown, lines = self.breakdown(), [*self._error_table(), ""]
         worst = sorted(breakdown["by_episode"].items(), key=lambda item: -item[1].mean)
         lines.append(f"Episodes  worst first: {listed([f'{label} ({error.mean:.3g})' for label, error in worst])}")
-        lines += [*describe_groups(breakdown, ".3g"), f"\nVerdict   {self.verdict()}"]
+        lines += [*_describe_groups(breakdown, ".3g"), f"\nVerdict   {self.verdict()}"]
         for task, each in self._placed_findings():
             lines += [f"  {each.name}{task}: {each.evidence}", f"    {each.remedy}"]
         return "\n".join(lines)
@@ -107,7 +113,7 @@ class OfflineReport:
             yield f"{label:{width}}" + "".join(f"  {value:12.4g}" for value in values)
 
 
-def describe_groups(breakdown: Breakdown, style: str) -> Iterator[str]:
+def _describe_groups(breakdown: Breakdown, style: str) -> Iterator[str]:
     for name, heading in {"by_phase": "Phase", "by_task": "Task"}.items():
         for label, estimate in breakdown.get(name, {}).items():
             yield f"{heading:10}{printable(label[:80])}: {estimate.describe(style)}"
@@ -141,9 +147,9 @@ def evaluate_offline(
         steps=policy.n_action_steps,
         errors=_errors(recorded, ours, average),
         training_errors=_errors(own, *predicted(own)) if own else {},
-        scene=probes.with_another_scene(recorded),
-        grippers=probes.grippers(recorded, ours),
-        starts=probes.setting_off(recorded),
+        scene=with_another_scene(recorded),
+        grippers=gripper_travel(recorded, ours),
+        starts=progress_from_start(recorded),
     )
     tasks, own_tasks = _tasks(dataset, recorded.episodes), _tasks(dataset, own.episodes if own else [])
     found, by_task = findings(evidence, np.full(len(tasks), True), np.full(len(own_tasks), True)), {}
@@ -155,7 +161,8 @@ def evaluate_offline(
         found.append(Finding("unproven", text, None, f"Give {MIN_EPISODES} or more new ones with data.path=PATH."))
     report = OfflineReport(evidence, [dataset.source.label(each) for each in recorded.episodes], tasks, found, by_task)
     write_json(folder / "offline.json", {"format_version": FORMAT_VERSION, **report.as_json()})
-    draw_report(folder / "report.png", report.verdict(), evidence, report.breakdown(), _trace(policy, dataset, windows))
+    trace = _first_episode(policy, dataset, windows)
+    draw_report(folder / "report.png", report.verdict(), evidence, report.breakdown(), *trace)
     return report
 
 
@@ -173,18 +180,38 @@ def _tasks(dataset: Dataset, episodes: Sequence[int]) -> np.ndarray:
     """The sentence that each begins with, whether or not the policy reads it. Empty where there is none."""
     source = dataset.source
     key = next((k for k in (*dataset.obs_keys, "task") if k in source.keys and source.keys[k].kind == "text"), "")
-    return np.array(
-        [source.read(key, e, 0, 1)[0] if key and e not in source.gaps.get(key, ()) else "" for e in episodes]
-    )
+    lacking = source.gaps.get(key, ())
+    return np.array([source.read(key, e, 0, 1)[0] if key and e not in lacking else "" for e in episodes])
 
 
-def _trace(policy: Policy, dataset: Dataset, windows: Windows) -> Trace:
-    """Of the first episode."""
+def _first_episode(policy: Policy, dataset: Dataset, windows: Windows) -> list[np.ndarray]:
+    """Its predicted and its recorded actions, in consecutive chunks: (chunks, steps, A), NaN past its end."""
     executed = policy.n_action_steps
     first = Recorded(policy, dataset, windows, torch.arange(0, windows.counts[0], executed)[:MAX_TRACED_CHUNKS])
     shown = (each.where(first.mask[..., None], math.nan) for each in (predicted(first)[0], first.actions))
-    return Trace(*(each[:, :executed].numpy() for each in shown))
+    return [each[:, :executed].numpy() for each in shown]
 
 
 def _plain(found: list[Finding]) -> list[dict[str, Any]]:
     return [each._asdict() | {"estimate": each.estimate and each.estimate.as_json()} for each in found]
+
+
+def compare_offline(first: OfflineReport, second: OfflineReport, folder: Path) -> str:
+    """Over the steps that both execute, since later ones always err more. Returns its summary."""
+    steps = min(first.evidence.steps, second.evidence.steps)
+
+    def differences(**part: Any) -> np.ndarray:
+        ours, theirs = (each.evidence.errors["policy"].by_episode(steps, **part) for each in (first, second))
+        return ours - theirs
+
+    total, breakdown = student_mean(differences()), first.breakdown(differences)
+    assert total
+    lower = "first" if total.high < 0 else "second" if total.low > 0 else None
+    content = {"action_error": {"estimate": total.as_json(), "lower": lower}, "steps": steps}
+    groups = {name: {label: each.as_json() for label, each in group.items()} for name, group in breakdown.items()}
+    write_json(folder / "comparison.json", {"format_version": COMPARISON_VERSION, **content, **groups})
+    heading = f"First minus second, over {counted(steps, 'step')} in each of {counted(len(first.episodes), 'episode')}"
+    result = f"{total.describe('+.3g')}: {f'the {lower} errs less' if lower else 'within noise'}"
+    draw_comparison(folder / "comparison.png", f"{heading}\nMean error {result}", breakdown)
+    lines = [f"\n{heading}", f"Error     {result}", *_describe_groups(breakdown, "+.3g")]
+    return "\n".join([*lines, f"Results   {folder / 'comparison.json'}", f"Plot      {folder / 'comparison.png'}"])

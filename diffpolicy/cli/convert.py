@@ -1,11 +1,12 @@
-"""`diffpolicy export`"""
+"""`export` and `import`: policies to and from other formats."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 
+from diffpolicy.cli.help import new_parser
 from diffpolicy.cli.output import say
 from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import log
@@ -15,11 +16,8 @@ DEFAULT_OUTPUTS = {"onnx": "policy.onnx", "lerobot": "lerobot_policy"}
 MIN_REPORTED = 1e-6  # the check does not count the actions' own rounding
 
 
-def run(arguments: Sequence[str]) -> None:
-    parser = ArgumentParser(
-        "diffpolicy export",
-        description="Write a policy as one checked ONNX graph, or as a folder for LeRobot's --policy.path.",
-    )
+def run_export(arguments: Sequence[str]) -> None:
+    parser = new_parser("export")
     add = parser.add_argument
     add("path", help="a run folder, a checkpoint, a policy folder or hf://owner/name")
     add("--format", choices=DEFAULT_OUTPUTS, default="onnx", help="default: %(default)s")
@@ -54,14 +52,8 @@ def _to_onnx(options: Namespace, output: Path) -> None:
     from diffpolicy.deploy.export.interface import BATCH, metadata, output_name
     from diffpolicy.deploy.export.writing import export_policy
 
-    policy, overrides, files, difference = export_policy(
-        options.path,
-        output,
-        options.inference_steps,
-        options.tolerance,
-        options.overwrite,
-        options.dataset_keys,
-    )
+    arguments = options.inference_steps, options.tolerance, options.overwrite, options.dataset_keys
+    policy, overrides, files, difference = export_policy(options.path, output, *arguments)
     if "sampler" in overrides:
         settings = {f"process.{name}": value for name, value in overrides.items()}
         log.warning(
@@ -77,3 +69,29 @@ def _to_onnx(options: Namespace, output: Path) -> None:
     scale = policy.process.start_scale
     say(f"Noise     give {f'{scale:g} times standard normal noise' if scale else 'zeros'} to act as the policy does")
     say(f"Checked   ONNX Runtime matches policy.predict within {max(difference, MIN_REPORTED):.1e} normalised units")
+
+
+def run_import(arguments: Sequence[str]) -> None:
+    parser = new_parser("import")
+    add = parser.add_argument
+    add("path", help="the original's .ckpt; LeRobot's run, checkpoint or pretrained_model folder; or hf://owner/name")
+    add("--output", type=Path, required=True, help="a new folder for the policy")
+    add("--no-ema", action="store_true", help="take the live weights where there are averaged ones too")
+    options = parser.parse_args(arguments)
+    from diffpolicy.interop import import_policy
+
+    output = options.output.expanduser()
+    foreign, policy = import_policy(options.path, output, ema=not options.no_ema)
+    spec, millions = policy.spec, sum(p.numel() for p in policy.parameters()) / 1e6
+    say(f"Source    {foreign.origin}")
+    say("Observes  " + ", ".join(f"{key} {list(shape)}" for key, shape in spec.obs_shapes.items()))
+    if foreign.cameras:
+        say("          Cameras are uint8, height x width x channel.")
+    say(f"Acts      {policy.n_action_steps} steps of [{spec.action_dim}], from {policy.n_obs_steps} of observations")
+    steps, sampler = spec.process["inference_steps"], spec.process["sampler"].upper()
+    say(f"Samples   {steps} {sampler} steps through {millions:.1f}M parameters")
+    for warning in foreign.warnings:
+        log.warning(warning)
+    say(f"Policy    {output}", style="bold")
+    if spec.env:
+        say(f"To evaluate it on Push-T:\n  {command_line('eval', checkpoint=output)}")
