@@ -95,7 +95,7 @@ def open_dataset(
     its split, whatever is wrong with it. `complete` lets a simulator add to each dataset, and `check_sensors`
     finds the episodes whose cameras failed. A `pretrained` policy keeps its observations, and its episodes their sides.
     """
-    sources, simulated = _open_sources(data, first, complete, pretrained.kinds if pretrained else (), order)
+    sources, simulated = open_sources(data, first, complete, pretrained.kinds if pretrained else (), order)
     source = sources[0]
     if len(sources) > 1:
         source = JoinedSource(sources)
@@ -184,7 +184,7 @@ def open_dataset(
     )
 
 
-def _open_sources(
+def open_sources(
     data: DataSettings,
     first: str | Path | Episodes,
     complete: Callable[[EpisodeSource], EpisodeSource],

@@ -183,7 +183,7 @@ def _cue_in_view(pixels_NCHW: np.ndarray, steps: int) -> int:
     While much of it changes, the robot is still settling or creeping, which moves all that a wrist camera sees.
     """
     starts = range(0, len(pixels_NCHW) - steps, math.ceil(steps / 2))
-    busy = [_widened((_changes(pixels_NCHW[start : start + steps + 1]) > VISIBLE_LEVELS).any(0)) for start in starts]
+    busy = [_widened(_changes(pixels_NCHW[start : start + steps + 1]).max(0) > VISIBLE_LEVELS) for start in starts]
     calm = [number for number, each in enumerate(busy) if each.mean() <= MAX_BUSY_SHARE]
     # The calmest moment too, for a cue that shows where the robot was moving at first.
     for number in sorted({calm[0], min(calm, key=lambda n: busy[n].sum())}) if calm else ():

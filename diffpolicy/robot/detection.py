@@ -243,7 +243,7 @@ def _pairs(
     # What goes with an action at once, and only loosely, is a sensor that the action responds to.
     as_position[:, (as_position.argmax(0) == 0) & (as_position[0] < SURE_CORRELATION)] = 0
     fits_KLAS = np.stack([as_position, np.abs(by_lag(summed, moved))])  # K: as a position, as an increment; L lag
-    best_AS, pairs = fits_KLAS.max((0, 1)), {}
+    best_AS, pairs = fits_KLAS.max((0, 1)), dict[int, Pair]()
     for a, s in namesakes.items():
         best_AS[a, s] += 1
     best_AS[list(is_constant)] = 0
