@@ -33,6 +33,9 @@ from diffpolicy.utils.text import listed
 RATE_SHARE = 0.3  # of the source's learning rates
 REPEATS = 2, 20  # of each correction, for the corrections to be half of what is drawn
 
+Corrections = tuple[Windows, Tensor]
+"""Of the episodes with takeovers, and which of their frames to imitate."""
+
 
 def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> Windows:
     """`run_settings` are those that trained the policy, if they are known."""
@@ -54,21 +57,26 @@ def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dic
     return without_waits(windows, dataset) if data.trim_idle else windows
 
 
+def imitated_frames(source: Policy, recordings: Sequence[Recordings]) -> list[Corrections]:
+    corrections = [each.corrections(source) for each in recordings]
+    require(
+        any(taken_over.any() for _, taken_over in corrections),
+        "No takeover is left to learn from: the commands never kept within the policy's limits of speed and of "
+        "distance from the robot. Move the leader arm to the robot's pose before taking over.",
+    )
+    return corrections
+
+
 def fine_tune(
     config: ImproveConfig,
     source: Policy,
     run_settings: dict[str, Any],
     windows: Windows,
-    recordings: Sequence[Recordings],
+    corrections: Sequence[Corrections],
+    newest: Recordings,
 ) -> Policy:
     """The result has no critic, since the source's judged by features that now change."""
-    corrections = [each.corrections(source) for each in recordings]
     frames = sum(int(taken_over.sum()) for _, taken_over in corrections)
-    require(
-        frames,
-        "No takeover is left to learn from: the commands never kept within the policy's limits of speed and of "
-        "distance from the robot. Move the leader arm to the robot's pose before taking over.",
-    )
     repeats = min(max(round(len(windows) / frames), REPEATS[0]), REPEATS[1])
     log.info(f"Learns    {frames:,} frames of corrections, each {repeats} times as often as a demonstrated one")
     for rollouts, taken_over in corrections:
@@ -76,7 +84,7 @@ def fine_tune(
     _warn_of_range(source, torch.cat([rollouts.actions[taken_over] for rollouts, taken_over in corrections]))
 
     policy = Policy(source.spec.without_sampler())  # with the source's limits, which no takeover may loosen
-    seen = describe_columns(policy.spec, replace(recordings[-1].dataset, training=recordings[-1].corrected))["columns"]
+    seen = describe_columns(policy.spec, replace(newest.dataset, training=newest.corrected))["columns"]
     # Where it has been corrected, it should raise no alert. The steps may include resets.
     known = source.spec.columns
     policy.set_dataset_stats(columns={k: seen[k].model_copy(update={"max_step": v.max_step}) for k, v in known.items()})

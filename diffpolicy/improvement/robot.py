@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from diffpolicy.config.settings import ImproveConfig, RecordingSettings
-from diffpolicy.improvement.corrections import fine_tune, open_demonstrations
+from diffpolicy.improvement.corrections import fine_tune, imitated_frames, open_demonstrations
 from diffpolicy.improvement.experience import Experience
 from diffpolicy.improvement.improver import Improver, Search
 from diffpolicy.improvement.recordings import Recordings
@@ -57,8 +57,9 @@ class FromRobot:
             lacking = [key for key in source.spec.labels if key not in new.dataset.source.keys]
             require(not lacking, f"This policy learns from the labels {lacking}, which the corrections must have too.")
             self._demonstrations = open_demonstrations(config, source, run_settings)
-            others = [each for each in earlier.get("corrections", ()) if each["path"] != config.data.path]
-            self._earlier = others, [Recordings(RecordingSettings(**each), source) for each in others]
+            self._earlier = [each for each in earlier.get("corrections", ()) if each["path"] != config.data.path]
+            others = [Recordings(RecordingSettings(**each), source) for each in self._earlier]
+            self._corrections = imitated_frames(source, [*others, new])
 
     def start(self, source: Policy, earlier: dict[str, Any]) -> dict[str, Any]:
         return dict(earlier)
@@ -67,10 +68,9 @@ class FromRobot:
         new, config = self._new, self.config
         record: Record = {"episodes": len(new.episodes), "corrected": len(new.corrected)}
         if self._corrects:
-            settings, recordings = self._earlier
-            demonstrations = self._demonstrations
-            improver.policy = fine_tune(config, improver.policy, self._run_settings, demonstrations, [*recordings, new])
-            improver.experience, notes["corrections"] = None, [*settings, config.data.model_dump(mode="json")]
+            data = self._demonstrations, self._corrections, new
+            improver.policy = fine_tune(config, improver.policy, self._run_settings, *data)
+            improver.experience, notes["corrections"] = None, [*self._earlier, config.data.model_dump(mode="json")]
         if self._judged:
             improver.add(new.experience(improver.policy, self._judged))
             record["success"] = sum(new.outcomes[episode] for episode in self._judged) / len(self._judged)

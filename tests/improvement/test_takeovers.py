@@ -53,3 +53,11 @@ def test_no_window_spans_a_reset_or_the_policys_own_turn(source):
     reached = np.where(counts, actions[..., 0], 0).max(1)
     assert reached[:60].max() == pytest.approx(GOAL[0])
     assert reached[60:80].max() <= trial["action"][79, 0] + 1e-6
+
+
+def test_a_takeover_that_is_all_leap_is_refused_before_a_run_is_made(source):
+    path = np.vstack([ease(HOME, 0.2 * GOAL, 20), hold(LEADER, 2)])
+    writers.write_npz(Path("trials"), [episode(path, HOME) | {"intervention": np.arange(len(path)) >= 20}])
+    with pytest.raises(diffpolicy.UserError, match="No takeover is left"):
+        diffpolicy.improve(source, {}, "improved", "trials")
+    assert not Path("improved").exists()
