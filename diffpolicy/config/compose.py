@@ -90,6 +90,9 @@ class Overrides:
     def compose(self) -> tuple[dict[str, Any], dict[str, str]]:
         """Training's settings: the defaults, the chosen YAML files, then these. And each group's option."""
         groups = [text for text in self.arguments if text.partition("=")[0] in GROUPS]
+        for text in groups:
+            if not isinstance(_parse_value(text), str):  # Hydra would raise a bare ValueError
+                raise UserError(f"{text} names no option. Choose from {option_names(_key(text), self.config_dir)}.")
         options = [f"task={self.default_task}", *groups] if self.default_task else groups
         load = _load_options.__wrapped__ if self.config_dir else _load_options  # the user's files may have changed
         settings, choices = load(self.config_dir, *options)

@@ -101,6 +101,7 @@ def test_every_option_is_valid_and_in_the_help(capsys, option):
         ("tsak=custom", "Did you mean 'task'"),
         ("task=pusht_imgae", "Did you mean 'pusht_image'"),
         ("+task=aloha", "without the plus"),
+        ("denoiser=null", "denoiser=null names no option"),
         ("+train.colour=1", "train.colour is not a setting"),
         ("denoiser=unet +denoiser.colour=1", "denoiser.colour is not a setting"),
         ("data.path=ROBOT +denoiser.colour=1", "denoiser.colour is not a setting"),
