@@ -27,7 +27,8 @@ class Robot:
         self._period, self._middle = np.array([each["wrap"] or (0, 0) for each in self.columns], float).T
         self.is_position = np.array([each["kind"] == "position" for each in self.columns])
         may_be_joint = np.array([each["kind"] == "unknown" and each["tolerance"] is not None for each in self.columns])
-        self._join_shares = self.is_position + BRIEF_JOIN * may_be_joint
+        self.join_shares = self.is_position + BRIEF_JOIN * may_be_joint
+        """Of `join`'s steps. The columns that are joined at all are also the ones that a policy smooths."""
         self._is_immediate = np.array([each["kind"] in IMMEDIATE_KINDS for each in self.columns])
         self._discrete = {n: np.array(each["values"]) for n, each in enumerate(self.columns) if each["values"]}
         sizes = np.where(self._period > 0, self._period + abs(self._middle), np.maximum(-self.low, self.high))
@@ -68,7 +69,7 @@ class Robot:
         if not steps or len(chunk) < 2:
             return chunk
         gap = self.difference(last + self.difference(chunk[1], chunk[0]), chunk[0])
-        fade = (1 - np.arange(1, len(chunk) + 1)[:, None] / (steps * self._join_shares + 1)).clip(min=0)
+        fade = (1 - np.arange(1, len(chunk) + 1)[:, None] / (steps * self.join_shares + 1)).clip(min=0)
         return chunk + fade * np.nan_to_num(gap)
 
     def limit(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:

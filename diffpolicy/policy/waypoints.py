@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from diffpolicy.config.design import PolicyDesign
 from diffpolicy.policy.transforms.rotations import from_6d, from_matrix, to_6d, to_matrix
-from diffpolicy.robot import ActionColumn, RobotSpec
+from diffpolicy.robot import RobotSpec
+from diffpolicy_client.robot import Robot
 
 
 class Interpolation(nn.Module):
@@ -36,7 +37,7 @@ class Interpolation(nn.Module):
             "linear": linear[future],
             "smooth": _smoothed(linear, smoothing)[future],
             "nearest": (times[future] + 0.5).long(),
-            "is_smoothed": torch.tensor([_may_be_joint(each) for each in robot.columns]),
+            "is_smoothed": torch.tensor(Robot(robot.model_dump()).join_shares > 0),
             "is_discrete": torch.tensor([each.kind == "discrete" or len(each.values) == 2 for each in robot.columns]),
             "period": torch.tensor([each.wrap.period if each.wrap else 0.0 for each in robot.columns]),
         }
@@ -65,10 +66,6 @@ class Interpolation(nn.Module):
 def shortest(changes: Tensor, period: Tensor) -> Tensor:
     """Angles go the short way round. A period of 0 is for a column that does not wrap."""
     return changes - period * (changes / period.where(period > 0, 1.0)).round()
-
-
-def _may_be_joint(column: ActionColumn) -> bool:
-    return column.kind == "position" or (column.kind == "unknown" and column.tolerance is not None)
 
 
 def _smoothed(paths: Tensor, steps: float) -> Tensor:

@@ -23,9 +23,9 @@ from tests.helpers import (
     newest_checkpoint,
     random_obs,
     robot_data,
+    run_script,
     write_zarr,
 )
-from tests.training import processes
 
 TWELVE_STEPS = ["train.steps=12", "optimizer.warmup_steps=3", "train.log_every=2", "data.val_fraction=0"]
 
@@ -46,12 +46,11 @@ def saved_steps(run_dir):
     ],
     ids=["state", "images"],
 )
-@processes.needs_posix
 def test_a_run_resumed_in_a_new_process_is_bit_identical(train, options):
     unbroken = train(*TWELVE_STEPS, *options, "data.workers=0", name="unbroken")
     stopped = train(*TWELVE_STEPS, *options, "train.stop_at=7")
     assert saved_steps(stopped) == [7]
-    processes.run([f"resume={stopped}"])
+    run_script("train.py", f"resume={stopped}")
     assert_same_checkpoint(stopped, unbroken)
     assert untimed_log(stopped) == untimed_log(unbroken)
 
@@ -168,7 +167,9 @@ def test_the_newest_and_the_best_checkpoints_are_kept(tmp_path):
 
 def test_averaged_batch_norm_statistics_follow_the_live_ones(train):
     checkpoint = newest_checkpoint(
-        train("encoder=resnet18", "image.resize=[33,33]", "encoder.norm=batch", "optimizer.name=adamw")
+        train(
+            "encoder=resnet18", "image.resize=[33,33]", "encoder.norm=batch", "optimizer.name=adamw", "train.steps=10"
+        )
     )
     averaged, live = (load_file(checkpoint / part / "model.safetensors") for part in ("policy", "state"))
     name = "encoder.camera_encoders.0.backbone.bn1.running_var"

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
 
 from diffpolicy.core.fused.native import addresses, is_standard, kernel, refuse_second_derivative, suits_kernel
 
@@ -23,11 +22,6 @@ class ImageLayer(ctypes.Structure):
         *[(name, ctypes.c_int64) for name in ("rows", "columns", "outputs", "size", "stride")],
         ("epsilon", ctypes.c_double),
     )
-
-
-def _run(function: Any, *arguments: Any) -> Tensor:
-    """Without gradients, autograd's bookkeeping would take as long as a small frame does."""
-    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(FunctionCtx(), *arguments)
 
 
 def suits_image_layer(x_BPHWC: Tensor, weight_OCPKK: Tensor, norm: nn.GroupNorm) -> bool:
@@ -49,7 +43,7 @@ def image_layer(x_BPHWC: Tensor, weight_OCPKK: Tensor, stride: int, norm: nn.Gro
     rows, columns = -(-height // stride), -(-width // stride)
     outputs, size = len(weight_OCPKK), weight_OCPKK.shape[-1]
     layer = ImageLayer(batch, planes, height, width, channels, rows, columns, outputs, size, stride, norm.eps)
-    return _run(_ImageLayer, layer, *(t.contiguous() for t in (x_BPHWC, weight_OCPKK, norm.weight, norm.bias)))
+    return _ImageLayer.apply(layer, *(t.contiguous() for t in (x_BPHWC, weight_OCPKK, norm.weight, norm.bias)))
 
 
 class _ImageLayer(torch.autograd.Function):
@@ -83,7 +77,7 @@ def suits_keypoints(maps_BHWC: Tensor, heat: nn.Conv2d) -> bool:
 
 def keypoints(maps_BHWC: Tensor, heat: nn.Conv2d) -> Tensor:
     """(B, keypoints, 2): the mean x and y under the softmax of each heat map. Ask `suits_keypoints` first."""
-    return _run(_Keypoints, maps_BHWC.contiguous(), heat.weight.contiguous(), heat.bias).mT
+    return _Keypoints.apply(maps_BHWC.contiguous(), heat.weight.contiguous(), heat.bias).mT
 
 
 class _Keypoints(torch.autograd.Function):

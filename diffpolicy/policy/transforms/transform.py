@@ -19,7 +19,7 @@ def row_chooser(batch: Batch, probability: float, generator: torch.Generator) ->
 
 def column_of(values: Tensor, column: int) -> Tensor:
     """(B,T,...) -> (B,T): one of the flattened values."""
-    return (values if values.ndim == 3 else values.reshape(*values.shape[:2], -1)).select(2, column)
+    return values.reshape(*values.shape[:2], -1)[..., column]
 
 
 class Transform:
