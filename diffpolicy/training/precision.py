@@ -2,6 +2,8 @@
 
 import torch
 
+from diffpolicy.core.fused.build import load_kernel
+from diffpolicy.models.encoders.causal_video import CausalVideoEncoder
 from diffpolicy.policy import Policy
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -17,6 +19,14 @@ def choose_precision(name: str, policy: Policy) -> torch.dtype:
         major, _ = torch.cuda.get_device_capability(policy.device)
         return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
     return torch.bfloat16 if policy.device.type == "cpu" and cpu_has_bfloat16() else torch.float32
+
+
+def narrow_camera_products(name: str, policy: Policy) -> None:
+    """With `auto`, the CPU kernel multiplies in bfloat16 where that is twice as fast. It needs no casts of tensors."""
+    if name == "auto" and policy.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and load_kernel():
+        for encoder in policy.encoder.camera_encoders:
+            if isinstance(encoder, CausalVideoEncoder):
+                encoder.in_bfloat16 = True
 
 
 def cpu_has_bfloat16() -> bool:

@@ -50,6 +50,8 @@ def describe_policy(policy: Policy, dtype: torch.dtype) -> None:
     parts += [spec.denoiser["name"], spec.process["name"]]
     threads = f" ({torch.get_num_threads()} threads)" if policy.device.type == "cpu" else ""
     precision = str(dtype).removeprefix("torch.")
+    if dtype is torch.float32 and any(getattr(each, "in_bfloat16", False) for each in policy.encoder.camera_encoders):
+        precision += " with bfloat16 convolutions"
     log.info(f"Policy    {', '.join(parts)}: {millions:.2f}M parameters, {precision} on {policy.device}{threads}")
     if transforms := [transform["name"] for transform in spec.transforms.values() if transform]:
         log.info(f"Applies   {', '.join(transforms)}")

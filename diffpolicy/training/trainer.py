@@ -1,5 +1,7 @@
 """The one trainer. A step's batch, noise and augmentation are functions of the seed and the step's number."""
 
+import ctypes
+import platform
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,12 @@ from diffpolicy.training.feed import Feed
 from diffpolicy.training.losses import AFTER_DIVERGING, Losses
 from diffpolicy.training.neighbours import find_neighbours, with_neighbours
 from diffpolicy.training.optimizer import Optimizer
-from diffpolicy.training.precision import choose_precision
+from diffpolicy.training.precision import choose_precision, narrow_camera_products
 from diffpolicy.training.state import TrainState
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.tensor_files import read_tensors
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # malloc.h's
 
 
 class Loss(nn.Module):
@@ -48,8 +52,10 @@ class Trainer:
     ) -> None:
         self.config, self.policy, self.windows, self.distributed = config, policy, windows, distributed
         train = config.train
+        _keep_freed_memory()
         self.dtype = choose_precision(train.precision, policy)
         self.ema = Ema(policy, config.ema.power, config.ema.max_decay)
+        narrow_camera_products(train.precision, policy)  # after the EMA has copied it
         self.optimizer = Optimizer(policy, config.optimizer, train.steps, scale_loss=self.dtype is torch.float16)
         self.micro_batches = distributed.micro_batches(train.batch_size, train.accumulation, train.mixup)
         text_keys = [key for key, each in policy.spec.observations.items() if each["name"] == "text"]
@@ -133,3 +139,10 @@ class Trainer:
                 "Go back to the code that trained it, or start a new run."
             ) from error
         self.optimizer.load_state_dict(read_tensors(checkpoint / "state" / "optimizer.safetensors"))
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc hands a step's buffers back to the system, and a fifth of the next goes on faulting them in."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 256 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)

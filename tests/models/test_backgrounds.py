@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diffpolicy.models.encoders.augmentation import UNLIKE, change_background
+from diffpolicy.core.fused.frames import UNLIKE
+from diffpolicy.models.encoders.augmentation import change_background
 from diffpolicy.utils.random import BatchRandom
 from tests.core.strategies import seeded
 from tests.recipe.recordings import auto_trainer, velocity_episodes

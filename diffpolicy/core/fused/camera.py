@@ -1,10 +1,11 @@
-"""A camera encoder's layers and input, in the compiled kernel.
+"""A camera encoder's layers and keypoints, in the compiled kernel.
 
 Axes: B batch, P planes (frames that a layer joins), H height, W width, C channels in, O channels out, K kernel.
 """
 
 import ctypes
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,53 +19,72 @@ class ImageLayer(ctypes.Structure):
     """Mirrors `ImageLayer` in camera.cpp."""
 
     _fields_ = (
-        *[(name, ctypes.c_int64) for name in ("batch", "planes", "height", "width", "channels")],
-        *[(name, ctypes.c_int64) for name in ("rows", "columns", "outputs", "size", "stride")],
+        *[(name, ctypes.c_int64) for name in ("planes", "height", "width", "channels")],
+        *[(name, ctypes.c_int64) for name in ("rows", "columns", "outputs", "size", "stride", "in_bfloat16")],
         ("epsilon", ctypes.c_double),
+        ("parameters", ctypes.c_void_p * 3),
     )
 
 
-def suits_image_layer(x_BPHWC: Tensor, weight_OCPKK: Tensor, norm: nn.GroupNorm) -> bool:
-    outputs, channels = weight_OCPKK.shape[:2]
+class Stage(NamedTuple):
+    """`relu(norm(conv(x)))`, with K - 1 pixels of replicate padding."""
+
+    weight_OCPKK: Tensor
+    stride: int
+    norm: nn.GroupNorm
+
+
+def suits_image_layers(x_BPHWC: Tensor, stages: Sequence[Stage]) -> bool:
+    parameters = [each for weight, _, norm in stages for each in (weight, norm.weight, norm.bias)]
     return (
-        suits_kernel((x_BPHWC, weight_OCPKK, norm.weight, norm.bias), products=x_BPHWC.numel() * outputs)
-        and is_standard(norm)
-        and outputs == norm.num_channels == GROUP * norm.num_groups
-        and x_BPHWC.shape[-1] == channels
-        and (channels % GROUP == 0 or not x_BPHWC.requires_grad)
+        suits_kernel((x_BPHWC, *parameters), products=x_BPHWC.numel() * len(parameters[0]))
+        and all(is_standard(norm) and len(w) == norm.num_channels == GROUP * norm.num_groups for w, _, norm in stages)
+        and x_BPHWC.shape[-1] == parameters[0].shape[1]
+        and (x_BPHWC.shape[-1] % GROUP == 0 or not x_BPHWC.requires_grad)
     )
 
 
-def image_layer(x_BPHWC: Tensor, weight_OCPKK: Tensor, stride: int, norm: nn.GroupNorm) -> Tensor:
-    """`relu(norm(conv(x)))` as (B,H,W,O), with K - 1 pixels of replicate padding. Ask `suits_image_layer` first."""
-    batch, planes, height, width, channels = x_BPHWC.shape
-    if weight_OCPKK.shape[1:4] != (channels, planes, weight_OCPKK.shape[4]):  # the kernel trusts the shapes
-        raise ValueError(f"A weight of shape {tuple(weight_OCPKK.shape)} does not fit {tuple(x_BPHWC.shape)}.")
-    rows, columns = -(-height // stride), -(-width // stride)
-    outputs, size = len(weight_OCPKK), weight_OCPKK.shape[-1]
-    layer = ImageLayer(batch, planes, height, width, channels, rows, columns, outputs, size, stride, norm.eps)
-    return _ImageLayer.apply(layer, *(t.contiguous() for t in (x_BPHWC, weight_OCPKK, norm.weight, norm.bias)))
+def image_layers(x_BPHWC: Tensor, stages: Sequence[Stage], in_bfloat16: bool = False) -> Tensor:
+    """One after another, as (B,H,W,O). Ask `suits_image_layers` first. Only products are ever `in_bfloat16`."""
+    (_, planes, height, width, channels), layers, parameters = x_BPHWC.shape, [], list[Tensor]()
+    for weight, stride, norm in stages:
+        rows, columns, outputs, size = -(-height // stride), -(-width // stride), len(weight), weight.shape[-1]
+        if weight.shape[1:4] != (channels, planes, size):  # the kernel trusts the shapes
+            raise ValueError(f"A weight of shape {tuple(weight.shape)} does not fit {planes=} and {channels=}.")
+        parameters += [norm.weight.contiguous(), norm.bias.contiguous(), weight.contiguous()]
+        shape = planes, height, width, channels, rows, columns, outputs, size, stride
+        layers.append(ImageLayer(*shape, in_bfloat16, norm.eps))
+        planes, height, width, channels = 1, rows, columns, outputs
+    return _ImageLayers.apply(layers, x_BPHWC.contiguous(), *parameters)
 
 
-class _ImageLayer(torch.autograd.Function):
+class _ImageLayers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: ImageLayer, x: Tensor, weight: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
-        y = x.new_empty(layer.batch, layer.rows, layer.columns, layer.outputs)
-        standard, inverse_std = torch.empty_like(y), x.new_empty(layer.batch, layer.outputs)
-        kernel().image_forward(ctypes.addressof(layer), *addresses(x, weight, gain, offset, standard, inverse_std, y))
-        ctx.layer = layer
-        ctx.save_for_backward(x, weight, gain, offset, standard, inverse_std)
+    def forward(ctx: Any, layers: list[ImageLayer], x: Tensor, *parameters: Tensor) -> Tensor:
+        y = x.new_empty(len(x), layers[-1].rows, layers[-1].columns, layers[-1].outputs)
+        saved = x.new_empty(len(x), sum((each.rows * each.columns + 1) * each.outputs for each in layers))
+        kernel().image_forward(_array(layers, parameters), len(layers), len(x), *addresses(x, saved, y))
+        ctx.layers = layers
+        ctx.save_for_backward(x, saved, *parameters)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        x, weight, *saved = ctx.saved_tensors
+        x, saved, *parameters = ctx.saved_tensors
         dy, dx = dy.contiguous(), torch.empty_like(x) if ctx.needs_input_grad[1] else None
-        sizes = [len(weight), len(weight), weight.numel()]
-        dgain, doffset, dweight = x.new_empty(sum(sizes)).split(sizes)
-        kernel().image_backward(ctypes.addressof(ctx.layer), *addresses(dy, x, weight, *saved, dx, dgain))
-        return None, dx, dweight.view_as(weight), dgain, doffset
+        sizes = [each.numel() for each in parameters]
+        gradients = x.new_empty(sum(sizes))
+        layers = _array(ctx.layers, parameters)
+        kernel().image_backward(layers, len(layers), len(x), *addresses(dy, x, saved, dx, gradients))
+        return None, dx, *(each.view_as(like) for each, like in zip(gradients.split(sizes), parameters, strict=True))
+
+
+def _array(layers: list[ImageLayer], parameters: Sequence[Tensor]) -> Any:
+    array = (ImageLayer * len(layers))(*layers)
+    for number, layer in enumerate(array):
+        layer.parameters[:] = addresses(*parameters[3 * number : 3 * number + 3])
+    return array
 
 
 def suits_keypoints(maps_BHWC: Tensor, heat: nn.Conv2d) -> bool:
@@ -96,24 +116,3 @@ class _Keypoints(torch.autograd.Function):
         dpoints, dmaps, dweight = dpoints.contiguous(), torch.empty_like(maps), torch.empty_like(weight)
         kernel().keypoints_backward(*maps.shape, len(weight), *addresses(dpoints, maps, weight, *saved, dmaps, dweight))
         return dmaps, dweight, maps.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None  # a softmax ignores it
-
-
-def suits_recolour(frames: Tensor) -> bool:
-    is_plain = type(frames) is Tensor and frames.is_cpu and frames.dtype is torch.uint8
-    return suits_kernel((), 0) and is_plain and frames.ndim == 5 and frames.shape[2] == 3
-
-
-def recolour(frames: Tensor, mixes: Tensor) -> Tensor:
-    """uint8 (B,T,3,H,W) -> floats within [-1, 1], laid out channels last.
-
-    The rows of `mixes` (B,7,3) multiply a pixel's colours, the mean colours of its T frames, and 1.
-    """
-    batch, steps, _, height, width = frames.shape
-    if suits_recolour(frames) and suits_kernel((mixes,), 0) and mixes.shape == (batch, 7, 3):
-        frames, mixes, result = frames.contiguous(), mixes.contiguous(), mixes.new_empty(batch, steps, height, width, 3)
-        kernel().recolour(batch, steps, height * width, *addresses(frames, mixes, result))
-        return result.movedim(-1, 2)
-    pixels_BN3 = frames.movedim(2, -1).flatten(1, 3).to(mixes.dtype)
-    bias = torch.baddbmm(mixes[:, 6:], pixels_BN3.mean(dim=1, keepdim=True), mixes[:, 3:6])
-    pixels_BN3 = torch.baddbmm(bias, pixels_BN3, mixes[:, :3]).clamp_(-1, 1)
-    return pixels_BN3.unflatten(1, (steps, height, width)).movedim(-1, 2)

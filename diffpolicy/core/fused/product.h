@@ -10,6 +10,9 @@
 #include <cstdint>
 #include <cstring>
 #include <vector>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 using Index = int64_t;
 using Offsets = std::vector<Index>;
@@ -63,6 +66,30 @@ inline Vector bounded_exp(Vector z) {
     return series * Vector(exponent << 23);
 }
 
+// Rounds pairs of floats to bfloat16, each pair into the place of one float. Its second lies `distance` after its first.
+template <int Stride>
+void pair_up(const float* values, Index distance, Index count, float* pairs) {
+    typedef uint32_t Bits __attribute__((may_alias));
+    const Bits* __restrict in = reinterpret_cast<const Bits*>(values);
+    Bits* __restrict out = reinterpret_cast<Bits*>(pairs);
+    for (Index i = 0; i < count; ++i)
+        out[i] = (in[i * Stride] + 0x8000) >> 16 | ((in[i * Stride + (Stride == 2 ? 1 : distance)] + 0x8000) & 0xFFFF0000);
+}
+
+// sum + a * b. Of such pairs, both products are added, which some processors do in the time of one.
+template <bool Paired>
+inline Vector add_product(Vector sum, float a, Vector b) {
+    if constexpr (!Paired) return sum + a * b;
+    int32_t bits;
+    std::memcpy(&bits, &a, sizeof a);
+    const Integers left = Integers{} + bits, right = Integers(b);
+#if defined(__AVX512BF16__) && !defined(KERNEL_LANES)
+    return _mm512_dpbf16_ps(sum, __m512bh(right), __m512bh(left));
+#else
+    return sum + Vector(left << 16) * Vector(right << 16) + Vector(left & ~0xFFFF) * Vector(right & ~0xFFFF);
+#endif
+}
+
 // Memory that each thread keeps between calls, aligned to a cache line.
 template <int Slot>
 float* scratch(Index size) {
@@ -96,10 +123,10 @@ struct Product {
     bool adds = false;
 };
 
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, bool Paired>
 void multiply_tile(const Product& p, Index first, Index count, Index column) {
     if constexpr (Rows > 1)
-        if (count < Rows) return multiply_tile<Rows - 1, Vectors>(p, first, count, column);
+        if (count < Rows) return multiply_tile<Rows - 1, Vectors, Paired>(p, first, count, column);
     Vector sums[Rows][Vectors] = {};
     const float *row[Rows], *b = p.b + column;
     for (int r = 0; r < Rows; ++r) row[r] = p.a + p.rows.offsets[first + r];
@@ -107,7 +134,7 @@ void multiply_tile(const Product& p, Index first, Index count, Index column) {
     do {
 #pragma GCC unroll 8
         for (int r = 0; r < Rows; ++r)
-            for (int v = 0; v < Vectors; ++v) sums[r][v] += row[r][*k] * at(b + v * LANES);
+            for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product<Paired>(sums[r][v], row[r][*k], at(b + v * LANES));
         b += p.b_stride;
     } while (++k < end);
     float* const out = p.out + column;
@@ -122,10 +149,11 @@ void multiply_tile(const Product& p, Index first, Index count, Index column) {
 }
 
 // `width` is a multiple of LANES, and the depth is not 0.
-inline void multiply(const Product& p, Index rows, Index width) {
+template <bool Paired = false>
+void multiply(const Product& p, Index rows, Index width) {
     for (Index column = 0; column < width; column += 2 * LANES)
         for (Index row = 0; row < rows; row += ROWS)
-            (width - column > LANES ? multiply_tile<ROWS, 2> : multiply_tile<ROWS, 1>)(p, row, rows - row, column);
+            (width - column > LANES ? multiply_tile<ROWS, 2, Paired> : multiply_tile<ROWS, 1, Paired>)(p, row, rows - row, column);
 }
 
 // total = the sum of what `work(part, share)` writes to `share`, in an order that no number of threads changes.

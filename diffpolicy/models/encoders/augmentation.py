@@ -6,23 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from diffpolicy.core import pad_axes
-from diffpolicy.core.fused.camera import recolour
+from diffpolicy.core.fused.frames import recolour, repaint, shifted
 from diffpolicy.core.images import crop_rows
 from diffpolicy.utils.random import BatchRandom
 from diffpolicy.utils.transfers import upload
 
 LUMA = (0.299, 0.587, 0.114)
 TINT = 0.25  # of the strength: lighting changes a scene's colour less than its brightness
-ALIKE, UNLIKE = 30, 55  # levels from a background's colour, within which a pixel is wholly replaced, or at all
 CLUTTER_ONLY = 0.3  # of the changed samples
 BOXES, BOX_CHANCE, BOX_SIZES = 8, 0.7, (0.04, 0.3)  # the latter, as shares of the frame's height
 WAVES, MAX_WAVE_LEVELS, MAX_WAVE_RADIANS = 3, 50, 100
 
 
 def shift(frames: Tensor, pixels: int, random: BatchRandom) -> Tensor:
-    padded = pad_axes(frames, dict.fromkeys((-2, -1), (pixels, pixels)), mode="replicate")
-    return crop(padded, (frames.shape[-2], frames.shape[-1]), random)
+    return shifted(frames, pixels, random.randint(2 * pixels + 1), random.randint(2 * pixels + 1))
 
 
 def crop(frames: Tensor, size: tuple[int, int], random: BatchRandom | None) -> Tensor:
@@ -56,13 +53,7 @@ def change_background(frames: Tensor, colours: Sequence[Sequence[int]], chance: 
     grey, saturation, hue = random.rand(5).split([1, 1, 3], dim=1)
     surface_B3 = colour_B3.where(keeps_surface, 255 * (0.1 + 0.8 * grey + saturation * (hue - 0.5)).clamp(0, 1))
     paint = _paint(surface_B3, ~keeps_surface, (frames.shape[-2], frames.shape[-1]), random)
-
-    pixels = frames.float()
-    grain = pixels - colour_B3[:, None, :, None, None]
-    cover = grain.abs().amax(2, keepdim=True).sub_(UNLIKE).div_(ALIKE - UNLIKE).clamp_(0, 1)
-    cover *= (draw < chance).view(-1, 1, 1, 1, 1)
-    grain *= (1.5 * texture[:, None]).where(~keeps_surface, 1.0).view(-1, 1, 1, 1, 1)
-    return pixels.lerp_(grain.add_(paint[:, None]), cover).clamp_(0, 255).to(torch.uint8)
+    return repaint(frames, paint, colour_B3, (1.5 * texture).where(style >= CLUTTER_ONLY, 1.0), (draw < chance).float())
 
 
 def _paint(surface_B3: Tensor, is_patterned_B1: Tensor, size: tuple[int, int], random: BatchRandom) -> Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffpolicy.core.fused.camera import keypoints, recolour, suits_keypoints, suits_recolour
+from diffpolicy.core.fused.camera import keypoints, suits_keypoints
+from diffpolicy.core.fused.frames import recolour, suits_frames
 from diffpolicy.utils.errors import require
 
 UNCHANGED = torch.tensor(
@@ -72,6 +73,6 @@ def conv_layer(inputs: int, outputs: int, stride: int) -> nn.Sequential:
 
 def pixel_values(frames: Tensor) -> Tensor:
     """uint8 (...,3,H,W) -> floats in [-1, 1], laid out channels last, which is how CPUs convolve fastest."""
-    if suits_recolour(frames):
+    if suits_frames(frames):
         return recolour(frames, UNCHANGED.expand(len(frames), 7, 3))
     return (frames.movedim(-3, -1).contiguous().float() / 127.5 - 1).movedim(-1, -3)

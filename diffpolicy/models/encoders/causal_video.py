@@ -5,13 +5,14 @@ Axes: B batch, T frames, C channels, H height, W width.
 
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
+from typing import Self
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from diffpolicy.core import CausalConv3d
-from diffpolicy.core.fused.camera import image_layer, suits_image_layer
+from diffpolicy.core.fused.camera import Stage, image_layers, suits_image_layers
 from diffpolicy.models.encoders.camera import SpatialSoftmax, StreamingEncoder, group_norm
 from diffpolicy.registry import ENCODERS
 from diffpolicy.utils.errors import require
@@ -35,13 +36,18 @@ class CausalLayer(nn.Module):
         )
         self.norm = group_norm(outputs)
 
-    def forward(self, x_BCTHW: Tensor) -> Tensor:
-        """Only the frames whose past is all there: `dilation` fewer than came in."""
+    def forward(self, x_BCTHW: Tensor, following: Sequence[Self] = (), in_bfloat16: bool = False) -> Tensor:
+        """Only the frames whose past is all there: `dilation` fewer than came in.
+
+        Then come the `following` layers, which have no dilation. The kernel is quicker for taking them together.
+        """
         x_BTHWC = x_BCTHW.movedim(1, -1)
-        if suits_image_layer(x_BTHWC, self.conv.weight, self.norm):
-            y = image_layer(self._joined(x_BTHWC).flatten(0, 1), self.conv.weight, self.conv.stride[1], self.norm)
+        stages = [Stage(each.conv.weight, each.conv.stride[1], each.norm) for each in (self, *following)]
+        if suits_image_layers(x_BTHWC, stages):
+            y = image_layers(self._joined(x_BTHWC).flatten(0, 1), stages, in_bfloat16)
             return y.unflatten(0, (len(x_BCTHW), -1)).movedim(-1, 1)
-        return self._activate(self.conv(x_BCTHW[:, :, self.dilation :], cache_x=x_BCTHW[:, :, : self.dilation]))
+        y = self._activate(self.conv(x_BCTHW[:, :, self.dilation :], cache_x=x_BCTHW[:, :, : self.dilation]))
+        return following[0](y, following[1:], in_bfloat16) if following else y
 
     def stream(self, frame_BC1HW: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Also returns the next frame's past."""
@@ -73,6 +79,8 @@ class CausalVideoEncoder(StreamingEncoder):
     """
 
     steps = 1
+    in_bfloat16 = False
+    """Whether the CPU kernel multiplies in bfloat16. A trainer sets it on the copy that it trains."""
 
     def __init__(
         self,
@@ -95,7 +103,12 @@ class CausalVideoEncoder(StreamingEncoder):
         self.features = 2 * keypoints
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.pool(self.stack(frames.transpose(1, 2))[:, :, -1])[:, None]
+        x_BCTHW, last = frames.transpose(1, 2), max(sum(layer.dilation > 0 for layer in self.layers) - 1, 0)
+        for layer in self.layers[:last]:
+            x_BCTHW = layer(x_BCTHW, (), self.in_bfloat16)
+        x_BCTHW = self.layers[last](x_BCTHW, self.layers[last + 1 :], self.in_bfloat16)
+        newest = x_BCTHW[:, :, x_BCTHW.shape[2] - 1 :].squeeze(2)  # an index would copy the gradient
+        return self.pool(newest)[:, None]
 
     def stream(self, frame: Tensor, state: list[Tensor | None] | None) -> tuple[Tensor, list[Tensor | None]]:
         x_BCTHW, caches = frame.transpose(1, 2), []

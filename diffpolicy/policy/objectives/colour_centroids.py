@@ -45,7 +45,7 @@ class ColourCentroids(Objective):
         errors = []
         for key, palette in self.palettes.items():
             keypoints = features[key][:, -1, : 2 * len(palette)].unflatten(1, (-1, 2))
-            red, green, blue = (batch.shifted[key][:, -1, :, ::SKIP, ::SKIP] // BIN).int().unbind(1)
+            red, green, blue = (batch.shifted[key][:, -1, :, ::SKIP, ::SKIP] >> BIN.bit_length() - 1).int().unbind(1)
             nearest = upload(self._nearest[key], red.device)[(red * (256 // BIN) + green) * (256 // BIN) + blue]
             targets, in_view = centroids(nearest, len(palette))
             errors.append(((keypoints - targets).abs() * in_view[..., None]).mean())
