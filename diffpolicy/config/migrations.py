@@ -11,7 +11,7 @@ from diffpolicy.utils.errors import UserError, require
 Stored = dict[str, Any]
 
 BEFORE_4 = {
-    "policy": {"waypoint_stride": 1},
+    "policy": {"waypoint_stride": 1, "far_weight": 1.0},
     "data": {"trim_idle": False, "hide_object_state": False, "screen": False, "by_task": False},
     "image": {"shift": 0, "colour_jitter": 0.0, "backgrounds": 0.0},
     "train": {"mixup": False},

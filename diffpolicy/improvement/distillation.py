@@ -35,7 +35,7 @@ def distil(policy: Policy, examples: Examples, advantages: Tensor, run_settings:
     def loss(step: int) -> Tensor:
         features, windows = (each[batches[step]].to(policy.device) for each in examples)
         noisy, timestep, target = policy.process.noised(windows, torch.default_generator)
-        return (policy.denoiser(noisy, timestep, policy.encoder.mlp(features)) - target).square().mean()
+        return policy.weighted_errors(policy.denoiser(noisy, timestep, policy.encoder.mlp(features)), target).mean()
 
     networks = nn.ModuleList([policy.encoder.mlp, policy.denoiser]).requires_grad_()
     rates = lowered_rates(run_settings, FINE_TUNING_SHARE).model_copy(update={"warmup_steps": WARMUP_STEPS})

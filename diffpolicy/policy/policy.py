@@ -269,8 +269,13 @@ class Policy(nn.Module):
             cond = cond.repeat_interleave(len(noisy) // len(cond), dim=0) if len(noisy) > len(cond) else cond
         else:
             cond = self.encoder.mlp(_blended(self.encoder.join(features), shares_BD))
-        errors = (self.denoiser(noisy, timestep, cond) - target).square()
+        errors = self.weighted_errors(self.denoiser(noisy, timestep, cond), target)
         return errors.mean() if mask is None else masked_mean(errors, mask), features
+
+    def weighted_errors(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Squared, (B,H,W). Far waypoints count less, since they are the least certain and are seldom run."""
+        weights = self.spec.policy.far_weight ** torch.linspace(0, 1, target.shape[1], device=target.device)
+        return (prediction - target).square() * (weights / weights.mean())[:, None]
 
 
 def _partners(values: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 policy:
   horizon: 16
   n_obs_steps: 2
+  far_weight: 1.0
 
 data:
   trim_idle: false
