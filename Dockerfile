@@ -2,7 +2,7 @@
 # The image holds the CPU build of PyTorch. For a GPU, build with --build-arg TORCH=torch==2.13.0 and run with --gpus all.
 FROM python:3.11-slim-bookworm
 
-# g++ compiles the fused kernel; OpenCV, which Push-T draws with, needs the libraries.
+# g++ compiles the fused kernel; OpenCV, which robosuite imports, needs the libraries.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ libgl1 libglib2.0-0 \
     && rm -rf /var/lib/apt/lists/*

@@ -39,7 +39,7 @@ from diffpolicy.utils.files import write_text
 ROOT = Path(__file__).resolve().parents[1]
 SHOWN_LINES, CPU_STEPS, COMPARED_STEPS = 40, 200, 6
 TOLERANCE = 0.02  # a GPU's convolutions round to 10 bits
-TEST_PACKAGES = ("pytest", "hypothesis", "gym_pusht", "h5py")
+TEST_PACKAGES = ("pytest", "hypothesis", "pymunk", "h5py")
 
 
 class Options(Settings):

@@ -16,7 +16,7 @@ def test_seed_zero_is_the_papers_first_start():
 
 def test_an_episode_matches_stock_gym_pusht():
     ours = PushT()
-    stock = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
+    stock = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
     ours.reset(3)
     stock.reset(options={"reset_to_state": start_state(3)})
     done = False
@@ -30,9 +30,24 @@ def test_an_episode_matches_stock_gym_pusht():
     assert success
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_shoving_the_block_into_walls_matches_stock_gym_pusht(seed):
+    ours, random = PushT(), np.random.default_rng(seed)
+    stock = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="state").unwrapped
+    ours.reset(seed)
+    state, _ = stock.reset(options={"reset_to_state": start_state(seed)})
+    for step in range(80):
+        action = state[2:4] + random.normal(0, 60, 2)
+        state = stock.step(action)[0]
+        ours.step(action)
+        assert np.array_equal(ours._state, state)
+        if step % 10 == 0:
+            np.testing.assert_array_equal(ours.observe(["image"])["image"], stock._render())
+
+
 def test_imported_policies_find_their_own_keys():
     ours = PushT()
-    stock = gymnasium.make("gym_pusht/PushT-v0", obs_type="environment_state_agent_pos")
+    stock = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="environment_state_agent_pos")
     ours.reset(3)
     expected, _ = stock.reset(options={"reset_to_state": start_state(3)})
     obs = ours.observe(ours.obs_shapes)

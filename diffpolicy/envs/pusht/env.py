@@ -1,7 +1,6 @@
-"""Push-T in gym-pusht, under the protocol of the Diffusion Policy paper."""
+"""Push-T, under the protocol of the Diffusion Policy paper."""
 
 import math
-import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -11,7 +10,6 @@ from pydantic import PositiveInt
 
 from diffpolicy.envs.environment import Outcome
 from diffpolicy.registry import ENVS
-from diffpolicy.utils.errors import UserError
 
 # The official dataset's keypoints in the block's frame. They are not gym-pusht's eight corners.
 KEYPOINTS = np.array(
@@ -29,7 +27,7 @@ KEYPOINTS = np.array(
 )
 OUTLINE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-15, 30], [-60, 30]])
 FIELD_SIZE = 512
-VIDEO_SIZE = 384
+VIDEO_SIZE, SUCCESS_COVERAGE = 384, 0.95
 LEROBOT_NAMES = {"observation.state": "agent_pos", "observation.image": "image"}
 
 
@@ -78,41 +76,34 @@ class PushT:
 
     def __init__(self, max_steps: PositiveInt = 300) -> None:
         self.max_steps = max_steps
-        self._simulator = _new_simulator()
 
     def reset(self, seed: int) -> None:
-        self._state, _ = self._simulator.reset(options={"reset_to_state": start_state(seed)})
+        from diffpolicy.envs.pusht.world import World  # late, as for shapely
+
+        self._world, self._last_action = World(start_state(seed).tolist()), None
         self._steps, self._measured_pose, self._coverage = 0, (0.0, 0.0, math.nan), 0.0
-        self._simulator.collision_handeler.post_solve = lambda *arguments: None  # it only counts contacts
+
+    @property
+    def _state(self) -> np.ndarray:
+        pusher, block = self._world.pusher, self._world.block
+        return np.array([*pusher.position, *block.position, block.angle % (2 * math.pi)])
 
     def step(self, action: np.ndarray) -> Outcome:
-        """gym-pusht's step with the same arithmetic, on plain floats, and measuring only a block that moved."""
-        simulator = self._simulator
-        pusher, dt, k_p, k_v = simulator.agent, simulator.dt, simulator.k_p, simulator.k_v
-        target_x, target_y = action.tolist()
-        velocity_x, velocity_y = pusher.velocity
-        for _ in range(round(1 / (dt * self.fps))):
-            x, y = pusher.position
-            velocity_x += (k_p * (target_x - x) - k_v * velocity_x) * dt
-            velocity_y += (k_p * (target_y - y) - k_v * velocity_y) * dt
-            pusher.velocity = velocity_x, velocity_y
-            simulator.space.step(dt)
-        simulator._last_action = action  # drawn in videos
+        self._last_action, block = action.tolist(), self._world.block
+        self._world.push(*action.tolist(), seconds=1 / self.fps)
         self._steps += 1
-
-        x, y, angle = pose = (*simulator.block.position, simulator.block.angle)
-        self._state = np.array([*pusher.position, x, y, angle % (2 * math.pi)])
+        pose = *block.position, block.angle
         if pose != self._measured_pose:
             self._measured_pose, self._coverage = pose, _coverage(*pose)
-        success = self._coverage > simulator.success_threshold
-        score = min(self._coverage / simulator.success_threshold, 1.0)
+        success = self._coverage > SUCCESS_COVERAGE
+        score = min(self._coverage / SUCCESS_COVERAGE, 1.0)
         return Outcome(score, success, success or self._steps >= self.max_steps)
 
     def observe(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
         return {key: self._observe(LEROBOT_NAMES.get(key, key)) for key in keys}
 
     def render(self) -> np.ndarray:
-        return self._simulator.render()
+        return self._world.picture(VIDEO_SIZE, self._last_action)
 
     def place_actions(self, actions: np.ndarray) -> np.ndarray:
         """(N,A) -> (N,2): where they lie in `render`'s image, from 0 to 1."""
@@ -120,24 +111,11 @@ class PushT:
 
     def _observe(self, key: str) -> np.ndarray:
         if key == "image":
-            return self._simulator._render()
+            return self._world.picture(self.obs_shapes[key][0])
         if key == "obs":
             return np.concatenate([self._observe("keypoint"), self._observe("agent_pos")], axis=None)
         if key == "observation.environment_state":
-            return self._simulator.get_keypoints(self._simulator._block_shapes).ravel().astype(np.float32)
+            return _placed(self._world.corners(), *self._state[2:]).ravel().astype(np.float32)
         if key == "keypoint":
             return _placed(KEYPOINTS, *self._state[2:]).astype(np.float32)
         return {"state": self._state, "agent_pos": self._state[:2]}[key].astype(np.float32)
-
-
-def _new_simulator() -> Any:
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    try:
-        from gym_pusht.envs import PushTEnv
-    except ImportError as error:
-        raise UserError(
-            f"gym-pusht does not import: {error}. On a machine without a display library, run "
-            "`pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless`."
-        ) from error
-
-    return PushTEnv(visualization_width=VIDEO_SIZE, visualization_height=VIDEO_SIZE)
