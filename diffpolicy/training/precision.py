@@ -23,7 +23,9 @@ def choose_precision(name: str, policy: Policy) -> torch.dtype:
 
 def narrow_camera_products(name: str, policy: Policy) -> None:
     """With `auto`, the CPU kernel multiplies in bfloat16 where that is twice as fast. It needs no casts of tensors."""
-    if name == "auto" and policy.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and load_kernel():
+    # Processors with AMX have the vector instruction too, but are reported to run it no faster than float32.
+    is_faster = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    if name == "auto" and policy.device.type == "cpu" and is_faster and load_kernel():
         for encoder in policy.encoder.camera_encoders:
             if isinstance(encoder, CausalVideoEncoder):
                 encoder.in_bfloat16 = True
