@@ -53,7 +53,7 @@ class MockArm(Device, Robot):
     def __init__(self, config):
         super().__init__(config)
         self.config, self.cameras = config, dict.fromkeys(config.views.split(","))
-        self.pose = {name: HOME.get(name, 0.0) for name in config.joints.split(",")}
+        self.pose = {name: HOME.get(name, HOME["gripper.pos"]) for name in config.joints.split(",")}  # if renamed
         MockArm.commands = []
 
     @property

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gym_pusht.envs import PushTEnv
 from mock_arm import HOME, JOINTS, SWING, MockArm, arm, dataset, leader, lerobot
 
 import diffpolicy
 from diffpolicy.cli.main import main
-from diffpolicy.envs.pusht import env as our_pusht
 
 TINY = {"train.steps": 20, "train.batch_size": 8, "eval.episodes": 0, "device": "cpu", "data.cache_dir": None}
 SMALL_FRAMES = {"image.resize": [24, 32], "encoder": "small_cnn", "data.cache_dir": "cache"}
@@ -131,14 +131,13 @@ def test_lerobot_eval_acts_as_our_own_agent_does(folder, monkeypatch):
     settings = {"task": "pusht_image", "encoder": "small_cnn", "data.demos": 2, "process.noise_scale": 0}
     policy = diffpolicy.train(settings=TINY | settings | {"data.cache_dir": "cache"}, run_dir="pusht")
     assert main(["export", "pusht", "--format", "lerobot", "--output", "pusht_exported"]) == 0
-    simulator, steps = type(our_pusht._new_simulator()), {}
-    step = simulator.step
+    step, steps = PushTEnv.step, {}
 
     def watched(self, action):
         steps.setdefault(id(self), []).append((self.get_obs(), action))
         return step(self, action)
 
-    monkeypatch.setattr(simulator, "step", watched)
+    monkeypatch.setattr(PushTEnv, "step", watched)
     options = "--env.episode_length=20", "--eval.n_episodes=2", "--eval.batch_size=2", "--eval.use_async_envs=false"
     lerobot("eval", "--policy.path=pusht_exported", "--env.type=pusht", "--output_dir=scores", *options)
     assert json.loads(Path("scores/eval_info.json").read_text())["overall"]["n_episodes"] == len(steps) == 2
