@@ -12,6 +12,7 @@ POLICY = {
     "n_obs_steps": 2,
     "n_action_steps": 3,
     "waypoint_stride": 1,
+    "far_weight": 1.0,
     "normalize": "min_max",
     "normalize_per_step": False,
     "obs_mlp": [],

@@ -39,7 +39,7 @@ class PolicySettings(Settings):
     n_obs_steps: OrAuto[Steps] = AUTO  # steps of observations that a chunk is planned from
     n_action_steps: OrAuto[Steps] = AUTO  # steps executed, from the newest observation on
     waypoint_stride: OrAuto[Steps] = AUTO  # steps between waypoints, and between the observations that the network sees
-    far_weight: Annotated[float, Field(gt=0, le=1)] = 0.05  # the last waypoint's weight in the loss; the first has 1
+    far_weight: OrAuto[Annotated[float, Field(gt=0, le=1)]] = AUTO  # the last waypoint's weight in the loss
     normalize: Literal["min_max", "mean_std", "quantile"] = "mean_std"  # quantile: the 1st to the 99th percentile
     normalize_per_step: bool = True  # separate statistics for each step of the horizon
     obs_mlp: Widths = [128, 128, 96]  # widths of the MLP between the observations and the denoiser; [] for none

@@ -132,6 +132,7 @@ def _spec(foreign: ForeignPolicy) -> PolicySpec:
             "n_obs_steps": foreign.n_obs_steps,
             "n_action_steps": foreign.n_action_steps,
             "waypoint_stride": 1,
+            "far_weight": 1.0,
             "action_delay": foreign.action_delay,
             "normalize": "min_max",
             "normalize_per_step": False,

@@ -273,7 +273,7 @@ class Policy(nn.Module):
         return errors.mean() if mask is None else masked_mean(errors, mask), features
 
     def weighted_errors(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Squared, (B,H,W). Far waypoints count less, since they are the least certain and are seldom run."""
+        """Squared, (B,H,W). The weights fall by equal factors from the first waypoint to the last."""
         weights = self.spec.policy.far_weight ** torch.linspace(0, 1, target.shape[1], device=target.device)
         return (prediction - target).square() * (weights / weights.mean())[:, None]
 

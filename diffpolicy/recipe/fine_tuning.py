@@ -19,7 +19,7 @@ from diffpolicy.registry import AUTO, validate
 STEP_SHARE = 0.3  # of a new policy's
 TIMING = (
     *("policy.waypoint_stride", "policy.n_obs_steps", "policy.horizon", "policy.n_action_steps", "denoiser.horizon"),
-    *("continuity.steps", "continuity.smoothing"),
+    *("policy.far_weight", "continuity.steps", "continuity.smoothing"),
 )
 
 

@@ -43,6 +43,7 @@ RULES: dict[str, Rule] = {
     "policy.n_obs_steps": timing.n_obs_steps,
     "policy.horizon": timing.horizon,
     "policy.n_action_steps": timing.n_action_steps,
+    "policy.far_weight": timing.far_weight,
     "denoiser.name": denoiser.name,
     "denoiser.horizon": lambda context: (context["policy.horizon"], ""),
     "denoiser.down_dims": denoiser.down_dims,

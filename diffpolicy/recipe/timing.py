@@ -12,6 +12,7 @@ EXECUTED_IF_DENSE = 8  # their targets are absolute, and linger more
 EXECUTED_IF_REACTIVE, MAX_REACTIVE_SECONDS = 4, 0.4
 PLANNED_SHARE = 1.5  # of the executed steps; the rest covers latency
 AMBIGUOUS = 0.075  # a share of the frames
+FAR_WEIGHT = 0.05
 JOINED, SMOOTHED = 4, 0.8
 
 
@@ -55,6 +56,14 @@ def n_action_steps(context: Context) -> Choice:
     planned = context["policy.horizon"] - (context["policy.n_obs_steps"] - 1) // stride - context["policy.action_delay"]
     steps = stride * max(1, min(waypoints, int(planned / PLANNED_SHARE)))
     return steps, f"{steps / fps:.2f} s at {fps:g} Hz" if fps else "the data gives no rate; data.fps sets it"
+
+
+def far_weight(context: Context) -> Choice:
+    """Position targets keep equal weights: their first waypoints say little more than where the robot already is."""
+    is_short = context["policy.n_action_steps"] <= EXECUTED_IF_REACTIVE * context["policy.waypoint_stride"]
+    if context.has_increments and is_short:
+        return FAR_WEIGHT, "far increments are uncertain and seldom run, so they count less"
+    return 1.0, ""
 
 
 def join_steps(context: Context) -> Choice:

@@ -5,7 +5,7 @@ from diffusers import DDIMScheduler, DDPMScheduler
 from diffpolicy.processes import Process
 from diffpolicy.processes.diffusion import Diffusion
 from diffpolicy.processes.flow import TIME_SCALE, FlowMatching
-from tests.policies import tiny_policy
+from tests.policies import POLICY, tiny_policy
 
 PREDICTIONS = ["epsilon", "v_prediction", "sample"]
 COND, LIMIT = torch.zeros(3, 1), torch.tensor(1.0)
@@ -80,15 +80,19 @@ def test_the_ideal_denoiser_has_no_loss_and_samples_its_data(process):
     torch.testing.assert_close(sample, target, rtol=0, atol=1e-4)
 
 
-def test_a_masked_loss_is_the_mean_over_real_steps_of_which_far_ones_count_less():
+def test_a_masked_loss_is_the_mean_over_real_steps():
     policy, actions = tiny_policy(), torch.tensor([[[1.0], [3.0], [100.0]]])
     policy.denoiser.forward = lambda x, t, c: torch.zeros_like(x)
     arguments = {"joints": torch.zeros(1, 2, 4)}, None, diffusion("sample").noised(actions, torch.Generator())
-    weights = torch.tensor([1, 0.05**0.5, 0.05])
-    errors = torch.tensor([1, 9, 10_000]) * weights / weights.mean()
-    masked = policy.denoising_loss(*arguments, mask=torch.tensor([[True, True, False]]))[0]
-    torch.testing.assert_close(masked, errors[:2].mean())
-    torch.testing.assert_close(policy.denoising_loss(*arguments, mask=None)[0], errors.mean())
+    assert policy.denoising_loss(*arguments, mask=torch.tensor([[True, True, False]]))[0] == 5
+    assert policy.denoising_loss(*arguments, mask=None)[0] > 3000
+
+
+def test_far_waypoints_count_less_by_equal_factors():
+    policy, actions = tiny_policy(policy=POLICY | {"far_weight": 0.25}), torch.tensor([[[1.0], [3.0], [10.0]]])
+    policy.denoiser.forward = lambda x, t, c: torch.zeros_like(x)
+    arguments = {"joints": torch.zeros(1, 2, 4)}, None, diffusion("sample").noised(actions, torch.Generator())
+    assert policy.denoising_loss(*arguments, mask=None)[0].item() == pytest.approx((1 + 9 / 2 + 100 / 4) / 1.75)
 
 
 @pytest.mark.parametrize("prediction", PREDICTIONS)

@@ -264,3 +264,12 @@ def test_relative_actions_that_pair_the_wrong_joints_are_noticed(capsys):
     relative = {"name": "relative_actions", "anchor": "state", "columns": 4}
     auto_trainer(arm_episodes(), **{"+transforms__relative": relative})
     assert "action[0] drives state[3]" in capsys.readouterr().out
+
+
+def test_far_waypoints_count_less_only_if_they_are_increments_that_are_seldom_run():
+    trainers = (
+        auto_trainer(velocity_episodes()),
+        auto_trainer(velocity_episodes(), policy__n_action_steps=40),
+        auto_trainer(arm_episodes()),
+    )
+    assert [each.policy.spec.policy.far_weight for each in trainers] == [0.05, 1, 1]

@@ -32,6 +32,7 @@ ALWAYS_STORED = (
     *("policy.horizon", "policy.n_obs_steps", "policy.n_action_steps", "policy.normalize", "policy.obs_mlp"),
     *("image.resize", "image.letterbox", "image.crop", "image.history", "process.inference_steps", "transforms"),
     *("policy.waypoint_stride", "image.shift", "continuity.steps", "continuity.smoothing", "objectives"),
+    "policy.far_weight",
 )
 
 
