@@ -8,9 +8,11 @@ from torch import nn
 
 from diffpolicy.core import resize
 from diffpolicy.core.fused import build
-from diffpolicy.core.fused.frames import recolour, repaint, shifted
+from diffpolicy.core.fused.frames import recolour, repaint
 from diffpolicy.core.fused.resize import suits_resize
+from diffpolicy.models.encoders.augmentation import shift
 from diffpolicy.models.encoders.causal_video import CausalLayer, CausalVideoEncoder
+from diffpolicy.utils.random import BatchRandom, new_generator
 from tests.core.strategies import seeded
 
 pytestmark = pytest.mark.skipif(build.load_kernel() is None, reason="needs a C++ compiler")
@@ -73,8 +75,9 @@ def test_recolouring_is_the_same_in_the_kernel_and_in_torch():
 @given(height=st.integers(1, 40), width=st.integers(1, 40), most=st.integers(0, 9), seed=st.integers(0, 99))
 def test_shifting_is_the_same_in_the_kernel_and_in_torch(height, width, most, seed):
     torch.manual_seed(seed)
-    frames, corners = torch.randint(256, (3, 2, 3, height, width)), torch.randint(2 * most + 1, (2, 3))
-    assert torch.equal(shifted(frames.byte(), most, *corners), shifted(frames.float(), most, *corners).byte())
+    frames = torch.randint(256, (3, 2, 3, height, width), dtype=torch.uint8)
+    ours, plain = (shift(x, most, BatchRandom(new_generator(seed), 3, slice(None))) for x in (frames, frames.float()))
+    assert torch.equal(ours, plain.byte())
 
 
 def test_repainting_is_the_same_in_the_kernel_and_in_torch():

@@ -58,8 +58,8 @@ def load_kernel() -> ctypes.CDLL | None:
     library.muon.argtypes = [pointer, index, pointer]
     library.keypoints_forward.argtypes = [index] * 5 + [pointer] * 4
     library.keypoints_backward.argtypes = [index] * 5 + [pointer] * 7
-    library.image_forward.argtypes = [pointer, index, index] + [pointer] * 3
-    library.image_backward.argtypes = [pointer, index, index] + [pointer] * 5
+    library.image_forward.argtypes = [pointer, index, index, *[pointer] * 3]
+    library.image_backward.argtypes = [pointer, index, index, *[pointer] * 5]
     library.shift_frames.argtypes = [index] * 4 + [pointer] * 3
     library.repaint.argtypes = [index] * 4 + [pointer] * 5 + [ctypes.c_float] * 2 + [pointer]
     library.recolour.argtypes = [index] * 3 + [pointer] * 3

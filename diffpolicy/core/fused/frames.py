@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 from diffpolicy.core.fused.native import addresses, kernel, suits_kernel
-from diffpolicy.core.images import crop_rows
-from diffpolicy.core.padding import pad_axes
 
 ALIKE, UNLIKE = 30, 55  # levels from a colour, within which a pixel is wholly repainted, or at all
 
@@ -15,16 +13,13 @@ def suits_frames(frames: Tensor) -> bool:
     return suits_kernel((), 0) and is_plain and frames.ndim == 5 and frames.shape[2] == 3
 
 
-def shifted(frames: Tensor, most: int, top_B: Tensor, left_B: Tensor) -> Tensor:
-    """Padded by `most` copies of the edge, and cut to their size again at each row's own corner."""
+def shifted(frames: Tensor, shifts_B2: Tensor) -> Tensor:
+    """Each row read from that far down and across, with copies of the edge beyond it. Ask `suits_frames` first."""
     batch, steps, _, height, width = frames.shape
-    if suits_frames(frames) and top_B.shape == left_B.shape == (batch,):
-        stored, result = frames.movedim(2, -1).contiguous(), frames.new_empty(frames.shape)
-        shifts = torch.stack([top_B, left_B], dim=1).long() - most
-        kernel().shift_frames(batch, steps, height, width, *addresses(stored, shifts, result))
-        return result
-    padded = pad_axes(frames, dict.fromkeys((-2, -1), (most, most)), mode="replicate")
-    return crop_rows(padded, top_B, left_B, (height, width))
+    stored, shifts = frames.movedim(2, -1).contiguous(), shifts_B2.expand(batch, 2).long().contiguous()
+    result = frames.new_empty(frames.shape)
+    kernel().shift_frames(batch, steps, height, width, *addresses(stored, shifts, result))
+    return result
 
 
 def repaint(frames: Tensor, paint_B3HW: Tensor, colour_B3: Tensor, grain_B: Tensor, amount_B: Tensor) -> Tensor:

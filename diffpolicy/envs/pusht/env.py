@@ -90,7 +90,7 @@ class PushT:
 
     def step(self, action: np.ndarray) -> Outcome:
         self._last_action, block = action.tolist(), self._world.block
-        self._world.push(*action.tolist(), seconds=1 / self.fps)
+        self._world.push(action.tolist(), seconds=1 / self.fps)
         self._steps += 1
         pose = *block.position, block.angle
         if pose != self._measured_pose:

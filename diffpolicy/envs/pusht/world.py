@@ -38,8 +38,8 @@ class World:
         self.block.angle = start[4]  # about its centre of gravity, which moves it
         space.step(TICK)
 
-    def push(self, target_x: float, target_y: float, seconds: float) -> None:
-        velocity_x, velocity_y = self.pusher.velocity
+    def push(self, target: Sequence[float], seconds: float) -> None:
+        (target_x, target_y), (velocity_x, velocity_y) = target, self.pusher.velocity
         for _ in range(round(seconds / TICK)):
             x, y = self.pusher.position
             velocity_x += (STIFFNESS * (target_x - x) - DAMPING * velocity_x) * TICK
@@ -59,8 +59,9 @@ class World:
             at_goal = [corner.rotated(GOAL[2]) + GOAL[:2] for corner in half.get_vertices()]
             pygame.draw.polygon(canvas, "LightGreen", [each.int_tuple for each in at_goal])
         self._space.debug_draw(_Style(canvas))
-        for width, height in ((44, 6), (6, 44)) if cross else ():
-            canvas.fill("red", pygame.Rect(0, 0, width, height).move(cross[0] - width / 2, cross[1] - height / 2))
+        if cross:
+            for width, height in ((44, 6), (6, 44)):
+                canvas.fill("red", pygame.Rect(0, 0, width, height).move(cross[0] - width / 2, cross[1] - height / 2))
         return _sampled(pygame.surfarray.pixels3d(canvas), size)
 
 

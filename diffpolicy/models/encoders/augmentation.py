@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from diffpolicy.core.fused.frames import recolour, repaint, shifted
+from diffpolicy.core import pad_axes
+from diffpolicy.core.fused.frames import recolour, repaint, shifted, suits_frames
 from diffpolicy.core.images import crop_rows
 from diffpolicy.utils.random import BatchRandom
 from diffpolicy.utils.transfers import upload
@@ -19,7 +20,10 @@ WAVES, MAX_WAVE_LEVELS, MAX_WAVE_RADIANS = 3, 50, 100
 
 
 def shift(frames: Tensor, pixels: int, random: BatchRandom) -> Tensor:
-    return shifted(frames, pixels, random.randint(2 * pixels + 1), random.randint(2 * pixels + 1))
+    if suits_frames(frames):
+        return shifted(frames, torch.stack([random.randint(2 * pixels + 1) - pixels for _ in range(2)], dim=1))
+    padded = pad_axes(frames, dict.fromkeys((-2, -1), (pixels, pixels)), mode="replicate")
+    return crop(padded, (frames.shape[-2], frames.shape[-1]), random)
 
 
 def crop(frames: Tensor, size: tuple[int, int], random: BatchRandom | None) -> Tensor:
