@@ -1,5 +1,7 @@
 """Picks the precision that the networks train in. Weights, optimiser and prediction stay in float32."""
 
+import math
+
 import torch
 
 from diffpolicy.core.fused.build import load_kernel
@@ -8,6 +10,7 @@ from diffpolicy.policy import Policy
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MIN_MIXED_PRECISION_PARAMETERS = 10_000_000  # below this a step is mostly overhead, which casts add to
+MIN_MIXED_PRECISION_PIXELS = 48 * 48  # smaller frames are a small part of a step, and not worth the rounding
 
 
 def choose_precision(name: str, policy: Policy) -> torch.dtype:
@@ -26,9 +29,9 @@ def narrow_camera_products(name: str, policy: Policy) -> None:
     # Processors with AMX have the vector instruction too, but are reported to run it no faster than float32.
     is_faster = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
     if name == "auto" and policy.device.type == "cpu" and is_faster and load_kernel():
-        for encoder in policy.encoder.camera_encoders:
-            if isinstance(encoder, CausalVideoEncoder):
-                encoder.in_bfloat16 = True
+        for key, size in policy.spec.frame_sizes.items():
+            if isinstance(encoder := policy.encoder.by_key.get(key), CausalVideoEncoder):
+                encoder.in_bfloat16 = math.prod(size) >= MIN_MIXED_PRECISION_PIXELS
 
 
 def cpu_has_bfloat16() -> bool:

@@ -19,3 +19,4 @@ def test_only_the_trained_copy_of_a_camera_encoder_multiplies_in_bfloat16(
     assert torch.equal(trained(frames), saved(frames)) != is_narrow
     torch.testing.assert_close(trained(frames), saved(frames), rtol=0, atol=0.01)
     assert not saved.in_bfloat16
+    assert torch.equal(trained.eval()(frames), saved(frames))

@@ -80,7 +80,7 @@ class CausalVideoEncoder(StreamingEncoder):
 
     steps = 1
     in_bfloat16 = False
-    """Whether the CPU kernel multiplies in bfloat16. A trainer sets it on the copy that it trains."""
+    """Whether the CPU kernel multiplies in bfloat16 in training. A trainer sets it on the copy that it trains."""
 
     def __init__(
         self,
@@ -104,9 +104,10 @@ class CausalVideoEncoder(StreamingEncoder):
 
     def forward(self, frames: Tensor) -> Tensor:
         x_BCTHW, last = frames.transpose(1, 2), max(sum(layer.dilation > 0 for layer in self.layers) - 1, 0)
+        in_bfloat16 = self.in_bfloat16 and self.training
         for layer in self.layers[:last]:
-            x_BCTHW = layer(x_BCTHW, (), self.in_bfloat16)
-        x_BCTHW = self.layers[last](x_BCTHW, self.layers[last + 1 :], self.in_bfloat16)
+            x_BCTHW = layer(x_BCTHW, (), in_bfloat16)
+        x_BCTHW = self.layers[last](x_BCTHW, self.layers[last + 1 :], in_bfloat16)
         newest = x_BCTHW[:, :, x_BCTHW.shape[2] - 1 :].squeeze(2)  # an index would copy the gradient
         return self.pool(newest)[:, None]
 
