@@ -53,7 +53,7 @@ def test_setup_picks_a_torch_that_the_driver_and_the_newest_card_can_run(cards, 
 
 
 def test_the_gpu_check_runs_on_a_cpu_without_video_simulators_or_codecs(tmp_path, monkeypatch):
-    absent = ["av", "cv2", "gymnasium", "imagecodecs", "mujoco", "pygame", "pymunk", "shapely", "wandb"]
+    absent = ["av", "cv2", "gym_pusht", "gymnasium", "imagecodecs", "mujoco", "pygame", "pymunk", "shapely", "wandb"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     run_script("scripts/gpu_check.py", "device=cpu", "stop_at=20", "seconds=0.01", "report=report.md")
