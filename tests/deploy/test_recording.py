@@ -83,6 +83,16 @@ def test_a_slow_client_is_written_by_the_clock(monkeypatch):
     assert open_source("trials").episode_lengths == [3]
 
 
+def test_a_recording_stays_where_it_began_when_the_working_folder_changes(tmp_path, monkeypatch):
+    recorder = Recorder(Path("trials"), 30, {})
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    recorder.add([{"action": np.ones(2)}] * 3)
+    recorder.close()
+    assert open_source(tmp_path / "trials").episode_lengths == [3]
+    assert not any(Path().iterdir())
+
+
 def test_a_full_disk_reaches_both_kinds_of_client_and_stops_neither(seeing, recorder, full_disk):
     options = {"recorder": recorder, "strict": True}
     with serving(seeing, session_options=options) as address, Client(address) as client, Client(address) as plain:

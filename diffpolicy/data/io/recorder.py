@@ -37,7 +37,8 @@ class Recorder:
 
     def __init__(self, folder: Path, fps: float | None, columns: Mapping[str, list[str] | None]) -> None:
         """`columns` has each key that will be recorded, with its columns' names if it has any."""
-        self._folder, self._writer = folder, ThreadPoolExecutor(1, "diffpolicy-record")
+        self._folder = folder.absolute()  # the program may change its working folder while the thread writes
+        self._writer = ThreadPoolExecutor(1, "diffpolicy-record")
         self.part_steps = PART_SECONDS * (fps or ASSUMED_FPS)
         self.failure = ""
         """Once anything has been lost, what went wrong."""
