@@ -31,12 +31,12 @@ def run_serve(arguments: Sequence[str]) -> None:
     from diffpolicy.data.io.recorder import Recorder
     from diffpolicy.deploy.server import Server
     from diffpolicy.deploy.session import Session
-    from diffpolicy.policy.io.storage import load_policy
+    from diffpolicy.policy.collecting import load_for_trials
     from diffpolicy.policy.metadata import names_by_key
     from diffpolicy.viewer.live import LiveView
 
     changes = {} if options.noise_scale is None else {"process": {"noise_scale": options.noise_scale}}
-    policy = load_policy(options.path, options.device, **changes)
+    policy, collector = load_for_trials(options.path, options.device, options.collect, **changes)
     recorder = options.record and Recorder(options.record.expanduser(), policy.fps, names_by_key(policy.spec))
     new_session = partial(
         Session,
@@ -47,6 +47,7 @@ def run_serve(arguments: Sequence[str]) -> None:
         strict=options.strict,
         rename=dict(pair.split("=", 1) for pair in options.rename),
         recorder=recorder,
+        collector=collector,
     )
     max_message_bytes = options.max_message_mb and math.ceil(options.max_message_mb * 2**20)
     if not (options.api_key or options.no_api_key or _is_loopback(options.host)):
@@ -100,8 +101,9 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     add("--rename", nargs="+", action="extend", default=[], metavar="THEIRS=OURS", help="as images/cam_high=top")
     add("--strict", action="store_true", help="refuse an observation that raises an alert")
     add("--record", type=Path, metavar="DIR", help="keep the episodes there, as a dataset")
+    add("--collect", action="store_true", help="record trials for `improve`, of the run's candidate if it has one")
     add("--view", nargs="?", const="", metavar="FILE.rrd", help="show the robot live in Rerun, or save that view")
-    add("--noise-scale", type=float, metavar="X", help="1 for rollouts to improve from (default: the policy's own)")
+    add("--noise-scale", type=float, metavar="X", help="how much chunks vary (default: the policy's own)")
     key = parser.add_mutually_exclusive_group().add_argument
     key("--api-key", help=f"for clients to show (default: ${API_KEY_VARIABLE}, or beyond this machine a new one)")
     key("--no-api-key", action="store_true", help="let anyone who can reach the port use the policy")
@@ -117,6 +119,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     if options.api_key is None and not options.no_api_key:
         options.api_key = os.getenv(API_KEY_VARIABLE)
     require(options.host, "--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for all.")
+    require(options.record or not options.collect, "--collect needs a folder for the trials: --record DIR")
     require(all("=" in pair for pair in options.rename), "Give --rename as THEIRS=OURS, with the client's key first.")
     require(0 <= options.port <= 65535, "--port must be 0 to 65535.")
     require(0 <= options.seed < 2**63, "--seed must be 0 or more, and below 2**63.")

@@ -150,6 +150,7 @@ class FinalRolloutSettings(RolloutSettings):
     videos: NonNegativeInt = 3  # videos to write: the worst episode, and then the first ones
     latency: NonNegativeInt = 0  # steps that pass while a chunk is computed
     record: UserPath | None = None  # keep the rollouts in this folder, as a dataset
+    collect: bool = False  # record trials for `improve`: of the run's candidate, if it has one, and on new seeds
     join: Join | None = None  # how chunks meet; null: rtc if there is latency, else plain
 
 
@@ -177,8 +178,10 @@ class EvalConfig(Settings):
 
 class ImproveSettings(Settings):
     episodes: Episodes = 0  # simulator episodes to collect, in rounds of about a hundred
-    steps: PositiveInt = 1000  # training steps of the critic in each round, and of fine-tuning on corrections
-    demonstrations: Location | None = None  # the dataset to mix with corrections; null: that of the policy's run
+    steps: PositiveInt = 1000  # training steps in each round, and of fine-tuning on corrections
+    demonstrations: Location | None = (
+        None  # the dataset to mix with corrections or successes; null: that of the policy's run
+    )
     stop_at: PositiveInt | None = None  # stop after this round with a checkpoint; a resume forgets it
 
 
@@ -201,7 +204,7 @@ class ImproveConfig(Settings):
     checkpoint: Location | None = None  # the policy to improve: a run folder, a checkpoint or a policy folder
     run_dir: UserPath | None = None  # null: a new folder under outputs/
     resume: UserPath | None = None  # an improvement to continue
-    seed: Seed = 0  # seeds the episodes and the critic
+    seed: Seed = 0  # seeds the episodes and the training
     device: str = "auto"  # the best one present; or cpu, cuda, cuda:1, mps
     improve: ImproveSettings = ImproveSettings()
     data: RecordingSettings = RecordingSettings()

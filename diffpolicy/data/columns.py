@@ -13,7 +13,7 @@ import numpy as np
 
 from diffpolicy.data import limits
 from diffpolicy.data.keys import TEXT, KeyInfo
-from diffpolicy.data.outcomes import SUCCESS
+from diffpolicy.data.outcomes import CANDIDATE, EXPLORING, SUCCESS
 from diffpolicy.data.problems import Cause, DataError, Fault, Problem, as_problem, attempt, group_by_cause
 from diffpolicy.data.selection import actions_by_name, is_broken_sensor
 from diffpolicy.data.source import INTACT, EpisodeSource
@@ -248,7 +248,8 @@ class ColumnSource(EpisodeSource):
             self.report(f"'{key}' in {episodes_named(labels)}: {problem}", problem.cause)
 
     def _report_gaps(self) -> None:
-        observed = {k: gaps for k, gaps in self.gaps.items() if k not in self.not_observed and not SUCCESS.fullmatch(k)}
+        optional = {*self.not_observed, *filter(SUCCESS.fullmatch, self.gaps), CANDIDATE, EXPLORING}
+        observed = {key: gaps for key, gaps in self.gaps.items() if key not in optional}
         faulty = {e for gaps in observed.values() for e, gap in gaps.items() if isinstance(gap, Fault)}
         if faulty or self._padded:
             usable = set(range(len(self._episodes))) - faulty

@@ -10,6 +10,8 @@ from diffpolicy.data.source import EpisodeSource
 from diffpolicy.utils.errors import UserError
 
 SUCCESS = re.compile(r"((next|infos?|meta|(episode_)?metadata)[./])?((is|episode|task)_)?success")
+CANDIDATE, EXPLORING = "candidate", "exploring"
+"""Flags of a recorded trial, which it has only if they are set."""
 
 
 def success_key(source: EpisodeSource) -> str:

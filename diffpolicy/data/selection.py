@@ -20,7 +20,7 @@ ACTION_PART = re.compile(r"actions?[._/].+")
 ACTION_METADATA = re.compile(r".*[._/](valid|mask|is_pad|id|(time|stamp|timestamp)s?(_[mnu]?s)?)", re.IGNORECASE)
 BOOKKEEPING = re.compile(
     r"(.*[._/])?(time|stamps?|timestamps?|timesteps?|steps?|index|idx|id|episode|rewards?|discount|stage)(_[mnu]?s)?"
-    r"|(.*[._/])?(dones?|success|intervention|terminals?|terminated|truncated|is_first|is_last)"
+    r"|(.*[._/])?(dones?|success|intervention|candidate|exploring|terminals?|terminated|truncated|is_first|is_last)"
     r"|(actions?|next)[._/].*|.*[._/]actions?",
     re.IGNORECASE,
 )

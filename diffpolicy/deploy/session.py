@@ -13,6 +13,7 @@ from diffpolicy.deploy.openpi import SilentClient, SkippedSteps
 from diffpolicy.deploy.requests import RequestReader, read_reset
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import stacked
+from diffpolicy.policy.collecting import AS_IT_IS, Collector
 from diffpolicy.policy.inputs import checked_chunk, modality_alerts
 from diffpolicy.policy.metadata import encodes_history
 from diffpolicy.utils.errors import as_user_errors, require
@@ -52,9 +53,10 @@ class Session:
         strict: bool = False,
         rename: Mapping[str, str] | None = None,
         recorder: Recorder | None = None,
+        collector: Collector = AS_IT_IS,
     ) -> None:
         self._policy, self._seed, self._limits, self._history_mode = policy, seed, limits or Limits(), history
-        self._strict, self._recorder, spec = strict, recorder, policy.spec
+        self._strict, self._recorder, self._collector, spec = strict, recorder, collector, policy.spec
         with as_user_errors():
             self._limits.check(spec.action_dim)
         self._reader = RequestReader(policy, rename or {})
@@ -115,7 +117,8 @@ class Session:
 
     def _record(self, steps: list[Step]) -> None:
         if self._recording:
-            self._recording.extend([{k: absolute(k, v, self.metadata) for k, v in step.items()} for step in steps])
+            steps = [{key: absolute(key, values, self.metadata) for key, values in step.items()} for step in steps]
+            self._recording.extend([step | self._flags for step in steps])
 
     def _recording_alerts(self) -> list[dict[str, str]]:
         """Never a refusal, since a full disk is no reason to stop the robot in mid-motion."""
@@ -137,7 +140,8 @@ class Session:
         controller = self._controller
         for step in steps:
             controller.observe(step)
-        (actions,) = self._policy.plan(stacked([controller.history], spec), [self._generator], [request])
+        history = stacked([controller.history], spec)
+        (actions,) = self._policy.plan(history, [self._generator], [request], nudges=[self._nudge])
         checked_chunk(actions, spec)
         if joins:
             committed = actions[:0] if request.committed is None else request.committed[: request.latency]
@@ -151,7 +155,9 @@ class Session:
 
     def _reset(self, seed: int | None) -> None:
         self.end_episode()
-        self._generator, self._controller = new_generator(seed), Controller(self.metadata)
+        self._generator = new_generator(None if self._collector.is_candidate else seed)  # trials must differ
+        self._controller, trial = Controller(self.metadata), self._generator.initial_seed()
+        self._nudge, self._flags = self._collector.nudge(trial), self._collector.flags(trial)
         self._reply = np.full((1, self._policy.spec.action_dim), np.nan, np.float32)
         self._skipped_steps = SkippedSteps(self._policy.spec)
         self._monitor.reset()

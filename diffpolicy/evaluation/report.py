@@ -19,6 +19,7 @@ from diffpolicy.evaluation.smoothness import jumps
 from diffpolicy.evaluation.statistics import Estimate, bootstrap_mean, success_rate
 from diffpolicy.evaluation.video import replay, write_video
 from diffpolicy.policy import Policy
+from diffpolicy.policy.collecting import AS_IT_IS, Collector
 from diffpolicy.policy.io.model_card import Facts, add_result
 from diffpolicy.policy.metadata import names_by_key
 from diffpolicy.policy.spec import PolicySpec
@@ -70,13 +71,16 @@ def evaluate_rollouts(
     join: Join | None = None,
     share: Share | None = None,
     record: Path | None = None,
+    collector: Collector = AS_IT_IS,
 ) -> Report | None:
     """Roll out the seeds from `settings.seed` upwards, and film the worst episode and the first few."""
     seeds = range(settings.seed, settings.seed + settings.episodes)
-    with _recording(record, policy.spec, env) if record else nullcontext() as on_finished:
+    with _recording(record, policy.spec, env, collector) if record else nullcontext() as on_finished:
 
         def roll_out_seeds(own: Sequence[int]) -> list[Episode]:
-            return roll_out(policy, env, own, settings.n_envs, settings.processes, latency, join, on_finished)
+            return roll_out(
+                policy, env, own, settings.n_envs, settings.processes, latency, join, on_finished, collector=collector
+            )
 
         results = share(roll_out_seeds, seeds) if share else roll_out_seeds(seeds)
     if results is None:
@@ -172,7 +176,9 @@ def _film(
 
 
 @contextmanager
-def _recording(folder: Path, spec: PolicySpec, env: Mapping[str, Any]) -> Iterator[Callable[[Episode], None]]:
+def _recording(
+    folder: Path, spec: PolicySpec, env: Mapping[str, Any], collector: Collector
+) -> Iterator[Callable[[Episode], None]]:
     """Yields what records a finished episode: the policy's observations, and any of its labels that `env` has.
 
     A rollout observes only what its policy needs, so each is played again.
@@ -182,13 +188,13 @@ def _recording(folder: Path, spec: PolicySpec, env: Mapping[str, Any]) -> Iterat
         keys = [key for key in (*spec.modalities, *spec.labels) if key in simulator.obs_shapes]
         columns = dict.fromkeys(keys) | names_by_key(spec)
         with closing(Recorder(folder, spec.fps or simulator.fps, columns)) as recorder:
-            yield lambda episode: recorder.add(_recorded_steps(simulator, episode, keys))
+            yield lambda episode: recorder.add(_recorded_steps(simulator, episode, keys, collector))
 
 
-def _recorded_steps(simulator: Environment, episode: Episode, keys: list[str]) -> list[Step]:
+def _recorded_steps(simulator: Environment, episode: Episode, keys: list[str], collector: Collector) -> list[Step]:
     simulator.reset(episode.seed)
-    steps = []
+    steps, flags = [], collector.flags(episode.seed)
     for action in episode.actions:
         observation: Step = simulator.observe(keys)
-        steps.append(observation | {ACTION: action, SUCCESS: bool(simulator.step(action).success)})
+        steps.append(observation | flags | {ACTION: action, SUCCESS: bool(simulator.step(action).success)})
     return steps

@@ -13,6 +13,7 @@ from diffpolicy.envs import Outcome
 from diffpolicy.envs.pool import EnvPool, Transitions
 from diffpolicy.policy import Policy
 from diffpolicy.policy.chunking import stacked
+from diffpolicy.policy.collecting import AS_IT_IS, Collector, Nudge
 from diffpolicy.utils.console import progress
 from diffpolicy.utils.errors import as_user_errors, require
 from diffpolicy.utils.random import new_generator
@@ -39,9 +40,11 @@ class Episode:
 class _Rollout:
     """An episode in progress."""
 
-    def __init__(self, episode: Episode, policy: Policy, controller: Controller, keeps_steps: bool) -> None:
+    def __init__(
+        self, episode: Episode, policy: Policy, controller: Controller, keeps_steps: bool, nudge: Nudge | None
+    ) -> None:
         self.episode, self.generator, self.controller = episode, new_generator(episode.seed), controller
-        self._modalities, self._keeps_steps = policy.spec.modalities, keeps_steps
+        self._modalities, self._keeps_steps, self.nudge = policy.spec.modalities, keeps_steps, nudge
 
     def actions_until_next_request(self, chunk: np.ndarray) -> np.ndarray:
         """`chunk` has just been asked for, and is held back for as long as the latency says."""
@@ -86,6 +89,7 @@ def roll_out(
     join: Join | None = None,
     on_finished: Callable[[Episode], None] | None = None,
     keeps_steps: bool = False,
+    collector: Collector = AS_IT_IS,
 ) -> list[Episode]:
     """One episode per seed in the simulator that `env` names, `n_envs` at a time.
 
@@ -102,7 +106,8 @@ def roll_out(
         while running or waiting:
             starting = {free.pop(): waiting.popleft() for _ in range(min(len(free), len(waiting)))}
             for slot, observation in pool.reset({slot: episode.seed for slot, episode in starting.items()}).items():
-                running[slot] = _Rollout(starting[slot], policy, new_controller(policy, latency, join), keeps_steps)
+                controller, nudge = new_controller(policy, latency, join), collector.nudge(starting[slot].seed)
+                running[slot] = _Rollout(starting[slot], policy, controller, keeps_steps, nudge)
                 running[slot].observe(observation)
             actions = dict(zip(running, _plan(policy, list(running.values())), strict=True))
             for slot, transitions in pool.step(actions).items():
@@ -119,7 +124,7 @@ def roll_out(
 def _plan(policy: Policy, rollouts: Sequence[_Rollout]) -> list[np.ndarray]:
     obs = stacked([rollout.controller.history for rollout in rollouts], policy.spec)
     requests = [rollout.controller.ask() for rollout in rollouts]
-    chunks = policy.plan(obs, [rollout.generator for rollout in rollouts], requests)
+    chunks = policy.plan(obs, [each.generator for each in rollouts], requests, nudges=[each.nudge for each in rollouts])
     require(np.isfinite(chunks).all(), "The policy gave a non-finite action. Use an earlier checkpoint.")
     return [rollout.actions_until_next_request(chunk) for rollout, chunk in zip(rollouts, chunks, strict=True)]
 

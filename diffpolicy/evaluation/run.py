@@ -1,6 +1,7 @@
 """Evaluates a saved policy: in its simulator, or else against recorded actions."""
 
 import json
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from diffpolicy.config.settings import EvalConfig
 from diffpolicy.data.arrays import Episodes
+from diffpolicy.data.outcomes import CANDIDATE
 from diffpolicy.evaluation.offline.report import compare_offline
 from diffpolicy.evaluation.overlay import write_overlays
 from diffpolicy.evaluation.recordings import held_out_by_both, open_recordings, score_offline
@@ -15,12 +17,15 @@ from diffpolicy.evaluation.report import FORMAT_VERSION, check_env, evaluate_rol
 from diffpolicy.evaluation.rollout import new_controller
 from diffpolicy.evaluation.statistics import compare
 from diffpolicy.policy import Policy
-from diffpolicy.policy.io.storage import find_policy, load_policy
+from diffpolicy.policy.collecting import Collector, load_for_trials
+from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.registry import ENVS, Component
 from diffpolicy.utils.console import HEADING, log
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import new_folder, new_output_folder, write_json
 from diffpolicy.utils.text import listed
+
+COLLECTING_SEEDS = range(1_000_000, 2**30)
 
 
 class Result(NamedTuple):
@@ -40,14 +45,18 @@ def evaluate(config: EvalConfig, arrays: Episodes | None = None) -> dict[str, An
 def evaluations(config: EvalConfig, arrays: Episodes | None = None) -> Iterator[Result]:
     """Each policy's result as soon as it is known, then their comparison."""
     require(config.checkpoint, "Say which policy to evaluate: checkpoint=RUN_DIR")
+    require(
+        config.eval.record or not config.eval.collect, "eval.collect needs a folder for the trials: eval.record=DIR"
+    )
     require(config.eval.episodes, "eval.episodes=0 leaves nothing to evaluate. Use 1 or more.")
     with memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes."):
         sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
         changes = {name: _given(getattr(config, name)) for name in ("policy", "continuity", "process", "robot")}
-        policies = [load_policy(source, config.device, **changes) for source in sources]
+        loaded = [load_for_trials(source, config.device, config.eval.collect, **changes) for source in sources]
+        policies, collectors = zip(*loaded, strict=True)
         env = (policies[0].spec.env or {}) | _given(config.env)
         if "name" in env and arrays is None and not _given(dict(config.data)):
-            yield from _roll_out(sources, policies, ENVS.check(env), config)
+            yield from _roll_out(sources, policies, collectors, ENVS.check(env), config)
         else:
             changed = [name for name, value in config.eval if value != getattr(EvalConfig().eval, name)]
             if unused := [f"eval.{name}" for name in changed if name not in ("overlay", "videos")]:
@@ -74,19 +83,28 @@ def _score(
 
 
 def _roll_out(
-    sources: Sequence[Path], policies: Sequence[Policy], env: Component, config: EvalConfig
+    sources: Sequence[Path],
+    policies: Sequence[Policy],
+    collectors: Sequence[Collector],
+    env: Component,
+    config: EvalConfig,
 ) -> Iterator[Result]:
     for policy in policies:
         check_env(policy.spec, env)
         new_controller(policy, config.eval.latency, config.eval.join)
-    folder = _output_folder(config, sources[0], f"seed_{config.eval.seed}")
     settings, episodes = config.eval, []
-    for source, policy, subfolder in zip(sources, policies, ("", "compared"), strict=False):
-        log.info(f"Policy    {source}", extra=HEADING)
+    if settings.collect and settings.seed == EvalConfig().eval.seed:  # else every round would have the test's starts
+        settings = settings.model_copy(update={"seed": random.SystemRandom().choice(COLLECTING_SEEDS)})
+    folder = _output_folder(config, sources[0], f"seed_{settings.seed}")
+    for source, policy, collector, subfolder in zip(sources, policies, collectors, ("", "compared"), strict=False):
+        log.info(f"Policy    {source.with_name(CANDIDATE) if collector.is_candidate else source}", extra=HEADING)
         place, record = folder / subfolder, settings.record and settings.record / subfolder
-        report = evaluate_rollouts(policy, env, place, settings, settings.latency, settings.join, record=record)
+        report = evaluate_rollouts(
+            policy, env, place, settings, settings.latency, settings.join, record=record, collector=collector
+        )
         assert report
-        report.add_to_card(source, policy)
+        if not settings.collect:
+            report.add_to_card(source, policy)
         episodes.append(report.episodes)
         videos = "".join(f"Video     {video}\n" for video in report.videos)
         yield Result(place / "results.json", f"{report.describe()}\nResults   {place / 'results.json'}\n{videos}")

@@ -41,11 +41,6 @@ class Experience(NamedTuple):
     def per_frame(self, values_E: Tensor) -> Tensor:
         return values_E.repeat_interleave(self.lengths)
 
-    def of_episodes(self, is_kept_E: Tensor) -> "Experience":
-        is_kept = self.per_frame(is_kept_E)
-        states, chunks, actions, scores = (each[is_kept] for each in self[:4])
-        return Experience(states, chunks, actions, scores, self.lengths[is_kept_E], self.successes[is_kept_E])
-
 
 class Examples(NamedTuple):
     """What the denoiser could learn from each frame. They are not kept beyond their round."""

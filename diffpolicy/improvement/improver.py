@@ -10,7 +10,9 @@ from torch import Tensor
 from diffpolicy.improvement.experience import Experience, executed_waypoints, joined
 from diffpolicy.improvement.learner import Learner
 from diffpolicy.improvement.samplers.critic import Critic
+from diffpolicy.improvement.trials import Trials
 from diffpolicy.policy import Policy
+from diffpolicy.policy.collecting import STARTS
 from diffpolicy.utils.tensor_files import read_tensors
 
 SMOOTHNESS_RANGE = 0.1, 1.2
@@ -32,16 +34,20 @@ class Search(NamedTuple):
 
 
 class Improver:
-    """Its `policy` gains a critic."""
+    """A critic learns from its `experience`, and retraining from its `trials`."""
 
-    def __init__(self, policy: Policy, experience: Experience | None = None) -> None:
-        self.policy, self.experience = policy, experience
+    def __init__(self, policy: Policy, experience: Experience | None = None, trials: Trials | None = None) -> None:
+        self.policy, self.experience, self.trials = policy, experience, trials or {}
         self.learner: Learner | None = None
+        self.candidate: Policy | None = None
+        """For the policy's place, once a robot's trials show that it is better."""
 
     @classmethod
     def restore(cls, policy: Policy, state_dir: Path, has_learner: bool) -> "Improver":
         stored = read_tensors(state_dir / "experience.safetensors")
-        improver = cls(policy, Experience(**stored) if stored else None)
+        improver = (
+            cls(policy, trials=stored) if STARTS in stored else cls(policy, Experience(**stored) if stored else None)
+        )
         if has_learner:
             assert isinstance(policy.sampler, Critic)
             improver.learner = Learner(deepcopy(policy.sampler).cpu())
@@ -50,12 +56,20 @@ class Improver:
 
     def state_dicts(self) -> dict[str, dict[str, Tensor]]:
         return {
-            "experience": self.experience._asdict() if self.experience else {},
+            "experience": self.trials or (self.experience._asdict() if self.experience else {}),
             "learner": self.learner.state_dict() if self.learner else {},
         }
 
+    @property
+    def episodes(self) -> int:
+        return len(self.trials.get("lengths", self.experience.lengths if self.experience else ()))
+
+    def begin_anew(self, policy: Policy) -> None:
+        """With a policy whose features are not those of the experience."""
+        self.policy, self.experience, self.trials, self.candidate = policy, None, {}, None
+
     def add(self, episodes: list[Experience]) -> None:
-        self.experience = joined([self.experience, *episodes] if self.experience else episodes)
+        self.experience, self.trials = joined([self.experience, *episodes] if self.experience else episodes), {}
 
     def learn(self, search: Search, steps: int) -> None:
         """The first call starts a new critic, on all the experience that there is."""

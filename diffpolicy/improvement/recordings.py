@@ -1,5 +1,6 @@
 """Rollouts that a robot recorded: their outcomes, and the frames at which a person had taken over."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from diffpolicy.data.windows import Observations, Windows
 from diffpolicy.envs.replay import open_with_simulator
 from diffpolicy.improvement import takeovers
 from diffpolicy.improvement.experience import Experience, experience_of
+from diffpolicy.improvement.trials import Trials, trial_in
 from diffpolicy.inspection.trials import INTERVENTION
 from diffpolicy.policy import Policy
 from diffpolicy.policy.datasets import check_readable, windows_for
@@ -68,16 +70,26 @@ class Recordings:
             gaps.append(frames[is_gap])
         return windows.broken_at(torch.from_numpy(np.concatenate(gaps))), torch.from_numpy(np.concatenate(imitated))
 
+    def flagged(self, key: str) -> set[int]:
+        return {episode for episode, frames in flags_by_episode(self.dataset.source, key).items() if frames.any()}
+
     def experience(self, policy: Policy, episodes: list[int]) -> list[Experience]:
-        """Of episodes that have `outcomes`."""
-        windows, parts = self.windows(policy, episodes, with_labels=False), []
+        parts = []
+        for windows, own, success in self._until_success(policy, episodes):
+            observe, scores = partial(_observations, windows, own), torch.zeros(len(own))
+            parts.append(experience_of(policy, observe, windows.actions[own], scores, success)[0])
+        return parts
+
+    def trials(self, policy: Policy, episodes: list[int]) -> list[Trials]:
+        return [trial_in(policy, *each) for each in self._until_success(policy, episodes)]
+
+    def _until_success(self, policy: Policy, episodes: list[int]) -> Iterator[tuple[Windows, Tensor, bool]]:
+        """The frames and the outcome of episodes that have `outcomes`."""
+        windows = self.windows(policy, episodes, with_labels=False)
         for episode, frames in zip(episodes, map(torch.from_numpy, windows.episode_frames()), strict=True):
             # A flag that is set from the first frame on says that the episode succeeded, and not when.
             first = int(self._successes[episode].argmax())
-            own = frames[: first + 1] if first else frames
-            observe, scores = partial(_observations, windows, own), torch.zeros(len(own))
-            parts.append(experience_of(policy, observe, windows.actions[own], scores, self.outcomes[episode])[0])
-        return parts
+            yield windows, frames[: first + 1] if first else frames, self.outcomes[episode]
 
 
 def _observations(windows: Windows, frames: Tensor, numbers: Tensor) -> Observations:

@@ -11,6 +11,7 @@ from diffpolicy.config.compose import Overrides
 from diffpolicy.config.settings import ImproveConfig
 from diffpolicy.config.stored import IMPROVEMENT, read_config, write_config
 from diffpolicy.data import fingerprints
+from diffpolicy.data.outcomes import CANDIDATE
 from diffpolicy.improvement.improver import Improver
 from diffpolicy.improvement.plot import draw_progress
 from diffpolicy.improvement.robot import FromRobot
@@ -28,7 +29,7 @@ from diffpolicy.utils.console import log, progress
 from diffpolicy.utils.errors import memory_errors_as_user_errors
 from diffpolicy.utils.files import check_version, read_json, write_json
 
-RESULT, RESULT_VERSION = "improvement.json", 1
+RESULT, RESULT_VERSION = "improvement.json", 2
 FILES = (*POLICY_FILES, "state/experience.safetensors", "state/learner.safetensors")
 Teacher = InSimulator | FromRobot
 
@@ -60,7 +61,7 @@ def improve(config: ImproveConfig) -> Improvement:
         teacher: Teacher = (
             InSimulator(config, improver.policy, settings)
             if config.improve.episodes
-            else FromRobot(config, improver.policy, settings, {} if step else notes, improver.experience)
+            else FromRobot(config, improver, settings, {} if step else notes)
         )
 
         if not (run_dir and config.resume):
@@ -105,28 +106,37 @@ def _run_rounds(
     if max(last, done) < teacher.rounds:
         return _how_to_resume(run_dir)
     result = notes["result"] if done > teacher.rounds else teacher.judge(improver.policy, notes)
-    if result["kept_source"] and done <= teacher.rounds:
+    if config.improve.episodes and result["kept_source"] and done <= teacher.rounds:
         source = load_policy(run_dir / "checkpoints" / step_name(0), config.device)
-        _save(checkpoints, teacher.rounds + 1, Improver(source, improver.experience), notes | {"result": result})
+        _save(
+            checkpoints,
+            teacher.rounds + 1,
+            Improver(source, improver.experience, improver.trials),
+            notes | {"result": result},
+        )
     curves = f"Curves    {draw_progress(metrics, result)}\n" if config.improve.episodes else ""
+    candidate = f"Candidate {checkpoints.newest()}/{CANDIDATE}\n" if improver.candidate else ""
     write_json(run_dir / RESULT, {"format_version": RESULT_VERSION, **result})
-    return f"{curves}Checkpoint {checkpoints.newest()}"
+    return f"{curves}{candidate}Checkpoint {checkpoints.newest()}"
 
 
 def _restore(policy_folder: Path, device: str, resumes: bool) -> tuple[Improver, int, dict[str, Any]]:
     """The improver, its round and its notes. A source that was itself improved brings its experience along."""
-    policy, state = load_policy(policy_folder, device), policy_folder.resolve().parent / "state"
+    state = policy_folder.resolve().parent / "state"
     if not (state / "experience.safetensors").exists():
-        return Improver(policy), 0, {}
+        return Improver(load_policy(policy_folder, device)), 0, {}
     stored = read_json(state / "progress.json")
     check_version(state / "progress.json", stored.get("format_version"), FORMAT_VERSION)
+    policy = load_policy(state.with_name("policy"), device)  # even if its candidate was named
     improver = Improver.restore(policy, state, has_learner=resumes and stored["has_learner"])
+    if state.with_name(CANDIDATE).exists():
+        improver.candidate = load_policy(state.with_name(CANDIDATE), device)
     return improver, stored["step"] * resumes, stored["notes"]
 
 
 def _save(checkpoints: Checkpoints, step: int, improver: Improver, notes: dict[str, Any]) -> None:
     stored = {"step": step, "has_learner": bool(improver.learner), "notes": notes}
-    checkpoints.save(step, improver.policy, improver.state_dicts(), stored)
+    checkpoints.save(step, improver.policy, improver.state_dicts(), stored, improver.candidate)
     checkpoints.prune({0: 1})  # the source stays
 
 

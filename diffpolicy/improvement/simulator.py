@@ -1,25 +1,29 @@
 """Improves a policy in a simulator: rounds of collecting and learning, and then a comparison with the source."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from diffpolicy.config.settings import ImproveConfig
-from diffpolicy.data.windows import Observations
+from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.evaluation.rollout import Episode, roll_out
 from diffpolicy.evaluation.smoothness import roughness
 from diffpolicy.evaluation.statistics import SIGNIFICANCE, compare, success_rate
+from diffpolicy.improvement.corrections import open_demonstrations
 from diffpolicy.improvement.distillation import distil
-from diffpolicy.improvement.experience import Examples, Experience, experience_of, joined
+from diffpolicy.improvement.experience import FRAMES_AT_ONCE, Examples, Experience, experience_of, joined
 from diffpolicy.improvement.improver import Improver, Search
+from diffpolicy.improvement.retraining import Retraining, can_retrain
+from diffpolicy.improvement.trials import Trials, joined_trials, trial_of
 from diffpolicy.policy import Policy
+from diffpolicy.policy.collecting import AS_IT_IS, STARTS, Collector
 from diffpolicy.registry import ENVS
 from diffpolicy.training.loggers import Record
 from diffpolicy.utils.console import HEADING, log
@@ -35,6 +39,7 @@ DISTILLING_SHARE = 0.3  # of the critic's steps
 FIRST_SEED, SEEDS = 1_000_000, 2**30  # above those of demonstrations, tests and development
 MAX_ENVS_WITH_CAMERAS = 16  # each holds its episode's frames
 ROUGHNESS_GOAL = 0.95  # of the source's, so that chance seldom leaves the result rougher
+Kept = TypeVar("Kept")
 
 
 class InSimulator:
@@ -47,6 +52,9 @@ class InSimulator:
         )
         self.config, self.env, self._run_settings = config, ENVS.check(env), run_settings
         check_env(source.spec, self.env)
+        self._retraining = None
+        if can_retrain(config, source, run_settings):
+            self._retraining = Retraining(source, open_demonstrations(config, source, run_settings), run_settings)
         most, least = (math.ceil(config.improve.episodes / size) for size in ROUND_EPISODES)
         self.rounds = min(max(ROUNDS, least), most, MAX_ROUNDS)
         self._n_envs = min(config.eval.n_envs, MAX_ENVS_WITH_CAMERAS) if source.spec.cameras else config.eval.n_envs
@@ -58,17 +66,38 @@ class InSimulator:
         results = [[episode.seed, episode.score, episode.success] for episode in episodes]
         failures = [episode.score for episode in episodes if not episode.success]
         exploration = max(1 - (1 - len(failures) / len(episodes)) / GOOD_ENOUGH, 0)
-        if exploration and np.std(failures) <= MIN_SCORE_SPREAD:
+        if self._retraining or (exploration and np.std(failures) <= MIN_SCORE_SPREAD):
             exploration = 0.0
         if exploration:
             log.info("Explores  beyond the policy's own samples, since it often fails, and distils what works")
+        earlier = {key: value for key, value in earlier.items() if key != "evidence"}  # a robot's, of other policies
         return earlier | {"source": results, "source_roughness": roughness(episodes), "exploration": exploration}
 
     def run_round(self, number: int, improver: Improver, notes: dict[str, Any]) -> Record:
-        total, known = self.config.improve.episodes, len(improver.experience.lengths) if improver.experience else 0
+        total, known, improver.candidate = self.config.improve.episodes, improver.episodes, None
         used, count = number * total // self.rounds, number * total // self.rounds - (number - 1) * total // self.rounds
         seeds = [FIRST_SEED + (self.config.seed * 1_000_003 + known + n) % SEEDS for n in range(count)]
-        episodes, experience, examples = self._collect(improver.policy, seeds)
+        if self._retraining:
+            episodes = self._retrain(self._retraining, improver, seeds)
+        else:
+            episodes = self._fit_critic(improver, seeds, notes, is_last=number == self.rounds)
+        log.info(f"Round {number:<3} {_describe(episodes)}")
+        success, score = np.mean([(episode.success, episode.score) for episode in episodes], axis=0).tolist()
+        return {"episodes": used, "success": success, "score": score, "roughness": roughness(episodes)}
+
+    def _retrain(self, retraining: Retraining, improver: Improver, seeds: Sequence[int]) -> list[Episode]:
+        earlier = improver.trials or retraining.first_trials()
+        episodes, trials = self._collect(improver.policy, seeds, _trial, Collector(starts=earlier[STARTS]))
+        improver.trials = joined_trials([earlier, *trials])
+        improver.policy = retraining.retrained(improver.policy, improver.trials, self.config.improve.steps)
+        return episodes
+
+    def _fit_critic(
+        self, improver: Improver, seeds: Sequence[int], notes: dict[str, Any], is_last: bool
+    ) -> list[Episode]:
+        with _at_full_noise(improver.policy):
+            episodes, parts = self._collect(improver.policy, seeds, _experience, AS_IT_IS)
+        experience, examples = joined([part[0] for part in parts]), joined([part[1] for part in parts])
         improver.add([experience])
         if notes["source_roughness"]:
             excess = roughness(episodes) / (ROUGHNESS_GOAL * notes["source_roughness"])
@@ -77,14 +106,12 @@ class InSimulator:
             EXPLORING._replace(offset=EXPLORING.offset * notes["exploration"]) if notes["exploration"] else CHOOSING
         )
         steps = self.config.improve.steps
-        improver.learn(search, steps * (LAST_ROUND_STEPS if number == self.rounds else 1))
+        improver.learn(search, steps * (LAST_ROUND_STEPS if is_last else 1))
         if notes["exploration"]:
             assert improver.learner and improver.experience
             advantages = improver.learner.long_advantages(improver.experience)[-len(experience.states) :]
             distil(improver.policy, examples, advantages, self._run_settings, math.ceil(DISTILLING_SHARE * steps))
-        log.info(f"Round {number:<3} {_describe(episodes)}")
-        success, score = np.mean([(episode.success, episode.score) for episode in episodes], axis=0).tolist()
-        return {"episodes": used, "success": success, "score": score, "roughness": roughness(episodes)}
+        return episodes
 
     def judge(self, policy: Policy, notes: dict[str, Any]) -> dict[str, Any]:
         ours, theirs = self._evaluate(policy), [Episode(*result) for result in notes["source"]]
@@ -119,17 +146,18 @@ class InSimulator:
         seeds = range(settings.seed, settings.seed + settings.episodes)
         return roll_out(policy, self.env, seeds, settings.n_envs, settings.processes)
 
-    def _collect(self, policy: Policy, seeds: Sequence[int]) -> tuple[list[Episode], Experience, Examples]:
+    def _collect(
+        self, policy: Policy, seeds: Sequence[int], encode: Callable[[Policy, Episode], Kept], collector: Collector
+    ) -> tuple[list[Episode], list[Kept]]:
         by_seed = {}
 
         def keep(episode: Episode) -> None:
-            by_seed[episode.seed] = _experience(policy, episode)
+            by_seed[episode.seed] = encode(policy, episode)
             episode.observations.clear()
 
-        with _at_full_noise(policy):
-            processes = self.config.eval.processes
-            episodes = roll_out(policy, self.env, seeds, self._n_envs, processes, on_finished=keep, keeps_steps=True)
-        return episodes, joined([by_seed[seed][0] for seed in seeds]), joined([by_seed[seed][1] for seed in seeds])
+        sizes = self._n_envs, self.config.eval.processes
+        episodes = roll_out(policy, self.env, seeds, *sizes, on_finished=keep, keeps_steps=True, collector=collector)
+        return episodes, [by_seed[seed] for seed in seeds]
 
 
 @contextmanager
@@ -142,7 +170,8 @@ def _at_full_noise(policy: Policy) -> Iterator[None]:
         policy.process.noise_scale = usual
 
 
-def _experience(policy: Policy, episode: Episode) -> tuple[Experience, Examples]:
+def _until_success(policy: Policy, episode: Episode) -> tuple[int, Callable[[Tensor], Observations]]:
+    """How many frames count, and what gives the policy's prepared observations at any of them."""
     length = next((n for n, outcome in enumerate(episode.outcomes, 1) if outcome.success), len(episode.outcomes))
     kinds, steps = policy.spec.modalities, episode.observations[:length]
     prepared = {
@@ -155,6 +184,21 @@ def _experience(policy: Policy, episode: Episode) -> tuple[Experience, Examples]
         )
         return {key: values[history[:, -kinds[key].steps :]] for key, values in prepared.items()}
 
+    return length, observe
+
+
+def _trial(policy: Policy, episode: Episode) -> Trials:
+    (length, observe), stride = _until_success(policy, episode), policy.spec.policy.waypoint_stride
+    actions, batches = torch.tensor(np.array(episode.actions), dtype=torch.float32), []
+    for frames in torch.arange(0, length, stride).split(FRAMES_AT_ONCE):
+        wanted = frames[:, None] + stride * (torch.arange(policy.horizon) - policy.first_action)
+        known = wanted.clamp(0, len(actions) - 1)
+        batches.append(Batch({}, {}, actions[known], known == wanted, {}, others=observe(frames)))
+    return trial_of(policy, batches, bool(episode.success))
+
+
+def _experience(policy: Policy, episode: Episode) -> tuple[Experience, Examples]:
+    length, observe = _until_success(policy, episode)
     actions = torch.tensor(np.array(episode.actions[:length]), dtype=torch.float32)
     scores = torch.tensor([float(outcome.score) for outcome in episode.outcomes[:length]])
     return experience_of(policy, observe, actions, scores, bool(episode.success))

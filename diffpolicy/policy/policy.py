@@ -152,12 +152,16 @@ class Policy(nn.Module):
         requests: Sequence[ChunkRequest],
         noise: Tensor | None = None,
         streamed: Observations | None = None,
+        nudges: Sequence[Callable[[Tensor], Tensor] | None] = (),
     ) -> list[np.ndarray]:
         """Checked observations (B,T,...) -> each row's chunk, as long as its request says.
 
-        Row i takes its noise from `generators[i]`, whatever shares its batch.
+        Row i takes its noise from `generators[i]`, whatever shares its batch, and explores if it has `nudges[i]`.
         """
         encoded, inpainting = self.encode_obs(self.preprocessor.prepare(obs), streamed), None
+        if any(nudges):
+            rows = zip(nudges, self.encoder.join(encoded.features), strict=True)
+            encoded = encoded._replace(cond=self.encoder.mlp(torch.stack([n(row) if n else row for n, row in rows])))
         if any(request.committed is not None for request in requests):
             actions, mask = (upload(each, self.device) for each in commitments(requests, self.spec, self.sample_dim))
             # The last chunk was planned in the frame of an older observation.

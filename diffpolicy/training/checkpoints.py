@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from diffpolicy.data.outcomes import CANDIDATE
 from diffpolicy.evaluation.report import Report
 from diffpolicy.policy import Policy
 from diffpolicy.policy.io.model_card import Facts, add_result
@@ -35,12 +36,19 @@ class Checkpoints:
         return next(reversed(list_checkpoints(self.run_dir).values()), None)
 
     def save(
-        self, step: int, policy: Policy, tensors: Mapping[str, dict[str, Tensor]], progress: Mapping[str, Any]
+        self,
+        step: int,
+        policy: Policy,
+        tensors: Mapping[str, dict[str, Tensor]],
+        progress: Mapping[str, Any],
+        candidate: Policy | None = None,
     ) -> None:
         folder = self.run_dir / "checkpoints" / step_name(step)
         try:
             with staged(folder) as draft:
                 save_policy(policy, draft / "policy", {**self.facts, "Training steps": step})
+                if candidate:
+                    save_policy(candidate, draft / CANDIDATE, self.facts)
                 write_json(draft / "state" / "progress.json", {"format_version": FORMAT_VERSION, **progress})
                 for name, state in tensors.items():
                     write_tensors(draft / "state" / f"{name}.safetensors", state)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from diffpolicy.data.tables import MemoryTable
-from diffpolicy.data.windows import Windows
+from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.utils.console import progress
 
 MAX_NEIGHBOURS, EPISODES_PER_NEIGHBOUR = 6, 8  # so a way that an eighth of the episodes take is mixed only with itself
@@ -37,9 +37,12 @@ def find_neighbours(windows: Windows, text_keys: Collection[str] = ()) -> Tensor
         for indices, counts in _groups(episodes[own].unique_consecutive(return_counts=True)[1].tolist())
     ]
     found = every[:, None].repeat(1, MAX_NEIGHBOURS)
+    unused = [key for key, each in windows.observed.items() if each.group != "vectors" or key in text_keys]
     with progress("Matching episodes", len(groups)) as advance:
         for indices, counts in groups:
-            found[indices] = indices[_nearest(_features(windows, indices, text_keys), counts)]
+            if wanted := min(MAX_NEIGHBOURS, len(counts) // EPISODES_PER_NEIGHBOUR):
+                matches = nearest(compared_features(windows.batch(indices, without=unused)), counts, wanted)
+                found[indices] = indices[matches[:, torch.arange(MAX_NEIGHBOURS) % wanted]]
             advance()
     return found
 
@@ -59,13 +62,11 @@ def _groups(counts: list[int]) -> Iterator[tuple[Tensor, list[int]]]:
             yield torch.arange(sum(own)) + starts[episodes[0]], own
 
 
-def _features(windows: Windows, indices: Tensor, text_keys: Collection[str]) -> Tensor:
+def compared_features(batch: Batch) -> Tensor:
     """(N,F), in which the newest vectors count as much as the plan."""
-    others = [key for key, each in windows.observed.items() if each.group != "vectors"]
-    batch = windows.batch(indices, without=[*others, *text_keys])
     parts = [batch.actions[:, :: max(1, batch.actions.shape[1] // COMPARED_WAYPOINTS)]]
     if batch.vectors:
-        parts.append(torch.cat([values[:, -1].reshape(len(indices), 1, -1) for values in batch.vectors.values()], 2))
+        parts.append(torch.cat([values[:, -1].reshape(len(values), 1, -1) for values in batch.vectors.values()], 2))
     return torch.cat([_standardised(each) for each in parts], dim=1)
 
 
@@ -76,10 +77,8 @@ def _standardised(values: Tensor) -> Tensor:
     return ((values - mean) / spread).flatten(1) / values[0].numel() ** 0.5
 
 
-def _nearest(features: Tensor, counts: list[int]) -> Tensor:
-    own = torch.arange(len(features))[:, None].expand(-1, MAX_NEIGHBOURS)
-    if not (wanted := min(MAX_NEIGHBOURS, len(counts) // EPISODES_PER_NEIGHBOUR)):
-        return own
+def nearest(features: Tensor, counts: list[int], wanted: int) -> Tensor:
+    """(N, `wanted`): each window's best match in so many other episodes, or itself where that is far."""
     distances, matches = [], []
     for start, episode in zip(accumulate([0, *counts]), features.split(counts), strict=False):
         distance, match = torch.cdist(features, episode).min(dim=1)
@@ -87,6 +86,5 @@ def _nearest(features: Tensor, counts: list[int]) -> Tensor:
         distances.append(distance)
         matches.append(match + start)
     distance, best = torch.stack(distances, dim=1).topk(wanted, largest=False)
-    places = torch.arange(MAX_NEIGHBOURS) % wanted
     is_near = distance <= MAX_DISTANCE * distance.median()
-    return torch.stack(matches, dim=1).gather(1, best)[:, places].where(is_near[:, places], own)
+    return torch.stack(matches, dim=1).gather(1, best).where(is_near, torch.arange(len(features))[:, None])

@@ -57,9 +57,9 @@ def tensors(run_dir, name):
     return load_file(newest_checkpoint(Path(run_dir)) / f"{name}.safetensors")
 
 
-def record(run_dir, folder, episodes, seed=500_000):
-    settings = {"env.name": "reach", "eval.episodes": episodes, "eval.videos": 0, "process.noise_scale": 1}
-    diffpolicy.evaluate(run_dir, settings | {"eval.record": folder, "eval.seed": seed})
+def record(run_dir, folder, episodes, seed=500_000, changes=None):
+    settings = {"env.name": "reach", "eval.episodes": episodes, "eval.videos": 0, "eval.collect": True}
+    diffpolicy.evaluate(run_dir, settings | {"eval.record": folder, "eval.seed": seed} | (changes or {}))
 
 
 def test_practice_beats_the_demonstrations(source, improved):
@@ -126,15 +126,24 @@ def test_an_improved_run_is_scored_offline_and_fine_tuned_like_any_other(source,
 def test_outcomes_alone_improve_a_policy_and_no_episode_counts_twice(source, refused, capsys):
     record(source, "trials", 80)
     diffpolicy.improve(source, {"improve.steps": 60}, "first", data="trials")
-    assert "Nothing here shows that this policy beats its source" in capsys.readouterr().out
-    assert result_of("first")["held_out_auc"] > 0.7
-    assert reach.success_rate("first") > 0.6
+    assert "more trials of this run with --collect" in capsys.readouterr().out
+    assert result_of("first")["kept_source"]
     assert "has learnt from every episode" in refused("improve", "checkpoint=first", "data.path=trials")
-    record("first", "more", 4, seed=600_000)
+    record("first", "more", 20, seed=600_000)
     for number, path in enumerate(Path("more/episodes").iterdir(), 80):
         shutil.copy(path, f"trials/episodes/episode_{number:06d}.npz")
     diffpolicy.improve("first", {"improve.steps": 2}, "second", data="trials")
-    assert len(tensors("second", "state/experience")["lengths"]) == 84
+    assert len(tensors("second", "state/experience")["lengths"]) == 100
+    assert reach.success_rate("second") > 0.6
+
+
+def test_trials_with_changed_settings_are_learnt_from_and_judge_nothing(source):
+    record(source, "trials", 40, changes={"process.noise_scale": 1})
+    diffpolicy.improve(source, {"improve.steps": 2}, "first", data="trials")
+    record("first", "more", 20, seed=600_000)
+    diffpolicy.improve("first", {"improve.steps": 2, "data.successes": list(range(20))}, "second", data="more")
+    assert result_of("second")["kept_source"]
+    assert result_of("second")["more_trials"]["source"] > 10
 
 
 def test_corrections_are_learnt_but_not_what_led_to_them_and_nothing_is_forgotten(source):
@@ -162,20 +171,19 @@ def test_a_camera_policy_learns_from_shrunk_frames_with_lerobots_flags(train):
     experience = tensors("new", "state/experience")
     assert experience["lengths"].tolist() == [6, 4, 6, 6, 6, 6]
     assert experience["successes"].tolist() == [True] * 3 + [False] * 3
-    named = diffpolicy.improve(
-        run, {"improve.steps": 2, "data.successes": [1, 3, 5], "data.episodes": 6}, "named", "trials"
-    )
-    assert named.sampler
+    diffpolicy.improve(run, {"improve.steps": 2, "data.successes": [1, 3, 5], "data.episodes": 6}, "named", "trials")
+    assert diffpolicy.load(newest_checkpoint(Path("named")) / "candidate").sampler
     assert tensors("named", "state/experience")["successes"].tolist() == [False, True] * 3
     assert diffpolicy.load("new").agent().act({key: values[0] for key, values in robot_data().items()}).shape == (3,)
 
 
-def test_a_camera_policy_practises(pusht):
+@pytest.mark.parametrize(("targets", "key", "width"), [("null", "states", 64 + 2 + 2), ("auto", "features/image", 64)])
+def test_a_camera_policy_practises(pusht, targets, key, width):
     small = ["task=pusht_image", f"data.path={pusht}", "encoder.channels=[4]", "encoder.strides=[4]", "env.max_steps=9"]
-    assert main(["train", *small, *TINY, "run_dir=run"]) == 0
+    assert main(["train", *small, *TINY, f"transforms.targets={targets}", "run_dir=run"]) == 0
     brief = ["improve.episodes=2", "improve.steps=2", "eval.episodes=1"]
     assert main(["improve", "checkpoint=run", "run_dir=new", *brief]) == 0
-    assert tensors("new", "state/experience")["states"].shape == (18, 64 + 2 + 2)
+    assert tensors("new", "state/experience")[key].shape[-1] == width
 
 
 def test_a_policy_with_a_stride_practises_by_waypoints(source):
