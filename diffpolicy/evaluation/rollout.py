@@ -34,7 +34,7 @@ class Episode:
     """The step at which each chunk took over."""
     outcomes: list[Outcome] = field(default_factory=list, repr=False, compare=False)
     observations: list[dict[str, np.ndarray]] = field(default_factory=list, repr=False, compare=False)
-    """Those before each action. Both are empty unless the rollout `keeps_steps`."""
+    """Those before each action, or at least every `waypoint_stride`th. Both need a rollout that `keeps_steps`."""
 
 
 class _Rollout:
@@ -138,9 +138,10 @@ def new_controller(policy: Policy, latency: int, join: Join | None) -> Controlle
 def _observed_steps(policy: Policy, latency: int, keeps_steps: bool) -> dict[str, range]:
     """For each key, the steps before a request at which the policy reads it."""
     settings = policy.spec.policy
-    if keeps_steps:
-        return dict.fromkeys(policy.spec.obs_steps, range(settings.max_action_steps))
     stride, executed = settings.waypoint_stride, settings.n_action_steps
+    if keeps_steps:
+        every = 1 if latency or executed % stride else stride
+        return dict.fromkeys(policy.spec.obs_steps, range(0, settings.max_action_steps, every))
     # Otherwise a history may reach back past the last request, to any of the steps before that one.
     is_aligned = not latency and (executed % stride == 0 or executed >= settings.n_obs_steps)
     every = stride if is_aligned else 1

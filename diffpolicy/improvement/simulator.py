@@ -171,17 +171,16 @@ def _at_full_noise(policy: Policy) -> Iterator[None]:
 
 
 def _until_success(policy: Policy, episode: Episode) -> tuple[int, Callable[[Tensor], Observations]]:
-    """How many frames count, and what gives the policy's prepared observations at any of them."""
+    """How many frames count, and what gives the policy's prepared observations at any waypoint."""
     length = next((n for n, outcome in enumerate(episode.outcomes, 1) if outcome.success), len(episode.outcomes))
-    kinds, steps = policy.spec.modalities, episode.observations[:length]
+    stride = policy.spec.policy.waypoint_stride
+    kinds, steps = policy.spec.modalities, episode.observations[:length:stride]
     prepared = {
         key: kind.prepare(torch.from_numpy(np.stack([step[key] for step in steps]))) for key, kind in kinds.items()
     }
 
     def observe(frames: Tensor) -> Observations:
-        history = (frames[:, None] + torch.arange(1 - policy.n_obs_steps, 1, policy.spec.policy.waypoint_stride)).clamp(
-            min=0
-        )
+        history = (frames[:, None] // stride + torch.arange(1 - policy.spec.policy.history_steps, 1)).clamp(min=0)
         return {key: values[history[:, -kinds[key].steps :]] for key, values in prepared.items()}
 
     return length, observe
