@@ -1,5 +1,6 @@
 """Retrains an arm's policy on its demonstrations and its own quick successes. The encoders stay as they are."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,12 @@ from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.config.settings import ImproveConfig
 from diffpolicy.core import masked_mean
 from diffpolicy.data.windows import Batch, Observations, Windows
-from diffpolicy.improvement.corrections import RATE_SHARE
+from diffpolicy.improvement.corrections import RATE_SHARE, Corrections
 from diffpolicy.improvement.distillation import WARMUP_STEPS, lowered_rates
 from diffpolicy.improvement.learner import minimise
 from diffpolicy.improvement.trials import Trials, batch_of, joined_trials, of_episodes, trial_in
 from diffpolicy.policy import Policy
+from diffpolicy.policy.collecting import STARTS
 from diffpolicy.training.neighbours import compared_features, nearest
 from diffpolicy.utils.console import log, progress
 
@@ -43,8 +45,14 @@ def can_retrain(config: ImproveConfig, policy: Policy, run_settings: dict[str, A
 
 
 class Retraining:
-    def __init__(self, source: Policy, demonstrations: Windows, run_settings: dict[str, Any]) -> None:
-        self._source, self._windows = source, demonstrations
+    def __init__(
+        self,
+        source: Policy,
+        demonstrations: Windows,
+        run_settings: dict[str, Any],
+        corrections: Sequence[Corrections] = (),
+    ) -> None:
+        self._source, self._windows, self._corrections = source, demonstrations, corrections
         self._rates = lowered_rates(run_settings, RATE_SHARE).model_copy(update={"warmup_steps": WARMUP_STEPS})
 
     @cached_property
@@ -56,6 +64,11 @@ class Retraining:
             for indices in episodes:
                 parts.append(trial_in(self._source, windows, indices))
                 advance()
+        for rollouts, is_imitated in self._corrections:  # or they would be forgotten
+            for frames in map(torch.from_numpy, rollouts.episode_frames()):
+                if is_imitated[frames].any():
+                    start = trial_in(self._source, rollouts, frames[:1])[STARTS]
+                    parts.append(trial_in(self._source, rollouts, frames[is_imitated[frames]]) | {STARTS: start})
         return joined_trials(parts)
 
     def first_trials(self) -> Trials:
@@ -77,9 +90,8 @@ class Retraining:
         compared = compared_features(batch_of(data, slice(None))[0])
         neighbours = nearest(compared, counts, min(NEIGHBOURS, max(len(counts) - 1, 1)))
         shown, own = len(self.demonstrations["actions"]), int(quick.sum())
-        weights = torch.cat(
-            [DEMONSTRATED_SHARE * torch.ones(shown) / shown, (1 - DEMONSTRATED_SHARE) * torch.ones(own) / own]
-        )
+        shares, sizes = torch.tensor([DEMONSTRATED_SHARE, 1 - DEMONSTRATED_SHARE]), torch.tensor([shown, own])
+        weights = (shares / sizes).repeat_interleave(sizes)
         anchors = torch.multinomial(weights, steps * PAIRS, replacement=True).view(steps, -1)
 
         def loss(step: int) -> Tensor:

@@ -65,12 +65,13 @@ class FromRobot:
         )
         if self._corrects or self._retrains:
             self._demonstrations = open_demonstrations(config, source, run_settings)
-        if self._corrects:
-            lacking = [key for key in source.spec.labels if key not in new.dataset.source.keys]
-            require(not lacking, f"This policy learns from the labels {lacking}, which the corrections must have too.")
             self._earlier = [each for each in earlier.get("corrections", ()) if each["path"] != config.data.path]
-            others = [Recordings(RecordingSettings(**each), source) for each in self._earlier]
-            self._corrections = imitated_frames(source, [*others, new])
+            helped = [Recordings(RecordingSettings(**each), source) for each in self._earlier] + [new] * bool(
+                new.corrected
+            )
+            lacking = [key for key in source.spec.labels if new.corrected and key not in new.dataset.source.keys]
+            require(not lacking, f"This policy learns from the labels {lacking}, which the corrections must have too.")
+            self._corrections = imitated_frames(source, helped) if helped else []
 
     def start(self, source: Policy, earlier: dict[str, Any]) -> dict[str, Any]:
         return dict(earlier)
@@ -89,10 +90,8 @@ class FromRobot:
             record["success"] = sum(new.outcomes[episode] for episode in self._judged) / len(self._judged)
             self._learn(improver)
         notes["learnt"] = sorted({*notes.get("learnt", ()), *self._fingerprints.values()})
-        notes["evidence"], notes["result"] = (
-            asdict(evidence),
-            {"kept_source": not (is_adopted or self._corrects)} | record,
-        )
+        notes["evidence"] = asdict(evidence)
+        notes["result"] = {"kept_source": not (is_adopted or self._corrects)} | record
         if improver.candidate:
             of_source, of_candidate = evidence.more_trials()
             notes["result"]["more_trials"] = {"source": of_source, CANDIDATE: of_candidate * (1 + self._retrains)}
@@ -118,16 +117,16 @@ class FromRobot:
         return result
 
     def _plain_outcomes(self) -> tuple[list[bool], list[bool]]:
-        """Of the policy's new trials that did not explore, and of its candidate's."""
-        new = self._new
-        plain = sorted(self._unseen.intersection(new.outcomes) - new.flagged(EXPLORING))
+        """Of the policy's new trials that did not explore, and of its candidate's. One with a takeover has failed."""
+        new, outcomes = self._new, self._new.outcomes | dict.fromkeys(self._new.corrected, False)
+        plain = sorted(self._unseen.intersection(outcomes) - new.flagged(EXPLORING))
         tried = set(plain) if is_candidate(Path(str(self.config.checkpoint))) else new.flagged(CANDIDATE)
-        return [new.outcomes[e] for e in plain if e not in tried], [new.outcomes[e] for e in plain if e in tried]
+        return [outcomes[e] for e in plain if e not in tried], [outcomes[e] for e in plain if e in tried]
 
     def _learn(self, improver: Improver) -> None:
         policy, steps = improver.policy, self.config.improve.steps
         if self._retrains:
-            retraining = Retraining(policy, self._demonstrations, self._run_settings)
+            retraining = Retraining(policy, self._demonstrations, self._run_settings, self._corrections)
             earlier = improver.trials or retraining.first_trials()
             improver.trials = joined_trials([earlier, *self._new.trials(policy, self._judged)])
             improver.candidate = retraining.retrained(improver.candidate or policy, improver.trials, steps)

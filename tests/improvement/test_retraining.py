@@ -14,7 +14,7 @@ from diffpolicy.deploy.server import Server
 from diffpolicy.envs import Outcome
 from diffpolicy.registry import ENVS
 from diffpolicy_client.protocol import RESET
-from tests.behaviour.plants import ease, episode, follow, hold
+from tests.behaviour.plants import drive, ease, episode, follow, hold
 from tests.data import writers
 from tests.improvement.test_improve import result_of, tensors
 
@@ -156,6 +156,19 @@ def test_the_server_collects_and_says_which_trials_explored(source, first, monke
 def test_a_candidates_trials_are_not_taken_for_another_policys(source, first, refused):
     collect(first, "trials", 2)
     assert "has none" in refused("improve", f"checkpoint={source}", "data.path=trials")
+
+
+def test_a_later_candidate_does_not_forget_the_corrections(source):
+    """Where the object lies far to one side, the operator goes only half of the way."""
+    objects = np.array([1.2, 0.15]) + np.random.default_rng(0).uniform(-0.02, 0.02, (4, 2))
+    helped = {"intervention": np.ones(STEPS, bool)}
+    paths = [np.vstack([ease(HOME, each / 2, 35), hold(each / 2, 10)]) for each in objects]
+    writers.write_npz(Path("helped"), [episode(path, HOME, object=2 * path[-1]) | helped for path in paths])
+    diffpolicy.improve(source, BRIEF, "corrected", "helped")
+    diffpolicy.improve("corrected", BRIEF | {"data.successes": [0]}, "later", source.with_name("demos"))
+    agent = diffpolicy.load("later/checkpoints/step_00000001/candidate").agent(0)
+    _, states = drive(agent, HOME, STEPS, lambda *_: {"object": objects[0]})
+    assert 0.4 < states[-1, 0] / objects[0, 0] < 0.75  # nearer to half of the way than to all of it
 
 
 def test_practice_in_a_simulator_improves_an_arm_and_resumes_exactly(source):
