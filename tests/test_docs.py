@@ -126,7 +126,7 @@ def test_the_commands_run(page, readers_files, tmp_path, monkeypatch):
         line = " ".join([command, *arguments])
         if any(word in line for word in NOT_RUN):
             continue
-        if any(word in line for word in ONLY_CHECKED):
+        if command != "serve" and any(word in line for word in ONLY_CHECKED):
             arguments = [*(a for a in arguments if not a.startswith("init_from")), "--cfg"]
         elif command in SHORT:
             lacks_simulator = command == "train" and ("data.path=lab" in line or "my_robot" in line)

@@ -202,7 +202,7 @@ def test_connections_and_messages_are_limited_without_harm_to_others(policy, fra
 def test_a_stuck_policy_times_the_client_out_while_the_server_stays_healthy(policy, frames, monkeypatch):
     released = threading.Event()
     with serving(policy) as address, Client(address) as client:
-        monkeypatch.setattr(policy, "plan", lambda *_: released.wait(60) and np.zeros((1, 8, 3)))
+        monkeypatch.setattr(policy, "plan", lambda *_, **__: released.wait(60) and np.zeros((1, 8, 3)))
         client._timeout = 0.05
         with pytest.raises(ConnectionError, match="no reply"):
             client.infer(frames(0))
@@ -214,7 +214,7 @@ def test_a_stuck_policy_times_the_client_out_while_the_server_stays_healthy(poli
 
 def test_a_bug_keeps_its_traceback_on_the_server(policy, address, client, frames, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(ServerError, match=r"^The server failed[^\n]*$"):
-        patch.setattr(policy, "plan", lambda *_: 1 / 0)
+        patch.setattr(policy, "plan", lambda *_, **__: 1 / 0)
         client.infer(frames(0))
     assert "ZeroDivisionError" in capsys.readouterr().err
     with Client(address) as other:

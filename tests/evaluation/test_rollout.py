@@ -15,7 +15,7 @@ SEEDS = list(range(200_000, 200_007))
 
 def test_a_scripted_policy_scores_the_same_however_many_episodes_share_a_batch(pusht):
     policy = make_policy(pusht, "task=pusht_state", "policy.bounded=false", "continuity.steps=0")
-    policy.plan = lambda obs, *rest: np.stack([expert_action(s) for s in obs["state"][:, -1].numpy()])[:, None]
+    policy.plan = lambda obs, *_, **__: np.stack([expert_action(s) for s in obs["state"][:, -1].numpy()])[:, None]
     one, three, eight = (roll_out(policy, {"name": "pusht"}, SEEDS, *sizes) for sizes in [(1, 1), (3, 2), (8, 1)])
     assert one == three == eight
     assert [episode.seed for episode in one] == SEEDS
