@@ -179,9 +179,7 @@ class EvalConfig(Settings):
 class ImproveSettings(Settings):
     episodes: Episodes = 0  # simulator episodes to collect, in rounds of about a hundred
     steps: PositiveInt = 1000  # training steps in each round, and of fine-tuning on corrections
-    demonstrations: Location | None = (
-        None  # the dataset to mix with corrections or successes; null: that of the policy's run
-    )
+    demonstrations: Location | None = None  # the dataset to mix with the trials; null: that of the policy's run
     stop_at: PositiveInt | None = None  # stop after this round with a checkpoint; a resume forgets it
 
 

@@ -177,13 +177,15 @@ def test_a_camera_policy_learns_from_shrunk_frames_with_lerobots_flags(train):
     assert diffpolicy.load("new").agent().act({key: values[0] for key, values in robot_data().items()}).shape == (3,)
 
 
-@pytest.mark.parametrize(("targets", "key", "width"), [("null", "states", 64 + 2 + 2), ("auto", "features/image", 64)])
-def test_a_camera_policy_practises(pusht, targets, key, width):
+@pytest.mark.parametrize(
+    ("targets", "key", "shape"), [("null", "states", (18, 64 + 2 + 2)), ("auto", "features/image", (0, 1, 64))]
+)
+def test_a_camera_policy_practises(pusht, targets, key, shape):
     small = ["task=pusht_image", f"data.path={pusht}", "encoder.channels=[4]", "encoder.strides=[4]", "env.max_steps=9"]
     assert main(["train", *small, *TINY, f"transforms.targets={targets}", "run_dir=run"]) == 0
     brief = ["improve.episodes=2", "improve.steps=2", "eval.episodes=1"]
     assert main(["improve", "checkpoint=run", "run_dir=new", *brief]) == 0
-    assert tensors("new", "state/experience")[key].shape[-1] == width
+    assert tensors("new", "state/experience")[key].shape == shape
 
 
 def test_a_policy_with_a_stride_practises_by_waypoints(source):
