@@ -60,6 +60,14 @@ class Dataset:
         found = noise_columns(self.source, _vectors(self.source, self.obs_keys), self.action_keys, self.training)
         return found | drifting_columns(self.profile)
 
+    @cached_property
+    def tasks(self) -> list[list[int]]:
+        """The training episodes of each instruction."""
+        texts, found = [key for key in self.obs_keys if self.source.keys[key].kind == "text"], defaultdict(list)
+        for episode in self.training:
+            found[str(self.source.read(texts[0], episode, 0, 1)[0]) if texts else ""].append(episode)
+        return list(found.values())
+
     def waits(self, episodes: Sequence[int], pixels: Pixels | None = None) -> list[Waits]:
         keys = self.profile.keys()
         return find_waits(

@@ -166,16 +166,23 @@ def sample_frames(source: EpisodeSource, key: str, episodes: Sequence[int]) -> T
     """(N,H,W,3) floats from 0 to 255: small copies of frames from all along some of the episodes."""
     import torch
 
-    from diffpolicy.core import resize
-
     frames = []
     for episode in episodes[:: math.ceil(len(episodes) / SAMPLED_EPISODES)]:
         for part in range(FRAMES_PER_EPISODE):
             frame = part * source.episode_lengths[episode] // FRAMES_PER_EPISODE
-            (stored,) = source.read(key, episode, frame, frame + 1)
-            picture = torch.tensor(Image.preview(stored, source.keys[key], 0, stored.max()), dtype=torch.float32)
-            frames.append(resize(255 * picture.expand(-1, -1, 3).movedim(-1, 0), SAMPLED_SIZE))
-    return torch.stack(frames).movedim(1, -1).nan_to_num().clamp(0, 255)
+            frames.append(picture(source, key, episode, frame, SAMPLED_SIZE))
+    return torch.stack(frames)
+
+
+def picture(source: EpisodeSource, key: str, episode: int, frame: int, size: tuple[int, int]) -> Tensor:
+    """(H,W,3) floats from 0 to 255."""
+    import torch
+
+    from diffpolicy.core import resize
+
+    (stored,) = source.read(key, episode, frame, frame + 1)
+    values = torch.tensor(Image.preview(stored, source.keys[key], 0, stored.max()), dtype=torch.float32)
+    return resize(255 * values.expand(-1, -1, 3).movedim(-1, 0), size).movedim(0, -1).nan_to_num().clamp(0, 255)
 
 
 def channels_last(frames: np.ndarray, info: KeyInfo) -> np.ndarray:

@@ -34,11 +34,14 @@ UNRELATED = 0.3  # a cosine. With the default model, paraphrases lie above 0.4 a
 
 @MODALITIES.register("text")
 class Text(Modality):
-    """`known` has training sentences' embeddings, as little-endian float32 in base64. Only others load the encoder."""
+    """`known` has training sentences' embeddings, as little-endian float32 in base64. Only others load the encoder.
 
-    priority, group, inherited = -1, "vectors", ("known",)
+    With `gates`, the sentence also scales the observation MLP's inputs. Policies of versions 2 and 3 have none.
+    """
 
-    def __init__(self, key: str, design: PolicyDesign, size: Width, known: dict[str, str]) -> None:
+    priority, group, inherited = -1, "vectors", ("known", "gates")
+
+    def __init__(self, key: str, design: PolicyDesign, size: Width, known: dict[str, str], gates: bool = False) -> None:
         super().__init__(key, design, ())
         self.tensor_shape, self.normalizer_shape, self.model = (size,), None, design.text.model
         self.summary = f"a sentence, embedded by {without_folders(self.model)}"
@@ -61,7 +64,7 @@ class Text(Modality):
         except UserError as error:
             raise UserError(f"{error}\nOr train without the text: leave '{key}' out of data.obs_keys.") from error
         known = {sentence: b64encode(row.tobytes()).decode() for sentence, row in zip(saved, rows, strict=True)}
-        return {"size": rows.shape[1], "known": known}
+        return {"size": rows.shape[1], "known": known, "gates": True}
 
     def table(self, source: EpisodeSource, episodes: Sequence[int], cache_dir: Path | None) -> Table:
         from diffpolicy.data.tables import MemoryTable

@@ -107,6 +107,8 @@ def _counterparts(policy: Policy, source: Policy, match: Match) -> list[tuple[nn
     for name in readers:  # a new input starts with no weight, so the policy at first acts as it did
         head, features = weights[name][:, :-width], weights[name][:, -width:]
         weights[name] = torch.cat([head, features[:, columns] * (columns >= 0)], dim=1)
+    if (gates := mlp.get("gates.0.weight")) is not None:
+        mlp["gates.0.weight"] = gates[columns] * (columns >= 0)[:, None]
     pairs = [(policy.denoiser, denoiser), (policy.encoder.mlp, mlp)]
     for key, encoder in policy.encoder.by_key.items():
         # A new camera has more to gain from another's encoder than from random weights.

@@ -63,7 +63,8 @@ class Policy(nn.Module):
         distinct = {kind.encoder_id: kind for kind in preprocessor.inputs.values()}
         built = {encoder_id: kind.new_encoder() for encoder_id, kind in distinct.items()}
         encoders: dict[str, Any] = {key: built[kind.encoder_id] for key, kind in preprocessor.inputs.items()}
-        self.encoder = ObservationEncoder(encoders, spec.policy.obs_mlp)
+        gating = next((key for key, each in spec.observations.items() if each.get("gates")), "")
+        self.encoder = ObservationEncoder(encoders, spec.policy.obs_mlp, gating)
         streaming = [key for key, encoder in encoders.items() if isinstance(encoder, StreamingEncoder)]
         # Streaming encodes every frame, which pays only where a history would be encoded again.
         self.streamed_keys = [key for key in streaming if spec.policy.waypoint_stride == 1 < spec.modalities[key].steps]

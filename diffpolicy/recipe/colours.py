@@ -6,6 +6,7 @@ from torch import Tensor
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.modalities.image import Image, sample_frames
 from diffpolicy.recipe.context import Choice, Context
+from diffpolicy.recipe.objects import object_colours
 from diffpolicy.recipe.sizes import SHALLOW_ENCODERS
 
 COLOURS = 16  # half of the keypoints
@@ -26,7 +27,14 @@ def colour_centroids(context: Context) -> Choice:
     palettes = {key: palette(pixels) for key, pixels in moving.items() if len(pixels)}
     if not palettes:
         return None, ""
-    return {"name": "colour_centroids", "palettes": palettes}, "they show the encoder what to look at"
+    # With several tasks, half of the keypoints are for objects.
+    most = (context["encoder.keypoints"] or 0) // 2 * (len(dataset.tasks) > 1)
+    most = min(most, (context["encoder.keypoints"] or COLOURS) - COLOURS)
+    for key, colours in palettes.items() if most else ():
+        height, width = context["image.resize"] or dataset.source.keys[key].image_shape[:2]
+        colours += object_colours(dataset.source, key, dataset.tasks, (height, width), most)
+    weight = max(max(map(len, palettes.values())) / COLOURS, 1.0)  # the loss is a mean, and few objects are in view
+    return {"name": "colour_centroids", "palettes": palettes, "weight": weight}, "they show the encoder what to look at"
 
 
 def palette(pixels: Tensor) -> list[list[int]]:

@@ -7,6 +7,7 @@ from diffpolicy.registry import ENCODERS
 
 SMALL, PRETRAINED = "causal_video", "resnet18"
 DEFAULTS: dict[str, dict[str, Any]] = {SMALL: {}, PRETRAINED: {"pretrained": "timm/resnet18.a1_in1k"}}
+FOR_TASKS = {"channels": [16, 32, 32, 64], "keypoints": 64}  # several tasks have more objects to tell apart
 
 
 def name(context: Context) -> Choice:
@@ -14,5 +15,5 @@ def name(context: Context) -> Choice:
     given = context.settings["encoder"]
     fitting = (each for each in DEFAULTS if given.keys() - {"name"} <= ENCODERS.schema(each).model_fields.keys())
     chosen = next(fitting, SMALL)
-    given |= DEFAULTS[chosen] | given
+    given |= DEFAULTS[chosen] | (FOR_TASKS if chosen == SMALL and len(context.dataset.tasks) > 1 else {}) | given
     return chosen, "it has the settings that were given" * (chosen != SMALL)

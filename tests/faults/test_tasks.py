@@ -1,5 +1,6 @@
 """Several tasks in one dataset, and the instructions that a policy is given."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from diffpolicy import UserError
 from diffpolicy.cli.main import main
 from diffpolicy.config.stored import read_config
 from diffpolicy.deploy import RealTimeAgent
+from diffpolicy.modalities.text import Text
 from tests.data.writers import write_buffer, write_npz
 from tests.faults.arm import arm, train
 from tests.helpers import newest_checkpoint
@@ -112,3 +114,28 @@ def test_mixup_stays_within_a_task():
     batch = trainer.load_batch(0)
     assert not batch.actions[::2].equal(batch.actions[1::2])
     assert batch.vectors["task"][::2].equal(batch.vectors["task"][1::2])
+
+
+def test_the_instruction_scales_the_observations_and_a_fine_tune_with_a_new_key_starts_from_that():
+    source = diffpolicy.train(told(left=2, right=2), QUICK | {"train.steps": 8, "optimizer.warmup_steps": 0}, "run")
+    mlp = source.encoder.mlp
+    assert all(gate.weight.abs().max() > 0.01 for gate in mlp.gates) and len(mlp.gates) == len(mlp.layers)
+    episodes = [each | {"force": np.sin(each["state"][:, :2])} for each in told(left=2, right=2)]
+    unmoved = {"optimizer.lr": 1e-12, "optimizer.muon_lr": 1e-12, "data.obs_keys": ["force", "state", "task"]}
+    tuned = diffpolicy.train(episodes, QUICK | unmoved | {"init_from": "run"}, "tuned")
+    now = NOW | {"task": "go left"}
+    np.testing.assert_allclose(tuned.agent(0).act(now | {"force": np.ones(2)}), source.agent(0).act(now), atol=1e-3)
+
+
+def test_a_run_from_before_instructions_had_gates_resumes_and_is_fine_tuned(monkeypatch):
+    episodes, describe = told(left=2, right=2), Text.describe
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Text, "describe", lambda *given: {k: x for k, x in describe(*given).items() if k != "gates"})
+        diffpolicy.train(episodes, QUICK | {"train.steps": 2, "train.stop_at": 1}, "run")
+    stored = newest_checkpoint(Path("run")) / "policy/config.json"
+    config = json.loads(stored.read_text())
+    config["observations"]["task"].pop("gates", None)
+    stored.write_text(json.dumps(config))
+    for settings in ({"resume": "run"}, QUICK | {"init_from": "run"}):
+        names = diffpolicy.train(episodes, settings).encoder.mlp.state_dict()
+        assert list(names) == [f"{layer}.{kind}" for layer in (0, 2, 4) for kind in ("weight", "bias")]

@@ -75,3 +75,12 @@ def test_the_video_encoder_reads_the_whole_history_and_nothing_later(history):
     video = torch.randn(1, 3, history + 4, 8, 8, requires_grad=True)
     (gradient,) = torch.autograd.grad(encoder.stack(video)[:, :, 2].square().sum(), video)
     assert gradient.abs().sum((0, 1, 3, 4)).nonzero().flatten().tolist() == list(range(2, 2 + history))
+
+
+def test_only_the_gating_keys_newest_features_scale_the_inputs():
+    encoder = ObservationEncoder({"a": Flatten(2, 1), "told": Flatten(2, 1), "b": Flatten(1, 2)}, [1], gating="told")
+    (layer,), (gate,) = encoder.mlp.layers, encoder.mlp.gates
+    for parameter, value in ((layer.weight, 1), (layer.bias, 0), (gate.weight, 1)):
+        nn.init.constant_(parameter, value)
+    obs = {"a": torch.tensor([[[1.0], [2.0]]]), "told": torch.tensor([[[3.0], [4.0]]]), "b": torch.ones(1, 1, 2)}
+    assert encoder(encoder.encode(obs)).item() == (1 + 2 + 3 + 4 + 2) * (1 + 4)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -76,3 +78,47 @@ def test_a_still_camera_has_no_palette():
 def test_a_palette_for_another_key_is_refused():
     with pytest.raises(UserError, match="'state' is no encoded camera"):
         auto_trainer(filmed(), objectives__colours={"name": "colour_centroids", "palettes": {"state": [BLUE]}})
+
+
+def table_top(tasks):
+    """A puck that is placed anew for each episode, beside an arm in many shades of nearly its colour."""
+    random, episodes, places = np.random.default_rng(0), velocity_episodes(), []
+    for number, episode in enumerate(episodes):
+        frames = np.full((len(episode["action"]), 48, 48, 3), 120, np.uint8)
+        places.append(random.integers((26, 2), (44, 44)))
+        frames[:, places[-1][0] :, places[-1][1] :][:, :3, :3] = 104, 0, 0
+        for step, frame in enumerate(frames):
+            frame[:20, step % 24 :][:, :20] = np.linspace((70, 25, 25), (160, 40, 40), 20)
+            frame[20:24, step % 24 :][:, :20] = np.random.default_rng(step).integers(256, size=(20, 3))
+        episode |= {"camera": frames, "task": tasks[number % len(tasks)]}
+    return episodes, np.array(places)
+
+
+@pytest.fixture
+def _no_language_model(monkeypatch):
+    monkeypatch.setattr("diffpolicy.modalities.text._embed", lambda model, sentences: np.eye(2)[: len(sentences)])
+
+
+@pytest.mark.usefixtures("_no_language_model")
+def test_with_several_tasks_an_object_gets_one_keypoint_though_the_arm_has_nearly_its_colour():
+    episodes, places = table_top(["push", "lift"])
+    policy = auto_trainer(episodes, data__val_fraction=0).policy
+    (objective,) = policy.objectives.values()
+    palette = objective.palettes["camera"]
+    (puck,) = (number for number, colour in enumerate(palette) if len(colour) == 4)
+    frames = torch.tensor(np.stack([each["camera"][15] for each in episodes])).movedim(-1, 1)[:, None]
+    batch = SimpleNamespace(shifted={"camera": frames}, actions=frames)
+
+    def loss(places_yx):
+        keypoints = torch.zeros(len(frames), 1, 64, 2)
+        keypoints[:, 0, puck] = torch.tensor(2 * (places_yx[:, ::-1] + 1) / 47 - 1)
+        return objective.loss(batch, slice(None), {"camera": keypoints.flatten(2)}, None)
+
+    assert all(loss(places) < loss(places + step) for step in ((3, 0), (-3, 0), (0, 3), (0, -3)))
+
+
+@pytest.mark.usefixtures("_no_language_model")
+@pytest.mark.parametrize("keypoints", [16, 17])
+def test_objects_take_no_more_keypoints_than_there_are(keypoints):
+    trainer = auto_trainer(table_top(["push", "lift"])[0], data__val_fraction=0, encoder__keypoints=keypoints)
+    assert len(trainer.config.objectives["colours"]["palettes"]["camera"]) == keypoints

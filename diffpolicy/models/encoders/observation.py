@@ -19,10 +19,37 @@ class Flatten(nn.Module):
         return values.reshape(*values.shape[:2], -1)[:, -self.steps :]
 
 
-class ObservationEncoder(nn.Module):
-    """Features are joined step by step, oldest first, as in the original; then comes the MLP, if any."""
+class ObservationMlp(nn.Module):
+    """(B, widths[0]) -> (B, widths[-1]). The columns of an `instruction` also scale the inputs of every layer.
 
-    def __init__(self, encoders: Mapping[str, Any], hidden_dims: Sequence[int]) -> None:
+    As further columns alone, they are slow to teach a network which of the others matter to a task.
+    """
+
+    def __init__(self, widths: Sequence[int], instruction: range) -> None:
+        super().__init__()
+        self._instruction = slice(instruction.start, instruction.stop)
+        self.layers = [nn.Linear(*pair) for pair in pairwise(widths)]
+        for number, layer in enumerate(self.layers):
+            self.add_module(str(2 * number), layer)  # as stored policies name them
+        self.gates = nn.ModuleList(nn.Linear(len(instruction), x, bias=False) for x in widths[:-1] if instruction)
+        for weight in self.gates.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, joined: Tensor) -> Tensor:
+        x = joined
+        for number, layer in enumerate(self.layers):
+            x = nn.functional.silu(x) if number else x  # denoisers apply their own activation to the last layer's
+            x = layer(x * (1 + self.gates[number](joined[:, self._instruction])) if self.gates else x)
+        return x
+
+
+class ObservationEncoder(nn.Module):
+    """Features are joined step by step, oldest first, as in the original; then comes the MLP, if any.
+
+    `gating` is the key, if any, whose newest features are that MLP's instruction.
+    """
+
+    def __init__(self, encoders: Mapping[str, Any], hidden_dims: Sequence[int], gating: str = "") -> None:
         super().__init__()
         self.by_key = dict(encoders)
         # Lists, since keys may hold dots. A shared encoder stands in them once.
@@ -30,8 +57,11 @@ class ObservationEncoder(nn.Module):
         self.camera_encoders: Any = nn.ModuleList(e for e in learnt if isinstance(e, CameraEncoder))
         self.other_encoders = nn.ModuleList(e for e in learnt if not isinstance(e, CameraEncoder))
         widths = [sum(encoder.steps * encoder.features for encoder in encoders.values()), *hidden_dims]
-        layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.SiLU())]
-        self.mlp = nn.Sequential(*layers[:-1])  # denoisers apply their own activation to the condition
+        instruction, stop = range(0), widths[0]
+        for key, encoder in reversed(self.by_key.items()):
+            instruction = range(stop - encoder.features, stop) if key == gating else instruction
+            stop -= encoder.features
+        self.mlp = ObservationMlp(widths, instruction)
         self.output_dim = widths[-1]
 
     def encode(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from diffpolicy.data.windows import Batch, Observations
-from diffpolicy.modalities.image import Colour
+from diffpolicy.modalities.image import Byte, Colour
 from diffpolicy.policy.objectives.objective import Objective
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import OBJECTIVES
@@ -18,7 +18,8 @@ from diffpolicy.utils.transfers import upload
 
 BIN = 8  # levels of a colour channel that are looked up together
 SKIP = 2  # every second pixel gives much the same centroids
-Palette = Annotated[list[Colour], Field(min_length=1)]
+Palette = Annotated[list[Colour | tuple[Byte, Byte, Byte, Byte]], Field(min_length=1)]
+"""A pixel has the nearest colour. One with a fourth number takes the pixels within that distance, and no others."""
 
 
 @OBJECTIVES.register("colour_centroids")
@@ -39,7 +40,11 @@ class ColourCentroids(Objective):
         for key, palette in self.palettes.items():
             require(key in spec.frame_sizes and key in feature_dims, f"colour_centroids: '{key}' is no encoded camera.")
             require(2 * len(palette) <= feature_dims[key], f"colour_centroids: '{key}' has too few keypoints.")
-            self._nearest[key] = torch.cdist(bins, bins.new_tensor(palette)).argmin(dim=1)
+            distances = torch.cdist(bins, bins.new_tensor([colour[:3] for colour in palette]))
+            for own, (_, _, _, *radius) in zip(distances.T, palette, strict=True):
+                if radius:
+                    own.copy_((own - radius[0]).where(own < radius[0], torch.inf))
+            self._nearest[key] = distances.argmin(dim=1)
 
     def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor:
         errors = []
