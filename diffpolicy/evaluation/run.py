@@ -17,15 +17,13 @@ from diffpolicy.evaluation.report import FORMAT_VERSION, check_env, evaluate_rol
 from diffpolicy.evaluation.rollout import new_controller
 from diffpolicy.evaluation.statistics import compare
 from diffpolicy.policy import Policy
-from diffpolicy.policy.collecting import Collector, load_for_trials
+from diffpolicy.policy.collecting import SEEDS, Collector, load_for_trials
 from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.registry import ENVS, Component
 from diffpolicy.utils.console import HEADING, log
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import new_folder, new_output_folder, write_json
 from diffpolicy.utils.text import listed
-
-COLLECTING_SEEDS = range(1_000_000, 2**30)
 
 
 class Result(NamedTuple):
@@ -94,7 +92,7 @@ def _roll_out(
         new_controller(policy, config.eval.latency, config.eval.join)
     settings, episodes = config.eval, []
     if settings.collect and settings.seed == EvalConfig().eval.seed:  # else every round would have the test's starts
-        settings = settings.model_copy(update={"seed": random.SystemRandom().choice(COLLECTING_SEEDS)})
+        settings = settings.model_copy(update={"seed": random.SystemRandom().choice(SEEDS)})
     folder = _output_folder(config, sources[0], f"seed_{settings.seed}")
     for source, policy, collector, subfolder in zip(sources, policies, collectors, ("", "compared"), strict=False):
         log.info(f"Policy    {source.with_name(CANDIDATE) if collector.is_candidate else source}", extra=HEADING)

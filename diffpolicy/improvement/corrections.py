@@ -60,7 +60,7 @@ def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dic
 def imitated_frames(source: Policy, recordings: Sequence[Recordings]) -> list[Corrections]:
     corrections = [each.corrections(source) for each in recordings]
     require(
-        any(taken_over.any() for _, taken_over in corrections),
+        not corrections or any(taken_over.any() for _, taken_over in corrections),
         "No takeover is left to learn from: the commands never kept within the policy's limits of speed and of "
         "distance from the robot. Move the leader arm to the robot's pose before taking over.",
     )

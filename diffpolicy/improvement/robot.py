@@ -66,12 +66,11 @@ class FromRobot:
         if self._corrects or self._retrains:
             self._demonstrations = open_demonstrations(config, source, run_settings)
             self._earlier = [each for each in earlier.get("corrections", ()) if each["path"] != config.data.path]
-            helped = [Recordings(RecordingSettings(**each), source) for each in self._earlier] + [new] * bool(
-                new.corrected
-            )
+            helped = [Recordings(RecordingSettings(**each), source) for each in self._earlier]
+            helped += [new] if new.corrected else []
             lacking = [key for key in source.spec.labels if new.corrected and key not in new.dataset.source.keys]
             require(not lacking, f"This policy learns from the labels {lacking}, which the corrections must have too.")
-            self._corrections = imitated_frames(source, helped) if helped else []
+            self._corrections = imitated_frames(source, helped)
 
     def start(self, source: Policy, earlier: dict[str, Any]) -> dict[str, Any]:
         return dict(earlier)

@@ -59,7 +59,7 @@ def improve(config: ImproveConfig) -> Improvement:
         improver, step, notes = _restore(source, config.device, resumes=bool(checkpoint))
         settings = _settings_of(source)
         teacher: Teacher = (
-            InSimulator(config, improver.policy, settings)
+            InSimulator(config, improver.policy, settings, notes.get("corrections", ()))
             if config.improve.episodes
             else FromRobot(config, improver, settings, {} if step else notes)
         )

@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffpolicy.config.settings import ImproveConfig
+from diffpolicy.config.settings import ImproveConfig, RecordingSettings
 from diffpolicy.data.windows import Batch, Observations
 from diffpolicy.evaluation.report import check_env
 from diffpolicy.evaluation.rollout import Episode, roll_out
 from diffpolicy.evaluation.smoothness import roughness
 from diffpolicy.evaluation.statistics import SIGNIFICANCE, compare, success_rate
-from diffpolicy.improvement.corrections import open_demonstrations
+from diffpolicy.improvement.corrections import imitated_frames, open_demonstrations
 from diffpolicy.improvement.distillation import distil
 from diffpolicy.improvement.experience import FRAMES_AT_ONCE, Examples, Experience, experience_of, joined
 from diffpolicy.improvement.improver import Improver, Search
+from diffpolicy.improvement.recordings import Recordings
 from diffpolicy.improvement.retraining import Retraining, can_retrain
 from diffpolicy.improvement.trials import Trials, joined_trials, trial_of
 from diffpolicy.policy import Policy
-from diffpolicy.policy.collecting import AS_IT_IS, STARTS, Collector
+from diffpolicy.policy.collecting import AS_IT_IS, SEEDS, STARTS, Collector
 from diffpolicy.registry import ENVS
 from diffpolicy.training.loggers import Record
 from diffpolicy.utils.console import HEADING, log
@@ -36,14 +37,16 @@ GOOD_ENOUGH = 0.6  # the success rate from which there is no exploring
 MIN_SCORE_SPREAD = 0.05  # among failures. Without it, offsets only destroy the few successes that there are
 LAST_ROUND_STEPS = 4  # times the others'
 DISTILLING_SHARE = 0.3  # of the critic's steps
-FIRST_SEED, SEEDS = 1_000_000, 2**30  # above those of demonstrations, tests and development
 MAX_ENVS_WITH_CAMERAS = 16  # each holds its episode's frames
 ROUGHNESS_GOAL = 0.95  # of the source's, so that chance seldom leaves the result rougher
 Kept = TypeVar("Kept")
 
 
 class InSimulator:
-    def __init__(self, config: ImproveConfig, source: Policy, run_settings: dict[str, Any]) -> None:
+    def __init__(
+        self, config: ImproveConfig, source: Policy, run_settings: dict[str, Any], corrected: Sequence[dict[str, Any]]
+    ) -> None:
+        """`corrected` has the data settings of each recording whose takeovers the source has learnt."""
         env = (source.spec.env or {}) | {key: value for key, value in config.env.items() if value is not None}
         require(
             "name" in env,
@@ -54,7 +57,9 @@ class InSimulator:
         check_env(source.spec, self.env)
         self._retraining = None
         if can_retrain(config, source, run_settings):
-            self._retraining = Retraining(source, open_demonstrations(config, source, run_settings), run_settings)
+            helped = [Recordings(RecordingSettings(**each), source) for each in corrected]
+            demonstrations = open_demonstrations(config, source, run_settings)
+            self._retraining = Retraining(source, demonstrations, run_settings, imitated_frames(source, helped))
         most, least = (math.ceil(config.improve.episodes / size) for size in ROUND_EPISODES)
         self.rounds = min(max(ROUNDS, least), most, MAX_ROUNDS)
         self._n_envs = min(config.eval.n_envs, MAX_ENVS_WITH_CAMERAS) if source.spec.cameras else config.eval.n_envs
@@ -76,7 +81,7 @@ class InSimulator:
     def run_round(self, number: int, improver: Improver, notes: dict[str, Any]) -> Record:
         total, known, improver.candidate = self.config.improve.episodes, improver.episodes, None
         used, count = number * total // self.rounds, number * total // self.rounds - (number - 1) * total // self.rounds
-        seeds = [FIRST_SEED + (self.config.seed * 1_000_003 + known + n) % SEEDS for n in range(count)]
+        seeds = [SEEDS[(self.config.seed * 1_000_003 + known + n) % len(SEEDS)] for n in range(count)]
         if self._retraining:
             episodes = self._retrain(self._retraining, improver, seeds)
         else:

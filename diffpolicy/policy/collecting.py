@@ -15,6 +15,7 @@ from diffpolicy.utils.console import log
 from diffpolicy.utils.random import new_generator
 from diffpolicy.utils.tensor_files import read_tensors
 
+SEEDS = range(1_000_000, 1_000_000 + 2**30)  # above those of demonstrations, tests and development
 STARTS = "starts"  # among an improvement's experience
 SPREAD, OUTWARD = 0.2, 0.2  # of the starts' deviation, and of a start's distance from their mean
 

@@ -158,15 +158,21 @@ def test_a_candidates_trials_are_not_taken_for_another_policys(source, first, re
     assert "has none" in refused("improve", f"checkpoint={source}", "data.path=trials")
 
 
-def test_a_later_candidate_does_not_forget_the_corrections(source):
+@pytest.mark.parametrize("in_simulator", [False, True])
+def test_later_retraining_does_not_forget_the_corrections(source, in_simulator):
     """Where the object lies far to one side, the operator goes only half of the way."""
     objects = np.array([1.2, 0.15]) + np.random.default_rng(0).uniform(-0.02, 0.02, (4, 2))
     helped = {"intervention": np.ones(STEPS, bool)}
     paths = [np.vstack([ease(HOME, each / 2, 35), hold(each / 2, 10)]) for each in objects]
     writers.write_npz(Path("helped"), [episode(path, HOME, object=2 * path[-1]) | helped for path in paths])
     diffpolicy.improve(source, BRIEF, "corrected", "helped")
-    diffpolicy.improve("corrected", BRIEF | {"data.successes": [0]}, "later", source.with_name("demos"))
-    agent = diffpolicy.load("later/checkpoints/step_00000001/candidate").agent(0)
+    if in_simulator:
+        diffpolicy.improve(
+            "corrected", BRIEF | {"improve.episodes": 20, "eval.episodes": 2, "env.name": "arm"}, "later"
+        )
+    else:
+        diffpolicy.improve("corrected", BRIEF | {"data.successes": [0]}, "later", source.with_name("demos"))
+    agent = diffpolicy.load(f"later/checkpoints/step_00000001/{'policy' if in_simulator else 'candidate'}").agent(0)
     _, states = drive(agent, HOME, STEPS, lambda *_: {"object": objects[0]})
     assert 0.4 < states[-1, 0] / objects[0, 0] < 0.75  # nearer to half of the way than to all of it
 
