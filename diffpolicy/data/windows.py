@@ -39,6 +39,8 @@ class Batch:
     """What objectives read for themselves. Transforms leave it alone."""
     shifted: Observations = field(default_factory=dict)
     """For objectives: the observations of the loss's rows alone, with frames shifted and cropped as encoded."""
+    features: Observations = field(default_factory=dict)
+    """(B, T, F): in place of `frames`, where the cameras' encoders are frozen."""
 
     @property
     def obs(self) -> Observations:

@@ -115,7 +115,7 @@ def _train_config(config: ImproveConfig, policy: Policy, run_settings: dict[str,
     train = {"batch_size": 64, "noise_draws": 1} | run_settings.get("train", {})
     settings = {
         # Mixup would blend a correction with what it corrects.
-        "train": train | {"steps": config.improve.steps, "mask_padding": True, "mixup": False},
+        "train": train | {"steps": config.improve.steps, "mask_padding": True, "mixup": False, "frozen_share": 0},
         "optimizer": lowered_rates(run_settings, RATE_SHARE),
         "eval": {"every": 0},
         "seed": config.seed,

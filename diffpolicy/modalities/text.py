@@ -71,7 +71,10 @@ class Text(Modality):
 
         texts = _read_all(source, self.key, episodes)
         numbers = {sentence: number for number, sentence in enumerate(_commonest_first(texts))}
-        return MemoryTable(np.array([numbers[text] for text in texts], np.int64), lookup=self.embed(list(numbers)))
+        rows = self.embed(list(numbers))
+        if self._choices:
+            rows = self._rows[[np.square(self._rows - row).sum(1).argmin() for row in rows]]
+        return MemoryTable(np.array([numbers[text] for text in texts], np.int64), lookup=rows)
 
     def embed(self, sentences: Sequence[str]) -> np.ndarray:
         """(len(sentences), size)."""

@@ -241,6 +241,7 @@ class Policy(nn.Module):
         random = BatchRandom(generator, len(batch.actions), rows, batch.actions.device) if self.training else None
         obs = self.preprocessor.reframe({k: v[rows].to(self.device) for k, v in batch.obs.items()}, random)
         inputs, batch = self.preprocessor.normalize(obs, random), replace(batch, shifted=obs)
+        encoded = {key: values[rows].to(self.device) for key, values in batch.features.items()}
         actions = self.action_normalizer(batch.actions.to(self.device))
         counted = batch.action_mask if mask_padding else torch.ones_like(batch.action_mask)
 
@@ -255,20 +256,25 @@ class Policy(nn.Module):
         noised = self.process.noised(targets, generator, slice(start * noise_draws, stop * noise_draws))
         mask = repeat(counted[rows]).to(self.device) if mask_padding else None
         with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
-            loss, features = self.denoising_loss(inputs, shares, noised, mask)
+            loss, features = self.denoising_loss(inputs, shares, noised, mask, encoded)
             loss = loss * (counted[rows].sum() / counted.sum())
-            for objective in self.objectives.values():
+            for objective in () if encoded else self.objectives.values():  # they teach the encoders
                 loss = loss + objective.loss(batch, rows, features, random)
         return loss
 
     def denoising_loss(
-        self, inputs: Observations, shares_BD: Tensor | None, noised: Sequence[Tensor], mask: Tensor | None
+        self,
+        inputs: Observations,
+        shares_BD: Tensor | None,
+        noised: Sequence[Tensor],
+        mask: Tensor | None,
+        encoded: Observations | None = None,
     ) -> tuple[Tensor, Observations]:
         """The mean squared error over the steps that `mask` (BD,H) keeps, with D draws a row, and each key's features.
 
         All the networks of a training step run here, and nothing random does, so that it compiles as one graph.
         """
-        (noisy, timestep, target), features = noised, self.encoder.encode(inputs)
+        (noisy, timestep, target), features = noised, self.encoder.encode(inputs) | (encoded or {})
         if shares_BD is None:
             cond = self.encoder(features)
             cond = cond.repeat_interleave(len(noisy) // len(cond), dim=0) if len(noisy) > len(cond) else cond

@@ -78,7 +78,9 @@ class Preprocessor:
     def reframe(self, obs: Observations, random: BatchRandom | None) -> Observations:
         """Shift and crop the cameras' frames. Without `random`, `normalize` would do as much."""
         return obs | {
-            key: kind.reframe(obs[key], random) for key, kind in self.inputs.items() if isinstance(kind, Image)
+            key: kind.reframe(obs[key], random)
+            for key, kind in self.inputs.items()
+            if isinstance(kind, Image) and key in obs
         }
 
     def normalize(self, obs: Observations, random: BatchRandom | None = None) -> Observations:

@@ -27,12 +27,12 @@ def object_colours(
     source: EpisodeSource, key: str, tasks: Sequence[Sequence[int]], size: tuple[int, int], most: int
 ) -> list[list[int]]:
     """Red, green, blue and a radius for each, the most telling first. `tasks` has each one's episodes."""
-    starts = [
-        torch.stack(
-            [picture(source, key, e, min(START, source.episode_lengths[e] - 1), size) for e in _spread(own, STARTS)]
-        )
-        for own in _spread([own for own in tasks if len(own) > 2], MAX_TASKS)
-    ]
+
+    def start(episode: int) -> Tensor:
+        return picture(source, key, episode, min(START, source.episode_lengths[episode] - 1), size)
+
+    tasks = _spread([episodes for episodes in tasks if len(episodes) > 2], MAX_TASKS)
+    starts = [torch.stack([start(episode) for episode in _spread(episodes, STARTS)]) for episodes in tasks]
     changed = [each[(each - each.median(0).values).abs().amax(-1) > CHANGED] for each in starts]
     if not sum(map(len, changed)):
         return []

@@ -53,6 +53,7 @@ RULES: dict[str, Rule] = {
     "train.batch_size": sizes.batch_size,
     "train.noise_draws": sizes.noise_draws,
     "train.mixup": recovery.mixup,
+    "train.frozen_share": sizes.frozen_share,
     "train.steps": fine_tuning.steps,
     "eval.every": lambda context: (sizes.between_validations(context["train.steps"]), ""),
 }
@@ -83,6 +84,10 @@ def resolve(config: TrainConfig, dataset: Dataset, device: torch.device) -> Trai
             context[key] = value
             if reason:
                 log.info(f"Chose     {key}={_shown(value)}: {reason}")
+    require(
+        not context["train.frozen_share"] or sizes.can_freeze(context),
+        "train.frozen_share needs a camera, and no locator, transform or objective of your own. Set it to 0.",
+    )
     settings["transforms"] = _flattened(settings["transforms"])
     return validate(TrainConfig, settings)
 

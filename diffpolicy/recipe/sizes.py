@@ -2,12 +2,14 @@
 
 import math
 
+from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.recipe.context import Choice, Context
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
 SHALLOW_ENCODERS = ("causal_video", "small_cnn")  # each keypoint sees about 26 pixels across, however large the frame
 SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
+FROZEN_STEPS, MAX_FROZEN_STEPS = 20, 100_000  # the former, for each episode
 STEPS, ENCODER_STEPS = 4000, (3000, 14_000)
 
 
@@ -42,19 +44,45 @@ def noise_draws(context: Context) -> Choice:
     return (4, "several noise levels share the cost of encoding") if context.observed("frames", "others") else (1, "")
 
 
+def frozen_share(context: Context) -> Choice:
+    if len(context.dataset.tasks) == 1 or not can_freeze(context):
+        return 0.0, ""
+    frozen = min(FROZEN_STEPS * len(context.dataset.training), MAX_FROZEN_STEPS)
+    share = round(frozen / (frozen + _encoder_steps(context)), 2)
+    return share, "several tasks take longer to learn than their keypoints do"
+
+
+def can_freeze(context: Context) -> bool:
+    """Whether there are cameras, whose frames reach the policy through their encoders alone and as recorded."""
+    settings = context.settings
+    return bool(context.observed("frames")) and not (
+        settings["locator"]
+        or any(each for label, each in settings["transforms"].items() if label not in AUTO_TRANSFORMS)
+        or any(each for label, each in settings["objectives"].items() if label != "colours")
+    )
+
+
 def steps(context: Context) -> Choice:
-    """Success goes on rising long after the loss is flat. An encoder gets two steps for each waypoint in the data."""
-    frames = sum(context.dataset.source.episode_lengths[episode] for episode in context.dataset.training)
-    count = STEPS
-    if context.observed("frames", "others"):
-        least, most = ENCODER_STEPS
-        count = round(min(max(2 * frames // context["policy.waypoint_stride"], least), most), -2)
+    """Success goes on rising long after the loss is flat."""
+    frames, count = _frames(context), _encoder_steps(context) if context.observed("frames", "others") else STEPS
     reason = f"{count * context['train.batch_size'] / frames:.0f} epochs of {frames:,} frames"
+    if share := context["train.frozen_share"]:
+        count, reason = int(round(count / (1 - share), -2)), f"{reason}, and then the frozen steps"
     return count, "" if context["train.minutes"] else reason  # a budget replaces it, once a step can be timed
 
 
 def between_validations(steps: int) -> int:
     return math.ceil(steps / VALIDATIONS)
+
+
+def _frames(context: Context) -> int:
+    return sum(context.dataset.source.episode_lengths[episode] for episode in context.dataset.training)
+
+
+def _encoder_steps(context: Context) -> int:
+    """Two for each waypoint in the data."""
+    least, most = ENCODER_STEPS
+    return round(min(max(2 * _frames(context) // context["policy.waypoint_stride"], least), most), -2)
 
 
 def _largest_frame(context: Context) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     STEP = 3
     VALIDATION = 4
     NEIGHBOURS = 5
+    FEATURES = 6
 
 
 def generator_for(seed: int, purpose: Purpose, number: int = 0) -> torch.Generator:

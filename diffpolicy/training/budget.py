@@ -14,13 +14,29 @@ from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.console import log, progress
 
 ROUNDS, STEPS_PER_ROUND = 5, 6  # the median round leaves out the first, which warms up
+ENCODING_SHARE = 0.5  # of what a frame costs in a training step
 
 
 def steps_within_budget(config: TrainConfig, policy: Policy, windows: Windows, distributed: Distributed) -> int:
     """Trains a copy of `policy`. Every process calls it, and all get rank 0's answer."""
     assert config.train.minutes
-    trainer, seconds = Trainer(config, deepcopy(policy), windows, distributed), []
-    batches = prefetch(trainer.load_batch, 0, trainer.feed.workers)
+    seconds, share = 60 * config.train.minutes, config.train.frozen_share
+    endless = config.model_copy(update={"train": config.train.model_copy(update={"steps": 10**9})})
+    trainer = Trainer(endless, deepcopy(policy), windows, distributed)
+    pace = _pace(trainer)
+    if trainer.frozen:
+        encoding = ENCODING_SHARE * pace * trainer.frozen.encodings / config.train.batch_size
+        seconds = max(seconds - encoding, seconds / 2)
+        trainer.state.step, trainer.frozen.are_encoded = trainer.frozen_after, True  # any features take as long
+        pace += share * (_pace(trainer) - pace)
+    steps, pace = distributed.broadcast((max(1, round(float(f"{seconds / pace:.2g}"))), pace))
+    log.info(f"Chose     train.steps={steps}: {config.train.minutes:g} minutes at {1 / pace:.1f} steps a second")
+    return steps
+
+
+def _pace(trainer: Trainer) -> float:
+    """The seconds that a step takes."""
+    batches, seconds = prefetch(trainer.load_batch, trainer.state.step, trainer.feed.workers), []
     with closing(batches), progress("Timing steps", ROUNDS) as advance:
         for _ in range(ROUNDS):
             started = time.perf_counter()
@@ -29,7 +45,4 @@ def steps_within_budget(config: TrainConfig, policy: Policy, windows: Windows, d
             next(trainer.policy.parameters()).sum().item()  # waits for a GPU
             seconds.append((time.perf_counter() - started) / STEPS_PER_ROUND)
             advance()
-    pace = distributed.broadcast(statistics.median(seconds))
-    steps = max(1, round(float(f"{60 * config.train.minutes / pace:.2g}")))
-    log.info(f"Chose     train.steps={steps}: {config.train.minutes:g} minutes at {1 / pace:.1f} steps a second")
-    return steps
+    return statistics.median(seconds)

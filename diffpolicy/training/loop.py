@@ -32,8 +32,8 @@ class TrainingLoop:
         trainer, metrics, report = self.trainer, self.metrics, None
         config, state = trainer.config, trainer.state
         last = min(config.train.steps, config.train.stop_at or config.train.steps)
-        batches = prefetch(trainer.load_batch, state.step, trainer.feed.workers)
-        with raised_interrupts(), closing(batches), progress("Training", last, state.step) as advance:
+        work, batches = trainer.work_until, prefetch(trainer.load_batch, state.step, trainer.feed.workers)
+        with raised_interrupts(), closing(batches), progress("Training", work(last), work(state.step)) as advance:
             if state.step:  # it may have been stopped between saving and logging
                 is_logged = metrics is not None and state.step in metrics.series("loss")
                 report = self._after_saving(trainer.distributed.broadcast(is_logged))
@@ -43,7 +43,8 @@ class TrainingLoop:
                         started = time.perf_counter()
                         loss = trainer.train_step(next(batches))
                         state.seconds += time.perf_counter() - started
-                        advance(note=f"step {state.step}  loss {loss:.4f}  {state.step / state.seconds:.1f} steps/s")
+                        note = f"step {state.step}  loss {loss:.4f}  {state.step / state.seconds:.1f} steps/s"
+                        advance(work(state.step) - work(state.step - 1), note)
                         is_due = state.step == last or trainer.is_due(config.checkpoint.every, config.eval.every)
                         if self._any_rank_was_signalled(signals) or is_due:
                             break

@@ -21,9 +21,15 @@ class Optimizer:
     """
 
     def __init__(
-        self, model: nn.Module, settings: OptimizerSettings, total_steps: int, scale_loss: bool = False
+        self,
+        model: nn.Module,
+        settings: OptimizerSettings,
+        total_steps: int,
+        scale_loss: bool = False,
+        restart: int = 0,
     ) -> None:
-        self.settings, self.total_steps = settings, total_steps
+        """The schedule runs to its end by step `restart`, if that is given, and then once more."""
+        self.settings, self.total_steps, self._restart = settings, total_steps, restart
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         pretrained = {p for module in model.modules() for p in getattr(module, "pretrained_parameters", list)()}
         hidden = {p for p in self._parameters if settings.name == "muon" and _is_hidden(p)} - pretrained
@@ -40,10 +46,12 @@ class Optimizer:
 
     def schedule(self, step: int) -> float:
         """The share of the peak rate at `step`, counted from 1."""
-        warmup = self.settings.warmup_steps
+        warmup, total = self.settings.warmup_steps, self._restart
+        if step > self._restart:
+            step, total = step - self._restart, self.total_steps - self._restart
         if step <= warmup:
             return step / warmup
-        return (1 + math.cos(math.pi * (step - 1 - warmup) / (self.total_steps - warmup))) / 2
+        return (1 + math.cos(math.pi * (step - 1 - warmup) / (total - warmup))) / 2
 
     def zero_grad(self) -> None:
         for part in self.parts.values():

@@ -17,6 +17,7 @@ from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.feed import Feed
+from diffpolicy.training.frozen import BATCHES, COST, FrozenCameras
 from diffpolicy.training.losses import AFTER_DIVERGING, Losses
 from diffpolicy.training.neighbours import find_neighbours, with_neighbours
 from diffpolicy.training.optimizer import Optimizer
@@ -56,7 +57,10 @@ class Trainer:
         self.dtype = choose_precision(train.precision, policy)
         self.ema = Ema(policy, config.ema.power, config.ema.max_decay)
         narrow_camera_products(train.precision, policy)  # after the EMA has copied it
-        self.optimizer = Optimizer(policy, config.optimizer, train.steps, scale_loss=self.dtype is torch.float16)
+        self.frozen = FrozenCameras(policy, windows, config.seed) if train.frozen_share else None
+        self.frozen_after = train.steps - int(train.frozen_share * train.steps)
+        scales_loss = self.dtype is torch.float16
+        self.optimizer = Optimizer(policy, config.optimizer, train.steps, scales_loss, restart=self.frozen_after)
         self.micro_batches = distributed.micro_batches(train.batch_size, train.accumulation, train.mixup)
         text_keys = [key for key, each in policy.spec.observations.items() if each["name"] == "text"]
         self._neighbours = find_neighbours(windows, text_keys) if train.mixup else None
@@ -76,17 +80,19 @@ class Trainer:
 
     def load_batch(self, step: int) -> Batch:
         """The whole batch of the step after `step`, with cameras for this process's rows alone."""
-        size, seed = self.config.train.batch_size, self.config.seed
+        size, seed, load = self.config.train.batch_size, self.config.seed, self.feed.load
+        if self.frozen and step >= self.frozen_after:
+            size, load = BATCHES * size, self.frozen.load
         if self._neighbours is None:
-            return self.feed.load(step_indices(len(self.windows), size, seed, step))
+            return load(step_indices(len(self.windows), size, seed, step))
         halves = step_indices(len(self.windows), (size + 1) // 2, seed, step)
         pairs = with_neighbours(halves, self._neighbours, generator_for(seed, Purpose.NEIGHBOURS, step))
-        return self.feed.load(pairs[:size])
+        return load(pairs[:size])
 
     def train_step(self, batch: Batch) -> float:
         """Returns the whole batch's loss. Nothing waits for a GPU, so there it is the last logged step's."""
         config, state, step = self.config, self.state, self.state.step + 1
-        loss_and_norm = self._update(self.feed.to_device(batch), generator_for(config.seed, Purpose.STEP, step), step)
+        loss_and_norm = self._update(batch, generator_for(config.seed, Purpose.STEP, step), step)
         state.step, state.record = step, None
         self._losses.add(loss_and_norm)
         if step == 1 or self.is_due(config.train.log_every, config.eval.every):
@@ -97,21 +103,28 @@ class Trainer:
     def _update(self, batch: Batch, generator: torch.Generator, step: int) -> Tensor:
         """Returns this process's loss and the gradient's norm."""
         train, world_size = self.config.train, self.distributed.world_size
+        if self.frozen and step > self.frozen_after:
+            batch, draws = self.frozen.complete(batch, generator), 1
+            micro_batches = self.distributed.micro_batches(len(batch.actions), train.accumulation, train.mixup)
+        else:
+            batch, draws, micro_batches = self.feed.to_device(batch), train.noise_draws, self.micro_batches
         batch = self.policy.preprocessor.transform_batch(batch, generator)
         self.optimizer.zero_grad()
         start, losses = generator.get_state(), []
-        for rows in self.micro_batches:
-            with self._loss.no_sync() if world_size > 1 and rows != self.micro_batches[-1] else nullcontext():
+        for rows in micro_batches:
+            with self._loss.no_sync() if world_size > 1 and rows != micro_batches[-1] else nullcontext():
                 generator.set_state(start)
-                share = self._loss(
-                    batch, generator, rows, train.noise_draws, train.mask_padding, self.dtype, train.mixup
-                )
+                share = self._loss(batch, generator, rows, draws, train.mask_padding, self.dtype, train.mixup)
                 self.optimizer.backward(share * world_size)  # gradients are averaged over processes, not added
             losses.append(share.detach())
         grad_norm = self.optimizer.clip_gradients()
         self.optimizer.step(step)
         self.ema.update(step)
         return torch.stack([sum(losses[1:], losses[0]), grad_norm])
+
+    def work_until(self, step: int) -> float:
+        """In steps that train the encoders, for an estimate of the time that is left."""
+        return min(step, self.frozen_after) + COST * max(step - self.frozen_after, 0)
 
     def is_due(self, *intervals: int) -> bool:
         """The last step is due for everything; an interval of 0 means no other step is."""

@@ -78,9 +78,9 @@ def silenced(silent: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str, total: float | None, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: float | None, done: float = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount=1, note="")`. A terminal gets a bar; a log file, an occasional line."""
-    task = _bars.add_task(title, total=total, completed=done, note="")
+    task = _bars.add_task(title, total=total, completed=round(done), note="")
     started = last_line = time.monotonic()
     advanced = 0.0
 

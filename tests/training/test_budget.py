@@ -7,7 +7,8 @@ import yaml
 import diffpolicy
 from diffpolicy.training import budget
 from tests.helpers import assert_same_checkpoint
-from tests.recipe.recordings import velocity_episodes
+from tests.recipe.recordings import auto_trainer, velocity_episodes
+from tests.recipe.test_colours import filmed
 
 SETTINGS = {"train.batch_size": 4, "data.val_fraction": 0, "device": "cpu"}
 
@@ -28,6 +29,15 @@ def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(tmp_path, monk
     diffpolicy.train(episodes, {"resume": "budget", "train.minutes": 2})
     diffpolicy.train(episodes, SETTINGS | {"train.steps": 8}, "steps")
     assert_same_checkpoint(tmp_path / "budget", tmp_path / "steps")
+
+
+def test_frozen_steps_and_their_encoding_are_timed_too(monkeypatch):
+    paces = {False: 0.1, True: 0.02}
+    monkeypatch.setattr(budget, "_pace", lambda trainer: paces[trainer.state.step >= trainer.frozen_after])
+    trainer = auto_trainer(filmed(), train__minutes=0.2, train__frozen_share=0.75)
+    encoding = budget.ENCODING_SHARE * 0.1 * trainer.frozen.encodings / 32
+    assert encoding > 2
+    assert trainer.config.train.steps * (0.25 * 0.1 + 0.75 * 0.02) + encoding == pytest.approx(12, rel=0.03)
 
 
 def test_minutes_and_steps_together_are_refused():

@@ -79,6 +79,14 @@ def note_samples_and_saves():
     before(Checkpoints, "save", lambda _, step, *rest: note("saves", step))
 
 
+def test_two_processes_match_one_once_the_cameras_are_frozen(robot):
+    options = ["train.steps=4", "train.frozen_share=0.5", "train.batch_size=3", "train.log_every=1", "image.shift=2"]
+    run(command(robot, *options, name="one"))
+    run(command(robot, *options, "train.accumulation=2"), processes=2)
+    one, two = ([record["loss"] for record in read_metrics(Path(name))] for name in ("one", "run"))
+    assert len(two) == 4 and two == pytest.approx(one, rel=1e-3)
+
+
 def test_a_resumed_group_sees_the_samples_of_one_unbroken_process(tmp_path):
     data = write_zarr(tmp_path / "ten.zarr", robot_data(10), [10])
     options = ["train.steps=6", "data.obs_keys=[joints]", "data.val_fraction=0", "train.log_every=1"]

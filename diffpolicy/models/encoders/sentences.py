@@ -30,7 +30,7 @@ class SentenceProjection(nn.Linear):
 
     def forward(self, embeddings: Tensor) -> Tensor:
         newest = embeddings[:, -1:]
-        if len(self.known):
+        if len(self.known) and not self.training:  # a dataset's table has known ones already
             # Not by a matrix product, which in half precision would confuse like sentences.
             newest = self.known[(newest[:, :, None] - self.known).square().sum(-1).argmin(-1)]
         # An embedding has unit length, and layers expect entries of unit size.
