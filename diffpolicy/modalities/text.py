@@ -36,7 +36,8 @@ UNRELATED = 0.3  # a cosine. With the default model, paraphrases lie above 0.4 a
 class Text(Modality):
     """`known` has training sentences' embeddings, as little-endian float32 in base64. Only others load the encoder.
 
-    With `gates`, the sentence also scales the observation MLP's inputs. Policies of versions 2 and 3 have none.
+    With `gates`, the sentence has fixed features, which also scale the observation MLP's inputs. Policies of
+    versions 2 and 3 learnt the features, and have no gates.
     """
 
     priority, group, inherited = -1, "vectors", ("known", "gates")
@@ -50,7 +51,7 @@ class Text(Modality):
         # Of very many sentences only the commonest are saved, and the network has learnt to read any.
         self._choices = list(known) if len(known) < MAX_SAVED_SENTENCES else []
         self._rows = np.array([self.known[sentence] for sentence in self._choices], np.float32).reshape(-1, size)
-        self._last_reworded = ""
+        self._gates, self._last_reworded = gates, ""
 
     @staticmethod
     def recognises(info: KeyInfo) -> bool:
@@ -116,7 +117,10 @@ class Text(Modality):
 
         from diffpolicy.models.encoders.sentences import SentenceProjection
 
-        return SentenceProjection(torch.tensor(self._rows))
+        projection = SentenceProjection(torch.tensor(self._rows))
+        if self._gates and self.known:
+            projection.fix(torch.tensor(np.stack(list(self.known.values()))))
+        return projection
 
     def check_fine_tune(self, old: Any) -> None:
         require(self.model == old.model, f"The policy in init_from reads text through text.model={old.model}. Keep it.")

@@ -127,6 +127,17 @@ def test_the_instruction_scales_the_observations_and_a_fine_tune_with_a_new_key_
     np.testing.assert_allclose(tuned.agent(0).act(now | {"force": np.ones(2)}), source.agent(0).act(now), atol=1e-3)
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_instructions_that_differ_in_one_word_get_features_far_apart_and_keep_them(count):
+    episodes = told(**dict.fromkeys(WORDS[:count], 2))
+    episodes = [each | {"task": each["task"] + ", please" * 9} for each in episodes]
+    settings = QUICK | {"train.steps": 8, "optimizer.warmup_steps": 0, "data.obs_keys": ["state", "task"]}
+    encoder = diffpolicy.train(episodes, settings).encoder.by_key["task"]
+    features = encoder(encoder.known[:, None])
+    assert features.mean(0).abs().max() < 1e-3
+    assert features.square().mean().item() == pytest.approx(float(count > 1), abs=1e-3)
+
+
 def test_a_run_from_before_instructions_had_gates_resumes_and_is_fine_tuned(monkeypatch):
     episodes, describe = told(left=2, right=2), Text.describe
     with monkeypatch.context() as earlier:

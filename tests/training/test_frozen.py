@@ -69,7 +69,7 @@ def test_the_rest_goes_on_learning_while_the_encoder_stays_and_a_resume_is_exact
     assert_same_checkpoint(Path("parted"), Path("whole"))
     changed = [{name.split(".")[1] for name in a if not a[name].equal(b[name])} for a, b in pairwise(weights)]
     assert ["camera_encoders" in names for names in changed] == [True, False, False]
-    assert all({"mlp", "other_encoders"} < names for names in changed)
+    assert all({"mlp", "final_conv"} < names for names in changed)
     rates = [record["lr"] for record in read_metrics(Path("whole"))]
     assert rates[:6] == rates[6:] and rates[5] < rates[1] / 4
 

@@ -12,6 +12,7 @@ from diffpolicy.utils.errors import UserError, import_extra
 
 MAX_TOKENS = 128
 SENTENCES_AT_ONCE = 64
+MIN_SPREAD = 1e-3  # below it, there is only one instruction
 
 
 class SentenceProjection(nn.Linear):
@@ -27,6 +28,20 @@ class SentenceProjection(nn.Linear):
     def __init__(self, known: Tensor) -> None:
         super().__init__(known.shape[1], self.features)
         self.register_buffer("known", known, persistent=False)
+
+    @torch.no_grad()
+    def fix(self, embeddings: Tensor) -> None:
+        """Stop learning, with features that have no mean and unit variance over these embeddings (K,size).
+
+        Instructions that differ in one word have nearly the same embedding. A projection that is learnt leaves them
+        so, and the policy goes to the average of the objects that they name.
+        """
+        features = embeddings @ self.weight.T * self.in_features**0.5
+        spread = features.var(0, correction=0).mean().sqrt()
+        spread = spread.where(spread > MIN_SPREAD, 1.0)
+        self.weight.div_(spread)
+        self.bias.copy_(-features.mean(0) / spread)
+        self.requires_grad_(False)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         newest = embeddings[:, -1:]
