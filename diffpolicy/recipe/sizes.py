@@ -10,6 +10,7 @@ SHALLOW_ENCODERS = ("causal_video", "small_cnn")  # each keypoint sees about 26 
 SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
 FROZEN_STEPS, MAX_FROZEN_STEPS = 20, 100_000  # the former, for each episode
+MAX_FROZEN_FRAMES = 1_000_000  # encoding more would take longer than training, and gigabytes of memory
 STEPS, ENCODER_STEPS = 4000, (3000, 14_000)
 
 
@@ -45,7 +46,7 @@ def noise_draws(context: Context) -> Choice:
 
 
 def frozen_share(context: Context) -> Choice:
-    if len(context.dataset.tasks) == 1 or not can_freeze(context):
+    if len(context.dataset.tasks) == 1 or not can_freeze(context) or _frames(context) > MAX_FROZEN_FRAMES:
         return 0.0, ""
     frozen = min(FROZEN_STEPS * len(context.dataset.training), MAX_FROZEN_STEPS)
     share = round(frozen / (frozen + _encoder_steps(context)), 2)

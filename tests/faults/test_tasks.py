@@ -138,6 +138,18 @@ def test_instructions_that_differ_in_one_word_get_features_far_apart_and_keep_th
     assert features.square().mean().item() == pytest.approx(float(count > 1), abs=1e-3)
 
 
+def test_an_export_follows_each_instruction_as_the_policy_does():
+    session = pytest.importorskip("onnxruntime").InferenceSession
+    policy = diffpolicy.train(told(left=2, right=2), QUICK | {"train.steps": 8, "optimizer.warmup_steps": 0}, "run")
+    assert main(["export", "run", "--output", "policy.onnx"]) == 0
+    obs = {"state": np.tile(NOW["state"], (2, policy.n_obs_steps, 1)).astype(np.float32)}
+    obs["task"] = np.repeat(embed("", ["go left", "go right"])[:, None], policy.n_obs_steps, axis=1)
+    noise = np.zeros((2, policy.horizon, policy.sample_dim), np.float32)
+    (actions,) = session("policy.onnx").run(None, obs | {"noise": noise})
+    np.testing.assert_allclose(actions, policy.predict(obs, noise=noise), atol=1e-3)
+    assert np.abs(actions[0] - actions[1]).max() > 0.01
+
+
 def test_a_run_from_before_instructions_had_gates_resumes_and_is_fine_tuned(monkeypatch):
     episodes, describe = told(left=2, right=2), Text.describe
     with monkeypatch.context() as earlier:

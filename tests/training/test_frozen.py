@@ -38,7 +38,7 @@ def pointing(counts=(8, 8)):
     return episodes
 
 
-def test_only_several_tasks_with_a_camera_get_frozen_steps_and_the_encoders_lose_none():
+def test_only_several_tasks_with_a_camera_get_frozen_steps_and_the_encoders_lose_none(monkeypatch):
     several = auto_trainer(pointing(), data__val_fraction=0)
     assert (several.config.train.steps, several.frozen_after) == (3300, 2970)
     assert not auto_trainer(pointing((8, 0))).frozen
@@ -46,6 +46,8 @@ def test_only_several_tasks_with_a_camera_get_frozen_steps_and_the_encoders_lose
     assert not auto_trainer(blind).frozen
     with pytest.raises(diffpolicy.UserError, match="frozen_share needs a camera"):
         auto_trainer(blind, train__frozen_share=0.5)
+    monkeypatch.setattr("diffpolicy.recipe.sizes.MAX_FROZEN_FRAMES", 100)
+    assert not auto_trainer(pointing()).frozen
 
 
 def test_a_window_gets_the_features_of_its_own_frames_though_a_rare_task_is_repeated():
