@@ -114,6 +114,10 @@ class Windows:
         """Each episode's frame numbers."""
         return np.split(np.arange(len(self.actions)), self._ends[:-1].numpy())
 
+    def newest_frames(self) -> Tensor:
+        """Each window's newest observed frame."""
+        return self.frame_numbers(torch.arange(len(self)), torch.zeros(1, dtype=torch.long))[0][:, 0]
+
     def frame_numbers(self, indices: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """(B, horizon): each window's frames, and which are not padding. Or those at `offsets` from its newest."""
         wanted = self._newest[indices, None] + (self._offsets if offsets is None else offsets)

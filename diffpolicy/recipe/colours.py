@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from diffpolicy.data.dataset import Dataset
 from diffpolicy.modalities.image import Image, sample_frames
 from diffpolicy.recipe.context import Choice, Context
-from diffpolicy.recipe.objects import object_colours
+from diffpolicy.recipe.objects import changed_pixels, object_colours
 from diffpolicy.recipe.sizes import SHALLOW_ENCODERS
 
 COLOURS = 16  # half of the keypoints
-CHANGED = 25  # levels from a pixel's median
 ITERATIONS = 5
 
 
@@ -23,16 +21,15 @@ def colour_centroids(context: Context) -> Choice:
     is_shared = context["image.shared_encoder"] and len(cameras) > 1
     if not has_keypoints or is_shared:
         return None, ""
-    moving = {key: _moving_pixels(dataset, key) for key in cameras}
+    moving = {key: changed_pixels(sample_frames(dataset.source, key, dataset.training)) for key in cameras}
     palettes = {key: palette(pixels) for key, pixels in moving.items() if len(pixels)}
     if not palettes:
         return None, ""
-    # With several tasks, half of the keypoints are for objects.
-    most = (context["encoder.keypoints"] or 0) // 2 * (len(dataset.tasks) > 1)
-    most = min(most, (context["encoder.keypoints"] or COLOURS) - COLOURS)
-    for key, colours in palettes.items() if most else ():
-        height, width = context["image.resize"] or dataset.source.keys[key].image_shape[:2]
-        colours += object_colours(dataset.source, key, dataset.tasks, (height, width), most)
+    keypoints = context["encoder.keypoints"] or COLOURS
+    if len(dataset.tasks) > 1 and (most := min(keypoints // 2, keypoints - COLOURS)):
+        for key, colours in palettes.items():
+            height, width = context["image.resize"] or dataset.source.keys[key].image_shape[:2]
+            colours += object_colours(dataset.source, key, dataset.tasks, (height, width), most)
     weight = max(max(map(len, palettes.values())) / COLOURS, 1.0)  # the loss is a mean, and few objects are in view
     return {"name": "colour_centroids", "palettes": palettes, "weight": weight}, "they show the encoder what to look at"
 
@@ -47,9 +44,3 @@ def palette(pixels: Tensor) -> list[list[int]]:
         nearest = torch.cdist(pixels, centres).argmin(1)
         centres = torch.stack([pixels[nearest == number].mean(0) for number in nearest.unique()])
     return centres.round().long().tolist()
-
-
-def _moving_pixels(dataset: Dataset, key: str) -> Tensor:
-    """(N,3)."""
-    pixels = sample_frames(dataset.source, key, dataset.training)
-    return pixels[(pixels - pixels.median(0).values).abs().amax(-1) > CHANGED]

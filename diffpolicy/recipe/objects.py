@@ -17,7 +17,8 @@ from diffpolicy.modalities.image import picture
 START = 2  # a recording's very first frames may be stale
 STARTS, MAX_TASKS = 10, 100  # the former, of each task
 RADIUS, GRID = 24, 12  # levels: around an object's colour, and between the candidates
-CHANGED, CANDIDATES = 25, 1000
+CHANGED = 25  # levels from a pixel's median
+CANDIDATES = 1000
 MIN_PIXELS = 6
 MOVED, LARGE = 0.03, 0.2  # shares of the frame's side: a variation and a size that each halve a candidate's score
 MIN_SCORE = 0.15
@@ -33,7 +34,7 @@ def object_colours(
 
     tasks = _spread([episodes for episodes in tasks if len(episodes) > 2], MAX_TASKS)
     starts = [torch.stack([start(episode) for episode in _spread(episodes, STARTS)]) for episodes in tasks]
-    changed = [each[(each - each.median(0).values).abs().amax(-1) > CHANGED] for each in starts]
+    changed = [changed_pixels(each) for each in starts]
     if not sum(map(len, changed)):
         return []
     candidates, counts = ((torch.cat(changed) / GRID).round() * GRID).clamp(max=255).unique(dim=0, return_counts=True)
@@ -49,6 +50,11 @@ def object_colours(
             own.sub_(own[best] * moves_along).clamp_(min=0)
         scores_TC[:, (candidates - candidates[best]).norm(dim=1) < RADIUS] = 0
     return chosen
+
+
+def changed_pixels(frames_EHW3: Tensor) -> Tensor:
+    """(N,3): those that differ from what the frames usually show there."""
+    return frames_EHW3[(frames_EHW3 - frames_EHW3.median(0).values).abs().amax(-1) > CHANGED]
 
 
 def _places_and_scores(frames_EHW3: Tensor, candidates_C3: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ FRAME = "frame"
 class FrozenCameras:
     def __init__(self, policy: Policy, windows: Windows, seed: int) -> None:
         self._policy, self._windows, self._seed = policy, windows, seed
-        newest = windows.frame_numbers(torch.arange(len(windows)), torch.zeros(1, dtype=torch.long))[0][:, 0]
+        newest = windows.newest_frames()
         self._frames, counts = newest.unique(return_inverse=True, return_counts=True)[1:]  # windows may be repeated
         self._distinct = self._frames.argsort(stable=True)[counts.cumsum(0) - 1]
         self._copies = min(max(ENOUGH_FRAMES // len(counts), 1), MAX_COPIES)

@@ -26,7 +26,7 @@ WINDOWS_AT_ONCE = 32_000  # neighbours are sought among so many, which keeps the
 def find_neighbours(windows: Windows, text_keys: Collection[str] = ()) -> Tensor:
     """(N,K): each window's best matches with its instruction, one an episode. It fills in for any that are far."""
     every = torch.arange(len(windows))
-    newest = windows.frame_numbers(every, torch.zeros(1, dtype=torch.long))[0][:, 0]
+    newest = windows.newest_frames()
     sentences = [cast(MemoryTable, windows.observed[key].table).values[newest] for key in text_keys]
     tasks = torch.stack([0 * every, *sentences], dim=1).unique(dim=0, return_inverse=True)[1]
     episodes = torch.arange(len(windows.counts)).repeat_interleave(torch.tensor(windows.counts))
