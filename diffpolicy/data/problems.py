@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 MAX_EXAMPLES = 3
 
-MISUSE = (TypeError, AttributeError, NameError)
+MISUSE = (TypeError, AttributeError, NameError, SystemError)
 """What a library raises when it is called wrongly, as after a change of its interface. Not their subclasses."""
 OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 

@@ -1,5 +1,7 @@
 """Episodes as arrays: in memory, and in a folder of .npz files."""
 
+import gc
+import time
 import tracemalloc
 import zipfile
 
@@ -88,6 +90,23 @@ def test_npz_arrays_of_any_layout_are_read_in_parts(tmp_path, save):
         assert torch.from_numpy(source.read(key, 0, 1, 3)).tolist() == values[1:3].tolist()
     assert whole(source, "task", 0).tolist() == ["lift"] * 4
     assert problem_with(source, "'seed'", "single value")
+
+
+def test_no_npz_file_is_taken_for_damaged_when_threads_interrupt_each_other(tmp_path, monkeypatch):
+    def let_other_threads_run(phase, info):
+        time.sleep(1e-5)
+
+    monkeypatch.setattr("diffpolicy.utils.parallel.THREADS", 4)
+    folder, thresholds = write_npz(tmp_path / "d", [GOOD] * 60), gc.get_threshold()
+    open_source(folder)  # imports every format
+    gc.callbacks.append(let_other_threads_run)
+    gc.set_threshold(10, 10**6)
+    try:
+        source = open_source(folder)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(let_other_threads_run)
+    assert [whole(source, key, episode).shape[0] for episode in range(60) for key in GOOD] == [4] * 120
 
 
 def test_an_npz_camera_is_not_loaded_whole(tmp_path):

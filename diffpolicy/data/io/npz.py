@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import IO
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
@@ -16,6 +17,9 @@ from diffpolicy.data.outcomes import SUCCESS
 from diffpolicy.data.problems import Problem, attempt, check_file, reading
 from diffpolicy.data.source import RATE_NAMES
 from diffpolicy.utils.errors import require
+
+# NumPy parses a header with `ast`, which early releases of Python 3.11 and 3.12 can fail to do in two threads at once.
+_PARSING = Lock()
 
 
 def columns_in(path: Path) -> Columns:
@@ -46,7 +50,8 @@ def _open_array(path: Path, name: str, open_file: Callable[[], IO[bytes]]) -> Co
     subject = f"{name} in {path}"
     with reading(subject), open_file() as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
+        with _PARSING:
+            shape, is_fortran, dtype = read_header(file)
         require(not dtype.hasobject, f"{subject} is pickled, and reading it could run code. Store plain numbers.")
         offset, frame_bytes, info = file.tell(), math.prod(shape[1:]) * dtype.itemsize, describe(shape, dtype)
         limits.check_limit(subject, frame_bytes, limits.FRAME_BYTES, "bytes in one frame")
@@ -60,7 +65,9 @@ def _open_array(path: Path, name: str, open_file: Callable[[], IO[bytes]]) -> Co
     def read(start: int, stop: int) -> np.ndarray:
         with reading(subject), open_file() as file:
             if is_fortran:
-                return as_described(npy.read_array(file, allow_pickle=False)[start:stop].copy(), info)
+                file.seek(offset)
+                values = np.frombuffer(file.read(shape[0] * frame_bytes), dtype).reshape(shape, order="F")
+                return as_described(values[start:stop].copy(), info)
             file.seek(offset + start * frame_bytes)
             values = np.frombuffer(bytearray(file.read((stop - start) * frame_bytes)), dtype)
             return as_described(values.reshape(stop - start, *shape[1:]), info)
