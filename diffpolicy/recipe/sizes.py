@@ -10,6 +10,7 @@ SHALLOW_ENCODERS = ("causal_video", "small_cnn")  # each keypoint sees about 26 
 SHIFT_SHARE, EPISODES_FOR_SHIFT = 0.04, 50  # of a frame's shorter side
 VALIDATIONS = 4
 FROZEN_STEPS, MAX_FROZEN_STEPS = 20, 100_000  # the former, for each episode
+MIN_FROZEN_EPISODES = 100  # fewer are learnt within the encoders' steps, and would give hardly more than a warm-up
 MAX_FROZEN_FRAMES = 1_000_000  # encoding more would take longer than training, and gigabytes of memory
 STEPS, ENCODER_STEPS = 4000, (3000, 14_000)
 
@@ -46,9 +47,11 @@ def noise_draws(context: Context) -> Choice:
 
 
 def frozen_share(context: Context) -> Choice:
-    if len(context.dataset.tasks) == 1 or not can_freeze(context) or _frames(context) > MAX_FROZEN_FRAMES:
+    episodes = len(context.dataset.training)
+    has_size = episodes >= MIN_FROZEN_EPISODES and _frames(context) <= MAX_FROZEN_FRAMES
+    if len(context.dataset.tasks) == 1 or not has_size or not can_freeze(context):
         return 0.0, ""
-    frozen = min(FROZEN_STEPS * len(context.dataset.training), MAX_FROZEN_STEPS)
+    frozen = min(FROZEN_STEPS * episodes, MAX_FROZEN_STEPS)
     share = round(frozen / (frozen + _encoder_steps(context)), 2)
     return share, "several tasks take longer to learn than their keypoints do"
 

@@ -39,20 +39,21 @@ def pointing(counts=(8, 8)):
 
 
 def test_only_several_tasks_with_a_camera_get_frozen_steps_and_the_encoders_lose_none(monkeypatch):
-    several = auto_trainer(pointing(), data__val_fraction=0)
-    assert (several.config.train.steps, several.frozen_after) == (3300, 2970)
-    assert not auto_trainer(pointing((8, 0))).frozen
-    blind = [{"state": each["action"] + 1, "action": each["action"], "task": each["task"]} for each in pointing()]
-    assert not auto_trainer(blind).frozen
+    several = auto_trainer(many := pointing((50, 50)), data__val_fraction=0)
+    assert (several.config.train.steps, several.frozen_after) == (8400, 6384)
+    assert not auto_trainer(pointing()).frozen
+    assert not auto_trainer(pointing((100, 0)), data__val_fraction=0).frozen
+    blind = [{"state": each["action"] + 1, "action": each["action"], "task": each["task"]} for each in many]
+    assert not auto_trainer(blind, data__val_fraction=0).frozen
     with pytest.raises(diffpolicy.UserError, match="frozen_share needs a camera"):
         auto_trainer(blind, train__frozen_share=0.5)
     monkeypatch.setattr("diffpolicy.recipe.sizes.MAX_FROZEN_FRAMES", 100)
-    assert not auto_trainer(pointing()).frozen
+    assert not auto_trainer(many, data__val_fraction=0).frozen
 
 
 def test_a_window_gets_the_features_of_its_own_frames_though_a_rare_task_is_repeated():
     plain = {"image__shift": 0, "image__colour_jitter": 0, "image__backgrounds": 0}
-    trainer = auto_trainer(pointing((9, 3)), data__val_fraction=0, **plain)
+    trainer = auto_trainer(pointing((9, 3)), data__val_fraction=0, train__frozen_share=0.5, **plain)
     assert len(trainer.windows) > 12 * 32
     indices, policy = torch.arange(0, len(trainer.windows), 7), trainer.policy
     stored = trainer.frozen.complete(trainer.frozen.load(indices), torch.Generator()).features["camera"]
