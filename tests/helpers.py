@@ -93,4 +93,5 @@ def assert_same_checkpoint(first, second):
 
 def keep_only_objectives(policy):
     """Takes the denoising out of the policy's loss."""
-    policy.denoising_loss = lambda inputs, *rest: (0, policy.encoder.encode(inputs))
+    whole = policy.denoising_loss
+    policy.denoising_loss = lambda *arguments: (0, whole(*arguments)[1])

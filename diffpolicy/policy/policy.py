@@ -274,7 +274,8 @@ class Policy(nn.Module):
 
         All the networks of a training step run here, and nothing random does, so that it compiles as one graph.
         """
-        (noisy, timestep, target), features = noised, self.encoder.encode(inputs) | (encoded or {})
+        heat_maps = [key for objective in self.objectives.values() for key in objective.heat_maps]
+        (noisy, timestep, target), features = noised, self.encoder.encode(inputs, heat_maps) | (encoded or {})
         if shares_BD is None:
             cond = self.encoder(features)
             cond = cond.repeat_interleave(len(noisy) // len(cond), dim=0) if len(noisy) > len(cond) else cond

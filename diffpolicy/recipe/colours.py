@@ -10,6 +10,7 @@ from diffpolicy.recipe.sizes import SHALLOW_ENCODERS
 
 COLOURS = 16  # half of the keypoints
 ITERATIONS = 5
+HEAT = 0.1
 
 
 def colour_centroids(context: Context) -> Choice:
@@ -31,7 +32,10 @@ def colour_centroids(context: Context) -> Choice:
             height, width = context["image.resize"] or dataset.source.keys[key].image_shape[:2]
             colours += object_colours(dataset.source, key, dataset.tasks, (height, width), most)
     weight = max(max(map(len, palettes.values())) / COLOURS, 1.0)  # the loss is a mean, and few objects are in view
-    return {"name": "colour_centroids", "palettes": palettes, "weight": weight}, "they show the encoder what to look at"
+    objective = {"name": "colour_centroids", "palettes": palettes, "weight": weight}
+    if len(dataset.tasks) > 1 and context["encoder.name"] == "causal_video":
+        objective["heat"] = HEAT
+    return objective, "they show the encoder what to look at"
 
 
 def palette(pixels: Tensor) -> list[list[int]]:

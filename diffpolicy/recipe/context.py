@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.waits import find_waits
@@ -55,6 +56,10 @@ class Context:
         """Whether the robot is mainly told how to move, rather than where to be."""
         robot = self.dataset.profile.robot
         return len(robot.of_kind("increment")) > len(robot.of_kind("position"))
+
+    @property
+    def has_own_transforms(self) -> bool:
+        return any(each for label, each in self.settings["transforms"].items() if label not in AUTO_TRANSFORMS)
 
     def transforms(self, label: str) -> list[dict[str, Any]]:
         """A rule may give several for its label."""

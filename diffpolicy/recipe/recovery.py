@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.data.profile import Profile
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.recipe.transforms import gripper_poses
@@ -51,13 +50,13 @@ def state_noise(context: Context) -> Choice:
 
 
 def mixup(context: Context) -> Choice:
-    dataset, transforms = context.dataset, context.settings["transforms"]
+    dataset = context.dataset
     is_unsuited = (
         len(dataset.training) < EPISODES_FOR_MIXUP
         or context.is_dense  # then a like position says little about what the cameras see
         or any(len(each.values) > 2 for each in dataset.profile.robot.columns)  # two choices would average to a third
         or gripper_poses(dataset)  # with no common origin, the nearest moments are not alike
-        or any(transforms[label] for label in transforms.keys() - AUTO_TRANSFORMS)  # one may mirror half of a pair
+        or context.has_own_transforms  # one may mirror half of a pair
     )
     return (False, "") if is_unsuited else (True, "blends of like moments fill the gaps between the demonstrations")
 

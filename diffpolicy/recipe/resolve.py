@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import episode_numbers
@@ -72,7 +71,7 @@ def resolve(config: TrainConfig, dataset: Dataset, device: torch.device) -> Trai
     context = Context(settings, dataset, device)
     for line in dataset.profile.robot.describe():
         log.info(f"Actions   {line}")
-    if any(each for label, each in config.transforms.items() if label not in AUTO_TRANSFORMS):
+    if context.has_own_transforms:
         # The user's own count on the columns being as they were recorded.
         settings["transforms"] = {
             label: None if each == AUTO else each for label, each in settings["transforms"].items()

@@ -2,7 +2,6 @@
 
 import math
 
-from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.recipe.context import Choice, Context
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
@@ -13,6 +12,7 @@ FROZEN_STEPS, MAX_FROZEN_STEPS = 20, 100_000  # the former, for each episode
 MIN_FROZEN_EPISODES = 100  # fewer are learnt within the encoders' steps, and would give hardly more than a warm-up
 MAX_FROZEN_FRAMES = 1_000_000  # encoding more would take longer than training, and gigabytes of memory
 STEPS, ENCODER_STEPS = 4000, (3000, 14_000)
+ENCODER_STEPS_A_TASK, MAX_TASKS = 500, 100  # many tasks may have more
 
 
 def resize(context: Context) -> Choice:
@@ -61,7 +61,7 @@ def can_freeze(context: Context) -> bool:
     settings = context.settings
     return bool(context.observed("frames")) and not (
         settings["locator"]
-        or any(each for label, each in settings["transforms"].items() if label not in AUTO_TRANSFORMS)
+        or context.has_own_transforms
         or any(each for label, each in settings["objectives"].items() if label != "colours")
     )
 
@@ -86,6 +86,7 @@ def _frames(context: Context) -> int:
 def _encoder_steps(context: Context) -> int:
     """Two for each waypoint in the data."""
     least, most = ENCODER_STEPS
+    most = max(most, ENCODER_STEPS_A_TASK * min(len(context.dataset.tasks), MAX_TASKS))
     return round(min(max(2 * _frames(context) // context["policy.waypoint_stride"], least), most), -2)
 
 

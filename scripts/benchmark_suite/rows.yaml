@@ -234,22 +234,22 @@ rows:
     family: metaworld
     train: task=metaworld_text data.obs_keys=[state]
 
-  # Meta-World with one policy for many tasks. A job has one thread, so its minutes are twice those on two cores.
+  # Meta-World with one policy for many tasks.
   mt10:
     <<: &many {family: metaworld, episodes: 100, development_episodes: 100}
     title: Meta-World MT10, camera and sentence
-    train: task=metaworld_mt10 train.minutes=90
+    train: task=metaworld_mt10
   mt50:
     <<: *many
     title: Meta-World MT50, camera and sentence, mean of the tasks
-    train: task=metaworld_mt50 train.minutes=480
+    train: task=metaworld_mt50
     episodes: 500
     development_episodes: 250
     published: "Mean of four groups: Diffusion Policy 10.5%, SmolVLA 57.3% and 68.2%, Evo-1 80.6%"
   ml45:
     <<: *many
     title: Meta-World, 45 tasks, camera and sentence
-    train: task=metaworld_mt50 env.tasks=ml45 train.minutes=480
+    train: task=metaworld_mt50 env.tasks=ml45 train.steps=25000 train.frozen_share=0.6
     episodes: 450
   new_task_from_scratch:
     <<: &new_task

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import diffpolicy
+from diffpolicy.models.encoders.observation import HEAT
 from diffpolicy.policy.datasets import loss_batch
 from diffpolicy.policy.objectives.colour_centroids import centroids
 from diffpolicy.utils.errors import UserError
@@ -32,8 +33,8 @@ def filmed(convert=lambda frames: frames):
 
 def test_centroids_are_the_mean_places_of_each_labels_pixels():
     labels = torch.randint(3, (4, 5, 7), generator=torch.Generator().manual_seed(0))
-    found, in_view = centroids(labels, 4)
-    assert in_view.tolist() == [[True, True, True, False]] * 4
+    found, pixels = centroids(labels, 4)
+    assert pixels.tolist() == [row.flatten().bincount(minlength=4).tolist() for row in labels]
     for row, label in np.ndindex(4, 3):
         y, x = (labels[row] == label).nonzero().float().mean(0).tolist()
         assert found[row, label].tolist() == pytest.approx([x / 3 - 1, y / 2 - 1], abs=1e-6)
@@ -57,8 +58,32 @@ def test_a_keypoint_follows_the_small_object_on_any_floor_though_no_action_depen
         assert np.abs(found - places[:, 0] - 1.5).mean() < 2  # a guess is 4.5 pixels off
 
 
-def test_the_losses_of_a_batchs_shares_add_up():
-    trainer = auto_trainer(filmed())
+def blue_with(heat):
+    return {"name": "colour_centroids", "palettes": {"camera": [[120, 120, 120], list(BLUE)]}, "heat": heat}
+
+
+def test_a_heat_map_is_drawn_to_the_cells_of_its_colour_and_to_no_others():
+    (objective,) = auto_trainer(filmed(), objectives__colours=blue_with(1)).policy.objectives.values()
+    frames = torch.tensor(scene(dot=(24, 4), box=(0, 20))).movedim(-1, 0)[None, None]
+    heat = torch.zeros(1, 8, 8, 32, requires_grad=True)
+    features = {"camera": torch.zeros(1, 1, 64), "camera" + HEAT: heat}
+    objective.loss(SimpleNamespace(shifted={"camera": frames}, actions=frames), slice(None), features, None).backward()
+    assert (heat.grad[0, :, :, 1] < 0).nonzero().tolist() == [[1, 6]]
+    assert not heat.grad[..., 2:].any()
+
+
+def test_keypoints_are_the_means_of_the_heat_maps():
+    encoder = auto_trainer(filmed(), policy__n_obs_steps=2).policy.encoder.by_key["camera"]
+    frames = torch.randn(3, 2, 3, 24, 32, generator=torch.Generator().manual_seed(0))
+    keypoints, log_heat = encoder.with_heat_maps(frames)
+    x, y = log_heat.exp().sum(1).mT @ torch.linspace(-1, 1, 8), log_heat.exp().sum(2).mT @ torch.linspace(-1, 1, 6)
+    torch.testing.assert_close(keypoints.view(3, -1, 2), torch.stack([x, y], dim=-1))
+    assert keypoints.equal(encoder(frames))
+
+
+@pytest.mark.parametrize("settings", [{}, {"objectives__colours": blue_with(0.1)}])
+def test_the_losses_of_a_batchs_shares_add_up(settings):
+    trainer = auto_trainer(filmed(), **settings)
     policy = trainer.ema.policy
     keep_only_objectives(policy)
     batch = loss_batch(policy, trainer.windows, torch.arange(7) * 50)
@@ -78,6 +103,11 @@ def test_a_still_camera_has_no_palette():
 def test_a_palette_for_another_key_is_refused():
     with pytest.raises(UserError, match="'state' is no encoded camera"):
         auto_trainer(filmed(), objectives__colours={"name": "colour_centroids", "palettes": {"state": [BLUE]}})
+
+
+def test_heat_maps_are_refused_of_an_encoder_that_gives_none():
+    with pytest.raises(UserError, match="heat needs encoder=causal_video"):
+        auto_trainer(filmed(), encoder__name="small_cnn", objectives__colours=blue_with(0.1))
 
 
 def table_top(tasks):
@@ -112,7 +142,8 @@ def test_with_several_tasks_an_object_gets_one_keypoint_though_the_arm_has_nearl
     def loss(places_yx):
         keypoints = torch.zeros(len(frames), 1, 64, 2)
         keypoints[:, 0, puck] = torch.tensor(2 * (places_yx[:, ::-1] + 1) / 47 - 1)
-        return objective.loss(batch, slice(None), {"camera": keypoints.flatten(2)}, None)
+        features = {"camera": keypoints.flatten(2), "camera" + HEAT: torch.zeros(len(frames), 12, 12, 64)}
+        return objective.loss(batch, slice(None), features, None)
 
     assert all(loss(places) < loss(places + step) for step in ((3, 0), (-3, 0), (0, 3), (0, -3)))
 

@@ -60,6 +60,11 @@ class SpatialSoftmax(nn.Module):
         grid_xy = torch.cartesian_prod(rows, columns).flip(-1)
         return (attention @ grid_xy.to(attention.dtype)).flatten(1)
 
+    def log_heat(self, maps: Tensor) -> Tensor:
+        """(B,H,W,keypoints): the logarithm of each cell's share of a heat map."""
+        logits = maps.movedim(1, -1).flatten(1, 2) @ self.heat.weight.flatten(1).T  # a bias changes no share
+        return logits.float().log_softmax(dim=1).unflatten(1, maps.shape[-2:])
+
 
 def group_norm(channels: int) -> nn.GroupNorm:
     """Groups of 16 channels where they divide, else one group."""

@@ -103,13 +103,18 @@ class CausalVideoEncoder(StreamingEncoder):
         self.features = 2 * keypoints
 
     def forward(self, frames: Tensor) -> Tensor:
+        return self.pool(self._maps(frames))[:, None]
+
+    def with_heat_maps(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        return self.pool(maps := self._maps(frames))[:, None], self.pool.log_heat(maps)
+
+    def _maps(self, frames: Tensor) -> Tensor:
         x_BCTHW, last = frames.transpose(1, 2), max(sum(layer.dilation > 0 for layer in self.layers) - 1, 0)
         in_bfloat16 = self.in_bfloat16 and self.training
         for layer in self.layers[:last]:
             x_BCTHW = layer(x_BCTHW, (), in_bfloat16)
         x_BCTHW = self.layers[last](x_BCTHW, self.layers[last + 1 :], in_bfloat16)
-        newest = x_BCTHW[:, :, x_BCTHW.shape[2] - 1 :].squeeze(2)  # an index would copy the gradient
-        return self.pool(newest)[:, None]
+        return x_BCTHW[:, :, x_BCTHW.shape[2] - 1 :].squeeze(2)  # an index would copy the gradient
 
     def stream(self, frame: Tensor, state: list[Tensor | None] | None) -> tuple[Tensor, list[Tensor | None]]:
         x_BCTHW, caches = frame.transpose(1, 2), []

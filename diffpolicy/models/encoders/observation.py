@@ -1,6 +1,6 @@
 """Joins the features of all observations into the denoiser's condition. Axes: B batch, T steps, F features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from diffpolicy.models.encoders.camera import CameraEncoder
+
+HEAT = "'s heat maps"
 
 
 class Flatten(nn.Module):
@@ -64,9 +66,18 @@ class ObservationEncoder(nn.Module):
         self.mlp = ObservationMlp(widths, instruction)
         self.output_dim = widths[-1]
 
-    def encode(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The features (B,T,F) of each of `inputs` that has an encoder."""
-        return {key: encoder(inputs[key]) for key, encoder in self.by_key.items() if key in inputs}
+    def encode(self, inputs: Mapping[str, Tensor], heat_maps: Collection[str] = ()) -> dict[str, Tensor]:
+        """The features (B,T,F) of each of `inputs` that has an encoder.
+
+        The cameras in `heat_maps` also give their newest frame's `SpatialSoftmax.log_heat`, under `key + HEAT`.
+        """
+        features = {}
+        for key, encoder in self.by_key.items():
+            if key in inputs and key in heat_maps:
+                features[key], features[key + HEAT] = encoder.with_heat_maps(inputs[key])
+            elif key in inputs:
+                features[key] = encoder(inputs[key])
+        return features
 
     def forward(self, features: Mapping[str, Tensor]) -> Tensor:
         """Every key's features -> (B, `output_dim`)."""

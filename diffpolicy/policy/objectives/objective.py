@@ -19,6 +19,8 @@ class Objective(nn.Module):
     """Those of the labels that the policy observes: as recorded in training, and from `observe` at inference."""
     consumes: Sequence[str] = ()
     """Observations that `observe` reads, in place of an encoder."""
+    heat_maps: Sequence[str] = ()
+    """Cameras whose heat maps `loss` finds among the features, as `ObservationEncoder.encode` names them."""
     normalizers: Mapping[str, Normalizer] = {}
     """By label. They are fitted along with the policy's."""
 
