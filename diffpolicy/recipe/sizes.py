@@ -49,7 +49,8 @@ def noise_draws(context: Context) -> Choice:
 def frozen_share(context: Context) -> Choice:
     episodes = len(context.dataset.training)
     has_size = episodes >= MIN_FROZEN_EPISODES and _frames(context) <= MAX_FROZEN_FRAMES
-    if len(context.dataset.tasks) == 1 or not has_size or not can_freeze(context):
+    has_cloud = context.observed("others")  # whose encoder would go on running, on a much larger batch
+    if len(context.dataset.tasks) == 1 or not has_size or has_cloud or not can_freeze(context):
         return 0.0, ""
     frozen = min(FROZEN_STEPS * episodes, MAX_FROZEN_STEPS)
     share = round(frozen / (frozen + _encoder_steps(context)), 2)
