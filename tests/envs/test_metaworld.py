@@ -56,6 +56,16 @@ def test_the_seed_alone_decides_an_episode(task):
     np.testing.assert_array_equal(states(used, 3, actions), states(arm(task), 3, actions))
 
 
+@pytest.mark.parametrize("task", ["window-close-v3", "reach-v3"])
+def test_the_first_frame_has_the_furniture_and_the_goal_in_their_places(task):
+    env = metaworld.make(task)
+    env.reset(seed=3)
+    data = env.unwrapped.data
+    first = np.vstack([data.geom_xpos, data.site_xpos])
+    env.step(np.zeros(4))
+    np.testing.assert_allclose(first, np.vstack([data.geom_xpos, data.site_xpos]), atol=0.01)
+
+
 def test_goals_are_seen_and_never_repeat():
     env = arm()
     goals = [tuple(states(env, seed)[0, -3:]) for seed in [*range(26), *range(100_000, 100_026)]]
@@ -186,7 +196,7 @@ def test_a_nearly_empty_workspace_still_gives_a_whole_cloud(inside):
     ],
 )
 def test_recordings_are_cached_by_what_they_depend_on(overrides, name):
-    config, cached = new_config(Overrides(overrides.split())), Path(f"data/pick-place-v3_scripted_v1_{name}.zarr")
+    config, cached = new_config(Overrides(overrides.split())), Path(f"data/pick-place-v3_scripted_v2_{name}.zarr")
     cached.mkdir(parents=True)
     assert dataset_for(config.data, config.env) == cached
 

@@ -20,6 +20,7 @@ MIN_STEPS = 200  # what the experts may need, however short the rollouts are
 
 class MetaWorldExpert(Expert):
     simulator, description, default_episodes = "metaworld", "Meta-World's scripted expert", 50
+    version = 2
     sensor_keys: ClassVar = {key: key for key in ("image", "depth", "point_cloud", "hand")}
     task_setting = "env.kwargs.task"
 
@@ -66,7 +67,7 @@ class MetaWorldTasksExpert(Expert):
     """Records a dataset for each task, so that a recording that is stopped keeps the tasks that it has finished."""
 
     simulator, description, default_episodes = "metaworld_tasks", MetaWorldExpert.description, 50
-    keys = ("state", "hand", "task")
+    version, keys = MetaWorldExpert.version, ("state", "hand", "task")
 
     def record(self, episodes: int, obs_keys: Collection[str], path: Path | None = None) -> Path:
         """`episodes` of each task."""

@@ -44,10 +44,14 @@ class MetaWorld(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         # Some tasks place things relative to where the last episode left them.
         self._arm.model.body_pos[:], self._arm.model.site_pos[:] = self._layout
-        import_extra("mujoco", "metaworld").mj_resetData(self._arm.model, self._arm.data)
+        mujoco = import_extra("mujoco", "metaworld")
+        mujoco.mj_resetData(self._arm.model, self._arm.data)
         if seed is not None:
             self._arm.seed(seed)
-        return self._arm.reset()
+        start = self._arm.reset()
+        # Half of the tasks would draw their goal or furniture up to 20 cm from its place, until the first step.
+        mujoco.mj_kinematics(self._arm.model, self._arm.data)
+        return start
 
     @property
     def lazy_observations(self) -> dict[str, Callable[[], np.ndarray]]:
