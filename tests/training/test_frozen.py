@@ -43,7 +43,7 @@ def test_only_several_tasks_with_a_camera_get_frozen_steps_and_the_encoders_lose
     assert (several.config.train.steps, several.frozen_after) == (8400, 6384)
     assert not auto_trainer(pointing()).frozen
     assert not auto_trainer(pointing((100, 0)), data__val_fraction=0).frozen
-    cloud = np.random.default_rng(0).normal(size=(32, 300, 3)).astype(np.float32)
+    cloud = np.random.default_rng(0).normal(size=(32, 512, 3)).astype(np.float32)  # fewer points are a vector
     assert not auto_trainer([each | {"point_cloud": cloud} for each in many], data__val_fraction=0).frozen
     blind = [{"state": each["action"] + 1, "action": each["action"], "task": each["task"]} for each in many]
     assert not auto_trainer(blind, data__val_fraction=0).frozen
