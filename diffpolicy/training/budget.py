@@ -14,7 +14,6 @@ from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.console import log, progress
 
 ROUNDS, STEPS_PER_ROUND = 5, 6  # the median round leaves out the first, which warms up
-ENCODING_SHARE = 0.5  # of what a frame costs in a training step
 
 
 def steps_within_budget(config: TrainConfig, policy: Policy, windows: Windows, distributed: Distributed) -> int:
@@ -25,7 +24,7 @@ def steps_within_budget(config: TrainConfig, policy: Policy, windows: Windows, d
     trainer = Trainer(endless, deepcopy(policy), windows, distributed)
     pace = _pace(trainer)
     if trainer.frozen:
-        encoding = ENCODING_SHARE * pace * trainer.frozen.encodings / config.train.batch_size
+        encoding = pace * trainer.encoding_work
         seconds = max(seconds - encoding, seconds / 2)
         trainer.state.step, trainer.frozen.are_encoded = trainer.frozen_after, True  # any features take as long
         pace += share * (_pace(trainer) - pace)

@@ -16,6 +16,7 @@ from diffpolicy.utils.console import progress
 from diffpolicy.utils.random import BatchRandom
 
 BATCHES, COST = 8, 0.25  # a frozen step takes that many batches, in about that share of the time
+ENCODING_SHARE = 0.5  # of what a frame costs in a training step
 ENOUGH_FRAMES, MAX_COPIES = 200_000, 4  # fewer are encoded several times, each with other augmentation
 FRAMES_AT_ONCE = 32
 FRAME = "frame"

@@ -17,7 +17,7 @@ from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.feed import Feed
-from diffpolicy.training.frozen import BATCHES, COST, FrozenCameras
+from diffpolicy.training.frozen import BATCHES, COST, ENCODING_SHARE, FrozenCameras
 from diffpolicy.training.losses import AFTER_DIVERGING, Losses
 from diffpolicy.training.neighbours import find_neighbours, with_neighbours
 from diffpolicy.training.optimizer import Optimizer
@@ -122,9 +122,16 @@ class Trainer:
         self.ema.update(step)
         return torch.stack([sum(losses[1:], losses[0]), grad_norm])
 
+    @property
+    def encoding_work(self) -> float:
+        """What encoding the frames for the frozen steps takes, in steps that train the encoders."""
+        return ENCODING_SHARE * self.frozen.encodings / self.config.train.batch_size if self.frozen else 0
+
     def work_until(self, step: int) -> float:
         """In steps that train the encoders, for an estimate of the time that is left."""
-        return min(step, self.frozen_after) + COST * max(step - self.frozen_after, 0)
+        if step <= self.frozen_after:
+            return step
+        return self.frozen_after + self.encoding_work + COST * (step - self.frozen_after)
 
     def is_due(self, *intervals: int) -> bool:
         """The last step is due for everything; an interval of 0 means no other step is."""

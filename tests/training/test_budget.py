@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import diffpolicy
-from diffpolicy.training import budget
+from diffpolicy.training import budget, frozen
 from tests.helpers import assert_same_checkpoint
 from tests.recipe.recordings import auto_trainer, velocity_episodes
 from tests.recipe.test_colours import filmed
@@ -35,9 +35,12 @@ def test_frozen_steps_and_their_encoding_are_timed_too(monkeypatch):
     paces = {False: 0.1, True: 0.02}
     monkeypatch.setattr(budget, "_pace", lambda trainer: paces[trainer.state.step >= trainer.frozen_after])
     trainer = auto_trainer(filmed(), train__minutes=0.2, train__frozen_share=0.75)
-    encoding = budget.ENCODING_SHARE * 0.1 * trainer.frozen.encodings / 32
+    encoding = frozen.ENCODING_SHARE * 0.1 * trainer.frozen.encodings / 32
     assert encoding > 2
     assert trainer.config.train.steps * (0.25 * 0.1 + 0.75 * 0.02) + encoding == pytest.approx(12, rel=0.03)
+    # The estimate of the time left counts it too, or it would take the wait for the pace of every frozen step.
+    first = trainer.work_until(trainer.frozen_after + 1) - trainer.work_until(trainer.frozen_after)
+    assert 0.1 * first == pytest.approx(encoding + 0.1 * frozen.COST)
 
 
 def test_minutes_and_steps_together_are_refused():

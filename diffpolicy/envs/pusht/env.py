@@ -26,7 +26,7 @@ KEYPOINTS = np.array(
     ]
 )
 OUTLINE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-15, 30], [-60, 30]])
-FIELD_SIZE = 512
+FIELD_SIZE, GOAL = 512, (256, 256, math.pi / 4)
 VIDEO_SIZE, SUCCESS_COVERAGE = 384, 0.95
 LEROBOT_NAMES = {"observation.state": "agent_pos", "observation.image": "image"}
 
@@ -45,7 +45,7 @@ def _block(x: float, y: float, angle: float) -> Any:
 
 @cache
 def _goal() -> Any:
-    return _block(256, 256, math.pi / 4)
+    return _block(*GOAL)
 
 
 def _coverage(x: float, y: float, angle: float) -> float:

@@ -11,10 +11,10 @@ Points are complex numbers x + iy, in pixels. Unless noted they are in the block
 
 import numpy as np
 
+from diffpolicy.envs.pusht.env import FIELD_SIZE, GOAL
+
 # The simulator.
-FIELD_SIZE = 512.0
-GOAL_POSITION = 256 + 256j  # in the field's frame
-GOAL_ANGLE = np.pi / 4
+GOAL_POSITION, GOAL_ANGLE = complex(*GOAL[:2]), GOAL[2]  # in the field's frame
 PUSHER_RADIUS = 15.0
 CENTRE_OF_GRAVITY = 45j
 INERTIA_PER_MASS = 3000.0  # the simulator counts the bar twice and the stem not at all

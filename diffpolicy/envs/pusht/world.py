@@ -3,7 +3,6 @@
 Tests hold both to gym-pusht's, bit for bit. That package is not used, since its OpenCV breaks the one that LeRobot has.
 """
 
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,8 @@ import pygame
 import pymunk
 from pymunk.pygame_util import DrawOptions
 
-FIELD_SIZE, GOAL = 512, (256, 256, math.pi / 4)
+from diffpolicy.envs.pusht.env import FIELD_SIZE, GOAL
+
 WALLS = [((5, 506), (5, 5)), ((5, 5), (506, 5)), ((506, 5), (506, 506)), ((5, 506), (506, 506))]
 BAR, STEM = [(-60, 30), (60, 30), (60, 0), (-60, 0)], [(-15, 30), (-15, 120), (15, 120), (15, 30)]
 PUSHER_RADIUS, STIFFNESS, DAMPING, TICK = 15, 100, 20, 0.01
