@@ -1,5 +1,7 @@
 """The settings that describe a policy. They are saved with it."""
 
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -26,6 +28,11 @@ Shape = tuple[Width, ...]
 MAX_INTERPOLATED_STEPS = 4096
 AUTO_TRANSFORMS = dict.fromkeys(("state_noise", "object", "targets", "angles", "rotations"), AUTO)
 REGISTRIES = {"denoiser": DENOISERS, "encoder": ENCODERS, "process": PROCESSES}
+
+
+def has_own_transforms(transforms: Mapping[str, object]) -> bool:
+    """Whether any is the user's. A rule that gives several numbers them: `rotations`, `rotations_2`."""
+    return any(each and re.sub(r"_\d+$", "", label) not in AUTO_TRANSFORMS for label, each in transforms.items())
 
 
 class Settings(BaseModel):

@@ -26,7 +26,7 @@ from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import INHERITED
 from diffpolicy.training.trainer import Trainer
 from diffpolicy.utils.console import log, progress
-from diffpolicy.utils.errors import require
+from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.random import new_generator
 from diffpolicy.utils.text import listed
 
@@ -49,9 +49,13 @@ def open_demonstrations(config: ImproveConfig, policy: Policy, run_settings: dic
     )
     data, spec = data_settings(policy, given), policy.spec
     first = dataset_for(data, spec.env)
-    dataset, _ = open_with_simulator(
-        data, spec.env, first, spec.label_keys, order=column_order(spec), resumes=True, check_sensors=check_sensors
-    )
+    try:
+        dataset, _ = open_with_simulator(
+            data, spec.env, first, spec.label_keys, order=column_order(spec), resumes=True, check_sensors=check_sensors
+        )
+    except UserError as error:
+        fix = "This policy learns from its demonstrations again. If they have moved, add improve.demonstrations=PATH."
+        raise UserError(f"{error}\n{fix}") from error
     check_readable(spec, dataset)
     windows = windows_for(policy, dataset, dataset.training, dataset.cache_dir, data.pad_after, dataset.episode_weights)
     return without_waits(windows, dataset) if data.trim_idle else windows

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffpolicy.config.design import AUTO_TRANSFORMS
+from diffpolicy.config.design import has_own_transforms
 from diffpolicy.config.settings import ImproveConfig
 from diffpolicy.core import masked_mean
 from diffpolicy.data.windows import Batch, Observations, Windows
@@ -33,10 +33,9 @@ def can_retrain(config: ImproveConfig, policy: Policy, run_settings: dict[str, A
     With increments it lost success, and it gained less than a critic where an object is pushed.
     """
     spec, data = policy.spec, run_settings.get("data", {})
-    transforms = {label: each["name"] for label, each in spec.transforms.items() if each}
     return (
-        transforms.get("targets") == "relative_targets"
-        and transforms.keys() <= AUTO_TRANSFORMS.keys()
+        (spec.transforms.get("targets") or {}).get("name") == "relative_targets"
+        and not has_own_transforms(spec.transforms)
         and all(each["name"] != "text" for each in spec.observations.values())
         and all(len(each.values) <= 2 for each in spec.controlled_robot.columns)
         and not spec.sampler

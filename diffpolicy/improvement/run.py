@@ -58,6 +58,7 @@ def improve(config: ImproveConfig) -> Improvement:
         source = checkpoint / "policy" if checkpoint else find_policy(str(config.checkpoint))
         improver, step, notes = _restore(source, config.device, resumes=bool(checkpoint))
         settings = _settings_of(source)
+        config = _with_earlier_demonstrations(config, settings)
         teacher: Teacher = (
             InSimulator(config, improver.policy, settings, notes.get("corrections", ()))
             if config.improve.episodes
@@ -144,6 +145,12 @@ def _settings_of(policy_folder: Path) -> dict[str, Any]:
     """Those that trained a policy, if it is still in its run."""
     run_dir = fingerprints.run_of(policy_folder)
     return read_config(run_dir) if (run_dir / "config.yaml").exists() else {}
+
+
+def _with_earlier_demonstrations(config: ImproveConfig, settings: dict[str, Any]) -> ImproveConfig:
+    """Those of the source's round. Without them, retraining would give way to a critic and lose its trials."""
+    path = config.improve.demonstrations or settings.get(IMPROVEMENT, {}).get("improve", {}).get("demonstrations")
+    return config.model_copy(update={"improve": config.improve.model_copy(update={"demonstrations": path})})
 
 
 def _adopt(run_dir: Path, source: Path, settings: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from diffpolicy.config.design import Shape
 from diffpolicy.data.units import Ranges, mismatch
 from diffpolicy.models.encoders.observation import ObservationEncoder
+from diffpolicy.models.encoders.sentences import SentenceProjection
 from diffpolicy.models.weights import first_misfit
 from diffpolicy.policy.normalizer import IGNORED, MIN_RANGE, ROUNDING, Normalizer
 from diffpolicy.policy.objectives import Objective
@@ -81,6 +82,8 @@ def start_from(policy: Policy, source: Policy) -> list[str]:
         weights = {name: values for name, values in weights.items() if name in own and own[name].shape == values.shape}
         network.load_state_dict(weights, strict=False)
         kept |= {own[name] for name in weights}
+        if isinstance(network, SentenceProjection):
+            network.fix_again_if_unsuited()
 
     for key, normalizer in policy.preprocessor.fitted.items():
         if old := source.preprocessor.fitted.get(match.earlier(key)):

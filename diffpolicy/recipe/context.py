@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from diffpolicy.config.design import AUTO_TRANSFORMS
+from diffpolicy.config.design import has_own_transforms
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.keys import KeyInfo
 from diffpolicy.data.waits import find_waits
@@ -59,7 +59,7 @@ class Context:
 
     @property
     def has_own_transforms(self) -> bool:
-        return any(each for label, each in self.settings["transforms"].items() if label not in AUTO_TRANSFORMS)
+        return has_own_transforms(self.settings["transforms"])
 
     def transforms(self, label: str) -> list[dict[str, Any]]:
         """A rule may give several for its label."""

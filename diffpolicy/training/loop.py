@@ -45,7 +45,9 @@ class TrainingLoop:
                         state.seconds += time.perf_counter() - started
                         note = f"step {state.step}  loss {loss:.4f}  {state.step / state.seconds:.1f} steps/s"
                         advance(work(state.step) - work(state.step - 1), note)
-                        is_due = state.step == last or trainer.is_due(config.checkpoint.every, config.eval.every)
+                        # Encoding the frames for frozen steps takes longer than a scheduler waits after its signal.
+                        is_due = state.step in (last, trainer.frozen_after)
+                        is_due |= trainer.is_due(config.checkpoint.every, config.eval.every)
                         if self._any_rank_was_signalled(signals) or is_due:
                             break
                         if state.record and metrics:

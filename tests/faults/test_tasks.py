@@ -138,6 +138,17 @@ def test_instructions_that_differ_in_one_word_get_features_far_apart_and_keep_th
     assert features.square().mean().item() == pytest.approx(float(count > 1), abs=1e-3)
 
 
+@pytest.mark.parametrize("earlier", [["left"], ["left", "left, please" + ", left" * 20]])
+def test_a_new_instruction_gets_features_of_the_usual_size_whatever_the_source_knew(earlier):
+    """One instruction would leave them too small, and two wordings of it far too large."""
+    episodes = [each | {"task": earlier[number % len(earlier)]} for number, each in enumerate(arm(2, 24))]
+    diffpolicy.train(episodes, QUICK | {"data.obs_keys": ["state", "task"]}, "run")
+    new = [each | {"task": "left, left, up"} for each in arm(2, 24)]
+    encoder = diffpolicy.train(new, QUICK | {"init_from": "run", "data.obs_keys": ["state", "task"]}).encoder
+    features = encoder.by_key["task"](encoder.by_key["task"].known[:, None])
+    assert features.square().mean().item() == pytest.approx(1, abs=1e-3)
+
+
 def test_an_export_follows_each_instruction_as_the_policy_does():
     session = pytest.importorskip("onnxruntime").InferenceSession
     policy = diffpolicy.train(told(left=2, right=2), QUICK | {"train.steps": 8, "optimizer.warmup_steps": 0}, "run")

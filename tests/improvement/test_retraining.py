@@ -1,5 +1,6 @@
 """An arm whose few demonstrations reach only for objects near the middle."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -151,6 +152,17 @@ def test_the_server_collects_and_says_which_trials_explored(source, first, monke
     assert main(["serve", str(first), "--record", "plain"]) == 0
     assert not flagged("plain", "candidate") + flagged("plain", "exploring")
     assert "--record DIR" in refused("serve", str(first), "--collect")
+
+
+def test_demonstrations_that_have_moved_are_asked_for_once(source, first, refused):
+    shutil.copytree(source, "copied")
+    config, demos = Path("copied/config.yaml"), source.with_name("demos")
+    config.write_text(config.read_text().replace(str(demos), "/gone/demos"))
+    collect(source, "trials", 10)
+    assert "improve.demonstrations=PATH" in refused("improve", "checkpoint=copied", "data.path=trials")
+    diffpolicy.improve("copied", {"improve.steps": 2, "improve.demonstrations": demos}, "once", "trials")
+    diffpolicy.improve("once", {"improve.steps": 2}, "twice", source.with_name("plain"))
+    assert len(tensors("twice", "state/experience")["starts"]) == 5 + 10 + 120
 
 
 def test_a_candidates_trials_are_not_taken_for_another_policys(source, first, refused):

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 import diffpolicy
 from diffpolicy.training.metrics import read_metrics
-from tests.helpers import assert_same_checkpoint
+from tests.data.writers import write_zarr
+from tests.helpers import assert_same_checkpoint, newest_checkpoint
 from tests.recipe.recordings import auto_trainer
 
 SIZE = 24
@@ -97,3 +98,28 @@ def test_a_policy_points_at_the_dot_that_it_is_told_of():
     for dot, task in enumerate(("red", "blue")):
         actions = policy.predict({"camera": frames, "task": task}, seed=0)
         assert np.abs(actions[:, 0, 0] - places[:, dot]).mean() < 1.5  # a guess is 4 off
+
+
+def test_a_run_is_saved_before_the_long_encoding_of_its_frames(monkeypatch):
+    def be_killed(self):
+        raise SystemExit
+
+    monkeypatch.setattr("diffpolicy.training.frozen.FrozenCameras._encode", be_killed)
+    with pytest.raises(SystemExit):
+        diffpolicy.train(
+            pointing((2, 2)), SETTINGS | {"train.steps": 6, "train.frozen_share": 0.5, "eval.every": 0}, "run"
+        )
+    assert newest_checkpoint(Path("run")).name == "step_00000003"
+
+
+def test_a_run_with_umis_several_automatic_transforms_resumes():
+    random, times = np.random.default_rng(0), np.arange(96)[:, None] / 30
+    poses = 0.3 * np.sin(random.uniform(2, 4, 7) * times + random.uniform(0, 6, 7)).astype(np.float32)
+    parts = {"eef_pos": poses[:, :3], "eef_rot_axis_angle": poses[:, 3:6], "gripper_width": poses[:, 6:]}
+    arrays = {f"robot0_{key}": values for key, values in parts.items()}
+    arrays["camera0_rgb"] = np.concatenate([each["camera"] for each in pointing((3, 0))])
+    write_zarr(Path("umi.zarr"), arrays, np.array([32, 64, 96]))
+    settings = {"train.steps": 4, "train.frozen_share": 0.5, "train.stop_at": 1, "eval.every": 0}
+    assert diffpolicy.train("umi.zarr", SETTINGS | settings, "run").spec.transforms["rotations_2"]
+    diffpolicy.train("umi.zarr", {"resume": "run"})
+    assert newest_checkpoint(Path("run")).name == "step_00000004"

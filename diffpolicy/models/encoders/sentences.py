@@ -13,6 +13,7 @@ from diffpolicy.utils.errors import UserError, import_extra
 MAX_TOKENS = 128
 SENTENCES_AT_ONCE = 64
 MIN_SPREAD = 1e-3  # below it, there is only one instruction
+USABLE_SIZES = 0.5, 2.0  # of features that were fixed for other instructions, where 1 is right
 
 
 class SentenceProjection(nn.Linear):
@@ -28,6 +29,7 @@ class SentenceProjection(nn.Linear):
     def __init__(self, known: Tensor) -> None:
         super().__init__(known.shape[1], self.features)
         self.register_buffer("known", known, persistent=False)
+        self._fixed_for: Tensor | None = None
 
     @torch.no_grad()
     def fix(self, embeddings: Tensor) -> None:
@@ -42,6 +44,18 @@ class SentenceProjection(nn.Linear):
         self.weight.div_(spread)
         self.bias.copy_(-features.mean(0) / spread)
         self.requires_grad_(False)
+        self._fixed_for = embeddings
+
+    @torch.no_grad()
+    def fix_again_if_unsuited(self) -> None:
+        """After taking another policy's weights, which suit its instructions.
+
+        If those were two wordings of one task, another task's features would be twenty times too large.
+        """
+        if self._fixed_for is not None:
+            size = super().forward(self._fixed_for.to(self.weight) * self.in_features**0.5).square().mean().sqrt()
+            if not USABLE_SIZES[0] < size < USABLE_SIZES[1]:
+                self.fix(self._fixed_for.to(self.weight))
 
     def forward(self, embeddings: Tensor) -> Tensor:
         newest = embeddings[:, -1:]
