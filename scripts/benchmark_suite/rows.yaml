@@ -256,7 +256,7 @@ rows:
       family: metaworld
       tasks: [bin-picking-v3, box-close-v3, door-lock-v3, door-unlock-v3, hand-insert-v3]
       task_setting: env.tasks
-      train: task=metaworld_mt50 data.demos=10 train.minutes=10
+      train: task=metaworld_mt50 data.demos=10
     title: Meta-World, 10 demonstrations, from scratch
   new_task:
     <<: *new_task
