@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from diffpolicy.envs.environment import Outcome
+from diffpolicy.envs.pusht.field import FIELD_SIZE, GOAL
 from diffpolicy.registry import ENVS
 
 # The official dataset's keypoints in the block's frame. They are not gym-pusht's eight corners.
@@ -26,7 +27,6 @@ KEYPOINTS = np.array(
     ]
 )
 OUTLINE = np.array([[-60, 0], [60, 0], [60, 30], [15, 30], [15, 120], [-15, 120], [-15, 30], [-60, 30]])
-FIELD_SIZE, GOAL = 512, (256, 256, math.pi / 4)
 VIDEO_SIZE, SUCCESS_COVERAGE = 384, 0.95
 LEROBOT_NAMES = {"observation.state": "agent_pos", "observation.image": "image"}
 

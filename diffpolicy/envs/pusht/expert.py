@@ -11,7 +11,7 @@ Points are complex numbers x + iy, in pixels. Unless noted they are in the block
 
 import numpy as np
 
-from diffpolicy.envs.pusht.env import FIELD_SIZE, GOAL
+from diffpolicy.envs.pusht.field import FIELD_SIZE, GOAL
 
 # The simulator.
 GOAL_POSITION, GOAL_ANGLE = complex(*GOAL[:2]), GOAL[2]  # in the field's frame

@@ -14,7 +14,7 @@ import pygame
 import pymunk
 from pymunk.pygame_util import DrawOptions
 
-from diffpolicy.envs.pusht.env import FIELD_SIZE, GOAL
+from diffpolicy.envs.pusht.field import FIELD_SIZE, GOAL
 
 WALLS = [((5, 506), (5, 5)), ((5, 5), (506, 5)), ((506, 5), (506, 506)), ((5, 506), (506, 506))]
 BAR, STEM = [(-60, 30), (60, 30), (60, 0), (-60, 0)], [(-15, 30), (-15, 120), (15, 120), (15, 30)]
