@@ -4,6 +4,7 @@
     python scripts/benchmark.py chunk image_step --lerobot /path/to/its/venv/bin/python
     python scripts/benchmark.py predict act steps start --baseline /path/to/an/earlier/checkout
     python scripts/benchmark.py rollouts --policies outputs/state_run outputs/image_run
+    python scripts/benchmark.py first_step --recording /path/to/a/dataset
 
 Contenders take turns, so that a change in the machine's load falls on all. Cells are medians with
 quartiles. The ONNX Runtime baseline needs `pip install -e ".[benchmark]"`.
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import bags, chunk, data_scale, padding, releases, rollouts, serving, streaming, training
+from benchmarks import bags, chunk, data_scale, first_step, padding, releases, rollouts, serving, streaming, training
 from benchmarks.timing import Bench
 from diffpolicy.utils.device import choose_device
 
@@ -26,6 +27,7 @@ CASES = {
     "act": releases.run_act,
     "steps": releases.run_steps,
     "start": releases.run_start,
+    "first_step": first_step.run,
     "backward": training.run_backward,
     "default_step": training.run_default_step,
     "image_step": training.run_image_step,
@@ -48,10 +50,13 @@ def main() -> None:
     parser.add_argument("--lerobot", type=Path, help="the Python of an environment that has LeRobot")
     parser.add_argument("--baseline", type=lambda name: Path(name).resolve(), help="a checkout of an earlier commit")
     parser.add_argument("--policies", type=Path, nargs="+", default=[], help="trained Push-T runs")
+    parser.add_argument("--recording", type=Path, help="a dataset with videos")
     options = parser.parse_args()
+    if "first_step" in options.cases and not options.recording:
+        parser.error("first_step needs --recording")
     if {"rollouts", "serving", "soak"} & set(options.cases) and not options.policies:
         parser.error("rollouts, serving and soak need --policies")
-    others = options.lerobot, options.policies, options.baseline
+    others = options.lerobot, options.policies, options.baseline, options.recording
     bench = Bench(options.device, options.seconds, not options.no_compile, *others)
     print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} threads")
     for case in options.cases:

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from benchmarks import arm
 from benchmarks.subjects import PAPER
 from benchmarks.timing import MIN_ROUNDS, Bench, print_table
 from diffpolicy.data.io.zarr_source import write_replay_buffer
@@ -32,17 +33,19 @@ def run_steps(bench: Bench) -> None:
 
     for task in ("pusht_state", "pusht_image"):
         turns = {name: partial(seconds_per_step, checkout, task) for name, checkout in _checkouts(bench).items()}
-        _race(bench, f"A training step of task={task}", turns)
+        race(bench, f"A training step of task={task}", turns)
 
 
 def run_act(bench: Bench) -> None:
     with TemporaryDirectory() as folder:
-        random = np.random.default_rng(0)
-        cameras = {name: random.integers(256, size=(8, 480, 640, 3), dtype=np.uint8) for name in ("top", "wrist")}
-        vectors = {name: random.uniform(0, 256, (8, 6)).astype(np.float32) for name in ("state", "action")}
-        write_replay_buffer(path := Path(folder, "arm.zarr"), iter([cameras | vectors]), {})
-        settings = "task=custom", f"data.path={path}", "data.demos=null", "policy.n_action_steps=1", "train.steps=1"
-        _race_workers(bench, "An act that plans, with two 480 x 640 cameras", "act", settings)
+        episodes = (
+            {key: values.repeat(5, 1).repeat(5, 2) if key in arm.CAMERAS else values for key, values in episode.items()}
+            for episode in arm.recording(arm.RECIPES["camera"])[:4]
+        )
+        write_replay_buffer(path := Path(folder, "arm.zarr"), episodes, {"fps": arm.FPS})
+        settings = "task=auto", f"data.path={path}", f"data.cache_dir={folder}/cache", "data.demos=null"
+        title = "An act that plans, with two 480 x 640 cameras"
+        _race_workers(bench, title, "act", (*settings, "policy.n_action_steps=1", "train.steps=1"))
 
 
 def run_predict(bench: Bench) -> None:
@@ -68,7 +71,7 @@ def run_start(bench: Bench) -> None:
         turns = {"import torch": partial(seconds, ROOT, "-c", "import torch")}
         for title, command in commands.items():
             turns |= {f"{name}: {title}": partial(seconds, path, *command) for name, path in checkouts.items()}
-        _race(bench, "From a new process", turns)
+        race(bench, "From a new process", turns)
 
 
 def run_weight_bits(bench: Bench) -> None:
@@ -110,10 +113,15 @@ def _race_workers(bench: Bench, title: str, work: str, settings: tuple[str, ...]
         for name, checkout in _checkouts(bench).items():
             run_dir = held.enter_context(_trained(checkout, *settings))
             turns[name] = partial(seconds, held.enter_context(worker(checkout, run_dir, work, calls=20)))
-        _race(bench, title, turns)
+        if work == "act":
+            export = "export", str(run_dir), "--output", str(run_dir / "policy.onnx")
+            subprocess.run([Path(sys.executable).with_name("diffpolicy"), *export], env=_variables(ROOT), check=True)
+            exported = held.enter_context(worker(ROOT, run_dir, "onnx", calls=20))
+            turns["ONNX Runtime, our export alone"] = partial(seconds, exported)
+        race(bench, title, turns)
 
 
-def _race(bench: Bench, title: str, turns: Mapping[str, Callable[[], float]]) -> None:
+def race(bench: Bench, title: str, turns: Mapping[str, Callable[[], float]]) -> None:
     times: dict[str, list[float]] = {name: [] for name in turns}
     order, deadline = list(turns), time.perf_counter() + bench.seconds
     while len(times[order[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:

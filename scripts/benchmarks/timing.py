@@ -24,6 +24,7 @@ class Bench:
     lerobot: Path | None
     policies: Sequence[Path]
     baseline: Path | None
+    recording: Path | None = None
 
     def time(self, work: Callable[[], object], calls: int = 1) -> float:
         started = time.perf_counter()
