@@ -26,7 +26,6 @@ Widths = Annotated[list[Width], Field(max_length=256)]
 Shape = tuple[Width, ...]
 
 MAX_INTERPOLATED_STEPS = 4096
-AUTO_OBJECTIVES = dict.fromkeys(("colours", "selection"), AUTO)
 AUTO_TRANSFORMS = dict.fromkeys(("state_noise", "object", "targets", "angles", "rotations"), AUTO)
 REGISTRIES = {"denoiser": DENOISERS, "encoder": ENCODERS, "process": PROCESSES}
 
@@ -131,7 +130,7 @@ class PolicyDesign(Settings):
     cloud: CloudSettings = CloudSettings()
     text: TextSettings = TextSettings()
     continuity: ContinuitySettings = ContinuitySettings()
-    objectives: dict[str, OrAuto[Component | None]] = AUTO_OBJECTIVES  # further losses, written as transforms are
+    objectives: dict[str, OrAuto[Component | None]] = {"colours": AUTO}  # further losses, written as transforms are
     auxiliary: dict[str, Any] = Field({}, validate_default=True)  # settings of the auxiliary objective
     locator: dict[str, Any] | None = None  # settings of the locator objective; null leaves it out
 

@@ -117,9 +117,10 @@ def _warn_of_range(policy: Policy, actions_NA: Tensor) -> None:
 
 def _train_config(config: ImproveConfig, policy: Policy, run_settings: dict[str, Any]) -> TrainConfig:
     train = {"batch_size": 64, "noise_draws": 1} | run_settings.get("train", {})
+    # Mixup would blend a correction with what it corrects, and a correction may be about what was a distractor.
+    train |= {"mixup": False, "ignore_distractors": False, "frozen_share": 0}
     settings = {
-        # Mixup would blend a correction with what it corrects.
-        "train": train | {"steps": config.improve.steps, "mask_padding": True, "mixup": False, "frozen_share": 0},
+        "train": train | {"steps": config.improve.steps, "mask_padding": True},
         "optimizer": lowered_rates(run_settings, RATE_SHARE),
         "eval": {"every": 0},
         "seed": config.seed,

@@ -49,8 +49,8 @@ class Text(Modality):
         self.known = {sentence: _decode(sentence, stored, size) for sentence, stored in known.items()}
         self.instructions = [sentence for sentence in known if sentence.strip()]
         # Of very many sentences only the commonest are saved, and the network has learnt to read any.
-        self._sentences = list(known) if len(known) < MAX_SAVED_SENTENCES else []
-        self.choices = np.array([self.known[sentence] for sentence in self._sentences], np.float32).reshape(-1, size)
+        self._choices = list(known) if len(known) < MAX_SAVED_SENTENCES else []
+        self._rows = np.array([self.known[sentence] for sentence in self._choices], np.float32).reshape(-1, size)
         self._gates, self._last_reworded = gates, ""
 
     @staticmethod
@@ -73,8 +73,8 @@ class Text(Modality):
         texts = _read_all(source, self.key, episodes)
         numbers = {sentence: number for number, sentence in enumerate(_commonest_first(texts))}
         rows = self.embed(list(numbers))
-        if self._sentences:
-            rows = self.choices[[np.square(self.choices - row).sum(1).argmin() for row in rows]]
+        if self._choices:
+            rows = self._rows[[np.square(self._rows - row).sum(1).argmin() for row in rows]]
         return MemoryTable(np.array([numbers[text] for text in texts], np.int64), lookup=rows)
 
     def embed(self, sentences: Sequence[str]) -> np.ndarray:
@@ -100,10 +100,10 @@ class Text(Modality):
         return super().convert(given, leading)
 
     def alerts(self, values: np.ndarray) -> list[Alert]:
-        if not self._sentences:
+        if not self._choices:
             return []
-        distances = np.square(self.choices - values).sum(1)
-        nearest = self._sentences[distances.argmin()]
+        distances = np.square(self._rows - values).sum(1)
+        nearest = self._choices[distances.argmin()]
         if 1 - distances.min() / 2 < UNRELATED:
             message = f"'{self.key}' is unlike any instruction in training. The policy takes it for {nearest!r}."
             return [Alert(INSTRUCTION, self.key, message)]
@@ -117,7 +117,7 @@ class Text(Modality):
 
         from diffpolicy.models.encoders.sentences import SentenceProjection
 
-        projection = SentenceProjection(torch.tensor(self.choices))
+        projection = SentenceProjection(torch.tensor(self._rows))
         if self._gates and self.known:
             projection.fix(torch.tensor(np.stack(list(self.known.values()))))
         return projection

@@ -120,12 +120,7 @@ def _counterparts(policy: Policy, source: Policy, match: Match) -> list[tuple[nn
             pairs.append((encoder, old.state_dict()))
     for name, objective in policy.objectives.items():
         earlier = source.objectives.get(name)
-        if (
-            earlier
-            and objective.is_inherited
-            and match.is_same_robot
-            and _head(policy, objective) == _head(source, earlier)
-        ):
+        if earlier and match.is_same_robot and _head(policy, objective) == _head(source, earlier):
             pairs.append((objective, earlier.state_dict()))
     return pairs
 

@@ -242,7 +242,6 @@ class Policy(nn.Module):
         obs = self.preprocessor.reframe({k: v[rows].to(self.device) for k, v in batch.obs.items()}, random)
         inputs, batch = self.preprocessor.normalize(obs, random), replace(batch, shifted=obs)
         encoded = {key: values[rows].to(self.device) for key, values in batch.features.items()}
-        price = sum(each.perturb(inputs, encoded, random) for each in self.objectives.values()) if random else 0
         actions = self.action_normalizer(batch.actions.to(self.device))
         counted = batch.action_mask if mask_padding else torch.ones_like(batch.action_mask)
 
@@ -258,7 +257,7 @@ class Policy(nn.Module):
         mask = repeat(counted[rows]).to(self.device) if mask_padding else None
         with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
             loss, features = self.denoising_loss(inputs, shares, noised, mask, encoded)
-            loss = loss * (counted[rows].sum() / counted.sum()) + price
+            loss = loss * (counted[rows].sum() / counted.sum())
             for objective in () if encoded else self.objectives.values():  # they teach the encoders
                 loss = loss + objective.loss(batch, rows, features, random)
         return loss

@@ -40,7 +40,6 @@ def adapted(config: TrainConfig, source: PolicySpec, dataset: Dataset, device: t
     settings["data"]["kinds"] = {key: kind for key, kind in config.data.kinds.items() if key in dataset.source.keys}
 
     free = [] if source.cameras else ["image.resize", "image.shift", "objectives.colours"]
-    free += ["objectives.selection"] if inherited["objectives.selection"] else []
     if not match.is_same_robot:
         free += TIMING
         if context["policy.n_obs_steps"] == source.policy.n_obs_steps:  # the weights depend on how many it sees

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffpolicy.data.profile import Profile
+from diffpolicy.modalities.text import MAX_SAVED_SENTENCES
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.recipe.transforms import gripper_poses
 from diffpolicy.robot.detection import correlations
@@ -59,6 +60,12 @@ def mixup(context: Context) -> Choice:
         or context.has_own_transforms  # one may mirror half of a pair
     )
     return (False, "") if is_unsuited else (True, "blends of like moments fill the gaps between the demonstrations")
+
+
+def ignore_distractors(context: Context) -> Choice:
+    if not 1 < len(context.dataset.tasks) < MAX_SAVED_SENTENCES or context.has_own_transforms:
+        return False, ""
+    return True, "or a task would tell its episodes apart by where the other tasks' objects lie"
 
 
 def _deviations(profile: Profile, noisy: set[int], share: float, linked_keys: set[str]) -> dict[str, list[float]]:

@@ -15,7 +15,6 @@ from diffpolicy.recipe import (
     fine_tuning,
     object_frame,
     recovery,
-    selection,
     sizes,
     timing,
     transforms,
@@ -54,7 +53,7 @@ RULES: dict[str, Rule] = {
     "train.noise_draws": sizes.noise_draws,
     "train.mixup": recovery.mixup,
     "train.frozen_share": sizes.frozen_share,
-    "objectives.selection": selection.feature_selection,
+    "train.ignore_distractors": recovery.ignore_distractors,
     "train.steps": fine_tuning.steps,
     "eval.every": lambda context: (sizes.between_validations(context["train.steps"]), ""),
 }

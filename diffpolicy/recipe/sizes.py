@@ -2,7 +2,6 @@
 
 import math
 
-from diffpolicy.config.design import AUTO_OBJECTIVES
 from diffpolicy.recipe.context import Choice, Context
 
 CPU_PIXELS, GPU_PIXELS = 96 * 128, 240 * 320
@@ -64,7 +63,7 @@ def can_freeze(context: Context) -> bool:
     return bool(context.observed("frames")) and not (
         settings["locator"]
         or context.has_own_transforms
-        or any(each for label, each in settings["objectives"].items() if label not in AUTO_OBJECTIVES)
+        or any(each for label, each in settings["objectives"].items() if label != "colours")
     )
 
 

@@ -14,6 +14,7 @@ from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
 from diffpolicy.policy.compiled import compiled
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
+from diffpolicy.training.distractors import Distractors
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.ema import Ema
 from diffpolicy.training.feed import Feed
@@ -64,6 +65,8 @@ class Trainer:
         self.micro_batches = distributed.micro_batches(train.batch_size, train.accumulation, train.mixup)
         text_keys = [key for key, each in policy.spec.observations.items() if each["name"] == "text"]
         self._neighbours = find_neighbours(windows, text_keys) if train.mixup else None
+        has_distractors = train.ignore_distractors and text_keys
+        self.distractors = Distractors(policy, windows, text_keys[0]) if has_distractors else None
         self.state = TrainState.at_start(windows, distributed.world_size, train.accumulation)
         digests = distributed.all_gather(self.state.data_digest)
         require(len(set(digests)) == 1, "The processes see different data. Give every machine the same dataset.")
@@ -108,6 +111,7 @@ class Trainer:
             micro_batches = self.distributed.micro_batches(len(batch.actions), train.accumulation, train.mixup)
         else:
             batch, draws, micro_batches = self.feed.to_device(batch), train.noise_draws, self.micro_batches
+        batch = self.distractors.shuffled(batch, generator) if self.distractors else batch
         batch = self.policy.preprocessor.transform_batch(batch, generator)
         self.optimizer.zero_grad()
         start, losses = generator.get_state(), []

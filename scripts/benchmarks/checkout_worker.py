@@ -15,7 +15,8 @@ import diffpolicy
 def main(run_dir: str, work: str, calls: str) -> None:
     policy, random = diffpolicy.load(run_dir, "cpu"), np.random.default_rng(0)
     leading = () if work == "act" else (1, policy.n_obs_steps)
-    call = {"act": policy.agent(seed=0).act, "predict": partial(policy.predict, seed=0)}.get(work) or _exported(run_dir)
+    ours: dict[str, Callable[..., Any]] = {"act": policy.agent(seed=0).act, "predict": partial(policy.predict, seed=0)}
+    call = ours.get(work) or _exported(run_dir)
 
     def observation() -> dict[str, np.ndarray]:
         return {

@@ -11,7 +11,7 @@ from diffpolicy.utils.random import BatchRandom
 
 
 class Objective(nn.Module):
-    """The constructor only notes its settings; `build` makes the layers. A subclass gives `loss` or `perturb`."""
+    """The constructor only notes its settings; `build` makes the layers. A subclass must give `loss`."""
 
     labels: Sequence[str] = ()
     """Vectors that training reads for it, and the robot does not have."""
@@ -23,8 +23,6 @@ class Objective(nn.Module):
     """Cameras whose heat maps `loss` finds among the features, as `ObservationEncoder.encode` names them."""
     normalizers: Mapping[str, Normalizer] = {}
     """By label. They are fitted along with the policy's."""
-    is_inherited = True
-    """Whether fine-tuning may keep its weights."""
 
     def build(self, spec: PolicySpec, feature_dims: Mapping[str, int]) -> None:
         """`feature_dims` has F for each encoded observation."""
@@ -36,13 +34,9 @@ class Objective(nn.Module):
         """What it needs in `batch.extras`."""
         return {}
 
-    def perturb(self, inputs: Observations, encoded: Observations, random: BatchRandom) -> Tensor | float:
-        """May replace normalised `inputs`, or frozen cameras' `encoded` features. Returns a share of loss, as below."""
-        return 0.0
-
-    def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor | float:
+    def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor:
         """The share of the whole `batch`'s loss that falls on `rows`, whose `features` (B,T,F) are given."""
-        return 0.0
+        raise NotImplementedError
 
     def observe(self, obs: Observations) -> Observations:
         return {}
