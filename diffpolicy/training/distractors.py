@@ -44,7 +44,8 @@ class Distractors:
         self.masks: Observations = {}
         """(K,F): which features each task ignores, for the keys that have any."""
         self._has_seen_cameras = False
-        spreads = {key: self._vector(key, newest[:, None]).std(0).clamp(min=1e-6) for key in policy.spec.vectors}
+        sampled = newest[torch.cat(self._samples), None]
+        spreads = {key: self._vector(key, sampled).std(0).clamp(min=1e-6) for key in policy.spec.vectors}
         self._find(lambda indices: {key: self._vector(key, newest[indices, None]) / spreads[key] for key in spreads})
 
     def shuffled(self, batch: Batch, generator: torch.Generator) -> Batch:

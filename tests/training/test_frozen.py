@@ -41,7 +41,7 @@ def pointing(counts=(8, 8)):
 
 def test_only_several_tasks_with_a_camera_get_frozen_steps_and_the_encoders_lose_none(monkeypatch):
     several = auto_trainer(many := pointing((50, 50)), data__val_fraction=0)
-    assert (several.config.train.steps, several.frozen_after) == (8400, 6384)
+    assert (several.config.train.steps, several.frozen_after) == (11400, 6384)
     assert not auto_trainer(pointing()).frozen
     assert not auto_trainer(pointing((100, 0)), data__val_fraction=0).frozen
     cloud = np.random.default_rng(0).normal(size=(32, 512, 3)).astype(np.float32)  # fewer points are a vector
