@@ -85,7 +85,7 @@ class TrainSettings(Settings):
     noise_draws: OrAuto[SmallCount] = AUTO  # noise levels per encoded sample; auto: 1, or 4 with cameras or clouds
     mixup: OrAuto[bool] = AUTO  # learn from blends of like moments of two episodes
     frozen_share: OrAuto[Fraction] = AUTO  # the share of the steps, at the end, in which camera encoders are frozen
-    ignore_distractors: OrAuto[bool] = AUTO  # teach each of several tasks to ignore the others' objects
+    ignore_distractors: OrAuto[bool] = AUTO  # teach tasks that share a scene to ignore each other's objects
     mask_padding: bool = True  # leave actions padded past an episode's ends out of the loss
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
     compile: bool = False  # torch.compile the networks; for long runs on a GPU

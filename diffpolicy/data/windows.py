@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffpolicy.data.limits import MAX_REPEATED_WINDOWS
 from diffpolicy.data.source import EpisodeSource
-from diffpolicy.data.tables import Table
+from diffpolicy.data.tables import MemoryTable, Table
 from diffpolicy.utils.errors import require
 
 Observations = dict[str, Tensor]
@@ -118,6 +118,17 @@ class Windows:
         """Each window's newest observed frame."""
         return self.frame_numbers(torch.arange(len(self)), torch.zeros(1, dtype=torch.long))[0][:, 0]
 
+    def episode_numbers(self) -> Tensor:
+        """Each window's place in `episodes`."""
+        return torch.arange(len(self.counts)).repeat_interleave(torch.tensor(self.counts))
+
+    def by_instruction(self, text_keys: Collection[str]) -> tuple[Tensor, ...]:
+        """The numbers of the windows that are told the same, in order."""
+        newest = self.newest_frames()
+        sentences = [cast(MemoryTable, self.observed[key].table).values[newest] for key in text_keys]
+        tasks = torch.stack([0 * newest, *sentences], dim=1).unique(dim=0, return_inverse=True)[1]
+        return tasks.argsort(stable=True).split(tasks.bincount().tolist())
+
     def frame_numbers(self, indices: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """(B, horizon): each window's frames, and which are not padding. Or those at `offsets` from its newest."""
         wanted = self._newest[indices, None] + (self._offsets if offsets is None else offsets)
@@ -148,7 +159,7 @@ class Windows:
         following = torch.cat([cues, self._ends[-1:]])[torch.searchsorted(cues, self._newest, right=True)]
         unprompted = (following - 1 - self._stride).maximum(self._newest)  # a cue may be noticed before it is plain
         windows._last_action = unprompted.where(following < self._stop, self._last_action)
-        windows._holds = ends_at_rest.repeat_interleave(torch.tensor(self.counts))
+        windows._holds = ends_at_rest[self.episode_numbers()]
         for name in (*PER_WINDOW, "_holds"):
             setattr(windows, name, getattr(windows, name)[kept])
         windows.counts = [int(each.sum()) for each in kept.split(self.counts)]

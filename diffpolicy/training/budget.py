@@ -20,7 +20,8 @@ def steps_within_budget(config: TrainConfig, policy: Policy, windows: Windows, d
     """Trains a copy of `policy`. Every process calls it, and all get rank 0's answer."""
     assert config.train.minutes
     seconds, share = 60 * config.train.minutes, config.train.frozen_share
-    endless = config.model_copy(update={"train": config.train.model_copy(update={"steps": 10**9})})
+    changes = {"steps": 10**9, "ignore_distractors": False}  # finding those is slow, and swapping them is not
+    endless = config.model_copy(update={"train": config.train.model_copy(update=changes)})
     trainer = Trainer(endless, deepcopy(policy), windows, distributed)
     pace = _pace(trainer)
     if trainer.frozen:

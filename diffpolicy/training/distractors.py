@@ -1,4 +1,4 @@
-"""Teaches each of several tasks to ignore the objects of the others, by swapping those between the samples of a batch.
+"""Teaches tasks that share a scene to ignore each other's objects, by swapping those between the samples of a batch.
 
 Where they lie tells one demonstration from another, so a network memorises by it, and misses the object that was named.
 The training loss cannot tell such a feature from a useful one, but the robot's motion can: in unseen episodes, it
@@ -7,12 +7,10 @@ predicts where its own object is, and no other. Axes: K tasks, N windows, B batc
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from diffpolicy.data.tables import MemoryTable
 from diffpolicy.data.windows import Batch, Observations, Windows
 from diffpolicy.policy import Policy
 from diffpolicy.training.frozen import FRAMES_AT_ONCE
@@ -22,7 +20,8 @@ from diffpolicy.utils.transfers import upload
 MIN_EPISODES, MAX_EPISODES = 16, 200  # of a task. Fewer predict nothing, and more can teach what matters only rarely
 WINDOWS, FOLDS, PHASES = 1000, 4, 4
 AHEAD = (0, 1 / 24, 1 / 12, 1 / 6, 1 / 3, 2 / 3)  # shares of an episode
-MIN_EXPLAINED = 0.35
+IGNORED, USED = 0.35, 0.7  # shares of a feature that the motion explains
+MAX_SCENE_GAP = 0.25  # between two tasks' mean starts, squared, as a share of their variances
 MIN_VARIATION = 0.035  # two pixels of a keypoint. What varies less is a landmark, or goes with the robot's pose
 
 
@@ -33,14 +32,11 @@ class Distractors:
         self._policy, self._windows, self._instruction = policy, windows, instruction
         columns = policy.spec.robot.columns if policy.spec.robot else []
         self._own = list(dict.fromkeys(column.state for column in columns if column.state))
-        self._episodes = torch.arange(len(windows.counts)).repeat_interleave(torch.tensor(windows.counts))
-        newest, table = windows.newest_frames(), cast(MemoryTable, windows.observed[instruction].table)
-        tasks = table.values[newest].unique(return_inverse=True)[1]
-        self._samples = [
-            own[torch.linspace(0, len(own) - 1, min(len(own), WINDOWS)).long()]
-            for own in tasks.argsort(stable=True).split(tasks.bincount().tolist())
-        ]
-        self._sentences = table.gather(torch.stack([newest[each[:1]] for each in self._samples]))[:, 0]
+        self._episodes, self._samples = windows.episode_numbers(), []
+        for own in windows.by_instruction([instruction]):
+            self._samples.append(own[torch.linspace(0, len(own) - 1, min(len(own), WINDOWS)).long()])
+        newest = windows.newest_frames()
+        self._sentences = self._vector(instruction, torch.stack([newest[each[:1]] for each in self._samples]))
         self.masks: Observations = {}
         """(K,F): which features each task ignores, for the keys that have any."""
         self._has_seen_cameras = False
@@ -69,26 +65,41 @@ class Distractors:
 
     def _find(self, read: Callable[[Tensor], Observations]) -> None:
         """`read` gives the features (N,F) of some windows."""
-        with progress("Finding distractors", len(self._samples)) as advance:
-            for task, indices in enumerate(self._samples):
-                distinct, episodes = self._episodes[indices].unique(return_inverse=True)
-                if self._own and MIN_EPISODES <= len(distinct) <= MAX_EPISODES:
-                    motion = self._motion(indices)
-                    for key, features in read(indices).items():
-                        found = is_distractor(features, *motion, episodes)
-                        found[[column for name, column in self._own if name == key]] = False
-                        if found.any():
-                            self.masks.setdefault(key, found.new_zeros(len(self._samples), len(found)))[task] = found
+        starts = {}
+        for task, indices in enumerate(self._samples):
+            counts = self._episodes[indices].unique_consecutive(return_counts=True)[1]
+            if self._own and MIN_EPISODES <= len(counts) <= MAX_EPISODES:
+                starts[task] = torch.cat([*read(indices[counts.cumsum(0) - counts]).values()], dim=1)
+        peers = {task: [n for n in starts if n != task and is_same_scene(starts[task], starts[n])] for task in starts}
+        shares, tasks = {}, [task for task in peers if peers[task]]
+        with progress("Finding distractors", len(tasks)) as advance:
+            for task in tasks:
+                shares[task] = self._explained(self._samples[task], read)
                 advance()
+        for task, own in shares.items():
+            ignored = {key: values < IGNORED for key, values in own.items()}
+            theirs = {
+                key: ignored[key] & torch.stack([shares[n][key] > USED for n in peers[task]]).any(0) for key in own
+            }
+            if any(each.any() for each in theirs.values()):
+                for key in own:
+                    # A column that no task follows may be a force. But most keypoints follow a blend of objects.
+                    found = theirs[key] if key in self._policy.spec.vectors else ignored[key]
+                    if found.any():
+                        self.masks.setdefault(key, found.new_zeros(len(self._samples), len(found)))[task] = found
 
-    def _motion(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """The robot's pose, and its poses and commands from then on."""
-        windows = self._windows
-        lengths = torch.tensor([len(each) for each in windows.episode_frames()])[self._episodes[indices]]
-        frames = windows.frame_numbers(indices, (lengths.median() * torch.tensor(AHEAD)).round().long())[0]
+    def _explained(self, indices: Tensor, read: Callable[[Tensor], Observations]) -> Observations:
+        windows, episodes = self._windows, self._episodes[indices]
+        length = torch.tensor([len(each) for each in windows.episode_frames()])[episodes].median()
+        frames = windows.frame_numbers(indices, (length * torch.tensor(AHEAD)).round().long())[0]
         poses = torch.stack([self._vector(key, frames.view(-1, 1))[:, column] for key, column in self._own], dim=1)
-        poses = poses.view(*frames.shape, -1)
-        return poses[:, 0], torch.cat([poses, windows.actions[frames]], dim=2).flatten(1)
+        poses, episodes = poses.view(*frames.shape, -1), episodes.unique(return_inverse=True)[1]
+        motion = torch.cat([poses, windows.actions[frames]], dim=2).flatten(1)
+        shares = {key: explained(values, poses[:, 0], motion, episodes) for key, values in read(indices).items()}
+        for key, column in self._own:
+            if key in shares:
+                shares[key][column] = torch.nan
+        return shares
 
     def _vector(self, key: str, frames_N1: Tensor) -> Tensor:
         return self._windows.observed[key].table.gather(frames_N1).flatten(1)
@@ -103,20 +114,24 @@ class Distractors:
         return {key: torch.cat([each[key][:, -1] for each in parts]).cpu() for key in parts[0]}
 
 
-def is_distractor(features: Tensor, pose: Tensor, motion: Tensor, episodes: Tensor) -> Tensor:
-    """(F,): which of `features` (N,F) say something besides the robot's `pose`, but nothing of its `motion`.
+def is_same_scene(first: Tensor, second: Tensor) -> bool:
+    """Whether two tasks' episodes start (N,F) so alike that only the instruction tells them apart."""
+    return bool((first.mean(0) - second.mean(0)).square().sum() < MAX_SCENE_GAP * (first.var(0) + second.var(0)).sum())
 
-    Each phase of the `episodes`, which are in order, is judged by itself, since an object may matter in only one.
+
+def explained(features: Tensor, pose: Tensor, motion: Tensor, episodes: Tensor) -> Tensor:
+    """(F,): of what `features` (N,F) say besides the robot's `pose`, the share that its `motion` explains. NaN if none.
+
+    It is that of the best phase of the `episodes`, which are in order, since an object may matter in only one.
     """
     lengths = episodes.bincount()
     phases = PHASES * (torch.arange(len(episodes)) - (lengths.cumsum(0) - lengths)[episodes]) // lengths[episodes]
-    varies = is_explained = torch.zeros(features.shape[1], dtype=torch.bool)
+    best = torch.full(features.shape[1:], torch.nan)
     for rows in (phases == phase for phase in phases.unique()):
         news = _held_out_error(pose[rows], features[rows], episodes[rows] % FOLDS, ridge=1.0)
         unexplained = _held_out_error(motion[rows], features[rows], episodes[rows] % FOLDS, ridge=0.1)
-        is_news = news > MIN_VARIATION**2
-        varies, is_explained = varies | is_news, is_explained | is_news & (unexplained < (1 - MIN_EXPLAINED) * news)
-    return varies & ~is_explained
+        best = best.fmax((1 - unexplained / news).where(news > MIN_VARIATION**2, torch.nan))
+    return best
 
 
 def _held_out_error(inputs: Tensor, targets: Tensor, folds: Tensor, ridge: float) -> Tensor:

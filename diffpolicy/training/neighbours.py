@@ -7,12 +7,10 @@ obstacle it is not, so only near neighbours are mixed. Axes: N windows, K neighb
 
 from collections.abc import Collection, Iterator
 from itertools import accumulate
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from diffpolicy.data.tables import MemoryTable
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.utils.console import progress
 
@@ -25,18 +23,13 @@ WINDOWS_AT_ONCE = 32_000  # neighbours are sought among so many, which keeps the
 
 def find_neighbours(windows: Windows, text_keys: Collection[str] = ()) -> Tensor:
     """(N,K): each window's best matches with its instruction, one an episode. It fills in for any that are far."""
-    every = torch.arange(len(windows))
-    newest = windows.newest_frames()
-    sentences = [cast(MemoryTable, windows.observed[key].table).values[newest] for key in text_keys]
-    tasks = torch.stack([0 * every, *sentences], dim=1).unique(dim=0, return_inverse=True)[1]
-    episodes = torch.arange(len(windows.counts)).repeat_interleave(torch.tensor(windows.counts))
-    by_task = tasks.argsort(stable=True).split(tasks.bincount().tolist())
+    episodes = windows.episode_numbers()
     groups = [
         (own[indices], counts)
-        for own in by_task
+        for own in windows.by_instruction(text_keys)
         for indices, counts in _groups(episodes[own].unique_consecutive(return_counts=True)[1].tolist())
     ]
-    found = every[:, None].repeat(1, MAX_NEIGHBOURS)
+    found = torch.arange(len(windows))[:, None].repeat(1, MAX_NEIGHBOURS)
     unused = [key for key, each in windows.observed.items() if each.group != "vectors" or key in text_keys]
     with progress("Matching episodes", len(groups)) as advance:
         for indices, counts in groups:

@@ -1,4 +1,4 @@
-"""Each of several tasks is taught to ignore the objects of the others."""
+"""Tasks that share a scene are taught to ignore each other's objects."""
 
 from pathlib import Path
 
@@ -20,12 +20,13 @@ def _no_language_model(monkeypatch):
     monkeypatch.setattr("diffpolicy.modalities.text._embed", lambda model, sentences: np.eye(4)[: len(sentences)])
 
 
-def reaching(count=20, tasks=TASKS, seed=0):
+def reaching(count=20, tasks=TASKS, seed=0, slip=0.0):
     """A joint is driven to the object that the instruction names, at any pace. The state has it and both objects."""
     random, episodes = np.random.default_rng(seed), []
     for number, task in enumerate(tasks):
         for *objects, start in random.uniform(-1, 1, (count, 3)):
-            path = objects[number] + (start - objects[number]) * random.uniform(0.8, 0.92) ** np.arange(33.0)[:, None]
+            goal = objects[number] + slip * random.normal()
+            path = goal + (start - goal) * random.uniform(0.8, 0.92) ** np.arange(33.0)[:, None]
             seen = {"state": np.hstack([path[:-1], np.tile(objects, (32, 1))]), "action": path[1:]}
             episodes.append({key: values.astype(np.float32) for key, values in seen.items()} | {"task": task})
     return episodes
@@ -60,6 +61,18 @@ def test_goals_that_only_the_start_or_the_end_of_an_episode_depends_on_are_kept(
     assert not masks(episodes)
 
 
+def test_a_reading_that_no_task_follows_is_kept():
+    random = np.random.default_rng(0)
+    episodes = [each | {"force": np.full((32, 1), random.normal(), np.float32)} for each in reaching()]
+    assert set(masks(episodes)) == {"state"}
+
+
+def test_tasks_in_different_scenes_and_two_wordings_of_one_task_lose_nothing():
+    elsewhere = [each | {"state": each["state"] + np.float32([0, 3, 0])} for each in reaching()[20:]]
+    assert not masks(reaching()[:20] + elsewhere)
+    assert not masks([each | {"task": TASKS[n % 2]} for n, each in enumerate(reaching(40, ["red"]))])
+
+
 def test_one_task_or_few_episodes_or_a_robot_without_a_state_lose_nothing():
     assert not auto_trainer(reaching(tasks=["red"]), data__val_fraction=0).distractors
     assert not masks(reaching(count=10))
@@ -79,14 +92,18 @@ def test_a_batch_keeps_its_joints_goals_and_actions_and_gets_other_samples_distr
     assert torch.equal(shuffled.actions, batch.actions)
 
 
-def test_training_differs_only_where_there_is_a_distractor():
-    def losses(episodes):
-        trainers = (auto_trainer(episodes, **SETTINGS, train__ignore_distractors=each) for each in ("auto", False))
-        return {trainer.train_step(trainer.load_batch(0)) for trainer in trainers}
+def test_plans_go_to_their_own_object_and_depend_less_on_the_other_by_which_slips_could_be_memorised():
+    def influence(ignore_distractors):
+        settings = {"denoiser": "mlp", "train.steps": 400, "train.batch_size": 64, "policy.n_obs_steps": 1}
+        settings |= {"policy.horizon": 16, "policy.n_action_steps": 16, "train.ignore_distractors": ignore_distractors}
+        policy = diffpolicy.train(reaching(slip=0.2), SETTINGS | settings, f"run_{ignore_distractors}")
+        states = np.random.default_rng(1).uniform(-0.8, 0.8, (256, 1, 3)).astype(np.float32)
+        moved = np.concatenate([states[..., :2], states[::-1, :, 2:]], axis=2)
+        before, after = (policy.predict({"state": each, "task": "red"}, seed=0)[:, -1, 0] for each in (states, moved))
+        assert np.corrcoef(before, states[:, 0, 1])[0, 1] > 0.9
+        return np.abs(after - before).mean()
 
-    assert len(losses(reaching())) == 2
-    alone = [each | {"state": each["state"][:, [0, 1 + TASKS.index(each["task"])]]} for each in reaching()]
-    assert len(losses(alone)) == 1
+    assert influence("auto") < 0.7 * influence(False)
 
 
 def test_frozen_keypoints_on_the_other_object_are_found_and_a_resume_finds_the_same():
