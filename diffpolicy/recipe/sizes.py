@@ -12,7 +12,7 @@ FROZEN_STEPS, MAX_FROZEN_STEPS = 50, 100_000  # the former, for each episode
 MIN_FROZEN_EPISODES = 100  # fewer are learnt within the encoders' steps, and would give hardly more than a warm-up
 MAX_FROZEN_FRAMES = 1_000_000  # encoding more would take longer than training, and gigabytes of memory
 STEPS, ENCODER_STEPS = 4000, (3000, 14_000)
-ENCODER_STEPS_A_TASK, MAX_TASKS = 500, 100  # many tasks may have more
+ENCODER_STEPS_A_TASK, MAX_TASKS = 1000, 100  # many tasks may have more
 
 
 def resize(context: Context) -> Choice:
