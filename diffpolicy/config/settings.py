@@ -95,7 +95,7 @@ class TrainSettings(Settings):
 
 class OptimizerSettings(Settings):
     name: Literal["adamw", "muon"] = "muon"  # muon: Muon on hidden layers and AdamW on the rest
-    lr: PositiveFloat = 0.004  # AdamW's learning rate
+    lr: OrAuto[PositiveFloat] = AUTO  # AdamW's learning rate; auto: 0.004, or less in fine-tuning
     muon_lr: OrAuto[PositiveFloat] = AUTO  # Muon's learning rate
     pretrained_lr: PositiveFloat = 1e-5  # AdamW's learning rate for a pretrained backbone that is not frozen
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)  # AdamW's betas

@@ -9,10 +9,11 @@ from diffpolicy.config.settings import OptimizerSettings
 from diffpolicy.improvement.experience import Examples
 from diffpolicy.improvement.learner import minimise
 from diffpolicy.policy import Policy
+from diffpolicy.recipe.fine_tuning import RATE_SHARE
 from diffpolicy.registry import validate
-from diffpolicy.training.run_config import FINE_TUNING_SHARE, GENTLE_RATE
 
 BATCH_SIZE, WARMUP_STEPS = 128, 10
+GENTLE_RATE = 1e-4
 SHARPNESS, MAX_LOG_WEIGHT = 1.5, 2.0  # for each deviation of the advantage
 
 
@@ -38,6 +39,6 @@ def distil(policy: Policy, examples: Examples, advantages: Tensor, run_settings:
         return policy.weighted_errors(policy.denoiser(noisy, timestep, policy.encoder.mlp(features)), target).mean()
 
     networks = nn.ModuleList([policy.encoder.mlp, policy.denoiser]).requires_grad_()
-    rates = lowered_rates(run_settings, FINE_TUNING_SHARE).model_copy(update={"warmup_steps": WARMUP_STEPS})
+    rates = lowered_rates(run_settings, RATE_SHARE).model_copy(update={"warmup_steps": WARMUP_STEPS})
     minimise("Distilling", networks, loss, steps, rates)
     networks.requires_grad_(False).zero_grad()

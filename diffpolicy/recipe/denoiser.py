@@ -10,7 +10,7 @@ from diffpolicy.utils.errors import require
 
 CHANNELS_PER_ACTION = 1.5  # the UNet's first level must carry every column's noise, and something besides
 NARROW, MLP_WIDTH = 32, 128
-MUON_LR, MLP_MUON_LR = 0.03, 0.01
+LR, MUON_LR, MLP_MUON_LR = 0.004, 0.03, 0.01
 DEFAULTS: dict[str, dict[str, Any]] = {
     "unet": {"down_dims": AUTO, "kernel_size": 3, "diffusion_step_embed_dim": 32},
     "mlp": {"horizon": AUTO, "width": AUTO},
@@ -46,6 +46,10 @@ def width(context: Context) -> Choice:
 def prediction_type(context: Context) -> Choice:
     """The other types ask a network to carry the noise from its input to its output, which a narrow MLP cannot."""
     return "sample" if context["denoiser.name"] == "mlp" else "v_prediction", ""
+
+
+def lr(context: Context) -> Choice:
+    return LR, ""
 
 
 def muon_lr(context: Context) -> Choice:

@@ -1,4 +1,4 @@
-"""What a fine-tuned policy cannot inherit from its source, because the robot or its sensors have changed."""
+"""What a fine-tuned policy cannot inherit from its source, because the robot, its sensors or its task changed."""
 
 import json
 import math
@@ -10,13 +10,16 @@ from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import joined_width
+from diffpolicy.modalities.text import Text
 from diffpolicy.policy.fine_tuning import Match, match_keys
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.recipe import colours, sizes
+from diffpolicy.recipe import colours, denoiser, sizes
 from diffpolicy.recipe.context import Choice, Context
 from diffpolicy.registry import AUTO, validate
+from diffpolicy.utils.console import log
 
 STEP_SHARE = 0.3  # of a new policy's
+RATE_SHARE = 0.1  # rates that suit a fresh network make a trained one forget
 TIMING = (
     *("policy.waypoint_stride", "policy.n_obs_steps", "policy.horizon", "policy.n_action_steps", "denoiser.horizon"),
     *("policy.far_weight", "continuity.steps", "continuity.smoothing"),
@@ -30,7 +33,9 @@ def steps(context: Context) -> Choice:
     return round(STEP_SHARE * count), reason and "fine-tuning takes fewer than a new policy"
 
 
-def adapted(config: TrainConfig, source: PolicySpec, dataset: Dataset, device: torch.device) -> TrainConfig:
+def adapted(
+    config: TrainConfig, source: PolicySpec, dataset: Dataset, device: torch.device, has_old_data: bool
+) -> TrainConfig:
     """`config` has the source's design. What does not suit this data becomes `auto`, unless the user changed it."""
     infos = {key: dataset.source.keys[key] for key in dataset.obs_keys}
     observed = {key: (info.kind, info.modality.shape_of(info)) for key, info in infos.items()}
@@ -53,7 +58,31 @@ def adapted(config: TrainConfig, source: PolicySpec, dataset: Dataset, device: t
     if settings["transforms"] == before["transforms"] and (names_lost or not match.is_same_robot):
         settings["transforms"] = AUTO_TRANSFORMS
     _adapt_cameras(context, inherited["objectives.colours"], source, match)
+    if not has_old_data:
+        _adapt_training(context, inherited, _has_new_task(dataset, source, match))
     return validate(TrainConfig, settings)
+
+
+def _has_new_task(dataset: Dataset, source: PolicySpec, match: Match) -> bool:
+    """Whether an episode begins with an instruction that the source was not trained on."""
+    return any(
+        str(dataset.source.read(key, episodes[0], 0, 1)[0]) not in text.known
+        for key, old in match.keys.items()
+        if isinstance(text := source.modalities[old], Text)
+        for episodes in dataset.tasks
+    )
+
+
+def _adapt_training(context: Context, inherited: Context, has_new_task: bool) -> None:
+    """Low rates keep more of what the source knew, but a new task is not learnt at them."""
+    if has_new_task:
+        if context["image.shift"] == inherited["image.shift"]:  # which suited more episodes
+            context["image.shift"] = min(context["image.shift"], sizes.shift(context)[0])
+        log.info("Task      a new one, which displaces the old ones. To keep them, add their data to data.more_paths")
+        return
+    for key, rule in {"optimizer.lr": denoiser.lr, "optimizer.muon_lr": denoiser.muon_lr}.items():
+        if context[key] == AUTO:
+            context[key] = float(f"{rule(context)[0] * RATE_SHARE:.6g}")
 
 
 def _adapt_cameras(context: Context, objective: dict[str, Any] | None, source: PolicySpec, match: Match) -> None:

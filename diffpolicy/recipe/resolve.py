@@ -48,6 +48,7 @@ RULES: dict[str, Rule] = {
     "denoiser.down_dims": denoiser.down_dims,
     "denoiser.width": denoiser.width,
     "process.prediction_type": denoiser.prediction_type,
+    "optimizer.lr": denoiser.lr,
     "optimizer.muon_lr": denoiser.muon_lr,
     "train.batch_size": sizes.batch_size,
     "train.noise_draws": sizes.noise_draws,

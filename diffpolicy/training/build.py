@@ -72,7 +72,7 @@ def build_trainer(
         )
     for finding in check_actions(dataset.profile):
         log.warning(finding)
-    given = adapted(given, pretrained.spec, dataset, device) if pretrained else given
+    given = adapted(given, pretrained.spec, dataset, device, has_data_of_source(given)) if pretrained else given
     config = resolve(given, dataset, device)
     config = config if earlier else with_wraps(config, dataset)
     distributed.check_batch(config.train.batch_size, config.train.mixup)

@@ -19,7 +19,6 @@ from diffpolicy.envs.pusht.demos import is_pusht
 from diffpolicy.policy.io import storage
 from diffpolicy.policy.size_limit import SizeLimit
 from diffpolicy.policy.spec import PolicySpec
-from diffpolicy.recipe.denoiser import MUON_LR
 from diffpolicy.registry import AUTO, DENOISERS, ENVS, PROCESSES, validate
 from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.files import absolute
@@ -38,7 +37,6 @@ FOR_SAMPLING = (
     "process.inference_steps",
     "process.noise_scale",
 )
-FINE_TUNING_SHARE, GENTLE_RATE = 0.1, 1e-4  # rates that suit a fresh network make a trained one forget
 PUSHT_PRESETS, PUSHT_TASKS = ("best", "few_demos", "paper"), ("pusht_state", "pusht_keypoints", "pusht_image")
 INHERITED = set(PolicyDesign.model_fields) - {"env"}
 HOW_DATA_IS_READ = (
@@ -188,15 +186,7 @@ def _inheriting(overrides: Overrides) -> tuple[dict[str, Any], dict[str, str]]:
         data["obs_keys"] = data["obs_keys"] or list(spec.observations)
     data["aliases"] = spec.alias_settings | data["aliases"]
     data["kinds"] = {key: each["name"] for key, each in spec.observations.items()} | data["kinds"]
-    settings = overrides.only(own.__contains__).apply(settings | design)
-    if settings["optimizer"]["muon_lr"] == AUTO:
-        settings["optimizer"]["muon_lr"] = MUON_LR
-    config = validate(TrainConfig, settings | {"choices": choices, "run_id": ""})
-    rates = config.optimizer
-    if (rates.name == "muon" or rates.lr > GENTLE_RATE) and not has_data_of_source(config):
-        for name in {"lr", "muon_lr"} - {key.removeprefix("optimizer.") for key in flatten(given)}:
-            settings["optimizer"][name] = float(f"{getattr(rates, name) * FINE_TUNING_SHARE:.6g}")
-    return settings, choices
+    return overrides.only(own.__contains__).apply(settings | design), choices
 
 
 def _observed_keys(run_dir: Path) -> list[str] | None:

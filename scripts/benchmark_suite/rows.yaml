@@ -249,7 +249,7 @@ rows:
   ml45:
     <<: *many
     title: Meta-World, 45 tasks, camera and sentence
-    train: task=metaworld_mt50 env.tasks=ml45 train.steps=25000 train.frozen_share=0.6
+    train: task=metaworld_mt50 env.tasks=ml45 train.steps=60000 train.frozen_share=0.6
     episodes: 450
   new_task_from_scratch:
     <<: &new_task

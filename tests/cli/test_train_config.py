@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +30,14 @@ def test_init_from_brings_the_design_keys_and_weights_under_the_overrides(train,
     assert config["policy"] == saved(source)["policy"] | {"n_action_steps": 3}
     assert config["data"]["obs_keys"] == ["joints"]
     assert config["optimizer"]["lr"] == saved(source)["optimizer"]["lr"]  # on its own data, it has nothing to forget
-    elsewhere = new_config(Overrides.parse(["task=custom", "data.path=other", f"init_from={source}"]))
-    assert elsewhere.optimizer.lr == pytest.approx(saved(source)["optimizer"]["lr"] / 10)
     assert config["optimizer"]["muon_lr"] == 1e-9
     assert "Starts    from a source, 1" in capsys.readouterr().out
     weights = (dict(diffpolicy.load(path).named_parameters()) for path in (source, "tuned"))
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
+
+    other = shutil.copytree(robot, "other.zarr")
+    assert main(["train", "task=custom", f"data.path={other}", f"init_from={source}", "run_dir=other_run", *SMALL]) == 0
+    assert saved("other_run")["optimizer"]["lr"] == pytest.approx(saved(source)["optimizer"]["lr"] / 10)
 
     source.rename("gone")
     assert main([*arguments, "resume=tuned"]) == 0

@@ -99,6 +99,31 @@ def test_a_fine_tune_on_one_new_task_still_knows_the_old_instructions(policy, mo
     assert len({tuned.agent(0).act(NOW | {"task": f"go {way}"}).tobytes() for way in WORDS[:3]}) == 3
 
 
+@pytest.mark.parametrize("denoiser", ["mlp", "unet"])
+@pytest.mark.parametrize(("way", "share"), [("left", 0.1), ("up", 1)])
+def test_without_the_old_data_a_fine_tune_lowers_the_rates_unless_its_task_is_new(tmp_path, denoiser, way, share):
+    def rates(name, counts, settings):
+        write_npz(tmp_path / name, told(**counts))
+        diffpolicy.train(tmp_path / name, QUICK | settings, f"{name}_run")
+        return [read_config(Path(f"{name}_run"))["optimizer"][key] for key in ("lr", "muon_lr")]
+
+    lr, muon_lr = rates("old", {"left": 2, "right": 2}, {"denoiser": denoiser})
+    assert rates("new", {way: 3}, {"init_from": "old_run"}) == pytest.approx([share * lr, share * muon_lr])
+    given = {"init_from": "old_run", "optimizer.lr": lr}
+    assert rates("given", {way: 3}, given) == pytest.approx([lr, share * muon_lr])
+
+
+@pytest.mark.parametrize(("way", "settings", "shift"), [("up", {}, 1), ("left", {}, 4), ("up", {"image.shift": 3}, 3)])
+def test_a_new_task_of_few_episodes_is_shifted_as_little_as_a_new_policy(way, settings, shift):
+    def filmed(**counts):
+        frames = np.random.default_rng(0).integers(256, size=(24, 32, 32, 3), dtype=np.uint8)
+        return [episode | {"camera": frames} for episode in told(**counts)]
+
+    diffpolicy.train(filmed(left=2, right=2), QUICK | {"image.shift": 4}, "run")
+    tuned = diffpolicy.train(filmed(**{way: 3}), QUICK | settings | {"init_from": "run"}, "tuned")
+    assert tuned.spec.image.shift == shift
+
+
 def test_the_plugins_agent_hears_of_an_unrelated_instruction(policy):
     agent = RealTimeAgent(policy, latency=0)
     for task, kinds in (("make me a coffee", ["instruction"]), ("left, please", [])):
