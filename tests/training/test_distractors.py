@@ -92,6 +92,16 @@ def test_a_batch_keeps_its_joints_goals_and_actions_and_gets_other_samples_distr
     assert torch.equal(shuffled.actions, batch.actions)
 
 
+def test_training_differs_only_where_there_is_a_distractor():
+    def losses(episodes):
+        trainers = (auto_trainer(episodes, **SETTINGS, train__ignore_distractors=each) for each in ("auto", False))
+        return {trainer.train_step(trainer.load_batch(0)) for trainer in trainers}
+
+    assert len(losses(reaching())) == 2
+    alone = [each | {"state": each["state"][:, [0, 1 + TASKS.index(each["task"])]]} for each in reaching()]
+    assert len(losses(alone)) == 1
+
+
 def test_plans_go_to_their_own_object_and_depend_less_on_the_other_by_which_slips_could_be_memorised():
     def influence(ignore_distractors):
         settings = {"denoiser": "mlp", "train.steps": 400, "train.batch_size": 64, "policy.n_obs_steps": 1}
