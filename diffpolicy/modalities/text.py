@@ -37,21 +37,30 @@ class Text(Modality):
     """`known` has training sentences' embeddings, as little-endian float32 in base64. Only others load the encoder.
 
     With `gates`, the sentence has fixed features, which also scale the observation MLP's inputs. Policies of
-    versions 2 and 3 learnt the features, and have no gates.
+    versions 2 and 3 learnt the features, and have no gates. The `forgotten` sentences are those that a fine-tune on a
+    new task had no data for.
     """
 
-    priority, group, inherited = -1, "vectors", ("known", "gates")
+    priority, group, inherited = -1, "vectors", ("gates",)
 
-    def __init__(self, key: str, design: PolicyDesign, size: Width, known: dict[str, str], gates: bool = False) -> None:
+    def __init__(
+        self,
+        key: str,
+        design: PolicyDesign,
+        size: Width,
+        known: dict[str, str],
+        gates: bool = False,
+        forgotten: Sequence[str] = (),
+    ) -> None:
         super().__init__(key, design, ())
         self.tensor_shape, self.normalizer_shape, self.model = (size,), None, design.text.model
         self.summary = f"a sentence, embedded by {without_folders(self.model)}"
         self.known = {sentence: _decode(sentence, stored, size) for sentence, stored in known.items()}
-        self.instructions = [sentence for sentence in known if sentence.strip()]
+        self.instructions = [sentence for sentence in known if sentence.strip() and sentence not in forgotten]
         # Of very many sentences only the commonest are saved, and the network has learnt to read any.
         self._choices = list(known) if len(known) < MAX_SAVED_SENTENCES else []
         self._rows = np.array([self.known[sentence] for sentence in self._choices], np.float32).reshape(-1, size)
-        self._gates, self._last_reworded = gates, ""
+        self._gates, self._forgotten, self._last_reworded = gates, forgotten, ""
 
     @staticmethod
     def recognises(info: KeyInfo) -> bool:
@@ -66,6 +75,13 @@ class Text(Modality):
             raise UserError(f"{error}\nOr train without the text: leave '{key}' out of data.obs_keys.") from error
         known = {sentence: b64encode(row.tobytes()).decode() for sentence, row in zip(saved, rows, strict=True)}
         return {"size": rows.shape[1], "known": known, "gates": True}
+
+    @classmethod
+    def continued(cls, described: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+        present, old = described["known"], before.get("known", {})
+        displaced = old if present.keys() - old.keys() else before.get("forgotten", ())
+        forgotten = [sentence for sentence in displaced if sentence not in present]
+        return super().continued(described, before) | {"known": present | old, "forgotten": forgotten}
 
     def table(self, source: EpisodeSource, episodes: Sequence[int], cache_dir: Path | None) -> Table:
         from diffpolicy.data.tables import MemoryTable
@@ -107,6 +123,12 @@ class Text(Modality):
         if 1 - distances.min() / 2 < UNRELATED:
             message = f"'{self.key}' is unlike any instruction in training. The policy takes it for {nearest!r}."
             return [Alert(INSTRUCTION, self.key, message)]
+        if nearest in self._forgotten:
+            message = (
+                f"The policy was fine-tuned on a new task without demonstrations of {nearest!r}, and may have "
+                "forgotten it. Use the policy that it started from, or fine-tune with them in data.more_paths."
+            )
+            return [Alert(INSTRUCTION, self.key, message)]
         if distances.min() and nearest != self._last_reworded:
             self._last_reworded = nearest
             log.info(f"The policy takes this instruction for {nearest!r}.")
@@ -130,7 +152,8 @@ class Text(Modality):
 
     def export_metadata(self, entries: dict[str, Any]) -> None:
         entries["sentence_model"] = without_folders(self.model)
-        entries.setdefault("sentences", {})[self.key] = {text: row.tolist() for text, row in self.known.items()}
+        rows = {text: row.tolist() for text, row in self.known.items() if text not in self._forgotten}
+        entries.setdefault("sentences", {})[self.key] = rows
 
     def example(self, random: np.random.Generator, leading: Shape) -> np.ndarray:
         return super().example(random, leading) / self.tensor_shape[0] ** 0.5

@@ -35,9 +35,8 @@ def spec_for(design: PolicyDesign, dataset: Dataset, earlier: PolicySpec | None 
     observations = {}
     for key in dataset.obs_keys:
         info, before = source.keys[key], earlier.observations.get(key, {}) if earlier else {}
-        observations[key] = own = {"name": info.kind} | info.modality.describe(source, key, dataset.training, design)
-        for name in before.keys() & info.modality.inherited:
-            own[name] = own[name] | before[name] if isinstance(before[name], dict) else before[name]
+        own = {"name": info.kind} | info.modality.describe(source, key, dataset.training, design)
+        observations[key] = info.modality.continued(own, before)
     found = {
         "observations": observations,
         "labels": {key: source.keys[key].shape for key in label_keys},

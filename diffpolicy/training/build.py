@@ -54,6 +54,7 @@ def build_trainer(
     order = column_order(earlier) if earlier else None
     # With a simulator to judge by, every demonstration is better spent on training.
     data = given.data.model_copy(update={"val_fraction": 0} if given.env and given.data.val_fraction == AUTO else {})
+    has_old_data = bool(pretrained) and has_data_of_source(given)
     dataset, env = open_with_simulator(
         data,
         given.env,
@@ -62,7 +63,7 @@ def build_trainer(
         must_fit=True,
         order=order,
         resumes=bool(checkpoint),
-        pretrained=pretrained and _brought_by(pretrained, given),
+        pretrained=pretrained and _brought_by(pretrained, given, has_old_data),
         check_sensors=check_sensors,
     )
     given, dataset = given.model_copy(update={"env": env}), replace(dataset, robot_settings=given.robot)
@@ -72,7 +73,7 @@ def build_trainer(
         )
     for finding in check_actions(dataset.profile):
         log.warning(finding)
-    given = adapted(given, pretrained.spec, dataset, device, has_data_of_source(given)) if pretrained else given
+    given = adapted(given, pretrained.spec, dataset, device, has_old_data) if pretrained else given
     config = resolve(given, dataset, device)
     config = config if earlier else with_wraps(config, dataset)
     distributed.check_batch(config.train.batch_size, config.train.mixup)
@@ -107,10 +108,10 @@ def build_trainer(
     return trainer, Validator(config, dataset, held_out and held_out.load(), distributed)
 
 
-def _brought_by(source: Policy, config: TrainConfig) -> Pretrained:
+def _brought_by(source: Policy, config: TrainConfig, has_old_data: bool) -> Pretrained:
     kinds = {key: each["name"] for key, each in source.spec.observations.items()}
     split = None if config.data.val_fraction == 0 else read_split(find_policy(str(config.init_from)))
-    return Pretrained(kinds, split, has_data_of_source(config))
+    return Pretrained(kinds, split, has_old_data)
 
 
 def _check_fine_tune(spec: PolicySpec, source: PolicySpec, dataset: Dataset, stops: bool) -> None:

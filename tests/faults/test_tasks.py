@@ -92,7 +92,25 @@ def test_other_wording_acts_as_the_nearest_instruction_and_an_unrelated_one_is_a
         policy.agent(strict=True).act(NOW | {"task": given[-1]})
 
 
-def test_a_fine_tune_on_one_new_task_still_knows_the_old_instructions(policy, monkeypatch):
+def test_tasks_that_a_new_one_displaced_raise_an_alert_until_they_are_trained_again(policy):
+    def alerted(run_dir):
+        tuned, ways = diffpolicy.load(run_dir), []
+        for way in ("left", "right", "up"):
+            (agent := tuned.agent()).act(NOW | {"task": f"go {way}"})
+            ways += [way for alert in agent.alerts if "forgotten" in alert.message]
+            assert (f"go {way}" in tuned.spec.metadata["observations"]["task"]["sentences"]) == (way not in ways)
+        return ways
+
+    diffpolicy.train(told(up=2), QUICK | {"init_from": "run"}, "new")
+    diffpolicy.train(told(up=2), {"resume": "new", "train.steps": QUICK["train.steps"] + 1})
+    assert alerted("new") == ["left", "right"]
+    diffpolicy.train(told(left=2), QUICK | {"init_from": "new"}, "again")
+    assert alerted("again") == ["right"]
+    diffpolicy.train(told(left=2, right=2, up=2), QUICK | {"init_from": "run"}, "all")
+    assert alerted("all") == []
+
+
+def test_a_fine_tune_on_one_new_task_still_tells_the_old_instructions_apart(policy, monkeypatch):
     diffpolicy.train(told(up=2), QUICK | {"init_from": "run"}, "tuned")
     monkeypatch.setattr("diffpolicy.modalities.text._embed", None)
     tuned = diffpolicy.load("tuned")
