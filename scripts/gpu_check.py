@@ -84,10 +84,9 @@ def agrees_with_the_cpu(folder: Path, device: str) -> None:
 
 
 def resumes_exactly(folder: Path, device: str) -> None:
-    torch.backends.cudnn.deterministic = True
-    whole = train("state", folder / "whole", device, {"train.stop_at": COMPARED_STEPS})
-    train("state", parted := folder / "parted", device, {"train.stop_at": COMPARED_STEPS // 2})
-    resumed = train("state", parted, device, {"train.stop_at": COMPARED_STEPS, "resume": str(parted)})
+    whole = train("camera", folder / "whole", device, {"train.stop_at": COMPARED_STEPS})
+    train("camera", parted := folder / "parted", device, {"train.stop_at": COMPARED_STEPS // 2})
+    resumed = train("camera", parted, device, {"train.stop_at": COMPARED_STEPS, "resume": str(parted)})
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
@@ -108,13 +107,13 @@ def checks(options: Options, device: torch.device, folder: Path) -> list[Check]:
     missing = ", ".join(each for each in TEST_PACKAGES if not find_spec(each))
     eager, compiled = (Bench(device, options.seconds, compiles, None, [], None) for compiles in (False, True))
     return [
-        Check("Training from state", partial(learns, "state", folder, name, stop_at), 70),
-        Check("Training from two cameras", partial(learns, "camera", folder, name, stop_at), 110),
-        Check("The same results as on the CPU", partial(agrees_with_the_cpu, folder, name), 35, no_gpu),
-        Check("Stopping and resuming", partial(resumes_exactly, folder, name), 30),
-        Check("Speed", partial(timed, eager), 40),
-        Check("Speed with torch.compile", partial(timed, compiled), 140, no_cuda),
-        Check("The CUDA tests", passes_its_tests, 50, no_cuda or (missing and f"they need {missing}")),
+        Check("Training from state", partial(learns, "state", folder, name, stop_at), 65),
+        Check("Training from two cameras", partial(learns, "camera", folder, name, stop_at), 80),
+        Check("The same results as on the CPU", partial(agrees_with_the_cpu, folder, name), 55, no_gpu),
+        Check("Stopping and resuming", partial(resumes_exactly, folder, name), 35),
+        Check("Speed", partial(timed, eager), 55),
+        Check("A compiled chunk", partial(chunk.run_default, compiled), 95, no_cuda),
+        Check("The CUDA tests", passes_its_tests, 90, no_cuda or (missing and f"they need {missing}")),
     ]
 
 

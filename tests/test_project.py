@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import ROOT, make_policy, run_script
+from tests.helpers import ROOT, TINY, make_policy, run_script
 
 
 @pytest.mark.parametrize(("rows", "widths", "size"), [(5, "[16,24,40]", 5), (37, "[32,64]", 3)])
@@ -52,7 +52,7 @@ def test_setup_picks_a_torch_that_the_driver_and_the_newest_card_can_run(cards, 
     assert (result.stdout.strip(), bool(result.stderr)) == (build, build == "cpu")
 
 
-def test_the_gpu_check_runs_on_a_cpu_without_video_simulators_or_codecs(tmp_path, monkeypatch):
+def test_the_gpu_check_runs_on_a_cpu_without_video_simulators_or_codecs(tmp_path, monkeypatch, robot):
     absent = ["av", "cv2", "gym_pusht", "gymnasium", "imagecodecs", "mujoco", "pygame", "pymunk", "shapely", "wandb"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -61,6 +61,7 @@ def test_the_gpu_check_runs_on_a_cpu_without_video_simulators_or_codecs(tmp_path
     assert (report.count(": passed in"), report.count(": not run, since it needs a")) == (4, 3)
     assert report.count("| diffpolicy |") == 3
     assert str(ROOT) not in report
+    run_script("train.py", f"data.path={robot}", "run_dir=run", *TINY)
 
 
 def imported_by(code):

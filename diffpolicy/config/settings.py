@@ -88,7 +88,7 @@ class TrainSettings(Settings):
     ignore_distractors: OrAuto[bool] = AUTO  # teach tasks that share a scene to ignore each other's objects
     mask_padding: bool = True  # leave actions padded past an episode's ends out of the loss
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # auto: the fastest that the hardware has
-    compile: bool = False  # torch.compile the networks; for long runs on a GPU
+    compile: Literal["auto"] | bool = "auto"  # auto: CUDA graphs for a small policy; true also fuses, for long runs
     log_every: PositiveInt = 50  # steps between logged metrics
     stop_at: PositiveInt | None = None  # stop after this step with a checkpoint; a resume forgets it
 

@@ -158,9 +158,13 @@ def _pad_by_copying(x: Tensor, widths: Widths, mode: PaddingMode) -> Tensor:
         if before or after:
             check_copyable(x, axis, mode)
         size = x.shape[axis]
-        if x.is_floating_point() and x.element_size() < 4:
+        if x.is_cpu and x.is_floating_point() and x.element_size() < 4:
             # Under CPU autocast, `cat` refuses every narrow float but the one being cast to.
             x = _take(x, axis, -before, size + after, mode)
+        elif mode == "replicate" and size:  # views, whose gradients need no scattering
+            sides = ((x.narrow(axis, start, 1), width) for start, width in ((0, before), (size - 1, after)))
+            first, last = (edge.expand(*x.shape[:axis], width, *x.shape[x.ndim + axis + 1 :]) for edge, width in sides)
+            x = torch.cat([first, x, last], axis)
         else:
             # Indexing is slow beside a plain copy, so only the borders are indexed.
             x = torch.cat([_take(x, axis, -before, 0, mode), x, _take(x, axis, size, size + after, mode)], axis)
@@ -176,6 +180,8 @@ def _take(x: Tensor, axis: int, start: int, stop: int, mode: PaddingMode) -> Ten
 def _has_kernel(x: Tensor, widths: Widths, mode: PaddingMode) -> bool:
     """Whether `F.pad` can do the job, which it then does fastest."""
     if mode not in _KERNEL_MODES or min(widths) < -3 or x.dtype not in _KERNEL_DTYPES or x.numel() == 0:
+        return False
+    if x.is_cuda and x.requires_grad:  # its kernels add up a gradient in any order, so no run could be repeated
         return False
     if mode != "replicate":
         shape = x.shape

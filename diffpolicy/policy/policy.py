@@ -21,7 +21,7 @@ from diffpolicy.models.encoders.camera import StreamingEncoder
 from diffpolicy.models.encoders.observation import ObservationEncoder
 from diffpolicy.policy.agent import Agent
 from diffpolicy.policy.chunking import commitments
-from diffpolicy.policy.compiled import CompiledDenoise
+from diffpolicy.policy.compiled import WARM_UPS, CompiledChunks
 from diffpolicy.policy.inputs import checked_commands, checked_noise, checked_observations
 from diffpolicy.policy.limits import ChunkLimits
 from diffpolicy.policy.objectives import Objective
@@ -134,11 +134,16 @@ class Policy(nn.Module):
 
     @torch.inference_mode()
     def compile(self) -> None:
-        """Compile the sampler for one robot, and warm it up, so that nothing compiles while the robot moves."""
-        rows = self.sampler.samples if self.sampler else 1
-        cond = torch.zeros(rows, self.encoder.output_dim, device=self.device)
-        noise = self.draw_noise([new_generator(0)] * rows)
-        vars(self)["denoise"] = CompiledDenoise(partial(Policy.denoise, self), cond, noise)
+        """Compile a chunk for one robot, and warm it up, so that nothing compiles while the robot moves."""
+        vars(self)["chunks"] = compiled = CompiledChunks(self)
+        random, leading = np.random.default_rng(0), (1, self.n_obs_steps)
+        obs = {key: torch.from_numpy(kind.example(random, leading)) for key, kind in self.spec.modalities.items()}
+        whole, rest = self.seen_steps(obs), ([new_generator(0)], [ChunkRequest(1)])
+        streamed, _ = self.stream({key: obs.pop(key)[:, -1:] for key in self.streamed_keys}, {})
+        for _ in range(WARM_UPS):  # as `predict` plans, and as an agent does
+            self.plan(whole, *rest)
+            self.plan(self.seen_steps(obs), *rest, streamed=streamed)
+        compiled.is_warm = True
 
     def seen_steps(self, obs: Observations) -> Observations:
         """(B, n_obs_steps, ...) -> (B,T,...)."""
@@ -159,19 +164,34 @@ class Policy(nn.Module):
 
         Row i takes its noise from `generators[i]`, whatever shares its batch, and explores if it has `nudges[i]`.
         """
-        encoded, inpainting = self.encode_obs(self.preprocessor.prepare(obs), streamed), None
+        is_committed = any(request.committed is not None for request in requests)
+        committed = commitments(requests, self.spec, self.sample_dim) if is_committed else ()
+        fresh, steps = partial(self.draw_noise, generators), max(request.steps for request in requests)
+        start = self._starting_noise(generators) if noise is None else noise
+        chunks = self.chunks(self.preprocessor.prepare(obs), streamed or {}, start, fresh, committed, steps, nudges)
+        return [chunk[: request.steps] for chunk, request in zip(chunks.cpu().numpy(), requests, strict=True)]
+
+    def chunks(
+        self,
+        obs: Observations,
+        streamed: Observations,
+        noise: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        committed: Sequence[Tensor],
+        steps: int | None,
+        nudges: Sequence[Callable[[Tensor], Tensor] | None] = (),
+    ) -> Tensor:
+        """Prepared observations, and `commitments` if any -> actions (B, steps, A). It compiles as one graph."""
+        encoded, inpainting = self.encode_obs(obs, streamed), None
         if any(nudges):
             rows = zip(nudges, self.encoder.join(encoded.features), strict=True)
             encoded = encoded._replace(cond=self.encoder.mlp(torch.stack([n(row) if n else row for n, row in rows])))
-        if any(request.committed is not None for request in requests):
-            actions, mask = (upload(each, self.device) for each in commitments(requests, self.spec, self.sample_dim))
+        if committed:
+            actions, mask = (upload(each, self.device) for each in committed)
             # The last chunk was planned in the frame of an older observation.
             target = self.preprocessor.encode_actions(actions, encoded.stages)
             inpainting = Inpainting(target.where(mask > 0, 0.0), mask)
-        fresh = partial(self.draw_noise, generators)
-        sample = self.sample(encoded, fresh() if noise is None else upload(noise, self.device), fresh, inpainting)
-        chunks = self.decode(sample, encoded, max(request.steps for request in requests)).cpu().numpy()
-        return [chunk[: request.steps] for chunk, request in zip(chunks, requests, strict=True)]
+        return self.decode(self.sample(encoded, upload(noise, self.device), fresh_noise, inpainting), encoded, steps)
 
     def encode_obs(self, obs: Observations, streamed: Observations | None = None) -> EncodedObs:
         """From prepared observations. The features in `streamed` stand for their cameras."""
@@ -202,15 +222,18 @@ class Policy(nn.Module):
         arguments = self.denoiser, cond, noise, fresh_noise, self.action_normalizer.limit
         return self.process.inpaint(*arguments, *inpainting) if inpainting else self.process.sample(*arguments)
 
-    def decode(self, sample: Tensor, encoded: EncodedObs, steps: int) -> Tensor:
+    def decode(self, sample: Tensor, encoded: EncodedObs, steps: int | None) -> Tensor:
         """The denoiser's sample -> actions (B, steps, A) at the recorded rate, from the newest observation on."""
         waypoints = self.preprocessor.decode_actions(sample, encoded.stages)
         return self.limits(self.interpolation(waypoints)[:, :steps], encoded.stages[0])
 
     def draw_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         """(B,H,A), a row from each generator, scaled as the process asks."""
+        return upload(self._starting_noise(generators), self.device)
+
+    def _starting_noise(self, generators: Sequence[torch.Generator]) -> Tensor:
         rows = torch.stack([torch.randn(self.horizon, self.sample_dim, generator=each) for each in generators])
-        return upload(self.process.start_scale * rows, self.device)
+        return self.process.start_scale * rows
 
     @torch.inference_mode()
     def stream(self, frames: Observations, states: Mapping[str, Any]) -> tuple[Observations, dict[str, Any]]:
@@ -238,29 +261,34 @@ class Policy(nn.Module):
         With `mixup`, rows 2n and 2n + 1 are neighbours, and each draw blends their features and their actions.
         """
         start, stop, _ = rows.indices(len(batch.actions))
-        random = BatchRandom(generator, len(batch.actions), rows, batch.actions.device) if self.training else None
-        obs = self.preprocessor.reframe({k: v[rows].to(self.device) for k, v in batch.obs.items()}, random)
-        inputs, batch = self.preprocessor.normalize(obs, random), replace(batch, shifted=obs)
-        encoded = {key: values[rows].to(self.device) for key, values in batch.features.items()}
-        actions = self.action_normalizer(batch.actions.to(self.device))
+        device = self.device
+        random = BatchRandom(generator, len(batch.actions), rows, device) if self.training else None
+        obs, encoded = ({k: upload(v[rows], device) for k, v in each.items()} for each in (batch.obs, batch.features))
+        shifted, inputs = self.augmented(obs, random)
+        actions, batch = self.action_normalizer(upload(batch.actions, device)), replace(batch, shifted=shifted)
         counted = batch.action_mask if mask_padding else torch.ones_like(batch.action_mask)
 
         def repeat(values: Tensor) -> Tensor:
             return values.repeat_interleave(noise_draws, dim=0) if noise_draws > 1 else values
 
         if mixup:
-            shares = upload(MIXUP_SHARE * torch.rand(len(actions), noise_draws, generator=generator), self.device)
+            shares = upload(MIXUP_SHARE * torch.rand(len(actions), noise_draws, generator=generator), device)
             targets, counted, shares = _blended(actions, shares), counted & _partners(counted), shares[rows]
         else:
             targets, shares = repeat(actions), None
         noised = self.process.noised(targets, generator, slice(start * noise_draws, stop * noise_draws))
-        mask = repeat(counted[rows]).to(self.device) if mask_padding else None
-        with nullcontext() if dtype is torch.float32 else torch.autocast(self.device.type, dtype):
+        mask = upload(repeat(counted[rows]), device) if mask_padding else None
+        with nullcontext() if dtype is torch.float32 else torch.autocast(device.type, dtype):
             loss, features = self.denoising_loss(inputs, shares, noised, mask, encoded)
             loss = loss * (counted[rows].sum() / counted.sum())
             for objective in () if encoded else self.objectives.values():  # they teach the encoders
                 loss = loss + objective.loss(batch, rows, features, random)
         return loss
+
+    def augmented(self, obs: Observations, random: BatchRandom | None) -> tuple[Observations, Observations]:
+        """The observations with their frames shifted and cropped, and the encoders' inputs."""
+        shifted = self.preprocessor.reframe(obs, random)
+        return shifted, self.preprocessor.normalize(shifted, random)
 
     def denoising_loss(
         self,

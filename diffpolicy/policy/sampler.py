@@ -22,9 +22,6 @@ Denoise = Callable[[Tensor, Tensor, Callable[[], Tensor], Inpainting | None], Te
 class Sampler(nn.Module):
     """It is built from the policy's spec, each key's (steps, features), the width of a sample, and its settings."""
 
-    samples = 1
-    """How many it asks `denoise` for, for each row."""
-
     def forward(
         self,
         denoise: Denoise,

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffpolicy.utils.transfers import upload
+from diffpolicy.utils.transfers import constant, upload
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
 StepCount = Annotated[int, Field(gt=0, le=100_000)]
@@ -24,10 +24,7 @@ def stepper(
     if isinstance(denoiser, InpaintingDenoiser):
         predict = stepper(denoiser.denoiser, noise, timesteps, cond)
         return lambda x, index: predict(x, index).lerp(denoiser.ideal(x, timesteps[index]), denoiser.mask)
-    # In a graph they are constants. A copy from the host there would keep a GPU from capturing it.
-    times = upload(
-        torch.tensor(timesteps, device=noise.device if torch.compiler.is_compiling() else "cpu"), noise.device
-    )
+    times = constant(timesteps, noise.device)
     if hasattr(denoiser, "for_sampling") and not torch.is_grad_enabled():
         return denoiser.for_sampling(noise, times, cond)
     return lambda x, index: denoiser(x, times[index], cond)

@@ -12,7 +12,7 @@ class Ema:
         self.policy = deepcopy(live).eval().requires_grad_(False)
         self.power, self.max_decay = power, max_decay
         self._parameters = list(self.policy.parameters()), list(live.parameters())
-        self._buffers = list(zip(self.policy.buffers(), live.buffers(), strict=True))
+        self._buffers = list(self.policy.buffers()), list(live.buffers())
 
     def decay(self, step: int) -> float:
         """After `step`, counted from 1. A function of the step alone, so a resume cannot restart the warm-up."""
@@ -22,5 +22,4 @@ class Ema:
     def update(self, step: int) -> None:
         averaged, live = self._parameters
         torch._foreach_lerp_(list(averaged), list(live), 1 - self.decay(step))
-        for copy, original in self._buffers:  # BatchNorm's statistics are running averages already
-            copy.copy_(original)
+        torch._foreach_copy_(*self._buffers)  # BatchNorm's statistics are running averages already

@@ -64,9 +64,10 @@ class Optimizer:
         """Returns their norm before clipping."""
         for part in self.parts.values():
             self.scaler.unscale_(part)
-        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        gradients = [gradient for p in self._parameters if (gradient := p.grad) is not None]
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()  # torch's own helpers take longer than a GPU does
         if (max_norm := self.settings.max_grad_norm) and (not norm.is_cpu or norm > max_norm):  # asking would wait
-            nn.utils.clip_grads_with_norm_(self._parameters, max_norm, norm)
+            torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
     def step(self, step: int) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
-from diffpolicy.policy.compiled import compiled
+from diffpolicy.policy.compiled import compile_training
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distractors import Distractors
 from diffpolicy.training.distributed import Distributed
@@ -28,6 +29,8 @@ from diffpolicy.utils.errors import UserError, require
 from diffpolicy.utils.tensor_files import read_tensors
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # malloc.h's
+MIN_CAPTURED_STEPS = 1000  # fewer do not repay the seconds of tracing
+MAX_CAPTURED_PARAMETERS = 10_000_000  # graphs keep memory of their own, which a large policy may not have to spare
 
 
 class Loss(nn.Module):
@@ -55,6 +58,7 @@ class Trainer:
         self.config, self.policy, self.windows, self.distributed = config, policy, windows, distributed
         train = config.train
         _keep_freed_memory()
+        torch.backends.cudnn.deterministic = True  # or a GPU would not resume exactly
         self.dtype = choose_precision(train.precision, policy)
         self.ema = Ema(policy, config.ema.power, config.ema.max_decay)
         narrow_camera_products(train.precision, policy)  # after the EMA has copied it
@@ -74,12 +78,23 @@ class Trainer:
         if checkpoint:
             self._restore(checkpoint)
         self.feed = Feed(policy, windows, self.micro_batches, config.data.workers)
-        if train.compile:  # after the EMA and the feed have copied the policy
-            is_one_pass = train.accumulation == distributed.world_size == 1  # else earlier gradients are still needed
-            vars(policy)["denoising_loss"] = compiled(
-                policy.denoising_loss, is_one_pass and policy.device.type == "cuda"
-            )
+        # With several passes, a graph would overwrite gradients that are still needed.
+        self.captures = policy.device.type == "cuda" and train.accumulation == distributed.world_size == 1
+        self.captures &= self._gains_from_graphs() if train.compile == "auto" else train.compile
+        if self.captures or train.compile is True:  # after the EMA and the feed have copied the policy
+            compile_training(policy, self.captures, fuses=train.compile is True)
         self._losses = Losses(self.state, distributed, self.optimizer.scaler.is_enabled())
+
+    def _gains_from_graphs(self) -> bool:
+        """A GPU waits for a small policy's kernels to be launched. Plugins might not survive being captured."""
+        policy = self.policy
+        parts = *policy.modules(), *policy.spec.modalities.values()
+        return (
+            self.config.train.steps >= MIN_CAPTURED_STEPS
+            and sum(each.numel() for each in policy.parameters()) < MAX_CAPTURED_PARAMETERS
+            and {type(each).__module__.partition(".")[0] for each in parts} <= {"diffpolicy", "torch"}
+            and threading.current_thread() is threading.main_thread()  # PyTorch keeps its graphs by thread
+        )
 
     def load_batch(self, step: int) -> Batch:
         """The whole batch of the step after `step`, with cameras for this process's rows alone."""
@@ -114,6 +129,8 @@ class Trainer:
         batch = self.distractors.shuffled(batch, generator) if self.distractors else batch
         batch = self.policy.preprocessor.transform_batch(batch, generator)
         self.optimizer.zero_grad()
+        if self.captures:
+            torch.compiler.cudagraph_mark_step_begin()  # or each of a step's graphs would overwrite the one before
         start, losses = generator.get_state(), []
         for rows in micro_batches:
             with self._loss.no_sync() if world_size > 1 and rows != micro_batches[-1] else nullcontext():

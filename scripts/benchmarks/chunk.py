@@ -68,6 +68,8 @@ def _run(bench: Bench, title: str, policy: Policy, with_16_bits: bool = False) -
         (compiled := deepcopy(policy)).compile()
         contenders["diffpolicy, compiled"] = partial(compiled.predict, obs, seed=0)
         np.testing.assert_allclose(compiled.predict(obs, seed=0), policy.predict(obs, seed=0), rtol=0.01, atol=0.01)
+    if not noise.is_cpu:
+        contenders["diffpolicy, on the CPU"] = partial(deepcopy(policy).cpu().predict, obs, seed=0)
     if noise.is_cpu and find_spec("onnxruntime"):
         contenders["ONNX Runtime"] = partial(loop, _in_onnx_runtime(plain, example))
     in_16_bits = _with_16_bits(policy) if with_16_bits else nullcontext(Contenders())

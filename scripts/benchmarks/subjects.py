@@ -29,7 +29,7 @@ def new_trainer(bench: Bench, *overrides: str) -> Trainer:
         return build_trainer(new_config(line), Distributed())[0]
 
 
-def arm_trainer(bench: Bench, recipe: str, compiles: bool = False) -> Trainer:
+def arm_trainer(bench: Bench, recipe: str, compiles: bool | str = "auto") -> Trainer:
     """The default recipe, from state or from two cameras."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as cache, redirect_stdout(io.StringIO()):
         settings = {

@@ -49,15 +49,17 @@ def run_backward(bench: Bench) -> None:
 def run_default_step(bench: Bench) -> None:
     for recipe in arm.RECIPES:
         trainer = arm_trainer(bench, recipe)
-        plain = _with_plain_unet(trainer.policy)
-        # Both sides get our Muon: torch's iterates in bfloat16, which on many CPUs would swamp the comparison.
+        plain = _with_plain_unet(trainer.ema.policy).train().requires_grad_()  # the trained one may be compiled
+        # A matrix at a time, with our Muon: torch's iterates in bfloat16, which on many CPUs would swamp the rest.
         optimizers = Optimizer(plain, OptimizerSettings(lr=1e-4, muon_lr=1e-3, weight_decay=0), total_steps=1).parts
         contenders = {
             "Eager PyTorch": _plain_step(trainer, plain, *optimizers.values()),
             "diffpolicy": _our_step(trainer),
         }
+        if trainer.captures:
+            contenders["diffpolicy, train.compile=false"] = _our_step(arm_trainer(bench, recipe, compiles=False))
         if bench.compile:
-            contenders["diffpolicy, compiled"] = _our_step(arm_trainer(bench, recipe, compiles=True))
+            contenders["diffpolicy, train.compile=true"] = _our_step(arm_trainer(bench, recipe, compiles=True))
         title = f"A training step of the default {recipe} recipe, batch {trainer.config.train.batch_size}"
         bench.report(title, contenders, _step_flops(trainer, plain))
 
@@ -90,6 +92,7 @@ def _plain_step(trainer: Trainer, policy: Policy, *optimizers: torch.optim.Optim
     ema = EMAModel(policy.parameters())
 
     @patch("diffpolicy.core.fused.native.load_kernel", lambda: None)
+    @patch("diffpolicy.training.muon.MAX_PADDED", (0, 0))
     def step() -> None:
         policy.zero_grad()
         _loss(trainer, policy, trainer.config.train.batch_size).backward()

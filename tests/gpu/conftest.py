@@ -21,4 +21,3 @@ def gpu(request, monkeypatch):
         request.getfixturevalue("stand_in")
     else:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)

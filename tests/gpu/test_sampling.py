@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+import diffpolicy
 from diffpolicy import UserError
+from diffpolicy.core.fused.build import load_kernel
+from diffpolicy.policy.io.storage import save_policy
 from diffpolicy_client.controller import ChunkRequest
 from tests.helpers import random_obs
 from tests.policies import DDIM, UNET, tiny_policy
@@ -83,10 +86,18 @@ def test_running_out_of_memory_names_the_setting(stand_in, monkeypatch):
         policy.predict(random_obs(policy, 1, 2))
 
 
+@pytest.mark.skipif(load_kernel() is None, reason="needs a C++ compiler")
+def test_a_small_policy_acts_on_the_cpu_unless_a_gpu_is_asked_for(gpu, tmp_path):
+    save_policy(tiny_policy(), tmp_path / "small")
+    save_policy(tiny_policy(denoiser=UNET | {"down_dims": [512]}), tmp_path / "large")
+    asked = [("small", "auto"), ("small", "cuda"), ("large", "auto")]
+    assert [diffpolicy.load(*each).device.type for each in asked] == ["cpu", "cuda", "cuda"]
+
+
 @pytest.mark.parametrize(
     "design", [{}, *(DESIGNS[name] for name in ("ddpm", "critic"))], ids=["flow", "ddpm", "critic"]
 )
-def test_the_sampler_compiles_as_one_graph_before_the_robot_moves(design):
+def test_a_chunk_compiles_as_one_graph_before_the_robot_moves(design):
     plain, compiled, graphs = tiny_policy(**design), tiny_policy(**design), []
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
@@ -98,3 +109,18 @@ def test_the_sampler_compiles_as_one_graph_before_the_robot_moves(design):
             chunks = (each.plan(obs, [torch.Generator().manual_seed(0)] * rows, requests) for each in (plain, compiled))
             np.testing.assert_allclose(*chunks, atol=1e-4)
     assert len(graphs) == 1
+
+
+def test_a_compiled_agent_streams_its_cameras_without_compiling_again():
+    plain, compiled, graphs = tiny_policy(**STREAMING), tiny_policy(**STREAMING), []
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
+        compiled.compile()
+        assert len(graphs) == 2  # the other is `predict`'s, which encodes the frames
+        agents, observations = (plain.agent(0), compiled.agent(0)), [observation(plain.spec, n) for n in range(10)]
+        np.testing.assert_allclose(*([agent.act(each) for each in observations] for agent in agents), atol=1e-4)
+        obs = {
+            key: np.stack([each[key] for each in observations[: plain.n_obs_steps]])[None] for key in observations[0]
+        }
+        np.testing.assert_allclose(compiled.predict(obs, seed=0), plain.predict(obs, seed=0), atol=1e-4)
+    assert len(graphs) == 2

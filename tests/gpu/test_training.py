@@ -6,7 +6,7 @@ import torch
 from diffpolicy import UserError
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.training.metrics import read_metrics
-from tests.helpers import assert_same_checkpoint, make_trainer
+from tests.helpers import assert_same_checkpoint, make_trainer, needs_cuda
 from tests.training.test_accumulation import Jitter
 from tests.training.test_reference_losses import write_data
 
@@ -18,10 +18,11 @@ RUNS = {
     "transforms": ["task=pusht_state", "recipe=few_demos", "train.mask_padding=true", "process=flow"],
     "cameras": [
         *("data.obs_keys=[img,state,cloud]", "image.shift=2", "image.colour_jitter=0.2", "cloud.points=4", NOISE),
-        *("encoder.channels=[4]", "encoder.strides=[2]", COLOURS),
+        *("encoder.channels=[4]", "encoder.strides=[2]", "image.backgrounds=0.5", COLOURS),
     ],
     "locator": ["task=pusht_image", "recipe=best", "locator.every=3", "locator.channels=[4]", "locator.strides=[4]"],
 }
+CAPTURED = RUNS | {"streamed": RUNS["cameras"], "frozen": ["data.obs_keys=[img,state]", "train.frozen_share=0.996"]}
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +45,10 @@ def waits_in(trainer, steps):
     return [f"{each.filename}:{each.lineno}" for each in caught if "synchronizing CUDA operation" in str(each.message)]
 
 
-def assert_trains_as_on_the_cpu(data, *options):
+def assert_trains_as_on_the_cpu(data, *options, steps=6):
     on_gpu, on_cpu = (make_trainer(data, *SMALL, "train.log_every=1", *options, f"device={d}") for d in ("cuda", "cpu"))
     start = torch.nn.utils.parameters_to_vector(on_cpu.policy.parameters())
-    assert run(on_gpu, 6) == pytest.approx(run(on_cpu, 6), rel=5e-3)
+    assert run(on_gpu, steps) == pytest.approx(run(on_cpu, steps), rel=5e-3)
     ours, expected = (torch.nn.utils.parameters_to_vector(t.ema.policy.parameters()).cpu() for t in (on_gpu, on_cpu))
     assert (ours - expected).norm() < 0.05 * (expected - start).norm()
     return on_gpu
@@ -59,6 +60,33 @@ def test_a_gpu_trains_as_the_cpu_does(gpu, data, name, capsys):
     assert "Warning" not in capsys.readouterr().out
     assert trainer.feed.route == "resident"
     assert len(waits := waits_in(trainer, 1)) == 1, waits  # for the loss, which is logged at every step
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", CAPTURED)
+def test_cuda_graphs_train_as_the_cpu_does(data, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("diffpolicy.training.feed.RESIDENT_SHARE", 0.25 * (name != "streamed"))
+    torch.compiler.reset()
+    (counters := torch._dynamo.utils.counters).clear()
+    trainer = assert_trains_as_on_the_cpu(data, *CAPTURED[name], "train.steps=1000", steps=9)
+    assert trainer.captures and not counters["graph_break"] and not counters["inductor"]["cudagraph_skips"]
+    assert len(waits := waits_in(trainer, 1)) == 1, waits
+
+
+@pytest.mark.parametrize(
+    ("option", "captures"),
+    [
+        ("seed=0", True),
+        ("train.steps=999", False),
+        ("train.compile=false", False),
+        ("train.accumulation=2", False),
+        ("denoiser.down_dims=[1024]", False),
+        ("device=cpu", False),
+    ],
+)
+def test_a_long_run_of_a_small_policy_is_captured(gpu, data, option, captures):
+    assert make_trainer(data, *SMALL, *STATE, "device=cuda", "train.steps=1000", option).captures == captures
 
 
 @pytest.mark.parametrize("route", ["resident", "streamed"])
@@ -82,7 +110,7 @@ def test_streamed_frames_are_sent_as_bytes(stand_in, data):
 
 
 def test_a_run_resumes_exactly(gpu, train):
-    options = ["device=cuda", "data.obs_keys=[joints]", "denoiser=mlp", "train.steps=7", "data.val_fraction=0"]
+    options = ["device=cuda", "train.steps=7", "data.val_fraction=0"]
     whole, parted = train(*options), train(*options, "train.stop_at=4", name="parted")
     train(*options, "resume=parted", name="parted")
     assert_same_checkpoint(whole, parted)
@@ -100,5 +128,5 @@ def test_a_step_that_diverged_is_named_before_anything_is_saved(gpu, data):
 
 def test_a_plugin_that_needs_its_batch_on_the_cpu_gets_it_there(gpu, data, monkeypatch, capsys):
     monkeypatch.setitem(TRANSFORMS._factories, "jitter", Jitter)
-    assert assert_trains_as_on_the_cpu(data, *STATE, "+transforms.own={name:jitter}").feed.route == "host"
+    assert assert_trains_as_on_the_cpu(data, *RUNS["cameras"], "+transforms.own={name:jitter}").feed.route == "host"
     assert "transformed on the CPU" in capsys.readouterr().out

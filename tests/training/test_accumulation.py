@@ -56,11 +56,12 @@ def test_accumulation_gives_the_whole_batchs_loss_and_gradients(pusht, options, 
     assert (cut_gradient - gradient).norm() < 1e-4 * gradient.norm()
 
 
-def test_compiling_gives_one_graph_for_all_micro_batches_and_steps(robot):
-    graphs = []
-    trainer = make_trainer(robot, "train.compile=true", "train.accumulation=2", "denoiser.down_dims=[8]")
+def test_each_part_of_a_step_compiles_as_one_graph_and_draws_what_it_would_have(robot):
+    graphs, options = [], ["train.accumulation=2", "denoiser.down_dims=[8]", "image.shift=2", "image.backgrounds=0.5"]
+    plain, trainer = (make_trainer(robot, f"train.compile={each}", *options) for each in (False, True))
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
         for step in range(2):
-            trainer.train_step(trainer.load_batch(step))
-    assert len(graphs) == 1
+            loss, expected = (each.train_step(each.load_batch(step)) for each in (trainer, plain))
+            assert loss == pytest.approx(expected, rel=1e-3)
+    assert len(graphs) == 3  # the augmentation, the networks and the colours' loss

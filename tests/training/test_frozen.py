@@ -80,14 +80,14 @@ def test_the_rest_goes_on_learning_while_the_encoder_stays_and_a_resume_is_exact
     assert rates[:6] == rates[6:] and rates[5] < rates[1] / 4
 
 
-def test_each_stage_compiles_as_one_graph():
+def test_the_frozen_stage_compiles_as_one_more_graph():
     graphs, settings = [], {"train__steps": 4, "train__frozen_share": 0.5, "train__compile": True}
     trainer = auto_trainer(pointing((2, 2)), data__val_fraction=0, **settings)
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
         for step in range(4):
             trainer.train_step(trainer.load_batch(step))
-    assert len(graphs) == 2
+            assert len(graphs) == (3 if step < 2 else 4)
 
 
 def test_a_policy_points_at_the_dot_that_it_is_told_of():

@@ -1,13 +1,13 @@
 """Exact frames from a video file, and the one rule for which of them goes with each row of an episode."""
 
 from collections.abc import Iterator
+from functools import cache
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
 from diffpolicy.data import limits
 from diffpolicy.data.columns import Column, camera_slack
@@ -23,8 +23,12 @@ SUFFIXES = (".mp4", ".mkv", ".mov", ".webm", ".avi")
 MAX_FRAMES_WITHOUT_SEEK = 32
 # FFmpeg goes by content, and would otherwise follow a playlist to other files or to the network.
 ONLY_PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
-# Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise. Since then it has no such option.
-ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+
+
+@cache
+def _av() -> Any:
+    """Only once there is a video: every format's module is imported to recognise a dataset."""
+    return import_module("av")
 
 
 class Video:
@@ -41,7 +45,9 @@ class Video:
             stream = container.streams.video[0]
             if stream.codec_context is None:
                 fix = "Unless it is damaged, upgrade av or convert it to H.264."
-                raise DataError(f"{path} has a codec that av {av.__version__} cannot decode. {fix}", Cause.UNREADABLE)
+                raise DataError(
+                    f"{path} has a codec that av {_av().__version__} cannot decode. {fix}", Cause.UNREADABLE
+                )
             pixels = stream.codec_context.format
             is_deep = pixels is not None and 8 < pixels.components[0].bits <= 16 and not pixels.is_rgb
             is_depth = is_deep and (declared_depth or len(pixels.components) == 1)
@@ -90,7 +96,7 @@ class _Decoder:
         self._stream = self._container.streams.video[0]
         self._stream.codec_context.thread_count = 1  # episodes are decoded side by side instead
         self._frames = self._container.decode(self._stream)
-        self._converter = VideoReformatter()
+        self._converter = _av().video.reformatter.VideoReformatter()
         self._position = -1
         self._frame: Any = None
 
@@ -136,7 +142,9 @@ _decoders: CursorPool[_Decoder] = CursorPool(THREADS + 2)
 
 
 def _open(path: Path) -> Any:
-    return av.open(str(path.absolute()), container_options=ONLY_PLAIN_FILES, **ANY_TAGS)
+    # Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise. Since then it cannot be told.
+    any_tags = {"metadata_errors": "ignore"} if int(_av().__version__.partition(".")[0]) < 19 else {}
+    return _av().open(str(path.absolute()), container_options=ONLY_PLAIN_FILES, **any_tags)
 
 
 def _packets(container: Any) -> Iterator[tuple[int, int, bool]]:
@@ -145,7 +153,7 @@ def _packets(container: Any) -> Iterator[tuple[int, int, bool]]:
         for packet in container.demux(video=0):
             if packet.size and packet.pts is not None and not packet.is_corrupt:
                 yield packet.pts, packet.duration, not packet.is_discard
-    except av.InvalidDataError:
+    except _av().InvalidDataError:
         return
 
 
@@ -156,7 +164,7 @@ def _ticks_from_header(container: Any, stream: Any) -> np.ndarray:
         ticks = first + np.arange(count) * (duration // count)
         try:
             container.seek(int(ticks[-1]), stream=stream)
-        except av.FFmpegError:
+        except _av().FFmpegError:
             return np.array([])
         tail = sorted(_packets(container))
         if tail and tail == [(tick, duration // count, True) for tick in ticks[-len(tail) :].tolist()]:

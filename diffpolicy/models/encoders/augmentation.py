@@ -10,7 +10,7 @@ from diffpolicy.core import pad_axes
 from diffpolicy.core.fused.frames import recolour, repaint, shifted, suits_frames
 from diffpolicy.core.images import crop_rows
 from diffpolicy.utils.random import BatchRandom
-from diffpolicy.utils.transfers import upload
+from diffpolicy.utils.transfers import constant
 
 LUMA = (0.299, 0.587, 0.114)
 TINT = 0.25  # of the strength: lighting changes a scene's colour less than its brightness
@@ -39,11 +39,11 @@ def jitter_colours(frames: Tensor, strength: float, random: BatchRandom) -> Tens
     changes = (strength * (2 * random.rand(6) - 1))[:, None]
     saturation, contrast, brightness, tint = changes.split([1, 1, 1, 3], dim=2)
     # All four are linear, so one matrix product over the pixels does them together.
-    gain, luma = (1 + brightness) * (1 + TINT * tint), upload(torch.tensor(LUMA), changes)[:, None]
-    of_pixel = ((1 + saturation) * upload(torch.eye(3), changes) - saturation * luma) * (1 + contrast)
+    gain, luma = (1 + brightness) * (1 + TINT * tint), constant(LUMA, changes.device)[:, None]
+    of_pixel = ((1 + saturation) * torch.eye(3, device=changes.device) - saturation * luma) * (1 + contrast)
     weights = torch.cat([of_pixel, -contrast * luma.expand(3, 3)], dim=1) * gain
     mixes = torch.cat([weights / 127.5, gain - 1 - weights.sum(dim=1, keepdim=True)], dim=1)
-    return recolour(frames, mixes.to(frames.device))
+    return recolour(frames, mixes)
 
 
 def change_background(frames: Tensor, colours: Sequence[Sequence[int]], chance: float, random: BatchRandom) -> Tensor:
@@ -51,7 +51,7 @@ def change_background(frames: Tensor, colours: Sequence[Sequence[int]], chance: 
 
     Going by colour works for a camera that moves too, and leaves the robot and the objects in front of the paint.
     """
-    colour_B3 = upload(torch.tensor(colours, dtype=torch.float32), frames.device)[random.randint(len(colours))]
+    colour_B3 = constant(colours, frames.device)[random.randint(len(colours))].float()
     draw, style, texture = random.rand(3).unbind(1)
     keeps_surface = (style < CLUTTER_ONLY)[:, None]
     grey, saturation, hue = random.rand(5).split([1, 1, 3], dim=1)

@@ -1,5 +1,6 @@
 """Policy folders: `config.json` and `model.safetensors`, which load with no dataset, Hydra or pickle."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,8 @@ import torch
 
 from diffpolicy.config.migrations import migrate_policy
 from diffpolicy.config.settings import flatten
+from diffpolicy.core.fused.build import load_kernel
+from diffpolicy.modalities.image import MAX_CPU_PIXELS
 from diffpolicy.models.weights import first_misfit, load_finite
 from diffpolicy.policy.io.model_card import Facts, write_card
 from diffpolicy.policy.policy import Policy
@@ -28,6 +31,7 @@ from diffpolicy.utils.tensor_files import read_tensors, write_tensors
 FORMAT_VERSION = 4
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 SMALL_FRAME_SIDE = 64
+MAX_CPU_PARAMETERS = 4_000_000
 ALWAYS_STORED = (
     *("policy.horizon", "policy.n_obs_steps", "policy.n_action_steps", "policy.normalize", "policy.obs_mlp"),
     *("image.resize", "image.letterbox", "image.crop", "image.history", "process.inference_steps", "transforms"),
@@ -64,8 +68,17 @@ def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, 
     if misfit := first_misfit(weights, policy):
         raise UserError(f"The weights in {folder} do not fit its {CONFIG}: {misfit}. Restore both files.")
     load_finite(weights, policy, folder / WEIGHTS)
+    if device == "auto" and target.type != "cpu" and _is_quicker_on_a_cpu(policy):
+        target = torch.device("cpu")
     _check_sizes(policy.to(target).eval().requires_grad_(False), folder)
     return policy
+
+
+def _is_quicker_on_a_cpu(policy: Policy) -> bool:
+    """The CPU's kernel has finished a small policy's chunk long before a GPU has been told all its steps."""
+    pixels = sum(math.prod(size) * policy.spec.modalities[key].steps for key, size in policy.spec.frame_sizes.items())
+    is_small = sum(each.numel() for each in policy.parameters()) < MAX_CPU_PARAMETERS and pixels <= MAX_CPU_PIXELS
+    return is_small and bool(load_kernel())
 
 
 def find_policy(path: str | Path) -> Path:

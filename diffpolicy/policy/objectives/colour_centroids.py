@@ -15,7 +15,6 @@ from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.registry import OBJECTIVES
 from diffpolicy.utils.errors import require
 from diffpolicy.utils.random import BatchRandom
-from diffpolicy.utils.transfers import upload
 
 BIN = 8  # levels of a colour channel that are looked up together
 SKIP = 2  # every second pixel gives much the same centroids
@@ -35,11 +34,14 @@ class ColourCentroids(Objective):
     where to look for a colour that few frames show.
     """
 
+    compiles = True
+    nearest: Tensor
+    """For each camera, the place in its palette of each bin of colours."""
+
     def __init__(self, palettes: dict[str, Palette], weight: PositiveFloat = 1.0, heat: NonNegativeFloat = 0.0) -> None:
         super().__init__()
         self.palettes, self.weight, self.heat = palettes, weight, heat
         self.heat_maps = list(palettes) if heat else []
-        self._nearest: dict[str, Tensor] = {}
 
     def build(self, spec: PolicySpec, feature_dims: Mapping[str, int]) -> None:
         require(
@@ -47,6 +49,7 @@ class ColourCentroids(Objective):
             "colour_centroids: heat needs encoder=causal_video.",
         )
         bins = torch.cartesian_prod(*[torch.arange(BIN / 2, 256, BIN, device="cpu")] * 3)
+        nearest = []
         for key, palette in self.palettes.items():
             require(key in spec.frame_sizes and key in feature_dims, f"colour_centroids: '{key}' is no encoded camera.")
             require(2 * len(palette) <= feature_dims[key], f"colour_centroids: '{key}' has too few keypoints.")
@@ -54,14 +57,15 @@ class ColourCentroids(Objective):
             for own, (_, _, _, *radius) in zip(distances.T, palette, strict=True):
                 if radius:
                     own.copy_((own - radius[0]).where(own < radius[0], torch.inf))
-            self._nearest[key] = distances.argmin(dim=1)
+            nearest.append(distances.argmin(dim=1))
+        self.register_buffer("nearest", torch.stack(nearest), persistent=False)
 
     def loss(self, batch: Batch, rows: slice, features: Observations, random: BatchRandom | None) -> Tensor:
         errors = []
-        for key, palette in self.palettes.items():
+        for (key, palette), table in zip(self.palettes.items(), self.nearest, strict=True):
             keypoints = features[key][:, -1, : 2 * len(palette)].unflatten(1, (-1, 2))
             red, green, blue = (batch.shifted[key][:, -1, :, ::SKIP, ::SKIP] >> BIN.bit_length() - 1).int().unbind(1)
-            nearest = upload(self._nearest[key], red.device)[(red * (256 // BIN) + green) * (256 // BIN) + blue]
+            nearest = table[(red * (256 // BIN) + green) * (256 // BIN) + blue]
             targets, pixels = centroids(nearest, len(palette))
             error, certainty = (keypoints - targets).abs(), pixels > 0
             if self.heat:

@@ -21,6 +21,8 @@ class Objective(nn.Module):
     """Observations that `observe` reads, in place of an encoder."""
     heat_maps: Sequence[str] = ()
     """Cameras whose heat maps `loss` finds among the features, as `ObservationEncoder.encode` names them."""
+    compiles = False
+    """Whether `loss` draws no random numbers and reads nothing from the CPU, so that `train.compile` takes it in."""
     normalizers: Mapping[str, Normalizer] = {}
     """By label. They are fitted along with the policy's."""
 

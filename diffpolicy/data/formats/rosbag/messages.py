@@ -12,7 +12,6 @@ from operator import attrgetter
 from struct import unpack_from
 from typing import Any, Literal, NamedTuple
 
-import av
 import numpy as np
 
 from diffpolicy.data.columns import Column
@@ -173,7 +172,11 @@ def _pixels(image: Any, where: object) -> np.ndarray:
     rows = np.frombuffer(image.data, ">" + dtype if image.is_bigendian else dtype).reshape(image.height, -1)
     pixels = rows[:, : image.width * channels].reshape(image.height, image.width, channels)[..., taken]
     pixels = np.ascontiguousarray(pixels, dtype)
-    return av.VideoFrame.from_ndarray(pixels, "yuyv422").to_ndarray(format="rgb24") if channels == 2 else pixels
+    if channels != 2:
+        return pixels
+    import av
+
+    return av.VideoFrame.from_ndarray(pixels, "yuyv422").to_ndarray(format="rgb24")
 
 
 def _decompressed(format: str, data: bytes, where: object) -> np.ndarray:
