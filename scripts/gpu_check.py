@@ -26,7 +26,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 
 import diffpolicy
-from benchmarks import arm, chunk, training
+from benchmarks import arm
 from benchmarks.timing import Bench
 from diffpolicy.cli.output import say
 from diffpolicy.config.design import Settings
@@ -39,6 +39,7 @@ from diffpolicy.utils.files import write_text
 ROOT = Path(__file__).resolve().parents[1]
 SHOWN_LINES, CPU_STEPS, COMPARED_STEPS = 40, 200, 6
 TOLERANCE = 0.02  # a GPU's convolutions round to 10 bits
+SECONDS_IN_ALL, SECONDS_A_CHECK = 465, 180  # on CUDA; other devices get four times as long
 TEST_PACKAGES = ("pytest", "hypothesis", "pymunk", "h5py")
 
 
@@ -52,7 +53,6 @@ class Options(Settings):
 class Check(NamedTuple):
     title: str
     work: Callable[[], object]
-    limit_seconds: int
     lacks: str = ""
     """Why it cannot run here."""
 
@@ -90,9 +90,16 @@ def resumes_exactly(folder: Path, device: str) -> None:
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def timed(bench: Bench) -> None:
-    chunk.run_default(bench)
+def times_steps(bench: Bench) -> None:
+    from benchmarks import training  # the baselines take long to import, and each check's process would
+
     training.run_default_step(bench)
+
+
+def times_a_chunk(bench: Bench) -> None:
+    from benchmarks import chunk
+
+    chunk.run_default(bench)
 
 
 def passes_its_tests() -> None:
@@ -100,31 +107,30 @@ def passes_its_tests() -> None:
 
 
 def checks(options: Options, device: torch.device, folder: Path) -> list[Check]:
-    """On a GPU, their limits add up to under eight minutes."""
     name, is_cpu = str(device), device.type == "cpu"
     stop_at, no_gpu = options.stop_at or (CPU_STEPS if is_cpu else None), "it needs a GPU" * is_cpu
     no_cuda = "it needs a CUDA GPU" * (device.type != "cuda")
     missing = ", ".join(each for each in TEST_PACKAGES if not find_spec(each))
-    eager, compiled = (Bench(device, options.seconds, compiles, None, [], None) for compiles in (False, True))
+    eager, compiled = (Bench(device, options.seconds, compiles, None, [], None) for compiles in (False, not no_cuda))
     return [
-        Check("Training from state", partial(learns, "state", folder, name, stop_at), 65),
-        Check("Training from two cameras", partial(learns, "camera", folder, name, stop_at), 80),
-        Check("The same results as on the CPU", partial(agrees_with_the_cpu, folder, name), 55, no_gpu),
-        Check("Stopping and resuming", partial(resumes_exactly, folder, name), 35),
-        Check("Speed", partial(timed, eager), 55),
-        Check("A compiled chunk", partial(chunk.run_default, compiled), 95, no_cuda),
-        Check("The CUDA tests", passes_its_tests, 90, no_cuda or (missing and f"they need {missing}")),
+        Check("Training from state", partial(learns, "state", folder, name, stop_at)),
+        Check("Training from two cameras", partial(learns, "camera", folder, name, stop_at)),
+        Check("The same results as on the CPU", partial(agrees_with_the_cpu, folder, name), no_gpu),
+        Check("Stopping and resuming", partial(resumes_exactly, folder, name)),
+        Check("The speed of a step", partial(times_steps, eager)),
+        Check("The speed of a chunk", partial(times_a_chunk, compiled)),
+        Check("The CUDA tests", passes_its_tests, no_cuda or (missing and f"they need {missing}")),
     ]
 
 
-def run(check: Check, log: Path, patience: int) -> tuple[str, str]:
+def run(check: Check, log: Path, seconds: float) -> tuple[str, str]:
     """Its verdict, and the end of what it printed. Each gets its own process, which a CUDA error ruins."""
-    if check.lacks:
-        return f"not run, since {check.lacks}", ""
+    if check.lacks or seconds <= 0:
+        return f"not run, since {check.lacks or 'the time was up'}", ""
     log.write_text("")
     started, process = time.monotonic(), get_context("spawn").Process(target=_logged, args=(check.work, log))
     process.start()
-    process.join(patience * check.limit_seconds)
+    process.join(seconds)
     verdict = "FAILED to finish" if process.is_alive() else "FAILED" if process.exitcode else "passed"
     process.kill()
     lines = log.read_text(errors="replace").strip().splitlines()
@@ -157,10 +163,13 @@ def main(arguments: Sequence[str]) -> int:
     options = validate(Options, dict(argument.partition("=")[::2] for argument in arguments))
     device, verdicts = choose_device(options.device), []
     report = f"# diffpolicy's GPU check\n\n{machine(device)}\n"
+    patience = 1 if device.type == "cuda" else 4
+    deadline = time.monotonic() + patience * SECONDS_IN_ALL
     with TemporaryDirectory() as folder:
         for check in checks(options, device, Path(folder)):
             say(check.title)
-            verdict, output = run(check, Path(folder, "log"), patience=1 if device.type == "cuda" else 4)
+            seconds = min(patience * SECONDS_A_CHECK, deadline - time.monotonic())
+            verdict, output = run(check, Path(folder, "log"), seconds)
             say(f"  {verdict}")
             verdicts.append(verdict)
             report += f"\n## {check.title}: {verdict}\n" + f"\n```\n{output}\n```\n" * bool(output)

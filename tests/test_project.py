@@ -58,7 +58,7 @@ def test_the_gpu_check_runs_on_a_cpu_without_video_simulators_or_codecs(tmp_path
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     run_script("scripts/gpu_check.py", "device=cpu", "stop_at=20", "seconds=0.01", "report=report.md")
     report = Path("report.md").read_text()
-    assert (report.count(": passed in"), report.count(": not run, since it needs a")) == (4, 3)
+    assert (report.count(": passed in"), report.count(": not run, since it needs a")) == (5, 2)
     assert report.count("| diffpolicy |") == 3
     assert str(ROOT) not in report
     run_script("train.py", f"data.path={robot}", "run_dir=run", *TINY)

@@ -63,7 +63,7 @@ def bootstrap_mean(values: Sequence[float]) -> Estimate:
     return Estimate(float(sample.mean()), float(low), float(high))
 
 
-def student_mean(values: np.ndarray) -> Estimate | None:
+def student_mean(values: np.ndarray, least: float = -math.inf) -> Estimate | None:
     """Of those that are not NaN. With the few episodes that a run holds out, a bootstrap would be far too narrow."""
     sample = values[~np.isnan(values)]
     if not len(sample):
@@ -72,7 +72,7 @@ def student_mean(values: np.ndarray) -> Estimate | None:
     if degrees:
         quantile = T_95.get(degrees, Z_95 + 2.4 / degrees + 3 / degrees**2)
         margin = quantile * float(sample.std(ddof=1)) / math.sqrt(len(sample))
-    return Estimate(mean, mean - margin, mean + margin)
+    return Estimate(mean, float(np.maximum(mean - margin, least)), mean + margin)
 
 
 def ratio_of_means(values: np.ndarray, others: np.ndarray) -> Estimate | None:

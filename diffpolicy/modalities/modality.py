@@ -37,7 +37,7 @@ class Modality:
     dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     """Of the arrays that `predict` and an exported graph take."""
     inherited: ClassVar[tuple[str, ...]] = ()
-    """The saved arguments that the weights depend on, which fine-tuning keeps."""
+    """The saved arguments that the weights depend on, which fine-tuning keeps. A mapping is added to."""
     summary = "numbers in the dataset's units"
 
     def __init__(self, key: str, design: PolicyDesign, shape: Shape) -> None:
@@ -150,7 +150,8 @@ class Modality:
     @classmethod
     def continued(cls, described: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
         """The saved arguments of a policy that goes on from one which had those `before`."""
-        return described | {name: before[name] for name in cls.inherited if name in before}
+        kept = {name: before[name] for name in cls.inherited if name in before}
+        return described | {name: described[name] | x if isinstance(x, dict) else x for name, x in kept.items()}
 
     def example(self, random: np.random.Generator, leading: Shape) -> np.ndarray:
         """Plausible values (*leading, *tensor_shape), to trace and check a graph with."""

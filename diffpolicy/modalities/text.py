@@ -41,7 +41,7 @@ class Text(Modality):
     new task had no data for.
     """
 
-    priority, group, inherited = -1, "vectors", ("gates",)
+    priority, group, inherited = -1, "vectors", ("known", "gates")
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Text(Modality):
         present, old = described["known"], before.get("known", {})
         displaced = old if present.keys() - old.keys() else before.get("forgotten", ())
         forgotten = [sentence for sentence in displaced if sentence not in present]
-        return super().continued(described, before) | {"known": present | old, "forgotten": forgotten}
+        return super().continued(described, before) | {"forgotten": forgotten}
 
     def table(self, source: EpisodeSource, episodes: Sequence[int], cache_dir: Path | None) -> Table:
         from diffpolicy.data.tables import MemoryTable

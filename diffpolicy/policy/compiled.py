@@ -6,7 +6,6 @@ Random numbers are drawn outside them all, on the CPU, so that a seed gives the 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -124,10 +123,15 @@ class CompiledChunks:
         if any(nudges) or (self.is_warm and shapes not in self._buffers):
             return self._plain(obs, streamed, noise, fresh_noise, committed, steps, nudges)
         if shapes not in self._buffers:
-            draws = count()
-            self._plain(obs, streamed, noise, lambda: (next(draws), noise.to(self._device))[1], (), steps)
+            drawn: list[Tensor] = []
+
+            def draw() -> Tensor:
+                drawn.append(noise)
+                return noise.to(self._device)
+
+            self._plain(obs, streamed, noise, draw, (), steps)
             # Other strides, or two arguments that share memory, would be compiled anew.
-            likes = [*given, self._actions, *[noise] * (1 + next(draws))]
+            likes = [*given, self._actions, noise, *drawn]  # the mask is as large as the noise
             self._buffers[shapes] = [torch.zeros(x.shape, dtype=x.dtype, device=self._device) for x in likes]
         buffers = self._buffers[shapes]
         actions, mask, *fresh = buffers[len(given) :]

@@ -92,7 +92,7 @@ class Muon(torch.optim.Optimizer):
                 if not (state := self.state[parameter]):
                     state["momentum"] = torch.zeros_like(parameter)
                 short, long = sorted(_sides(parameter.shape))
-                if not parameter.is_cpu and short <= MAX_PADDED[0] and long <= MAX_PADDED[1]:
+                if parameter.is_cuda and short <= MAX_PADDED[0] and long <= MAX_PADDED[1]:
                     padded.append(parameter)
                 elif suits_muon(*(tensors := (parameter, state["momentum"], parameter.grad))):
                     small.append(tensors)

@@ -14,6 +14,7 @@ Contenders = dict[str, Callable[[], object]]
 MIN_ROUNDS = 3
 CUDA_WARM_UPS = 4  # the first calls load kernels and fill the allocator
 SECONDS_PER_TURN = 0.005
+CUDA_CALLS = 10  # a turn ends with a wait for the GPU, which calls in a row, as in training, do not have
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Bench:
         for work in [*contenders.values()] * CUDA_WARM_UPS * (self.device.type == "cuda"):
             work()
         calls = max(1, round(SECONDS_PER_TURN / min(self.time(work) for work in contenders.values())))
+        calls = max(calls, CUDA_CALLS) if self.device.type == "cuda" and not pause else calls
         times: dict[str, list[float]] = {name: [] for name in contenders}
         order, deadline = list(contenders), time.perf_counter() + seconds
         while len(times[order[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:

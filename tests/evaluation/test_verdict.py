@@ -159,3 +159,8 @@ def test_the_intervals_cover_the_truth_even_with_few_episodes(count):
     means, ratios = [student_mean(a) for a, _ in samples], [ratio_of_means(a * b, b) for a, b in samples]
     for estimates in (means, ratios):
         assert 0.93 < np.mean([each.low < 1 < each.high for each in estimates]) < 0.97
+
+
+def test_the_interval_of_an_error_stops_at_zero():
+    assert student_mean(np.array([1.0, 5.0]), least=0).low == 0 > student_mean(np.array([1.0, 5.0])).low
+    assert np.isnan(student_mean(np.array([1.0]), least=0).low)

@@ -8,7 +8,7 @@ from diffpolicy.config.settings import OptimizerSettings
 from diffpolicy.training.batches import step_indices
 from diffpolicy.training.loggers import Logger
 from diffpolicy.training.metrics import MetricsLog
-from diffpolicy.training.muon import Muon, orthogonalize
+from diffpolicy.training.muon import Muon, _padded_updates, _updates, orthogonalize
 from diffpolicy.training.optimizer import Optimizer
 from tests.core.strategies import seeded
 from tests.helpers import loss_of, make_trainer
@@ -108,3 +108,12 @@ def test_muon_stays_bounded_for_vanishing_gradients():
     matrix = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
     for update in orthogonalize([matrix * 10.0**-power for power in range(30)]):
         assert torch.linalg.matrix_norm(update, 2) < 1.3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_padding_matrices_into_one_batch_changes_no_update(seed):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = [(*torch.randint(2, 40, (2,), generator=generator).tolist(), *[3] * (n % 3)) for n in range(6)]
+    momenta = [torch.randn(shape, generator=generator) * 10.0**-n for n, shape in enumerate(shapes)]
+    for each, update in zip(momenta, _padded_updates(momenta), strict=True):
+        torch.testing.assert_close(update, _updates([each])[0], rtol=0, atol=2e-3)

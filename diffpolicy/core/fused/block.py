@@ -10,6 +10,8 @@ from diffpolicy.core.fused.program import Value, trace_block
 from diffpolicy.core.modes import PaddingMode, sequence_mode
 from diffpolicy.core.padding import pad
 
+MAX_FUSED_PRODUCTS = 1 << 20
+
 
 class FusedConv1d(nn.Module):
     """Pad, convolve and optionally apply GroupNorm, Mish, FiLM and a residual, over (B,T,C).
@@ -85,6 +87,10 @@ class FusedConv1d(nn.Module):
         elif x.is_cpu and torch.is_autocast_enabled("cpu"):  # oneDNN's bfloat16 products beat its convolutions
             windows = pad(x, top=before, bottom=after, mode=mode).unfold(1, size, stride)
             y = F.linear(windows.flatten(2), self.weight.flatten(1), self.bias)
+        elif _is_worth_fusing(x, self.weight):
+            windows_B1TK = pad(x, top=before, bottom=after, mode=mode).unfold(1, size, stride).flatten(2)[:, None]
+            y_BCT = (windows_B1TK * self.weight.flatten(1)[:, None]).sum(-1)
+            y = y_BCT.transpose(1, 2) if self.bias is None else y_BCT.transpose(1, 2) + self.bias
         elif mode == "constant" and before == after:
             y = F.conv1d(x_BCT, self.weight, self.bias, stride, before).transpose(1, 2)
         else:
@@ -112,3 +118,9 @@ class FusedConv1d(nn.Module):
             raise ValueError(f"film needs a norm, and the shape ({shape[0]}, {2 * channels}); got {tuple(film.shape)}.")
         if residual is not None and residual.shape != (shape[0], self.geometry.output_length(shape[1]), channels):
             raise ValueError(f"residual has shape {tuple(residual.shape)}, which is not the output's.")
+
+
+def _is_worth_fusing(x: Tensor, weight: Tensor) -> bool:
+    """Written as a sum, a tiny convolution compiles to one GPU kernel with what precedes it. cuDNN's takes three."""
+    is_compiled = x.is_cuda and torch.compiler.is_compiling()
+    return is_compiled and not torch.is_grad_enabled() and x.shape[:2].numel() * weight.numel() <= MAX_FUSED_PRODUCTS

@@ -54,6 +54,7 @@ class OfflineReport:
 
     def breakdown(self, errors: Callable[..., np.ndarray] | None = None) -> Breakdown:
         """Of `errors`, which takes the last two arguments of `Errors.by_episode`; by default, the policy's."""
+        least = -math.inf if errors else 0  # a difference may be negative, but an error cannot
         errors = errors or partial(self.evidence.errors["policy"].by_episode, self.evidence.steps)
         labels, total = self.evidence.labels, errors()
         groups = {
@@ -63,7 +64,7 @@ class OfflineReport:
             "by_episode": dict(zip(self.episodes, total[:, None], strict=True)),
         }
         return {
-            name: {label: estimate for label, values in group.items() if (estimate := student_mean(values))}
+            name: {label: estimate for label, values in group.items() if (estimate := student_mean(values, least))}
             for name, group in groups.items()
             if group
         }
