@@ -11,6 +11,7 @@ import zarr
 from safetensors.torch import load_file
 
 from diffpolicy.config.compose import Overrides
+from diffpolicy.policy.compiled import TRACES_WHOLE
 from diffpolicy.training.build import build_trainer
 from diffpolicy.training.distributed import Distributed
 from diffpolicy.training.run_config import new_config
@@ -18,6 +19,7 @@ from diffpolicy.training.run_config import new_config
 ROOT = Path(__file__).parents[1]
 TINY = ["train.steps=2", "train.batch_size=4", "policy.obs_mlp=[16]", "eval.episodes=0", "eval.every=0", "device=cpu"]
 
+needs_tracing = pytest.mark.skipif(not TRACES_WHOLE, reason="needs PyTorch 2.11")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 

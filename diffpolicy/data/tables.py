@@ -47,7 +47,9 @@ class CachedTable(Table):
         self._channel_axis = -3 if modality.group == "frames" else -1  # is stored last, as CPUs convolve fastest
 
         def prepared(values: np.ndarray) -> np.ndarray:
-            return modality.prepare(torch.tensor(values)).movedim(self._channel_axis, -1).contiguous().numpy()
+            # Copying a large frame takes longer than resizing it does.
+            own = np.require(values, requirements="CW") if modality.group == "frames" else values.copy()
+            return modality.prepare(torch.from_numpy(own)).movedim(self._channel_axis, -1).contiguous().numpy()
 
         blank = prepared(np.zeros((1, *modality.shape), modality.dtype))
         self.reader = FrameReader(

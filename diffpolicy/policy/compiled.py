@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from diffpolicy.data.windows import Observations
+from diffpolicy.utils.errors import require
 from diffpolicy.utils.random import CPU, BatchRandom
 from diffpolicy.utils.transfers import upload
 
 WARM_UPS = 3  # the first call compiles, and CUDA graphs are captured on the next ones
+TRACES_WHOLE = torch.__version__ >= "2.11"  # 2.6 cuts the graphs up or fails, and those between are untried
 Function = Callable[..., Any]
 Draw = Callable[[BatchRandom], Tensor]
 
@@ -98,6 +100,7 @@ class CompiledChunks:
     """
 
     def __init__(self, policy: Any) -> None:
+        require(TRACES_WHOLE, f"policy.compile() needs PyTorch 2.11 or newer, not {torch.__version__}. Upgrade it.")
         self._plain, self.is_warm = partial(type(policy).chunks, policy), False
         self._actions = torch.zeros(1, policy.horizon, policy.spec.action_dim)
         self._device, self._buffers = policy.device, dict[Any, list[Tensor]]()

@@ -149,8 +149,15 @@ def _pair_parked_joints(
 
 def correlations(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """(N,X) and (N,Y) -> (X,Y). 0 for a constant column."""
-    x, y = ((v - v.mean(0)) / np.where(v.std(0) > 1e-9 * np.abs(v).max(0), v.std(0), np.inf) for v in (x, y))
-    return x.T @ y / len(x)
+    (x, x_lengths), (y, y_lengths) = map(_centred, (x, y))
+    return x.T @ y / x_lengths[:, None] / y_lengths
+
+
+def _centred(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Less their means, and each column's length then. That is infinite where only rounding is left."""
+    centred = values - (mean := values.mean(0))
+    lengths = np.sqrt(np.einsum("nc,nc->c", centred, centred))
+    return centred, np.where(lengths > 1e-9 * len(values) ** 0.5 * np.abs(mean), lengths, np.inf)
 
 
 class _Shape(NamedTuple):

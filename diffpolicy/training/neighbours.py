@@ -18,6 +18,7 @@ MAX_NEIGHBOURS, EPISODES_PER_NEIGHBOUR = 6, 8  # so a way that an eighth of the 
 MAX_DISTANCE = 2.0  # times the median
 MIN_SPREAD = 0.5  # of the median column's, or a parked joint's jitter would choose the neighbours
 COMPARED_WAYPOINTS = 6
+ROWS_AT_ONCE = 2048
 WINDOWS_AT_ONCE = 32_000  # neighbours are sought among so many, which keeps the time in proportion to the data
 
 
@@ -72,9 +73,13 @@ def _standardised(values: Tensor) -> Tensor:
 
 def nearest(features: Tensor, counts: list[int], wanted: int) -> Tensor:
     """(N, `wanted`): each window's best match in so many other episodes, or itself where that is far."""
-    distances, matches = [], []
+    distances, matches, squares = [], [], features.square().sum(1)
     for start, episode in zip(accumulate([0, *counts]), features.split(counts), strict=False):
-        distance, match = torch.cdist(features, episode).min(dim=1)
+        # Not cdist, which would take the root of every pair's distance, and in memory that no cache holds.
+        own = squares[start : start + len(episode)]
+        found = [own.addmm(part, episode.T, alpha=-2).min(dim=1) for part in features.split(ROWS_AT_ONCE)]
+        least, match = map(torch.cat, zip(*found, strict=True))
+        distance = (least + squares).clamp(min=0).sqrt()
         distance[start : start + len(episode)] = torch.inf
         distances.append(distance)
         matches.append(match + start)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
-from diffpolicy.policy.compiled import compile_training
+from diffpolicy.policy.compiled import TRACES_WHOLE, compile_training
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distractors import Distractors
 from diffpolicy.training.distributed import Distributed
@@ -90,7 +90,8 @@ class Trainer:
         policy = self.policy
         parts = *policy.modules(), *policy.spec.modalities.values()
         return (
-            self.config.train.steps >= MIN_CAPTURED_STEPS
+            TRACES_WHOLE
+            and self.config.train.steps >= MIN_CAPTURED_STEPS
             and sum(each.numel() for each in policy.parameters()) < MAX_CAPTURED_PARAMETERS
             and {type(each).__module__.partition(".")[0] for each in parts} <= {"diffpolicy", "torch"}
             and threading.current_thread() is threading.main_thread()  # PyTorch keeps its graphs by thread

@@ -7,7 +7,7 @@ from diffpolicy import UserError
 from diffpolicy.core.fused.build import load_kernel
 from diffpolicy.policy.io.storage import save_policy
 from diffpolicy_client.controller import ChunkRequest
-from tests.helpers import random_obs
+from tests.helpers import needs_tracing, random_obs
 from tests.policies import DDIM, UNET, tiny_policy
 from tests.policy.test_combinations import STREAMING, observation
 
@@ -94,6 +94,7 @@ def test_a_small_policy_acts_on_the_cpu_unless_a_gpu_is_asked_for(gpu, tmp_path)
     assert [diffpolicy.load(*each).device.type for each in asked] == ["cpu", "cuda", "cuda"]
 
 
+@needs_tracing
 @pytest.mark.parametrize(
     "design", [{}, *(DESIGNS[name] for name in ("ddpm", "critic"))], ids=["flow", "ddpm", "critic"]
 )
@@ -111,6 +112,7 @@ def test_a_chunk_compiles_as_one_graph_before_the_robot_moves(design):
     assert len(graphs) == 1
 
 
+@needs_tracing
 def test_a_compiled_agent_streams_its_cameras_without_compiling_again():
     plain, compiled, graphs = tiny_policy(**STREAMING), tiny_policy(**STREAMING), []
     torch.compiler.reset()

@@ -6,7 +6,7 @@ import torch
 from diffpolicy import UserError
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.training.metrics import read_metrics
-from tests.helpers import assert_same_checkpoint, make_trainer, needs_cuda
+from tests.helpers import assert_same_checkpoint, make_trainer, needs_cuda, needs_tracing
 from tests.training.test_accumulation import Jitter
 from tests.training.test_reference_losses import write_data
 
@@ -63,6 +63,7 @@ def test_a_gpu_trains_as_the_cpu_does(gpu, data, name, capsys):
 
 
 @needs_cuda
+@needs_tracing
 @pytest.mark.parametrize("name", CAPTURED)
 def test_cuda_graphs_train_as_the_cpu_does(data, name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -74,6 +75,7 @@ def test_cuda_graphs_train_as_the_cpu_does(data, name, monkeypatch):
     assert len(waits := waits_in(trainer, 1)) == 1, waits
 
 
+@needs_tracing
 @pytest.mark.parametrize(
     ("option", "captures"),
     [

@@ -10,7 +10,7 @@ from diffpolicy.policy.transforms import Transform
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.training.distributed import Distributed
 from tests.core.strategies import seeded
-from tests.helpers import make_trainer
+from tests.helpers import make_trainer, needs_tracing
 
 
 @seeded(40)
@@ -56,6 +56,7 @@ def test_accumulation_gives_the_whole_batchs_loss_and_gradients(pusht, options, 
     assert (cut_gradient - gradient).norm() < 1e-4 * gradient.norm()
 
 
+@needs_tracing
 def test_each_part_of_a_step_compiles_as_one_graph_and_draws_what_it_would_have(robot):
     graphs, options = [], ["train.accumulation=2", "denoiser.down_dims=[8]", "image.shift=2", "image.backgrounds=0.5"]
     plain, trainer = (make_trainer(robot, f"train.compile={each}", *options) for each in (False, True))

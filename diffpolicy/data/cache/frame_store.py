@@ -29,7 +29,7 @@ from diffpolicy.utils.parallel import in_parallel
 CACHE_VERSION = 3
 SAMPLED_FILES, SAMPLES, SAMPLE_BYTES = 16, 16, 4096
 IN_MEMORY_BYTES = 128 << 20
-READ_BYTES = 16 << 20
+READ_BYTES = 4 << 20  # so that decoded frames are still in the processor's cache when they are resized
 SHARD_BYTES = 512 << 20
 """Of frames as the dataset stores them: a few seconds of decoding, which is what an interruption may lose."""
 
