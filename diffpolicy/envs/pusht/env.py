@@ -103,7 +103,7 @@ class PushT:
         return {key: self._observe(LEROBOT_NAMES.get(key, key)) for key in keys}
 
     def render(self) -> np.ndarray:
-        return self._world.picture(VIDEO_SIZE, self._last_action)
+        return self._world.video_frame(VIDEO_SIZE, self._last_action)
 
     def place_actions(self, actions: np.ndarray) -> np.ndarray:
         """(N,A) -> (N,2): where they lie in `render`'s image, from 0 to 1."""

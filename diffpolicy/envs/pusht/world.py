@@ -51,18 +51,27 @@ class World:
         """(8,2): the bar's and then the stem's, in the block's frame."""
         return np.array([corner for half in self._halves for corner in half.get_vertices()])
 
-    def picture(self, size: int, cross: Sequence[float] | None = None) -> np.ndarray:
-        """(size, size, 3) uint8, with a red cross at that place."""
+    def picture(self, size: int) -> np.ndarray:
+        """(size, size, 3) uint8, as a policy sees it."""
+        return _sampled(pygame.surfarray.pixels3d(self._drawn()), size)
+
+    def video_frame(self, size: int, cross: Sequence[float] | None) -> np.ndarray:
+        """The same for people, which is smoother and far quicker to shrink, with a red cross at that place."""
+        canvas = self._drawn()
+        if cross:
+            for width, height in ((44, 6), (6, 44)):
+                canvas.fill("red", pygame.Rect(0, 0, width, height).move(cross[0] - width / 2, cross[1] - height / 2))
+        pixels = pygame.image.tobytes(pygame.transform.smoothscale(canvas, (size, size)), "RGB")
+        return np.frombuffer(pixels, np.uint8).reshape(size, size, 3).copy()
+
+    def _drawn(self) -> pygame.Surface:
         canvas = pygame.Surface((FIELD_SIZE, FIELD_SIZE))
         canvas.fill("white")
         for half in self._halves:
             at_goal = [corner.rotated(GOAL[2]) + GOAL[:2] for corner in half.get_vertices()]
             pygame.draw.polygon(canvas, "LightGreen", [each.int_tuple for each in at_goal])
         self._space.debug_draw(_Style(canvas))
-        if cross:
-            for width, height in ((44, 6), (6, 44)):
-                canvas.fill("red", pygame.Rect(0, 0, width, height).move(cross[0] - width / 2, cross[1] - height / 2))
-        return _sampled(pygame.surfarray.pixels3d(canvas), size)
+        return canvas
 
 
 class _Style(DrawOptions):
