@@ -95,7 +95,7 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     add("--host", default="127.0.0.1", help="0.0.0.0 admits other machines (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     add("--seed", type=int, default=0, help="where each connection's noise starts (default: %(default)s)")
-    add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the quickest present)")
     history = "what comes before a request's single observation: the earlier requests' (default), or itself"
     add("--history", choices=["requests", "repeat"], default="requests", help=history)
     add("--rename", nargs="+", action="extend", default=[], metavar="THEIRS=OURS", help="as images/cam_high=top")

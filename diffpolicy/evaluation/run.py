@@ -21,6 +21,7 @@ from diffpolicy.policy.collecting import SEEDS, Collector, load_for_trials
 from diffpolicy.policy.io.storage import find_policy
 from diffpolicy.registry import ENVS, Component
 from diffpolicy.utils.console import HEADING, log
+from diffpolicy.utils.device import choose_device
 from diffpolicy.utils.errors import UserError, memory_errors_as_user_errors, require
 from diffpolicy.utils.files import new_folder, new_output_folder, write_json
 from diffpolicy.utils.text import listed
@@ -50,7 +51,8 @@ def evaluations(config: EvalConfig, arrays: Episodes | None = None) -> Iterator[
     with memory_errors_as_user_errors("Lower eval.n_envs, or choose fewer data.episodes."):
         sources = [find_policy(path) for path in (config.checkpoint, config.compare) if path]
         changes = {name: _given(getattr(config, name)) for name in ("policy", "continuity", "process", "robot")}
-        loaded = [load_for_trials(source, config.device, config.eval.collect, **changes) for source in sources]
+        device = str(choose_device(config.device))  # and not the one that is quickest for a single robot
+        loaded = [load_for_trials(source, device, config.eval.collect, **changes) for source in sources]
         policies, collectors = zip(*loaded, strict=True)
         env = (policies[0].spec.env or {}) | _given(config.env)
         if "name" in env and arrays is None and not _given(dict(config.data)):

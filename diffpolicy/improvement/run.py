@@ -26,6 +26,7 @@ from diffpolicy.training.loggers import Logger
 from diffpolicy.training.metrics import MetricsLog
 from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import log, progress
+from diffpolicy.utils.device import choose_device
 from diffpolicy.utils.errors import memory_errors_as_user_errors
 from diffpolicy.utils.files import check_version, read_json, write_json
 
@@ -56,7 +57,8 @@ def improve(config: ImproveConfig) -> Improvement:
         elif run_dir:
             run_folder.check_unused(run_dir)
         source = checkpoint / "policy" if checkpoint else find_policy(str(config.checkpoint))
-        improver, step, notes = _restore(source, config.device, resumes=bool(checkpoint))
+        device = str(choose_device(config.device))  # and not the one that is quickest for a single robot
+        improver, step, notes = _restore(source, device, resumes=bool(checkpoint))
         settings = _settings_of(source)
         config = _with_earlier_demonstrations(config, settings)
         teacher: Teacher = (
@@ -108,7 +110,7 @@ def _run_rounds(
         return _how_to_resume(run_dir)
     result = notes["result"] if done > teacher.rounds else teacher.judge(improver.policy, notes)
     if config.improve.episodes and result["kept_source"] and done <= teacher.rounds:
-        source = load_policy(run_dir / "checkpoints" / step_name(0), config.device)
+        source = load_policy(run_dir / "checkpoints" / step_name(0), str(improver.policy.device))
         _save(
             checkpoints,
             teacher.rounds + 1,

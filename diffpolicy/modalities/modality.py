@@ -148,8 +148,10 @@ class Modality:
         """Add to the graph's metadata whatever its user needs to make this input."""
 
     @classmethod
-    def continued(cls, described: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-        """The saved arguments of a policy that goes on from one which had those `before`."""
+    def continued(
+        cls, described: dict[str, Any], before: dict[str, Any], source: EpisodeSource, key: str, episodes: Sequence[int]
+    ) -> dict[str, Any]:
+        """The saved arguments of a policy that goes on, with these episodes, from one which had those `before`."""
         kept = {name: before[name] for name in cls.inherited if name in before}
         return described | {name: described[name] | x if isinstance(x, dict) else x for name, x in kept.items()}
 

@@ -77,11 +77,14 @@ class Text(Modality):
         return {"size": rows.shape[1], "known": known, "gates": True}
 
     @classmethod
-    def continued(cls, described: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-        present, old = described["known"], before.get("known", {})
-        displaced = old if present.keys() - old.keys() else before.get("forgotten", ())
-        forgotten = [sentence for sentence in displaced if sentence not in present]
-        return super().continued(described, before) | {"forgotten": forgotten}
+    def continued(
+        cls, described: dict[str, Any], before: dict[str, Any], source: EpisodeSource, key: str, episodes: Sequence[int]
+    ) -> dict[str, Any]:
+        arguments = super().continued(described, before, source, key, episodes)
+        if not before.get("known") or len(arguments["known"]) >= MAX_SAVED_SENTENCES:  # then not all are saved
+            return arguments
+        displaced = before["known"] if has_new_task(before, source, key, episodes) else before.get("forgotten", ())
+        return arguments | {"forgotten": [sentence for sentence in displaced if sentence not in described["known"]]}
 
     def table(self, source: EpisodeSource, episodes: Sequence[int], cache_dir: Path | None) -> Table:
         from diffpolicy.data.tables import MemoryTable
@@ -157,6 +160,12 @@ class Text(Modality):
 
     def example(self, random: np.random.Generator, leading: Shape) -> np.ndarray:
         return super().example(random, leading) / self.tensor_shape[0] ** 0.5
+
+
+def has_new_task(saved: dict[str, Any], source: EpisodeSource, key: str, episodes: Sequence[int]) -> bool:
+    """Whether an episode begins with an instruction that a policy with those `saved` arguments has yet to learn."""
+    learnt = saved["known"].keys() - set(saved.get("forgotten", ()))
+    return any(str(source.read(key, episode, 0, 1)[0]) not in learnt for episode in episodes)
 
 
 def _read_all(source: EpisodeSource, key: str, episodes: Sequence[int]) -> list[str]:

@@ -3,7 +3,8 @@
 Random numbers are drawn outside them all, on the CPU, so that a seed gives the same results with and without them.
 """
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -34,12 +35,16 @@ def compiled(function: Function, captures: bool, fuses: bool = True) -> Function
     return torch.compile(function, dynamic=False, mode="reduce-overhead" if captures else None)
 
 
+def are_built_in(parts: Iterable[object]) -> bool:
+    return {type(each).__module__.partition(".")[0] for each in parts} <= {"diffpolicy", "torch"}
+
+
 def compile_training(policy: Any, captures: bool, fuses: bool) -> None:
     """In place, so copy the policy first."""
     build = partial(compiled, captures=captures, fuses=fuses)
-    vars(policy).update(
-        augmented=_CompiledAugmentation(policy.augmented, build), denoising_loss=build(policy.denoising_loss)
-    )
+    vars(policy)["denoising_loss"] = build(policy.denoising_loss)
+    if are_built_in(policy.spec.modalities.values()):  # a plugin may draw from the generator itself
+        vars(policy)["augmented"] = _CompiledAugmentation(policy.augmented, build)
     for objective in policy.objectives.values():
         if objective.compiles:
             vars(objective)["loss"] = build(objective.loss)
@@ -94,7 +99,7 @@ class _CompiledAugmentation:
 
 
 class CompiledChunks:
-    """`Policy.chunks` for the shapes that it is given until `is_warm` is set. Others take the plain path.
+    """`Policy.chunks` for the shapes given until `is_warm` is set. Others, and other threads, take the plain path.
 
     A chunk with nothing committed gets an empty mask, and a short one is cut, so neither needs a graph of its own.
     """
@@ -102,6 +107,7 @@ class CompiledChunks:
     def __init__(self, policy: Any) -> None:
         require(TRACES_WHOLE, f"policy.compile() needs PyTorch 2.11 or newer, not {torch.__version__}. Upgrade it.")
         self._plain, self.is_warm = partial(type(policy).chunks, policy), False
+        self._thread = threading.current_thread()  # PyTorch keeps graphs by thread, and the buffers serve one call
         self._actions = torch.zeros(1, policy.horizon, policy.spec.action_dim)
         self._device, self._buffers = policy.device, dict[Any, list[Tensor]]()
 
@@ -123,7 +129,11 @@ class CompiledChunks:
         obs = dict(sorted(obs.items()))
         given, layout = tree_flatten((obs, streamed, noise))
         shapes = *obs, *streamed, *((each.shape, each.dtype) for each in given)
-        if any(nudges) or (self.is_warm and shapes not in self._buffers):
+        if (
+            any(nudges)
+            or threading.current_thread() is not self._thread
+            or (self.is_warm and shapes not in self._buffers)
+        ):
             return self._plain(obs, streamed, noise, fresh_noise, committed, steps, nudges)
         if shapes not in self._buffers:
             drawn: list[Tensor] = []

@@ -36,7 +36,7 @@ def spec_for(design: PolicyDesign, dataset: Dataset, earlier: PolicySpec | None 
     for key in dataset.obs_keys:
         info, before = source.keys[key], earlier.observations.get(key, {}) if earlier else {}
         own = {"name": info.kind} | info.modality.describe(source, key, dataset.training, design)
-        observations[key] = info.modality.continued(own, before)
+        observations[key] = info.modality.continued(own, before, source, key, dataset.training)
     found = {
         "observations": observations,
         "labels": {key: source.keys[key].shape for key in label_keys},

@@ -10,7 +10,7 @@ from diffpolicy.config.design import AUTO_TRANSFORMS
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.dataset import Dataset
 from diffpolicy.data.source import joined_width
-from diffpolicy.modalities.text import Text
+from diffpolicy.modalities.text import Text, has_new_task
 from diffpolicy.policy.fine_tuning import Match, match_keys
 from diffpolicy.policy.spec import PolicySpec
 from diffpolicy.recipe import colours, denoiser, sizes
@@ -64,18 +64,16 @@ def adapted(
 
 
 def _has_new_task(dataset: Dataset, source: PolicySpec, match: Match) -> bool:
-    """Whether an episode begins with an instruction that the source was not trained on."""
     return any(
-        str(dataset.source.read(key, episodes[0], 0, 1)[0]) not in text.known
+        has_new_task(source.observations[old], dataset.source, key, dataset.training)
         for key, old in match.keys.items()
-        if isinstance(text := source.modalities[old], Text)
-        for episodes in dataset.tasks
+        if isinstance(source.modalities[old], Text)
     )
 
 
-def _adapt_training(context: Context, inherited: Context, has_new_task: bool) -> None:
+def _adapt_training(context: Context, inherited: Context, is_new_task: bool) -> None:
     """Low rates keep more of what the source knew, but a new task is not learnt at them."""
-    if has_new_task:
+    if is_new_task:
         if context["image.shift"] == inherited["image.shift"]:  # which suited more episodes
             context["image.shift"] = min(context["image.shift"], sizes.shift(context)[0])
         log.info("Task      a new one, which displaces the old ones. To keep them, add their data to data.more_paths")

@@ -92,7 +92,7 @@ def resumed_config(overrides: Overrides, run_dir: Path) -> TrainConfig:
     _check_unchanged(saved["choices"], groups)
     # A command that is repeated asks again for what the run has detected and chosen.
     settled = {key for key, value in given.items() if value == (None if key in DETECTED_KEYS else AUTO)}
-    settled -= {"device", "train.precision"}
+    settled -= {"device", "train.precision", "train.compile"}
     changes = overrides.only(lambda key: key not in (*GROUPS, "run_dir", *settled))
     config = validate(TrainConfig, changes.apply(settings))
     _check_unchanged(flatten(saved), flatten(saved_form(config) | {"choices": saved["choices"]}))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.windows import Batch, Windows
 from diffpolicy.policy import Policy
-from diffpolicy.policy.compiled import TRACES_WHOLE, compile_training
+from diffpolicy.policy.compiled import TRACES_WHOLE, are_built_in, compile_training
 from diffpolicy.training.batches import Purpose, generator_for, step_indices
 from diffpolicy.training.distractors import Distractors
 from diffpolicy.training.distributed import Distributed
@@ -87,13 +87,12 @@ class Trainer:
 
     def _gains_from_graphs(self) -> bool:
         """A GPU waits for a small policy's kernels to be launched. Plugins might not survive being captured."""
-        policy = self.policy
-        parts = *policy.modules(), *policy.spec.modalities.values()
+        policy, train = self.policy, self.config.train
         return (
             TRACES_WHOLE
-            and self.config.train.steps >= MIN_CAPTURED_STEPS
+            and (train.steps >= MIN_CAPTURED_STEPS or bool(train.minutes))  # whose steps were timed with graphs
             and sum(each.numel() for each in policy.parameters()) < MAX_CAPTURED_PARAMETERS
-            and {type(each).__module__.partition(".")[0] for each in parts} <= {"diffpolicy", "torch"}
+            and are_built_in([*policy.modules(), *policy.spec.modalities.values()])
             and threading.current_thread() is threading.main_thread()  # PyTorch keeps its graphs by thread
         )
 

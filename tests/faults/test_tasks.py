@@ -93,9 +93,9 @@ def test_other_wording_acts_as_the_nearest_instruction_and_an_unrelated_one_is_a
 
 
 def test_tasks_that_a_new_one_displaced_raise_an_alert_until_they_are_trained_again(policy):
-    def alerted(run_dir):
+    def alerted(run_dir, asked=("left", "right", "up")):
         tuned, ways = diffpolicy.load(run_dir), []
-        for way in ("left", "right", "up"):
+        for way in asked:
             (agent := tuned.agent()).act(NOW | {"task": f"go {way}"})
             ways += [way for alert in agent.alerts if "forgotten" in alert.message]
             assert (f"go {way}" in tuned.spec.metadata["observations"]["task"]["sentences"]) == (way not in ways)
@@ -105,7 +105,11 @@ def test_tasks_that_a_new_one_displaced_raise_an_alert_until_they_are_trained_ag
     diffpolicy.train(told(up=2), {"resume": "new", "train.steps": QUICK["train.steps"] + 1})
     assert alerted("new") == ["left", "right"]
     diffpolicy.train(told(left=2), QUICK | {"init_from": "new"}, "again")
-    assert alerted("again") == ["right"]
+    assert alerted("again") == ["right", "up"]
+    assert read_config(Path("again"))["optimizer"] == read_config(Path("new"))["optimizer"]
+    trailing = [each | {"task": np.array(["go left"] * 22 + [""] * 2)} for each in told(left=2)]
+    diffpolicy.train(trailing, QUICK | {"init_from": "run"}, "same")
+    assert alerted("same", ("left", "right")) == []
     diffpolicy.train(told(left=2, right=2, up=2), QUICK | {"init_from": "run"}, "all")
     assert alerted("all") == []
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -110,6 +112,16 @@ def test_a_chunk_compiles_as_one_graph_before_the_robot_moves(design):
             chunks = (each.plan(obs, [torch.Generator().manual_seed(0)] * rows, requests) for each in (plain, compiled))
             np.testing.assert_allclose(*chunks, atol=1e-4)
     assert len(graphs) == 1
+
+
+@needs_tracing
+def test_threads_that_share_a_compiled_policy_get_their_own_chunks():
+    plain, compiled = tiny_policy(), tiny_policy()
+    observations = [random_obs(plain, 1, 2, seed=seed) for seed in range(200)]
+    with torch.compiler.set_stance(force_backend="eager"), ThreadPoolExecutor(4) as pool:
+        compiled.compile()
+        chunks = list(pool.map(lambda obs: compiled.predict(obs, seed=0), observations))
+    np.testing.assert_allclose(chunks, [plain.predict(obs, seed=0) for obs in observations], atol=1e-4)
 
 
 @needs_tracing

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import diffpolicy
 from diffpolicy.cli.main import main
+from diffpolicy.config.stored import read_config
 from diffpolicy.policy import Policy
 from diffpolicy.training import checkpoints, run_folder
 from diffpolicy.training.metrics import read_metrics
@@ -204,3 +205,9 @@ def test_compiled_networks_train_and_save_under_their_own_names(train):
     plain = train("denoiser.down_dims=[8]", "train.steps=1", name="plain")
     assert read_metrics(compiled)[0]["loss"] == pytest.approx(read_metrics(plain)[0]["loss"], rel=1e-4)
     assert diffpolicy.load(compiled).state_dict().keys() == diffpolicy.load(plain).state_dict().keys()
+
+
+def test_a_resume_can_leave_compiling_to_be_chosen(train):
+    run_dir = train("train.compile=false", "train.stop_at=1")
+    train("resume=run", "train.compile=auto")
+    assert read_config(run_dir)["train"]["compile"] == "auto"
