@@ -48,7 +48,7 @@ class CachedTable(Table):
 
         def prepared(values: np.ndarray) -> np.ndarray:
             # Copying a large frame takes longer than resizing it does.
-            own = np.require(values, requirements="CW") if modality.group == "frames" else values.copy()
+            own = np.require(values, requirements=["C", "W"]) if modality.group == "frames" else values.copy()
             return modality.prepare(torch.from_numpy(own)).movedim(self._channel_axis, -1).contiguous().numpy()
 
         blank = prepared(np.zeros((1, *modality.shape), modality.dtype))

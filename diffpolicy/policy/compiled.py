@@ -129,11 +129,8 @@ class CompiledChunks:
         obs = dict(sorted(obs.items()))
         given, layout = tree_flatten((obs, streamed, noise))
         shapes = *obs, *streamed, *((each.shape, each.dtype) for each in given)
-        if (
-            any(nudges)
-            or threading.current_thread() is not self._thread
-            or (self.is_warm and shapes not in self._buffers)
-        ):
+        has_graph = threading.current_thread() is self._thread and (shapes in self._buffers or not self.is_warm)
+        if any(nudges) or not has_graph:
             return self._plain(obs, streamed, noise, fresh_noise, committed, steps, nudges)
         if shapes not in self._buffers:
             drawn: list[Tensor] = []
