@@ -111,8 +111,9 @@ def test_streamed_frames_are_sent_as_bytes(stand_in, data):
     assert stand_in.uploaded[torch.uint8] == batch.frames["img"].numel() > 4 * stand_in.uploaded[torch.float32]
 
 
-def test_a_run_resumes_exactly(gpu, train):
-    options = ["device=cuda", "train.steps=7", "data.val_fraction=0"]
+@pytest.mark.parametrize("design", [["data.obs_keys=[joints]", "denoiser=mlp"], []], ids=["state", "camera"])
+def test_a_run_resumes_exactly(gpu, train, design):
+    options = ["device=cuda", *design, "train.steps=7", "data.val_fraction=0"]
     whole, parted = train(*options), train(*options, "train.stop_at=4", name="parted")
     train(*options, "resume=parted", name="parted")
     assert_same_checkpoint(whole, parted)
@@ -128,7 +129,8 @@ def test_a_step_that_diverged_is_named_before_anything_is_saved(gpu, data):
         trainer.state_dicts()
 
 
-def test_a_plugin_that_needs_its_batch_on_the_cpu_gets_it_there(gpu, data, monkeypatch, capsys):
+@pytest.mark.parametrize("options", [STATE, RUNS["cameras"]], ids=["state", "cameras"])
+def test_a_plugin_that_needs_its_batch_on_the_cpu_gets_it_there(gpu, data, options, monkeypatch, capsys):
     monkeypatch.setitem(TRANSFORMS._factories, "jitter", Jitter)
-    assert assert_trains_as_on_the_cpu(data, *RUNS["cameras"], "+transforms.own={name:jitter}").feed.route == "host"
+    assert assert_trains_as_on_the_cpu(data, *options, "+transforms.own={name:jitter}").feed.route == "host"
     assert "transformed on the CPU" in capsys.readouterr().out
