@@ -27,7 +27,7 @@ def _resample(frame: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """Bilinear and antialiased. Unlike a matrix product, einsum starts no threads that would compete with torch's."""
     for length in size:
         pixels, weights = _filter(len(frame), length)
-        frame = np.einsum("nt,ntwc->nwc", weights, frame[pixels].astype(np.float32)).swapaxes(0, 1)
+        frame = np.einsum("nt,ntwc->nwc", weights, frame.take(pixels, 0).astype(np.float32)).swapaxes(0, 1)
     return frame
 
 
