@@ -65,12 +65,14 @@ def test_evaluate_and_inspect_return_what_the_commands_write(episodes, robot, tr
     assert diffpolicy.inspect(robot) == printed == diffpolicy.inspect(episodes) | {"format": "zarr"}
 
 
-def test_the_callers_state_is_left_as_it_was(episodes, tmp_path):
+def test_the_callers_state_is_left_as_it_was(episodes, tmp_path, monkeypatch):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
-        return handlers, generators, torch.is_grad_enabled(), torch.get_num_threads(), GlobalHydra.instance().hydra
+        switches = torch.is_grad_enabled(), torch.get_num_threads(), torch.backends.cudnn.deterministic
+        return handlers, generators, switches, GlobalHydra.instance().hydra
 
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
     with hydra.initialize_config_dir(str(tmp_path), version_base=None), torch.inference_mode():
         before = state()
         diffpolicy.train(episodes, SETTINGS)

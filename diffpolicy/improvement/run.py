@@ -24,6 +24,7 @@ from diffpolicy.training.checkpoints import FORMAT_VERSION, POLICY_FILES, Checkp
 from diffpolicy.training.interrupts import raised_interrupts
 from diffpolicy.training.loggers import Logger
 from diffpolicy.training.metrics import MetricsLog
+from diffpolicy.training.trainer import isolated_from_caller
 from diffpolicy.utils.commands import command_line
 from diffpolicy.utils.console import log, progress
 from diffpolicy.utils.device import choose_device
@@ -44,8 +45,7 @@ class Improvement(NamedTuple):
 @memory_errors_as_user_errors("Lower eval.n_envs, or use fewer episodes.")
 def improve(config: ImproveConfig) -> Improvement:
     """Begin or resume."""
-    isolated = torch.random.fork_rng(devices=[])  # the caller keeps its random state, and may have gradients off
-    with isolated, torch.inference_mode(False), torch.enable_grad(), ExitStack() as held:
+    with isolated_from_caller(), ExitStack() as held:
         run_dir, checkpoint = config.run_dir, None
         if run_dir and config.resume:
             held.enter_context(run_folder.locked(run_dir))

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from diffpolicy.data.windows import Observations
-from diffpolicy.utils.errors import require
+from diffpolicy.utils.console import log
+from diffpolicy.utils.errors import gist, require
 from diffpolicy.utils.random import CPU, BatchRandom
 from diffpolicy.utils.transfers import upload
 
@@ -31,8 +32,23 @@ def compiled(function: Function, captures: bool, fuses: bool = True) -> Function
     """
     torch._dynamo.config.optimize_ddp = False  # which would cut the graph at each bucket of gradients
     if not fuses:
-        return torch.compile(function, dynamic=False, backend="cudagraphs")
+        return _or_plain(torch.compile(function, dynamic=False, backend="cudagraphs"), function)
     return torch.compile(function, dynamic=False, mode="reduce-overhead" if captures else None)
+
+
+def _or_plain(captured: Function, plain: Function) -> Function:
+    """Capturing is a default, so a part of a step that this release of PyTorch cannot trace must still train."""
+
+    def call(*arguments: Any) -> Any:
+        nonlocal captured
+        try:
+            return captured(*arguments)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            log.warning(f"Part of the step will run more slowly, without a CUDA graph. Tracing failed: {gist(error)}")
+            captured = plain
+            return plain(*arguments)
+
+    return call
 
 
 def are_built_in(parts: Iterable[object]) -> bool:

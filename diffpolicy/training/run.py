@@ -4,8 +4,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from diffpolicy.config.compose import Overrides
 from diffpolicy.config.settings import TrainConfig
 from diffpolicy.data.arrays import Episodes
@@ -16,6 +14,7 @@ from diffpolicy.training.distributed import process_group
 from diffpolicy.training.loop import TrainingLoop
 from diffpolicy.training.run_config import config_for
 from diffpolicy.training.summary import card_facts, final_summary, how_to_resume
+from diffpolicy.training.trainer import isolated_from_caller
 from diffpolicy.utils.console import log
 from diffpolicy.utils.errors import memory_errors_as_user_errors, require
 
@@ -32,15 +31,7 @@ class Run:
 
 def train(overrides: Overrides, arrays: Episodes | None = None) -> Run:
     """Begin or resume. Every process calls this; rank 0 decides whatever depends on the state of the run folder."""
-    # The caller keeps its random state, and may have gradients turned off.
-    isolated = torch.random.fork_rng(devices=[])
-    with (
-        isolated,
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        process_group() as distributed,
-        ExitStack() as stack,
-    ):
+    with isolated_from_caller(), process_group() as distributed, ExitStack() as stack:
         is_main = distributed.is_main
         place, resumes = distributed.broadcast(run_folder.find(overrides) if is_main else None)
         config = config_for(overrides, place, resumes, has_arrays=arrays is not None)

@@ -3,7 +3,8 @@
 import ctypes
 import platform
 import threading
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -180,6 +181,17 @@ class Trainer:
                 "Go back to the code that trained it, or start a new run."
             ) from error
         self.optimizer.load_state_dict(read_tensors(checkpoint / "state" / "optimizer.safetensors"))
+
+
+@contextmanager
+def isolated_from_caller() -> Iterator[None]:
+    """The caller keeps its random state and cuDNN's setting, and may have gradients turned off."""
+    was_deterministic = torch.backends.cudnn.deterministic
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.backends.cudnn.deterministic = was_deterministic
 
 
 def _keep_freed_memory() -> None:

@@ -96,6 +96,12 @@ def test_a_small_policy_acts_on_the_cpu_unless_a_gpu_is_asked_for(gpu, tmp_path)
     assert [diffpolicy.load(*each).device.type for each in asked] == ["cpu", "cuda", "cuda"]
 
 
+def test_loading_a_small_policy_leaves_the_gpu_alone(stand_in, tmp_path):
+    save_policy(tiny_policy(), tmp_path / "small")
+    diffpolicy.load(tmp_path / "small")
+    assert not stand_in.counts
+
+
 @needs_tracing
 @pytest.mark.parametrize(
     "design", [{}, *(DESIGNS[name] for name in ("ddpm", "critic"))], ids=["flow", "ddpm", "critic"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from diffpolicy import UserError
+from diffpolicy.policy.compiled import compile_training
 from diffpolicy.registry import TRANSFORMS
 from diffpolicy.training.metrics import read_metrics
 from tests.helpers import assert_same_checkpoint, make_trainer, needs_cuda, needs_tracing
@@ -65,13 +66,14 @@ def test_a_gpu_trains_as_the_cpu_does(gpu, data, name, capsys):
 @needs_cuda
 @needs_tracing
 @pytest.mark.parametrize("name", CAPTURED)
-def test_cuda_graphs_train_as_the_cpu_does(data, name, monkeypatch):
+def test_cuda_graphs_train_as_the_cpu_does(data, name, monkeypatch, capsys):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr("diffpolicy.training.feed.RESIDENT_SHARE", 0.25 * (name != "streamed"))
     torch.compiler.reset()
     (counters := torch._dynamo.utils.counters).clear()
     trainer = assert_trains_as_on_the_cpu(data, *CAPTURED[name], "train.steps=1000", steps=9)
     assert trainer.captures and not counters["graph_break"] and not counters["inductor"]["cudagraph_skips"]
+    assert "without a CUDA graph" not in capsys.readouterr().out
     assert len(waits := waits_in(trainer, 1)) == 1, waits
 
 
@@ -89,6 +91,16 @@ def test_cuda_graphs_train_as_the_cpu_does(data, name, monkeypatch):
 )
 def test_a_long_run_of_a_small_policy_is_captured(gpu, data, option, captures):
     assert make_trainer(data, *SMALL, *STATE, "device=cuda", "train.steps=1000", option).captures == captures
+
+
+@needs_tracing
+def test_a_step_that_cannot_be_captured_trains_without_graphs(data, capsys):
+    plain, trainer = (make_trainer(data, *SMALL, *STATE, "train.log_every=1") for _ in range(2))
+    compile_training(trainer.policy, captures=True, fuses=False)
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs: 1 / 0):
+        assert run(trainer, 3) == run(plain, 3)
+    assert capsys.readouterr().out.count("without a CUDA graph") == 1
 
 
 @pytest.mark.parametrize("route", ["resident", "streamed"])

@@ -51,7 +51,8 @@ def save_policy(policy: Policy, folder: Path, facts: Facts | None = None) -> Non
 @memory_errors_as_user_errors("The policy does not fit. Free some, or choose another device, such as device=cpu.")
 def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, Any]) -> Policy:
     """`changes` override saved settings by section, as in `process={"inference_steps": 4}`."""
-    target, folder = choose_device(device), find_policy(path)
+    # Trying a GPU starts CUDA, which takes seconds and keeps memory there, so `auto` waits until it needs one.
+    target, folder = choose_device("cpu" if device == "auto" else device), find_policy(path)
     spec = read_spec(folder)
     if settings := changes.pop("robot", None):
         changes["robot"] = (spec.robot or RobotSpec.unknown(spec.action_dim)).with_settings(settings).model_dump()
@@ -68,8 +69,8 @@ def load_policy(path: str | Path, device: str = "auto", **changes: Mapping[str, 
     if misfit := first_misfit(weights, policy):
         raise UserError(f"The weights in {folder} do not fit its {CONFIG}: {misfit}. Restore both files.")
     load_finite(weights, policy, folder / WEIGHTS)
-    if device == "auto" and target.type != "cpu" and _is_quicker_on_a_cpu(policy):
-        target = torch.device("cpu")
+    if device == "auto" and not _is_quicker_on_a_cpu(policy):
+        target = choose_device(device)
     _check_sizes(policy.to(target).eval().requires_grad_(False), folder)
     return policy
 
