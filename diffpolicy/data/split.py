@@ -19,7 +19,8 @@ from diffpolicy.utils.errors import require, suggest
 from diffpolicy.utils.text import listed
 
 SPLIT_SEED = 42  # not the run's seed: runs with different seeds should see the same demonstrations
-MIN_TASK_EPISODES = 4  # a task with fewer cannot spare one
+MIN_TASK_EPISODES = 4  # a task with fewer need not spare one
+MAX_SMALL_TASKS = 20  # where there are more, the sentences describe episodes, and a policy can do without some
 EVERY_EPISODE = "all"
 VALIDATION_MASKS = ("valid", "val", "validation")
 
@@ -103,15 +104,17 @@ def divide(
 
 
 def _held_out(part: Part, usable: set[int], val_fraction: float, tasks: Tasks, sides: Sides) -> set[int]:
-    """Its mask, or else the same share of each task, and at least one episode."""
+    """Its mask, or else the same share of each task, but not all of one."""
     if part.validation is not None:
         return part.validation
     episodes = sorted((part.training & usable) - sides.keys())
     groups, (_, drawn) = _by_task(tasks, episodes).values(), hold_out(episodes, val_fraction)
-    if len(groups) > 1 and (large := [own for own in groups if len(own) >= MIN_TASK_EPISODES]):
-        rest = sorted(set(episodes).difference(*large))  # tasks with very few count as one
-        large += [rest] if len(rest) >= MIN_TASK_EPISODES else []
-        drawn = [episode for own in large for episode in hold_out(own, len(drawn) / len(episodes))[1]]
+    if len(groups) > 1:
+        share, small = len(drawn) / len(episodes), [own for own in groups if len(own) < MIN_TASK_EPISODES]
+        drawn = [episode for own in groups if len(own) >= MIN_TASK_EPISODES for episode in hold_out(own, share)[1]]
+        kept = 1 if len(small) <= MAX_SMALL_TASKS else 0
+        spare = sorted(episode for own in small for episode in own[kept:])  # the small tasks count as one
+        drawn += _sample(spare, min(len(spare), round(share * sum(map(len, small)))))
     return {*drawn, *filter(sides.get, part.training)}
 
 

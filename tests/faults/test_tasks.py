@@ -5,13 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import diffpolicy
 from diffpolicy import UserError
 from diffpolicy.cli.main import main
+from diffpolicy.config.settings import DataSettings
 from diffpolicy.config.stored import read_config
+from diffpolicy.data.split import Part, divide
 from diffpolicy.deploy import RealTimeAgent
 from diffpolicy.modalities.text import Text
+from tests.core.strategies import seeded
 from tests.data.writers import write_buffer, write_npz
 from tests.faults.arm import arm, train
 from tests.helpers import newest_checkpoint
@@ -53,6 +58,24 @@ def test_tasks_are_drawn_equally_and_each_is_held_out_but_a_stray_one_does_not_t
     assert (drawn / drawn.sum()).tolist() == pytest.approx(np.divide(shares, sum(shares)), abs=0.025)
 
 
+@seeded(100)
+@given(st.lists(st.integers(1, 6), min_size=2, max_size=20), st.sampled_from(["auto", 0.1, 0.5, 0.9]))
+def test_the_split_leaves_every_task_an_episode_to_learn_from(counts, val_fraction):
+    tasks = dict(enumerate(str(task) for task, count in enumerate(counts) for _ in range(count)))
+    part, data = Part(Path(), set(tasks), None), DataSettings(val_fraction=val_fraction)
+    training, held_out = divide(data, [part], set(tasks), list(tasks), tasks, {})
+    assert {tasks[episode] for episode in training} == set(tasks.values())
+    assert bool(held_out) == (max(counts) > 1)
+
+
+@pytest.mark.parametrize(("sentences", "held_out"), [(5, 0), (24, 3)])
+def test_tasks_of_one_episode_are_all_learnt_unless_they_are_many(sentences, held_out):
+    episodes = [each | {"task": "go left" + " please" * n} for n, each in enumerate(arm(sentences, 24))]
+    trainer = auto_trainer(episodes)
+    assert len(trainer.config.data.val_episodes) == held_out
+    assert len(trainer.policy.spec.observations["task"]["known"]) == sentences - held_out
+
+
 def test_a_folder_for_each_task_names_it_and_the_run_resumes_and_is_scored():
     Path("tasks").mkdir()
     write_npz(Path("tasks/go_left"), arm(4, 24))
@@ -84,12 +107,12 @@ def test_an_empty_instruction_is_refused(policy, blank):
 
 def test_other_wording_acts_as_the_nearest_instruction_and_an_unrelated_one_is_an_alert(policy):
     agents = [policy.agent(seed=0) for _ in range(4)]
-    given = "go left", "go right", "right, please", "make me a coffee"
-    left, right, reworded, _ = (agent.act(NOW | {"task": task}) for agent, task in zip(agents, given, strict=True))
+    asked = "go left", "go right", "right, please", "make me a coffee"
+    left, right, reworded, _ = (agent.act(NOW | {"task": task}) for agent, task in zip(agents, asked, strict=True))
     assert np.array_equal(reworded, right) and not np.array_equal(left, right)
     assert [[alert.kind for alert in agent.alerts] for agent in agents] == [[], [], [], ["instruction"]]
     with pytest.raises(UserError, match="unlike any instruction"):
-        policy.agent(strict=True).act(NOW | {"task": given[-1]})
+        policy.agent(strict=True).act(NOW | {"task": asked[-1]})
 
 
 def test_tasks_that_a_new_one_displaced_raise_an_alert_until_they_are_trained_again(policy):
