@@ -19,7 +19,7 @@ def run_view(arguments: Sequence[str]) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help="a run folder, a checkpoint or a policy folder; or a dataset alone")
     add("--data", metavar="PATH", help="recorded trials or another dataset, in place of the run's own")
-    add("--episodes", type=int, nargs="+", metavar="N", help="default: three, the held-out or failed ones first")
+    add("--episodes", type=int, nargs="+", metavar="N", help="default: up to three, held out or else failed")
     add("--compare", metavar="OTHER", help="a second policy, whose plans are laid over the first's")
     add("--output", metavar="FILE.rrd", help="save it there, and open no window")
     add("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best present)")

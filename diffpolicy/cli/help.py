@@ -70,7 +70,7 @@ Make a policy better than its demonstrations. The result is a new run, and the s
   diffpolicy improve checkpoint=RUN_DIR run_dir=NEW data.path=DIR           a robot's outcomes and corrections
   diffpolicy improve resume=NEW                                             continue after a stop
 
-Record rollouts at full noise, so that their chunks differ: serve with --noise-scale 1 --record DIR.
+Record a robot's trials with: diffpolicy serve RUN_DIR --collect --record DIR
 Other settings, for example:
   seed=1  device=cpu  eval.episodes=100  env.name=pusht  improve.steps=2000  improve.demonstrations=PATH
 

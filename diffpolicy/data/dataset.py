@@ -178,12 +178,13 @@ def open_dataset(
     if only is None:
         log.info(f"Episodes  {len(training)} to train on ({frames:,} frames), {len(validation)} to validate")
     if validation:
-        log.info(f"Held out  {', '.join(str(numbers[episode]) for episode in validation)}")
+        held_out = ", ".join(str(numbers[episode]) for episode in validation)
+        log.info(f"Held out  episode{'s' * (len(validation) > 1)} {held_out}")
     _log_ignored(source, skipped)
     weights = (
         split.dataset_weights(source, parts, training, data.weights)
         if data.weights and len(sources) > 1
-        else split.task_weights(source, tasks, training)
+        else split.task_weights(source, tasks if only is None else {}, training)
     )
     cache_dir = outside(data.cache_dir, [each.path for each in sources])
     ranges = {key: Ranges.over(list(own.values())) for key, own in summary.ranges.items() if own}

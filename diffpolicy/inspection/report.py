@@ -107,7 +107,7 @@ def overview(report: Report) -> dict[str, str]:
         facts["Lag"] = f"{counted(lag, 'frame')}{time} from action to state"
     if active := report.motion.active:
         share = 1 - sum(each.sum() for each in active.values()) / sum(lengths[episode] for episode in active)
-        facts["Waits"] = f"{share:.0%} of the frames, which data.trim_idle leaves out"
+        facts["Waits"] = f"{share:.0%} of the frames; data.trim_idle leaves them out unless a camera sees a change"
     if scan.frames_read < scan.frames:
         facts["Checked"] = f"{scan.frames_read:,} frames, evenly spread; --all reads every one"
     if scan.keys_of("image") and not scan.all_episodes:

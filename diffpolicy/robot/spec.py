@@ -21,7 +21,7 @@ KINDS: dict[Kind, str] = {
     "rotation": "rotations",
     "discrete": "discrete",
     "constant": "constant",
-    "unknown": "of no clear kind, so only limited",
+    "unknown": "of no clear kind",
 }
 RANGE_MARGIN = 0.05  # of the demonstrated range, on either side of a position target's
 SPEED_MARGIN = 1.5  # times the largest demonstrated step

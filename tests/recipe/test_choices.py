@@ -48,7 +48,7 @@ def test_an_arms_actions_are_paired_from_the_data_and_every_choice_is_printed(ca
     assert list(transforms_of(trainer)) == ["state_noise", "relative_targets"]
     assert f"policy.waypoint_stride={policy.spec.policy.waypoint_stride}: " in printed
     assert f"policy.n_action_steps={policy.n_action_steps}: {policy.n_action_steps / 30:.2f} s at 30 Hz" in printed
-    assert f"Held out  {trainer.config.data.val_episodes[0]}\n" in printed
+    assert f"Held out  episode {trainer.config.data.val_episodes[0]}\n" in printed
 
 
 def test_the_same_motion_gets_the_same_network_and_chunks_as_long_at_any_rate_even_an_unknown_one():
