@@ -21,7 +21,8 @@ MIN_EPISODES, MAX_EPISODES = 16, 200  # of a task. Fewer predict nothing, and mo
 WINDOWS, FOLDS, PHASES = 1000, 4, 4
 AHEAD = (0, 1 / 24, 1 / 12, 1 / 6, 1 / 3, 2 / 3)  # shares of an episode
 IGNORED, USED = 0.35, 0.7  # shares of a feature that the motion explains
-MAX_SCENE_GAP = 0.25  # between two tasks' mean starts, squared, as a share of their variances
+# Between two tasks' mean starts, squared, as a share of their variances. Swapping in other scenes lowers success.
+MAX_SCENE_GAP = 0.25
 MIN_VARIATION = 0.035  # two pixels of a keypoint. What varies less is a landmark, or goes with the robot's pose
 
 

@@ -45,7 +45,9 @@ def table(results: dict[str, list[Result]], others: dict[str, list[Result]] | No
         replays = results.get(row.baseline or "", [])
         for label, group in _groups(row.title, [] if name in shown_beside else results.get(name, [])):
             change = [] if others is None else [_change(group, others.get(name, []))]
-            lines.append([label, *_measures(group), _replay(group, replays), row.published, *_effort(group), *change])
+            is_one_of_several = group[0].record.task and len({result.record.task for result in group}) == 1
+            published = "" if is_one_of_several else row.published  # papers give the mean
+            lines.append([label, *_measures(group), _replay(group, replays), published, *_effort(group), *change])
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
