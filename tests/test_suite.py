@@ -155,6 +155,7 @@ def test_the_table_averages_tasks_over_complete_seeds_and_compares_what_both_fol
     assert rows["a"][-1].startswith("+80.0 (+50.0 to +100.0) from 20.0%, p = 0.0")
     assert rows["mean of 2 tasks"][:3] == ["50.0% (29.9 to 70.1)", "30.0%, 70.0%", "0.500"]
     assert rows["mean of 2 tasks"][5:] == ["0, 1", "10", "2.0", "0.5", ""]
+    assert [label for label, row in rows.items() if "DP3" in row[4]] == ["mean of 2 tasks"]
 
 
 def test_the_manual_gets_the_chosen_rows_with_their_replay_and_only_from_test_seeds(suite):
